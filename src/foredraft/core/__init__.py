@@ -1,0 +1,1 @@
+"""The words that every other package shares: trees, spans, sampling, options and errors."""

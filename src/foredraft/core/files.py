@@ -1,0 +1,64 @@
+"""Finding a model's files, and reading and writing them safely."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from foredraft.core.errors import ForedraftError, first_line
+
+
+def locate(name: str | Path, patterns: Sequence[str], what: str) -> Path:
+    """The folder `name`, or a local copy of the hub repository's files that match `patterns`."""
+    path = Path(name).expanduser()
+    if str(name) and path.is_dir():
+        return path
+    if path.is_file():
+        raise ForedraftError(f"{what} {name} is a file; give the folder that holds config.json")
+
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=list(patterns)))
+    except errors.GatedRepoError:
+        raise ForedraftError(
+            f"{what} {name} is gated; accept its terms on the hub and run `hf auth login`"
+        ) from None
+    except errors.HFValidationError:
+        raise ForedraftError(
+            f"{what} {str(name)!r} is not a folder or a hub id; check the path"
+        ) from None
+    except Exception as error:  # the hub client's transport errors share no base class
+        raise ForedraftError(
+            f"{what} {name} is not a folder, and the hub did not serve it "
+            f"({first_line(error):.80}); check the name, your login and the connection"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ForedraftError(
+            f"{path.parent} has no {path.name}; give a folder in Hugging Face's layout"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise ForedraftError(f"cannot read {path} ({first_line(error)}); restore it") from None
+    if not isinstance(value, dict):
+        raise ForedraftError(f"{path} does not hold a JSON object; restore it")
+    return value
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a name to write to. `path` is replaced only once all of it is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,29 @@
+"""Where the rows of one forward pass sit in the cache, and what each may see.
+
+Rows of all requests are laid end to end, so a ragged batch has no padding to compute.
+"""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    """Sees its slot's cache entries [0, prefix), then those of its branch."""
+
+    slot: int
+    prefix: int
+    branch: tuple[int, ...]  # ascending entries, none below `prefix`; the last is the row's own
+
+    @property
+    def position(self) -> int:
+        """What RoPE and sliding windows use. In a tree it is below the row's cache entry."""
+        return self.prefix + len(self.branch) - 1
+
+    def child(self, entry: int) -> "Row":
+        return Row(self.slot, self.prefix, (*self.branch, entry))
+
+
+Layout = list[Row]
+
+
+def causal_rows(slot: int, start: int, count: int) -> Layout:
+    return [Row(slot, position, (position,)) for position in range(start, start + count)]

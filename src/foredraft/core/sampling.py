@@ -1,0 +1,75 @@
+"""Sampling whose randomness depends only on the seed, the position and the token id.
+
+The target's sample is the argmax of its logits plus Gumbel noise. Since no generator state is
+carried along, a seed gives the same text with any drafter, tree or batch, and a drafter can rank
+its guesses under the very noise that the target will use.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def derive_seed(seed: int, index: int) -> int:
+    """An independent 64-bit seed for each index."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, in place. The masks make int32's shifts logical."""
+    bits ^= (bits >> 16) & 0xFFFF
+    bits *= 0x85EBCA6B - 2**32
+    bits ^= (bits >> 13) & 0x7FFFF
+    bits *= 0xC2B2AE35 - 2**32
+    bits ^= (bits >> 16) & 0xFFFF
+    return bits
+
+
+def gumbel_noise(seed: int, position: int, ids: Tensor) -> Tensor:
+    """Standard Gumbel noise for each of the int32 token `ids`."""
+    first, second = (half - 2**31 for half in divmod(derive_seed(seed, position), 2**32))
+    bits = _scramble(_scramble(ids ^ first).add_(second)) & 0x7FFFFFFF
+    # The winning noise comes from draws near 0, where floats are dense enough for all 31 bits.
+    uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    seed: int = 0
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+    def perturb(self, logits: Tensor, position: int, ids: Tensor | None = None) -> Tensor:
+        """Scores for the token at `position`, before any filter. `ids` names each logit's token."""
+        if self.greedy:
+            return logits
+        if ids is None:
+            ids = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
+        return self._scale(logits) + gumbel_noise(self.seed, position, ids)
+
+    def sample(self, logits: Tensor, position: int) -> int:
+        """The token at `position`, from logits [V]: temperature, then top-k, then top-p."""
+        if 0 < self.top_k < len(logits):
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
+        scores = self.perturb(logits, position)
+        token = int(scores.argmax())
+        if self.top_p < 1 and not self.greedy:
+            # Sorting a vocabulary costs more than a drafting step. Test the winner instead: if it
+            # is outside the nucleus, so is every less likely token.
+            probs = self._scale(logits).softmax(-1)
+            while (probs * (likelier := logits > logits[token])).sum() >= self.top_p:
+                token = int(scores.masked_fill_(~likelier, -torch.inf).argmax())
+        return token
+
+    def _scale(self, logits: Tensor) -> Tensor:
+        # Shifting first keeps a tiny temperature from overflowing.
+        logits = logits.float()
+        return (logits - logits.max()) / max(self.temperature, 1e-30)

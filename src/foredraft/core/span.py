@@ -1,0 +1,52 @@
+"""Committed positions, as drafters see them in decoding and in training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the target computed for some rows."""
+
+    taps: Tensor  # [T, taps * H], shallow to deep; tap k is the residual stream entering layer k
+    final: Tensor  # [T, H], after the final norm
+
+    def __getitem__(self, rows: slice | Tensor) -> "Features":
+        return Features(self.taps[rows], self.final[rows])
+
+    def __len__(self) -> int:
+        return self.final.shape[0]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Row t pairs the features at position `start + t` with the token that came next."""
+
+    start: int
+    next_tokens: list[int]  # [T]
+    features: Features  # [T]
+
+    @classmethod
+    def cut(cls, tokens: Sequence[int], start: int, features: Features) -> Self:
+        """The one place where tokens are shifted against features. `tokens` is the whole text."""
+        next_tokens = list(tokens[start + 1 : start + 1 + len(features)])
+        assert len(next_tokens) == len(features), "a committed position needs its next token"
+        return cls(start, next_tokens, features)
+
+    def __len__(self) -> int:
+        return len(self.next_tokens)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole conversations packed end to end for training."""
+
+    next_tokens: Tensor  # [T]
+    features: Features  # [T]
+    lengths: list[int]  # rows of each conversation; they sum to T
+    # Rows of each conversation before its first scored one, whose next token is the answer's
+    # first. Decoding drafts from that row and from every later one.
+    unscored: list[int]

@@ -1,0 +1,46 @@
+"""Which kernels run on which device."""
+
+import importlib.util
+import logging
+
+import torch
+
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.kernels.twin import Kernels
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.ones(1, device=name).add(1).cpu().to(name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ForedraftError(
+            f"cannot use device {name!r} ({first_line(error):.100}); try --device cpu"
+        ) from None
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
+    """The fastest ops for weights of `dtype`, unless `wanted` is "portable" or "torch"."""
+    built = importlib.util.find_spec("foredraft.kernels._cpu") is not None
+    if wanted == "portable" and not (built and device.type == "cpu"):
+        raise ForedraftError(
+            "--kernels portable needs --device cpu and an install made with a C compiler"
+        )
+    if device.type != "cpu":
+        return Kernels(device, dtype)
+    if wanted == "torch" or not built:
+        if wanted == "auto":
+            log.warning(
+                "The native CPU kernels were not built, so decoding is slow and drafting gains "
+                "little. Install GCC or Clang and reinstall foredraft."
+            )
+        # PyTorch's 16-bit matmul is hundreds of times slower than fp32 on most processors.
+        return Kernels(device, torch.float32, "PyTorch (weights widened to fp32)")
+
+    # torch is loaded by now, so the extension binds to its OpenMP runtime and shares its threads.
+    from foredraft.kernels import _cpu, native
+
+    return native.NativeKernels(avx2=wanted == "auto" and _cpu.has_avx2())

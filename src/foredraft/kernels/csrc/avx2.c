@@ -1,0 +1,20 @@
+/* The kernels for AVX2 with FMA and F16C. module.c calls them only where the processor has all. */
+#include "ops.h"
+
+#ifdef HAVE_AVX2
+#include "system.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define USE_AVX2
+#define RUN run_avx2
+#include "run.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,107 @@
+/* The Python face: functions that encode ops as bytes, and one that runs them.
+ *
+ * Tensors arrive as addresses, so nothing links against libtorch. native.py checks their shapes.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "ops.h"
+
+#ifdef HAVE_AVX2
+#include <cpuid.h>
+#endif
+
+static int address(PyObject *number, void *out) {
+    *(void **)out = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+#define AT(field) address, &(field)
+#define MATRIX(m) AT((m).data), &(m).dtype, &(m).inputs, &(m).strips
+#define ENCODE(op, ...)                                    \
+    if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL; \
+    return PyBytes_FromStringAndSize((const char *)&op, sizeof op)
+
+static PyObject *linear(PyObject *self, PyObject *args) {
+    Op op = {LINEAR};
+    Linear *o = &op.linear;
+    ENCODE(op, "(O&iii)O&O&O&O&O&ipf", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
+           AT(o->residual), AT(o->out), &o->outputs, &o->gated, &o->eps);
+}
+
+static PyObject *norm(PyObject *self, PyObject *args) {
+    Op op = {NORM};
+    Norm *o = &op.norm;
+    ENCODE(op, "O&O&O&iiif", AT(o->x), AT(o->weight), AT(o->out), &o->width, &o->x_stride,
+           &o->out_stride, &o->eps);
+}
+
+static PyObject *attention(PyObject *self, PyObject *args) {
+    Op op = {ATTENTION};
+    Attention *o = &op.attention;
+    ENCODE(op, "O&O&O&O&iiiiif", AT(o->qkv), AT(o->q_norm), AT(o->k_norm), AT(o->out), &o->layer,
+           &o->heads, &o->kv_heads, &o->dim, &o->window, &o->eps);
+}
+
+static PyObject *top_k(PyObject *self, PyObject *args) {
+    Op op = {TOP_K};
+    TopK *o = &op.top_k;
+    ENCODE(op, "O&O&O&ii", AT(o->x), AT(o->probs), AT(o->indices), &o->width, &o->k);
+}
+
+static PyObject *gather(PyObject *self, PyObject *args) {
+    Op op = {GATHER};
+    Gather *o = &op.gather;
+    ENCODE(op, "(O&iii)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
+}
+
+/* run(avx2, ops, rows, threads[, the rest of a Pass]) */
+static PyObject *run(PyObject *self, PyObject *args) {
+    Pass p = {0};
+    const char *bytes;
+    Py_ssize_t size;
+    int avx2, status;
+    if (!PyArg_ParseTuple(args, "py#ii|O&O&O&O&O&O&iii", &avx2, &bytes, &size, &p.rows, &p.threads,
+                          AT(p.layout), AT(p.branches), AT(p.tables), AT(p.rope), AT(p.keys),
+                          AT(p.values), &p.table_stride, &p.blocks, &p.extent))
+        return NULL;
+    int (*kernels)(const Op *, int, const Pass *) = run_portable;
+#ifdef HAVE_AVX2
+    if (avx2) kernels = run_avx2;
+#endif
+    Py_BEGIN_ALLOW_THREADS
+    status = kernels((const Op *)bytes, (int)(size / sizeof(Op)), &p);
+    Py_END_ALLOW_THREADS
+    if (status) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *has_avx2(PyObject *self, PyObject *unused) {
+#ifdef HAVE_AVX2
+    unsigned a, b, c, d;
+    return PyBool_FromLong(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C));
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
+static PyObject *has_threads(PyObject *self, PyObject *unused) {
+#ifdef _OPENMP
+    Py_RETURN_TRUE;
+#else
+    Py_RETURN_FALSE;
+#endif
+}
+
+static PyMethodDef functions[] = {
+    {"linear", linear, METH_VARARGS},       {"norm", norm, METH_VARARGS},
+    {"attention", attention, METH_VARARGS}, {"top_k", top_k, METH_VARARGS},
+    {"gather", gather, METH_VARARGS},       {"run", run, METH_VARARGS},
+    {"has_avx2", has_avx2, METH_NOARGS},    {"has_threads", has_threads, METH_NOARGS},
+    {NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", NULL, 0, functions};
+
+PyMODINIT_FUNC PyInit__cpu(void) { return PyModule_Create(&module); }

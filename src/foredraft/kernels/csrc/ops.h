@@ -1,0 +1,100 @@
+/* The ops that Python describes and each instruction set runs. No Python or torch types here.
+ *
+ * The invariant of every kernel: each output is summed in one fixed order, whatever the other
+ * rows, their number or the thread count. Speculative output is then bit-identical to plain output.
+ */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PANEL = 16,        /* output columns stored together in a packed weight */
+    STRIP = 2 * PANEL, /* columns computed together; also the keys in one cache block */
+    TILE = 6,          /* rows whose sums fit in registers beside one panel */
+};
+
+typedef enum { F32, BF16, F16 } Dtype;
+
+/* [panels, inputs, PANEL], padded to whole strips. A bf16 panel stores columns j and j + 8 in
+ * the low and high half of one word. A gated matrix alternates gate and up panels. */
+typedef struct {
+    const char *data;
+    int dtype, inputs, strips;
+} Matrix;
+
+/* out = residual + gate(norm(x) @ weight + bias); norm, bias and residual may be NULL. */
+typedef struct {
+    Matrix weight;
+    const float *x, *norm, *bias, *residual;
+    float *out;
+    int outputs, gated;
+    float eps;
+} Linear;
+
+/* RMS norm between column ranges of wider tensors, so that a concatenation costs nothing. */
+typedef struct {
+    const float *x, *weight;
+    float *out;
+    int width, x_stride, out_stride;
+    float eps;
+} Norm;
+
+/* QK norm, RoPE, a write to the cache, then attention. qkv is [rows, heads + 2 * kv_heads, dim]. */
+typedef struct {
+    const float *qkv, *q_norm, *k_norm;
+    float *out;
+    int layer, heads, kv_heads, dim, window; /* a window of 0 sees everything */
+    float eps;
+} Attention;
+
+/* The k best of each row, best first, ties to the lower index. */
+typedef struct {
+    const float *x;
+    float *probs; /* softmax at the chosen indices, or NULL */
+    int64_t *indices;
+    int width, k;
+} TopK;
+
+/* Rows of the matrix that was packed: an embedding lookup that shares a tied head's storage. */
+typedef struct {
+    Matrix weight;
+    const int64_t *ids;
+    float *out;
+} Gather;
+
+typedef struct {
+    enum { LINEAR, NORM, ATTENTION, TOP_K, GATHER } kind;
+    union {
+        Linear linear;
+        Norm norm;
+        Attention attention;
+        TopK top_k;
+        Gather gather;
+    };
+} Op;
+
+/* A row sees cache entries [0, prefix), then those of its branch, which ends with its own. */
+typedef struct {
+    int32_t slot, prefix, branch_start, branch_size;
+} Row;
+
+/* What changes from one run of the same ops to the next. Only attention reads past `threads`. */
+typedef struct {
+    int rows, threads;
+    const Row *layout;
+    const int32_t *branches;
+    const int32_t *tables; /* [slots, table_stride]: a slot's blocks, in order */
+    const float *rope;     /* [positions, dim]: cosines, then sines */
+    float *keys;           /* [layers, kv_heads, blocks, dim, STRIP] */
+    float *values;         /* [layers, kv_heads, blocks, STRIP, dim padded to whole strips] */
+    int table_stride, blocks;
+    int extent; /* one past the highest cache entry of any row */
+} Pass;
+
+/* Each returns 0, or -1 if it could not allocate its scratch memory. */
+int run_portable(const Op *ops, int count, const Pass *pass);
+
+#if defined(__x86_64__)
+#define HAVE_AVX2 1
+int run_avx2(const Op *ops, int count, const Pass *pass);
+#endif

@@ -1,0 +1,105 @@
+/* The only code that differs between instruction sets: a vector type, FMA and widening loads. */
+#pragma once
+#include "ops.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#ifdef USE_AVX2
+enum { LANES = 8 };
+#else
+enum { LANES = 4 };
+#endif
+enum { PANEL_VECS = PANEL / LANES };
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int round_up(int n, int unit) { return (n + unit - 1) / unit * unit; }
+
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
+
+/* Fusing is spelled out, and turned off in the compiler, so that every tile rounds alike. */
+INLINE vec madd(vec a, vec b, vec c) {
+#if defined(USE_AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE vec load_f16(const char *from) {
+#if defined(USE_AVX2)
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(vld1_f16((const float16_t *)from));
+#else
+    hvec half;
+    memcpy(&half, from, sizeof half);
+    uvec bits = __builtin_convertvector(half, uvec);
+    /* Scaling rebiases the exponent, subnormals included. Weights are finite. */
+    vec magnitude = (vec)((bits & 0x7fff) << 13) * 0x1p112f;
+    return (vec)((uvec)magnitude | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE int dtype_size(int dtype) { return dtype == F32 ? 4 : 2; }
+
+/* Widen the PANEL weights that one input has in one panel. */
+INLINE void load_panel(int dtype, const char *from, vec *to) {
+    if (dtype == BF16) {
+        UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
+            uvec pairs = (uvec)load(from + v * sizeof(vec));
+#ifdef USE_AVX2
+            __asm__("" : "+x"(pairs)); /* load once, not once for each half */
+#endif
+            to[v] = (vec)(pairs << 16);
+            to[v + PANEL_VECS / 2] = (vec)(pairs & 0xffff0000u);
+        }
+    } else {
+        UNROLL for (int v = 0; v < PANEL_VECS; v++)
+            to[v] = dtype == F16 ? load_f16(from + v * sizeof(hvec)) : load(from + v * sizeof(vec));
+    }
+}
+
+INLINE float sum_lanes(vec v) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+INLINE float max_lane(vec v) {
+    float best = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) best = v[i] > best ? v[i] : best;
+    return best;
+}
+
+/* e^x for x <= 0, and exactly 0 below -87, so that a masked key adds nothing to any sum. */
+INLINE vec exp_nonpositive(vec x) {
+    const vec rounder = splat(0x1.8p23f); /* adding it leaves an integer in the low bits */
+    vec shifted = madd(x, splat(1.44269504f), rounder);
+    vec n = shifted - rounder;
+    /* x = n ln 2 + r, with ln 2 in two parts so that r keeps its precision. */
+    vec r = madd(n, splat(-1.42860677e-6f), madd(n, splat(-0.693145752f), x));
+    static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    vec series = splat(1.f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = madd(series, r, splat(taylor[i]));
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return choose(x < splat(-87), splat(0), series * power);
+}

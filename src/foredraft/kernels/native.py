@@ -1,0 +1,225 @@
+"""The ops in C, for CPUs: packed weights in their own precision, and fp32 activations.
+
+C sees only addresses, so every shape and stride that it relies on is checked here.
+"""
+
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.core.layout import Layout
+from foredraft.kernels import _cpu
+from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
+from foredraft.kernels.packing import Arena, Packed, pack
+from foredraft.kernels.twin import Kernels, Stack
+
+_TAPE_ROWS = 32  # above this, Python's share of a pass is too small to matter
+
+
+class NativeKernels(Kernels):
+    def __init__(self, avx2: bool) -> None:
+        name = f"native {'AVX2' if avx2 else 'portable'}"
+        if not _cpu.has_threads():
+            name += " (one thread: built without OpenMP)"
+        super().__init__(torch.device("cpu"), torch.float32, name)
+        self._avx2 = avx2
+        self._arena = Arena()
+        self._recording: _Tape | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Packed:
+        return pack(weight, bias, gated, self._arena)
+
+    def linear(
+        self, x: Tensor, matrix: Packed, norm: Norm | None, residual: Tensor | None
+    ) -> Tensor:
+        rows = x.shape[0]
+        out = self._new(rows, matrix.outputs)
+        op = _cpu.linear(
+            matrix.fields,
+            _address(x, rows, matrix.inputs),
+            _address(norm and norm.weight, matrix.inputs),
+            0 if matrix.bias is None else matrix.bias.data_ptr(),
+            _address(residual, rows, matrix.outputs),
+            out.data_ptr(),
+            matrix.outputs,
+            matrix.gated,
+            norm.eps if norm else 0.0,
+        )
+        self._launch(op, rows)
+        return out
+
+    def gather(self, matrix: Packed, ids: Tensor) -> Tensor:
+        listed = ids.tolist()
+        if not 0 <= min(listed) <= max(listed) < matrix.outputs:
+            raise IndexError(f"a token id is outside the {matrix.outputs} rows of the embedding")
+        ids, out = ids.long().contiguous(), torch.empty(len(listed), matrix.inputs)
+        self._run(_cpu.gather(matrix.fields, ids.data_ptr(), out.data_ptr()), len(listed))
+        return out
+
+    def norm(self, parts: Sequence[tuple[Tensor, Norm]]) -> Tensor:
+        rows, total = parts[0][0].shape[0], sum(x.shape[1] for x, _ in parts)
+        out, column, ops = self._new(rows, total), 0, b""
+        for x, norm in parts:
+            width = x.shape[1]
+            assert (x.dtype, x.shape[0], x.stride(1)) == (torch.float32, rows, 1)
+            weight, to = _address(norm.weight, width), out.data_ptr() + 4 * column
+            ops += _cpu.norm(x.data_ptr(), weight, to, width, x.stride(0), total, norm.eps)
+            column += width
+        self._launch(ops, rows)
+        return out
+
+    def argmax(self, logits: Tensor) -> list[int]:
+        return self._top_k(logits, 1, None).tolist()
+
+    def top_k(self, logits: Tensor, k: int) -> tuple[list[list[int]], list[list[float]]]:
+        probs = array("f", bytes(4 * k * logits.shape[0]))
+        indices = self._top_k(logits, k, probs)
+        starts = range(0, len(probs), k)
+        return (
+            [indices[at : at + k].tolist() for at in starts],
+            [probs[at : at + k].tolist() for at in starts],
+        )
+
+    def _top_k(self, logits: Tensor, k: int, probs: "array[float] | None") -> "array[int]":
+        rows, width = logits.shape
+        assert 0 < k <= width
+        indices = array("q", bytes(8 * k * rows))
+        outputs = probs.buffer_info()[0] if probs else 0, indices.buffer_info()[0]
+        self._run(_cpu.top_k(_address(logits, rows, width), *outputs, width, k), rows)
+        return indices
+
+    def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
+        # Keys lie transposed and values padded, so that both are strips to the matmul loop. The C
+        # reads only entries that were written, so unused blocks need never be touched.
+        keys = torch.empty(layers, heads, blocks, dim, BLOCK).transpose(3, 4)
+        return keys, torch.empty(layers, heads, blocks, BLOCK, dim + -dim % BLOCK)[..., :dim]
+
+    def attend(self, pages: Pages, layout: Layout) -> Attend:
+        return _NativeAttend(self, pages, layout)
+
+    def compile(self, stack: Stack) -> Stack:
+        """Record the stack's ops once and replay them in C, as a CUDA graph does on a GPU.
+
+        `stack` may call only `linear`, `norm` and its `attend`, and take views: while it is
+        recorded no op runs, so any other use of a tensor would read garbage.
+        """
+        tape: _Tape | None = None
+
+        def replay(attend: _NativeAttend, *inputs: Tensor) -> tuple[Tensor, ...]:
+            nonlocal tape
+            rows = attend.rows
+            if rows > _TAPE_ROWS:
+                return stack(attend, *inputs)
+            if tape is None:
+                tape = self._record(stack, attend, inputs)
+            buffers, outputs = tape.views(rows)
+            for buffer, tensor in zip(buffers, inputs, strict=True):
+                buffer.copy_(tensor)
+            self._run(tape.ops, rows, attend.paging)
+            return outputs
+
+        return replay
+
+    def _record(self, stack: Stack, attend: Attend, inputs: Sequence[Tensor]) -> "_Tape":
+        tape = self._recording = _Tape()
+        try:
+            tape.inputs = [tape.new(tensor.shape[1]) for tensor in inputs]
+            tape.outputs = stack(attend, *tape.inputs)
+        finally:
+            self._recording = None
+        return tape
+
+    def _new(self, rows: int, width: int) -> Tensor:
+        if self._recording:
+            return self._recording.new(width)
+        return torch.empty(rows, width, dtype=torch.float32)
+
+    def _launch(self, ops: bytes, rows: int, paging: tuple[int, ...] = ()) -> None:
+        if self._recording:
+            self._recording.ops += ops
+        else:
+            self._run(ops, rows, paging)
+
+    def _run(self, ops: bytes, rows: int, paging: tuple[int, ...] = ()) -> None:
+        _cpu.run(self._avx2, ops, rows, torch.get_num_threads(), *paging)
+
+
+class _Tape:
+    """Ops on fixed buffers of _TAPE_ROWS rows. A replay may use any number of the first rows."""
+
+    def __init__(self) -> None:
+        self.ops = b""
+        self.inputs: Sequence[Tensor] = ()
+        self.outputs: Sequence[Tensor] = ()
+        self._free: dict[int, list[Tensor]] = defaultdict(list)
+        self._views: dict[int, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]] = {}
+
+    def new(self, width: int) -> Tensor:
+        """A buffer that is reused once the stack drops it, so that all layers share a few."""
+        free = self._free[width]
+        buffer = free.pop() if free else torch.empty(_TAPE_ROWS, width, dtype=torch.float32)
+        # The array lives exactly as long as the tensor made from it, or any view of that.
+        lease = buffer.numpy()
+        weakref.finalize(lease, free.append, buffer)
+        return torch.from_numpy(lease)
+
+    def views(self, rows: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        if rows not in self._views:
+            inputs = tuple(tensor[:rows] for tensor in self.inputs)
+            self._views[rows] = inputs, tuple(tensor[:rows] for tensor in self.outputs)
+        return self._views[rows]
+
+
+class _NativeAttend:
+    def __init__(self, kernels: NativeKernels, pages: Pages, layout: Layout) -> None:
+        rows, branches = array("i"), array("i")
+        for slot, prefix, branch in layout:
+            rows.extend((slot, prefix, len(branches), len(branch)))
+            branches.extend(branch)
+        extent = max(branches) + 1
+        assert extent <= min(len(pages.rope), pages.tables.shape[1] * BLOCK)
+        self.kernels, self.rows, self.shape = kernels, len(layout), pages.keys.shape
+        self._keep: Any = rows, branches, pages.tables, pages.rope, pages.keys, pages.values
+        self.paging = (
+            rows.buffer_info()[0],
+            branches.buffer_info()[0],
+            pages.tables.ctypes.data,
+            pages.rope.data_ptr(),
+            pages.keys.data_ptr(),
+            pages.values.data_ptr(),
+            pages.tables.shape[1],
+            self.shape[2],
+            extent,
+        )
+
+    def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
+        rows = _TAPE_ROWS if self.kernels._recording else self.rows
+        assert heads.layer < self.shape[0] and (heads.kv, heads.dim) == self.shape[1::3]
+        out = self.kernels._new(rows, heads.queries * heads.dim)
+        op = _cpu.attention(
+            _address(qkv, rows, (heads.queries + 2 * heads.kv) * heads.dim),
+            _address(heads.q_norm and heads.q_norm.weight, heads.dim),
+            _address(heads.k_norm and heads.k_norm.weight, heads.dim),
+            out.data_ptr(),
+            heads.layer,
+            heads.queries,
+            heads.kv,
+            heads.dim,
+            heads.window or 0,
+            heads.q_norm.eps if heads.q_norm else 0.0,
+        )
+        self.kernels._launch(op, rows, self.paging)
+        return out
+
+
+def _address(tensor: Tensor | None, *shape: int) -> int:
+    if tensor is None:
+        return 0
+    assert tensor.shape == shape, f"expected shape {shape}, got {tuple(tensor.shape)}"
+    assert tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+    return tensor.data_ptr()

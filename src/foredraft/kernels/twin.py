@@ -1,0 +1,138 @@
+"""Every op in plain PyTorch: the path for GPUs and training, and the reference for the C."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foredraft.core.layout import Layout
+from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
+
+# (attend, *inputs) -> outputs, where every tensor has one row for each token.
+Stack = Callable[..., tuple[Tensor, ...]]
+
+
+class Kernels:
+    """The ops for one device. `dtype` is that of activations and caches."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "PyTorch") -> None:
+        self.device, self.dtype, self.name = device, dtype, name
+
+    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Any:
+        """A matrix [outputs, inputs] and its bias, in the form that `linear` and `gather` read."""
+        return self.place(weight), None if bias is None else self.place(bias), gated
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def linear(self, x: Tensor, matrix: Any, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        """residual + gate(norm(x) @ matrix + bias). A gated matrix is [gate; up], for SwiGLU."""
+        weight, bias, gated = matrix
+        x = F.linear(x if norm is None else rms_norm(x, norm), weight, bias)
+        if gated:
+            gate, up = x.chunk(2, dim=-1)
+            x = F.silu(gate) * up
+        return x if residual is None else residual + x
+
+    def gather(self, matrix: Any, ids: Tensor) -> Tensor:
+        return F.embedding(ids.to(self.device), matrix[0])
+
+    def norm(self, parts: Sequence[tuple[Tensor, Norm]]) -> Tensor:
+        """Norm each part, and lay the results side by side."""
+        normed = [rms_norm(x, norm) for x, norm in parts]
+        return normed[0] if len(normed) == 1 else torch.cat(normed, dim=-1)
+
+    def argmax(self, logits: Tensor) -> list[int]:
+        return logits.argmax(-1).tolist()
+
+    def top_k(self, logits: Tensor, k: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's k best indices, best first, and their softmax probabilities."""
+        probs, indices = logits.float().softmax(-1).topk(k)
+        return indices.tolist(), probs.tolist()
+
+    def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
+        """Storage for `Pages`. Zeroed, since a masked NaN would still reach the output."""
+        keys = torch.zeros(layers, heads, blocks, BLOCK, dim, dtype=self.dtype, device=self.device)
+        return keys, torch.zeros_like(keys)
+
+    def attend(self, pages: Pages, layout: Layout) -> Attend:
+        """Attention for one pass: it writes each row's key and value, then reads the cache."""
+        return _PagedAttend(pages, layout)
+
+    def compile(self, stack: Stack) -> Stack:
+        """A faster equivalent of `stack`, whose outputs last only until its next call."""
+        return stack
+
+    def synchronize(self) -> None:
+        """Wait for queued work, so that a clock can be read."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps)
+
+
+def split_heads(heads: Heads, qkv: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each [T, heads, dim], normed and rotated by `rope` [T, dim]."""
+    q, k, v = qkv.unflatten(-1, (-1, heads.dim)).split([heads.queries, heads.kv, heads.kv], dim=1)
+    cos, sin = rope.to(qkv.dtype)[:, None].chunk(2, dim=-1)
+
+    def rotate(x: Tensor, norm: Norm | None) -> Tensor:
+        a, b = (x if norm is None else rms_norm(x, norm)).chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+    return rotate(q, heads.q_norm), rotate(k, heads.k_norm), v
+
+
+class _PagedAttend:
+    """Pads the rows to [slots, most rows of a slot] for one fused attention call per layer."""
+
+    def __init__(self, pages: Pages, layout: Layout) -> None:
+        self.pages, self.layout = pages, layout
+        by_slot: dict[int, list[int]] = defaultdict(list)
+        for index, row in enumerate(layout):
+            by_slot[row.slot].append(index)
+        width = max(map(len, by_slot.values()))
+        # Padding repeats a real row, so that no row of the mask is empty.
+        self.grid = np.array([rows + rows[:1] * (width - len(rows)) for rows in by_slot.values()])
+        entries = np.array([row.branch[-1] for row in layout])
+        self.extent = (int(entries.max()) // BLOCK + 1) * BLOCK
+
+        def tensor(values: Any) -> Tensor:
+            return torch.as_tensor(values, dtype=torch.long, device=pages.keys.device)
+
+        self.pad = tensor(self.grid)
+        self.unpad = tensor(np.unique(self.grid, return_index=True)[1])
+        self.read_blocks = tensor(pages.tables[list(by_slot), : self.extent // BLOCK])
+        self.write_blocks = tensor(pages.tables[[row.slot for row in layout], entries // BLOCK])
+        self.write_offsets = tensor(entries % BLOCK)
+        self.rope = pages.rope[tensor([row.position for row in layout])]
+        self.masks: dict[int | None, Tensor] = {}
+
+    def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
+        q, k, v = split_heads(heads, qkv, self.rope)
+        stored = []
+        for storage, new in ((self.pages.keys, k), (self.pages.values, v)):
+            layer = storage[heads.layer]
+            layer[:, self.write_blocks, self.write_offsets] = new.transpose(0, 1)
+            stored.append(layer[:, self.read_blocks].flatten(2, 3).transpose(0, 1))
+        # The query heads of one KV head become extra rows, which every fused kernel takes.
+        group = heads.queries // heads.kv
+        q = q[self.pad].unflatten(2, (heads.kv, group)).transpose(1, 2).flatten(2, 3)
+        if heads.window not in self.masks:
+            self.masks[heads.window] = self._mask(heads.window).repeat_interleave(group, dim=2)
+        out = F.scaled_dot_product_attention(q, stored[0], stored[1], self.masks[heads.window])
+        return out.unflatten(2, (-1, group)).transpose(1, 2).flatten(2).flatten(0, 1)[self.unpad]
+
+    def _mask(self, window: int | None) -> Tensor:
+        seen = np.zeros((len(self.layout), self.extent), dtype=bool)
+        for index, row in enumerate(self.layout):
+            first = max(0, row.position + 1 - window) if window else 0
+            seen[index, first : row.prefix] = True
+            seen[index, list(row.branch[max(0, first - row.prefix) :])] = True
+        return torch.from_numpy(seen[self.grid][:, None]).to(self.pages.keys.device)

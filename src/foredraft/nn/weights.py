@@ -1,0 +1,116 @@
+"""Moving weights between safetensors files and our layers. Every tensor is accounted for."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.files import locate, read_json
+from foredraft.kernels.twin import Kernels
+from foredraft.nn.layers import Linear, RMSNorm
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor on disk, known from its file's header."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None  # None for anything but the three float types
+
+    def read(self, rows: slice = slice(None)) -> Tensor:
+        # Opened for each tensor, so that the file's pages leave our memory along with it.
+        with safe_open(self.file, "pt") as file:
+            return file.get_slice(self.name)[rows]
+
+
+def open_weights(name: str | Path, what: str) -> dict[str, Stored]:
+    """The tensors of a folder or hub repository, in one file or in shards."""
+    folder = locate(name, [SINGLE, INDEX], what)
+    files = [SINGLE]
+    if not (folder / SINGLE).exists():
+        if not (folder / INDEX).exists():
+            raise ForedraftError(
+                f"{what} {name} has no {SINGLE}; save it as safetensors (pickles are not loaded)"
+            )
+        files = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+        folder = locate(name, files, what)
+
+    tensors = {}
+    for path in (folder / file for file in files):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    header = file.get_slice(key)
+                    shape, dtype = tuple(header.get_shape()), _FLOATS.get(header.get_dtype())
+                    tensors[key] = Stored(path, key, shape, dtype)
+        except (OSError, SafetensorError) as error:
+            raise ForedraftError(
+                f"cannot read {path} ({first_line(error)}); download or copy it again"
+            ) from None
+    return tensors
+
+
+def check(
+    model: nn.Module, stored: Mapping[str, Stored], owner: str, extra: Collection[str] = ()
+) -> None:
+    """Refuse a missing, misshapen or unused tensor. `extra` names those that the caller reads."""
+    fix = "the weights do not match config.json, so restore both from the same source"
+    expected = {name: tuple(tensor.shape) for name, tensor in checkpoint_tensors(model).items()}
+    for name, shape in expected.items():
+        if name not in stored:
+            raise ForedraftError(f"{owner} lacks the tensor {name}; {fix}")
+        found = stored[name]
+        if found.shape != shape:
+            raise ForedraftError(
+                f"{owner} has {found.name} of shape {list(found.shape)}, not {list(shape)}; {fix}"
+            )
+        if found.dtype is None:
+            raise ForedraftError(f"{owner} has {found.name} quantised; use bf16, fp16 or fp32")
+    for name in sorted(stored.keys() - expected.keys() - set(extra)):
+        raise ForedraftError(f"{owner} has a tensor that nothing uses, {stored[name].name}; {fix}")
+
+
+def load(
+    model: nn.Module,
+    stored: Mapping[str, Stored],
+    kernels: Kernels,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Fill a checked meta-device model for decoding, holding one layer's tensors at a time."""
+
+    def read(parts: Mapping[str, int], kind: str) -> Tensor:
+        tensors = [stored[f"{part}.{kind}"].read() for part in parts]
+        tensor = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+        return tensor.to(dtype or tensor.dtype)
+
+    for layer, parts in _leaves(model):
+        layer.install(kernels, **{kind: read(parts, kind) for kind, _ in layer.named_parameters()})
+
+
+def checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """A trainable model's parameters by their checkpoint names, with fused matrices split."""
+    return {
+        f"{part}.{kind}": tensor
+        for layer, parts in _leaves(model)
+        for kind, parameter in layer.named_parameters()
+        for part, tensor in zip(parts, parameter.detach().split([*parts.values()]), strict=True)
+    }
+
+
+def _leaves(model: nn.Module) -> Iterator[tuple[Linear | RMSNorm, dict[str, int]]]:
+    """Each layer that has weights, with the checkpoint name and the rows of each of its parts."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, Linear) and layer.parts:
+            parent = path[: path.rfind(".") + 1]
+            yield layer, {parent + part: rows for part, rows in layer.parts.items()}
+        elif isinstance(layer, Linear | RMSNorm):
+            yield layer, {path: len(layer.weight)}

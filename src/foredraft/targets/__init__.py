@@ -1,0 +1,1 @@
+"""The model whose output we want. It is never modified."""

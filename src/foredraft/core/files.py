@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,9 +20,17 @@ def locate(name: str | Path, patterns: Sequence[str], what: str) -> Path:
         raise ForedraftError(f"{what} {name} is a file; give the folder that holds config.json")
 
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled, tqdm
+
+    class SlowDownloadsOnly(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            hidden = are_progress_bars_disabled() or not sys.stderr.isatty()
+            super().__init__(*args, **kwargs | {"delay": 2, "leave": False, "disable": hidden})
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(patterns)))
+        return Path(
+            snapshot_download(str(name), allow_patterns=[*patterns], tqdm_class=SlowDownloadsOnly)
+        )
     except errors.GatedRepoError:
         raise ForedraftError(
             f"{what} {name} is gated; accept its terms on the hub and run `hf auth login`"

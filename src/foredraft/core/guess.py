@@ -11,12 +11,12 @@ class Guess:
     slot: int
     token: int
     depth: int = 0
+    match: Any = None  # the lookup's place: after this token once `matched`, before it until then
+    matched: bool = False
     given: Any = None  # the parent's `state`
     state: Any = None  # whatever the drafter keeps once it has expanded this guess
-    # Filled in by the engine:
-    children: dict[int, "Guess"] = field(default_factory=dict)
     ranked: list[int] | None = None  # the drafter's next tokens, best first, once expanded
-    match: Any = None  # the lookup's place after this token
+    children: dict[int, "Guess"] = field(default_factory=dict)
     chance: float = 1.0  # of being accepted, if the parent is
     prior: float = 1.0  # the same before calibration
     evidence: tuple[int, int] = (0, 0)  # the calibration bin that `prior` fell in

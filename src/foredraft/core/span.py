@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
+import torch
 from torch import Tensor
 
 
@@ -19,6 +21,18 @@ class Features:
 
     def __len__(self) -> int:
         return self.final.shape[0]
+
+    def take(self, rows: Sequence[int]) -> "Features":
+        """Ascending rows. A run of neighbours, the usual case, needs no copy."""
+        if rows[-1] - rows[0] + 1 == len(rows):
+            return self if len(rows) == len(self) else self[rows[0] : rows[-1] + 1]
+        return self[torch.tensor(rows, device=self.final.device)]
+
+    @staticmethod
+    def join(parts: Sequence["Features"]) -> "Features":
+        if len(parts) == 1:
+            return parts[0]
+        return Features(torch.cat([p.taps for p in parts]), torch.cat([p.final for p in parts]))
 
 
 @dataclass(frozen=True)
@@ -50,3 +64,19 @@ class Batch:
     # Rows of each conversation before its first scored one, whose next token is the answer's
     # first. Decoding drafts from that row and from every later one.
     unscored: list[int]
+
+    @cached_property
+    def scored(self) -> Tensor:
+        """[S]: the indices of the scored rows."""
+        return (self._offsets >= 0).nonzero()[:, 0]
+
+    @property
+    def answer_offsets(self) -> Tensor:
+        """[S]: how far each scored row lies past its conversation's first."""
+        return self._offsets[self.scored]
+
+    @cached_property
+    def _offsets(self) -> Tensor:
+        sizes = zip(self.lengths, self.unscored, strict=True)
+        offsets = torch.cat([torch.arange(length) - unscored for length, unscored in sizes])
+        return offsets.to(self.next_tokens.device)

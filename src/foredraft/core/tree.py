@@ -13,6 +13,19 @@ class Tree:
     tokens: list[int]
     parents: list[int]  # -1 for the root
 
+    @property
+    def depth(self) -> int:
+        depths = [0]
+        for parent in self.parents[1:]:
+            depths.append(depths[parent] + 1)
+        return max(depths)
+
+    def hits(self, path: list[int], last_token: int) -> int:
+        """Guesses that were right. A walk cut short by a stop may end on one without entering."""
+        return (
+            len(path) - 1 + ((path[-1], last_token) in zip(self.parents, self.tokens, strict=True))
+        )
+
     def layout(self, slot: int, length: int) -> Layout:
         """Node n is written at cache entry `length + n`, and sees only its ancestors there."""
         rows = [Row(slot, length, (length,))]

@@ -22,6 +22,8 @@ _TAPE_ROWS = 32  # above this, Python's share of a pass is too small to matter
 
 
 class NativeKernels(Kernels):
+    exact = True
+
     def __init__(self, avx2: bool) -> None:
         name = f"native {'AVX2' if avx2 else 'portable'}"
         if not _cpu.has_threads():

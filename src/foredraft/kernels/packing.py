@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PANEL = 16
+PANEL, PHASES = 16, 4
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _HUGE_PAGE = 2 << 20
 
@@ -37,37 +37,41 @@ class Arena:
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panels, inputs, PANEL], in the checkpoint's own precision
-    bias: Tensor | None  # [panels * PANEL] fp32, in panel order
+    planes: Tensor  # in the checkpoint's own precision
+    bias: Tensor | None  # [strips, 2, PANEL] fp32
     inputs: int
     outputs: int
     gated: bool
-    fields: tuple[int, int, int, int]  # the C struct
+    fields: tuple[int, ...]  # the C struct
 
 
 def pack(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) -> Packed:
     outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
-    columns = _in_panels(weight, gated)
-    panels = arena.take(columns.numel(), weight.dtype).view(-1, inputs, PANEL)
+    if inputs % PHASES:
+        weight = F.pad(weight, (0, -inputs % PHASES))
+    # [2, PHASES, strips, inputs / PHASES, PANEL]
+    source = _in_strips(weight, gated).unflatten(3, (-1, PHASES)).permute(1, 4, 0, 3, 2)
     if weight.dtype == torch.bfloat16:
         # Columns j and j + 8 share a word, so one shift and one mask widen all sixteen.
-        panels.view(-1, inputs, 8, 2).copy_(columns.view(-1, 2, 8, inputs).permute(0, 3, 2, 1))
-    else:
-        panels.copy_(columns.transpose(1, 2))
+        source = source.unflatten(4, (2, 8)).transpose(4, 5)
+
+    # Planes start an eighth of a page apart, or their streams would fight over cache sets.
+    size = source[0, 0].numel()
+    stride = size + (512 - size * weight.itemsize) % 4096 // weight.itemsize
+    planes = arena.take(2 * PHASES * stride, weight.dtype).view(2, PHASES, stride)
+    planes[..., :size].view(source.shape).copy_(source)
     if bias is not None:
-        bias = _in_panels(bias.float()[:, None], gated).flatten().clone()
-    fields = (panels.data_ptr(), _DTYPES[weight.dtype], inputs, len(panels) // 2)
-    return Packed(panels, bias, inputs, outputs, gated, fields)
+        bias = _in_strips(bias.float()[:, None], gated).flatten().clone()
+    strips, plane_bytes = source.shape[2], stride * weight.itemsize
+    fields = (planes.data_ptr(), _DTYPES[weight.dtype], inputs, strips, plane_bytes)
+    return Packed(planes, bias, inputs, outputs, gated, fields)
 
 
-def _in_panels(weight: Tensor, gated: bool) -> Tensor:
-    """[outputs, inputs] -> [an even number of panels, PANEL, inputs]"""
-
-    def panels(rows: Tensor, unit: int) -> Tensor:
-        if len(rows) % unit:
-            rows = F.pad(rows, (0, 0, 0, -len(rows) % unit))
-        return rows.reshape(-1, PANEL, rows.shape[1])
-
-    if not gated:
-        return panels(weight, 2 * PANEL)
-    return torch.stack([panels(half, PANEL) for half in weight.chunk(2)], dim=1).flatten(0, 1)
+def _in_strips(weight: Tensor, gated: bool) -> Tensor:
+    """[outputs, inputs] -> [strips, 2, PANEL, inputs]"""
+    halves = weight.unflatten(0, (2 if gated else 1, -1))
+    if missing := -halves.shape[1] % (PANEL if gated else 2 * PANEL):
+        halves = F.pad(halves, (0, 0, 0, missing))
+    if gated:
+        return halves.unflatten(1, (-1, PANEL)).transpose(0, 1)
+    return halves[0].unflatten(0, (-1, 2, PANEL))

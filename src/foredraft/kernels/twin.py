@@ -19,6 +19,8 @@ Stack = Callable[..., tuple[Tensor, ...]]
 class Kernels:
     """The ops for one device. `dtype` is that of activations and caches."""
 
+    exact = False  # whether a row's result is the same bit for bit in any company
+
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "PyTorch") -> None:
         self.device, self.dtype, self.name = device, dtype, name
 

@@ -84,6 +84,12 @@ static float softmax(const Attention *op, const Pass *pass, const Row *row, floa
     return sum_lanes(sums);
 }
 
+/* Keys and values are plain row-major matrices of `width` floats a row. */
+INLINE Strip cache_strip(int width) {
+    const ptrdiff_t row = width * sizeof(float);
+    return (Strip){.phase_stride = row, .step = PHASES * row, .panel_stride = PANEL * sizeof(float)};
+}
+
 /* Attend for `count` <= TILE queries of one slot and KV head, numbered row * group + member. */
 static void attend(const Attention *op, const Pass *pass, int kv_head, int query, int count,
                    float *scratch) {
@@ -100,9 +106,9 @@ static void attend(const Attention *op, const Pass *pass, int kv_head, int query
     }
 
     /* Each block of keys fetches its values; entries past `end` are masked, then never read. */
-    Strip s = {.x = queries, .x_stride = padded, .sums_stride = stride, .depth = dim,
-               .w_stride = STRIP * sizeof(float), .panel_stride = PANEL * sizeof(float),
-               .ahead_bytes = STRIP * dim * sizeof(float)};
+    Strip s = cache_strip(STRIP);
+    s.x = queries, s.x_stride = padded, s.sums_stride = stride, s.depth = dim;
+    s.ahead_step = s.step;
     for (int at = start; at < end; at += STRIP) {
         const ptrdiff_t block = block_at(op, pass, kv_head, slot, at / STRIP);
         s.w = (const char *)(pass->keys + block * dim * STRIP);
@@ -116,8 +122,8 @@ static void attend(const Attention *op, const Pass *pass, int kv_head, int query
         totals[q] = softmax(op, pass, &pass->layout[(query + q) / group], scores + q * stride,
                             start, round_up(end, STRIP));
 
-    s = (Strip){.x_stride = stride, .sums_stride = padded, .ahead = (const char *)scores,
-                .w_stride = padded * sizeof(float), .panel_stride = PANEL * sizeof(float)};
+    s = cache_strip(padded);
+    s.x_stride = stride, s.sums_stride = padded, s.ahead = (const char *)pass->values;
     for (int at = start; at < end; at += STRIP) {
         const ptrdiff_t block = block_at(op, pass, kv_head, slot, at / STRIP);
         s.x = scores + at;

@@ -3,9 +3,7 @@
 #include "rowwise.h"
 #include "strip.h"
 
-INLINE ptrdiff_t strip_bytes(const Matrix *w) {
-    return (ptrdiff_t)w->inputs * STRIP * dtype_size(w->dtype);
-}
+enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower */
 
 /* Rows that share one sweep over the weights: about what stays in L2, but enough to be
  * bound by arithmetic. */
@@ -40,15 +38,22 @@ INLINE void finish_row(const Linear *op, float *sums, ptrdiff_t row, int index) 
     for (; c < columns; c++) out[c] = residual ? sums[c] + residual[at + c] : sums[c];
 }
 
-/* `next` is the matrix that the run reads after this one, or NULL. Each strip fetches the one
- * after it, so memory streams through barriers and through the arithmetic of extra rows. */
-static void run_linear(const Linear *op, const Matrix *next, int rows, const Worker *me) {
+/* Start on the first bytes of each plane, so that memory keeps streaming through a barrier. */
+static void fetch_start(const Matrix *w, const Worker *me) {
+    const char *start = w->data + share(me, w->strips).start * strip_bytes(w);
+    for (int at = 0; at < LEAD; at += 64)
+        for (int plane = 0; plane < 2 * PHASES; plane++)
+            __builtin_prefetch(start + plane * w->plane_bytes + at);
+}
+
+static void run_linear(const Linear *op, int rows, const Worker *me) {
     const Matrix *w = &op->weight;
     const Range mine = share(me, w->strips);
     const ptrdiff_t bytes = strip_bytes(w);
     float sums[TILE][STRIP] __attribute__((aligned(64)));
     Strip s = {.sums = sums[0], .sums_stride = STRIP, .x_stride = w->inputs, .depth = w->inputs,
-               .w_stride = PANEL * dtype_size(w->dtype), .panel_stride = bytes / 2};
+               .phase_stride = w->plane_bytes, .panel_stride = PHASES * w->plane_bytes,
+               .step = PANEL * dtype_size(w->dtype)};
     if (mine.start == mine.end) return;
 
     for (int first = 0; first < rows; first += sweep_rows(op)) {
@@ -63,18 +68,12 @@ static void run_linear(const Linear *op, const Matrix *next, int rows, const Wor
         }
         for (int index = mine.start; index < mine.end; index++) {
             s.w = w->data + index * bytes;
-            const char *ahead = s.w + bytes;
-            ptrdiff_t ahead_bytes = bytes;
-            if (index + 1 == mine.end) {
-                const Matrix *then = first + count < rows || !next ? w : next;
-                ahead = then->data + share(me, then->strips).start * strip_bytes(then);
-                if (then == w && first + count == rows) ahead = s.w, ahead_bytes = 0;
-            }
-            s.ahead_bytes = ahead_bytes / tiles;
+            s.ahead_step = (s.step + tiles - 1) / tiles;
             for (int t = 0; t < tiles; t++) {
                 const int start = count * t / tiles, size = count * (t + 1) / tiles - start;
                 s.x = x + (ptrdiff_t)start * w->inputs;
-                s.ahead = ahead + t * s.ahead_bytes;
+                /* Several tiles share the fetching of the next strip, to hide it in arithmetic. */
+                s.ahead = s.w + (tiles == 1 ? LEAD : bytes + bytes * t / tiles);
                 strip(&s, w->dtype, size);
                 for (int r = 0; r < size; r++) finish_row(op, sums[r], first + start + r, index);
             }

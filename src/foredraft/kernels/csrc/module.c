@@ -17,7 +17,7 @@ static int address(PyObject *number, void *out) {
 }
 
 #define AT(field) address, &(field)
-#define MATRIX(m) AT((m).data), &(m).dtype, &(m).inputs, &(m).strips
+#define MATRIX(m) AT((m).data), &(m).dtype, &(m).inputs, &(m).strips, &(m).plane_bytes
 #define ENCODE(op, ...)                                    \
     if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL; \
     return PyBytes_FromStringAndSize((const char *)&op, sizeof op)
@@ -25,7 +25,7 @@ static int address(PyObject *number, void *out) {
 static PyObject *linear(PyObject *self, PyObject *args) {
     Op op = {LINEAR};
     Linear *o = &op.linear;
-    ENCODE(op, "(O&iii)O&O&O&O&O&ipf", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
+    ENCODE(op, "(O&iiin)O&O&O&O&O&ipf", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
            AT(o->residual), AT(o->out), &o->outputs, &o->gated, &o->eps);
 }
 
@@ -52,7 +52,7 @@ static PyObject *top_k(PyObject *self, PyObject *args) {
 static PyObject *gather(PyObject *self, PyObject *args) {
     Op op = {GATHER};
     Gather *o = &op.gather;
-    ENCODE(op, "(O&iii)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
+    ENCODE(op, "(O&iiin)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
 }
 
 /* run(avx2, ops, rows, threads[, the rest of a Pass]) */

@@ -10,16 +10,20 @@
 enum {
     PANEL = 16,        /* output columns stored together in a packed weight */
     STRIP = 2 * PANEL, /* columns computed together; also the keys in one cache block */
+    PHASES = 4,        /* planes that a panel's inputs are dealt to */
     TILE = 6,          /* rows whose sums fit in registers beside one panel */
 };
 
 typedef enum { F32, BF16, F16 } Dtype;
 
-/* [panels, inputs, PANEL], padded to whole strips. A bf16 panel stores columns j and j + 8 in
- * the low and high half of one word. A gated matrix alternates gate and up panels. */
+/* [2 panels, PHASES, strips, inputs / PHASES, PANEL], zero-padded: input k of a panel lies in plane
+ * k % PHASES. A core reads several streams about 1.5 times as fast as one, since the hardware
+ * prefetcher runs ahead in each. A bf16 panel stores columns j and j + 8 in the low and high half
+ * of one word. The two panels of a gated matrix are gate and up. */
 typedef struct {
     const char *data;
     int dtype, inputs, strips;
+    ptrdiff_t plane_bytes;
 } Matrix;
 
 /* out = residual + gate(norm(x) @ weight + bias); norm, bias and residual may be NULL. */

@@ -62,11 +62,12 @@ static void run_gather(const Gather *op, int rows, const Worker *me) {
     const ptrdiff_t stride = PANEL * dtype_size(w->dtype);
     const Range mine = share(me, rows);
     for (ptrdiff_t r = mine.start; r < mine.end; r++) {
-        const char *panel = w->data + op->ids[r] / PANEL * w->inputs * stride;
+        const char *panel = w->data + op->ids[r] / STRIP * strip_bytes(w) +
+                            op->ids[r] / PANEL % 2 * PHASES * w->plane_bytes;
         const int column = op->ids[r] % PANEL;
         for (int k = 0; k < w->inputs; k++) {
             vec weights[PANEL_VECS];
-            load_panel(w->dtype, panel + k * stride, weights);
+            load_panel(w->dtype, panel + k % PHASES * w->plane_bytes + k / PHASES * stride, weights);
             op->out[r * w->inputs + k] = weights[column / LANES][column % LANES];
         }
     }

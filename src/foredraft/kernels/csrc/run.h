@@ -13,17 +13,12 @@ static size_t scratch_floats(const Op *ops, int count, const Pass *pass) {
     return (most / 16 + 1) * 16; /* whole cache lines, so that threads share none */
 }
 
-static const Matrix *next_matrix(const Op *op, const Op *end) {
-    while (++op < end)
-        if (op->kind == LINEAR) return &op->linear.weight;
-    return NULL;
-}
-
 static void work(const Op *ops, int count, const Pass *pass, Worker *me) {
     for (const Op *op = ops, *end = ops + count; op < end; op++) {
+        if (op->kind == LINEAR) fetch_start(&op->linear.weight, me);
         if (op > ops) barrier(me);
         switch (op->kind) {
-        case LINEAR: run_linear(&op->linear, next_matrix(op, end), pass->rows, me); break;
+        case LINEAR: run_linear(&op->linear, pass->rows, me); break;
         case NORM: run_norm(&op->norm, pass->rows, me); break;
         case ATTENTION: run_attention(&op->attention, pass, me); break;
         case TOP_K: run_top_k(&op->top_k, pass->rows, me); break;

@@ -61,6 +61,11 @@ INLINE vec load_f16(const char *from) {
 
 INLINE int dtype_size(int dtype) { return dtype == F32 ? 4 : 2; }
 
+/* What one strip takes up in each plane. */
+INLINE ptrdiff_t strip_bytes(const Matrix *w) {
+    return (ptrdiff_t)round_up(w->inputs, PHASES) / PHASES * PANEL * dtype_size(w->dtype);
+}
+
 /* Widen the PANEL weights that one input has in one panel. */
 INLINE void load_panel(int dtype, const char *from, vec *to) {
     if (dtype == BF16) {

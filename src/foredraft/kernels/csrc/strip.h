@@ -7,50 +7,62 @@ typedef struct {
     const float *x;
     const char *w;
     float *sums;
-    ptrdiff_t x_stride, sums_stride;  /* floats from one row to the next */
-    ptrdiff_t w_stride, panel_stride; /* bytes to the next k, and to the second panel */
+    ptrdiff_t x_stride, sums_stride; /* floats from one row to the next */
+    /* Bytes from k to k + 1, from k to k + PHASES, and from the first panel to the second. */
+    ptrdiff_t phase_stride, step, panel_stride;
     int depth, accumulate;
-    /* Memory to fetch while the arithmetic runs, spread evenly over it. */
+    /* Memory to fetch while the arithmetic runs. It is laid out as w is, but has its own step. */
     const char *ahead;
-    ptrdiff_t ahead_bytes;
+    ptrdiff_t ahead_step;
 } Strip;
+
+typedef vec Sums[TILE][2 * PANEL_VECS];
+
+/* Add one input's products to the sums of one panel. */
+INLINE void add_products(Sums sums, int dtype, int rows, int panel, const float *x,
+                         ptrdiff_t x_stride, const char *w) {
+    vec weights[PANEL_VECS];
+    load_panel(dtype, w, weights);
+    UNROLL for (int r = 0; r < rows; r++) {
+        const vec input = splat(x[r * x_stride]);
+        UNROLL for (int v = 0; v < PANEL_VECS; v++) {
+            vec *sum = &sums[r][panel * PANEL_VECS + v];
+            *sum = madd(input, weights[v], *sum);
+        }
+    }
+    /* Keeps the compiler from hoisting later loads, which would push sums out of registers. */
+    __asm__ volatile("" ::: "memory");
+}
 
 /* dtype, rows and panels are constants at each call, so the sums stay in registers. */
 INLINE void tile(const Strip *s, int dtype, int rows, int first_panel, int panels) {
     const int vecs = panels * PANEL_VECS;
-    const ptrdiff_t w_stride = dtype == F32 ? s->w_stride : 2 * PANEL;
-    const ptrdiff_t x_stride = s->x_stride, panel_stride = s->panel_stride;
-    const ptrdiff_t step = s->ahead_bytes * panels / (2 * s->depth);
-    const char *ahead = s->ahead + first_panel * s->ahead_bytes / 2;
+    const ptrdiff_t x_stride = s->x_stride, phase_stride = s->phase_stride;
+    const ptrdiff_t panel_stride = s->panel_stride, ahead_step = s->ahead_step;
+    const ptrdiff_t step = dtype == F32 ? s->step : 2 * PANEL;
     const char *w = s->w + first_panel * panel_stride;
+    const char *ahead = s->ahead + first_panel * panel_stride;
+    const float *x = s->x, *whole = x + s->depth / PHASES * PHASES;
     float *out = s->sums + first_panel * PANEL;
 
-    vec sums[TILE][2 * PANEL_VECS];
+    Sums sums;
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vecs; v++)
             sums[r][v] = s->accumulate ? load(out + r * s->sums_stride + v * LANES) : splat(0);
 
-    _Pragma("GCC unroll 2") for (const float *x = s->x, *end = x + s->depth; x < end; x++) {
-        __builtin_prefetch(ahead, 0, 2);
-        if (dtype == F32 && panels == 2) __builtin_prefetch(ahead + 64, 0, 2);
-        UNROLL for (int p = 0; p < panels; p++) {
-            vec weights[PANEL_VECS];
-            load_panel(dtype, w + p * panel_stride, weights);
-            UNROLL for (int r = 0; r < rows; r++) {
-                vec input = splat(x[r * x_stride]);
-                UNROLL for (int v = 0; v < PANEL_VECS; v++) {
-                    vec *sum = &sums[r][p * PANEL_VECS + v];
-                    *sum = madd(input, weights[v], *sum);
-                }
+    for (; x < whole; x += PHASES, w += step, ahead += ahead_step) {
+        /* Opaque, or the compiler keeps an offset for every address and runs out of registers. */
+        __asm__("" : "+r"(x), "+r"(w), "+r"(ahead));
+        UNROLL for (int k = 0; k < PHASES; k++)
+            UNROLL for (int p = 0; p < panels; p++) {
+                const ptrdiff_t plane = k * phase_stride + p * panel_stride;
+                __builtin_prefetch(ahead + plane);
+                add_products(sums, dtype, rows, p, x + k, x_stride, w + plane);
             }
-#ifdef USE_AVX2
-            /* Reloading an input is free; keeping it for the second panel would spill a sum. */
-            __asm__("" : "+r"(x));
-#endif
-        }
-        w += w_stride;
-        ahead += step;
     }
+    for (; x < s->x + s->depth; x++, w += phase_stride)
+        UNROLL for (int p = 0; p < panels; p++)
+            add_products(sums, dtype, rows, p, x, x_stride, w + p * panel_stride);
 
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < vecs; v++)

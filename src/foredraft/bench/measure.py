@@ -1,0 +1,76 @@
+"""Plain and speculative runs of the same prompts, interleaved so that both meet the same noise."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from foredraft.bench.report import Pair, summarize
+from foredraft.bench.ties import is_tie
+from foredraft.core.errors import ForedraftError
+from foredraft.core.options import Options
+from foredraft.core.progress import progress_bar
+from foredraft.data.chat import Prompt
+from foredraft.data.prompts import as_rows, read_prompts
+from foredraft.engine.options import Decoding
+from foredraft.engine.request import Request
+from foredraft.engine.runner import Loading, Runner, Setup
+
+_BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+_WARM_UP_TOKENS = 8
+
+
+class Selection(Options):
+    """The prompts."""
+
+    limit: int | None = Field(None, ge=1)
+    """Use only the first so many."""
+
+
+def benchmark(
+    target: str | Path,
+    drafter: str | Path,
+    prompts: str | Path | Sequence[Prompt] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `foredraft bench --json` prints. `options` are that command's flags.
+
+    `prompts` is a file or a list. Without it, a dozen built-in prompts are used.
+    """
+    loading, limit = Loading.take(options), Selection.take(options).limit
+    decoding = Decoding.parse(options)
+    if prompts is None or isinstance(prompts, str | Path):
+        rows = read_prompts(_BUILT_IN if prompts is None else prompts, limit)
+    else:
+        rows = as_rows(prompts[:limit])
+    if not rows:
+        raise ForedraftError("the list of prompts is empty; give at least one")
+    setup = Setup(target, drafter, loading)
+    plain, drafted = setup.requests(rows, decoding), setup.requests(rows, decoding)
+    runner = setup.load()
+
+    size = decoding.batch_size
+    short = decoding.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
+    with progress_bar("Decoding") as show:
+        for drafting in (False, True):
+            _decode(runner, setup.requests(rows[:1], short), short, drafting)
+        for turn, start in enumerate(range(0, len(rows), size)):
+            for drafting in (False, True) if turn % 2 else (True, False):
+                batch = (drafted if drafting else plain)[start : start + size]
+                _decode(runner, batch, decoding, drafting)
+            show((start + size) / len(rows), f"{min(start + size, len(rows))} prompts")
+
+    pairs = [
+        Pair(row.category, a, b, tie=a.tokens != b.tokens and is_tie(runner, a, b))
+        for row, a, b in zip(rows, plain, drafted, strict=True)
+    ]
+    return summarize(pairs)
+
+
+def _decode(runner: Runner, requests: list[Request], options: Decoding, drafting: bool) -> None:
+    with closing(runner.loop(options, drafting)) as loop:
+        loop.waiting += requests
+        while loop.waiting or loop.running:
+            loop.step()

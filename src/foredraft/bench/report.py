@@ -1,0 +1,108 @@
+"""The figures of a benchmark, as JSON and as a table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from foredraft.engine.request import Request
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One prompt, decoded both ways."""
+
+    category: str
+    plain: Request
+    drafted: Request
+    tie: bool
+
+
+def summarize(pairs: Sequence[Pair]) -> dict[str, Any]:
+    categories = dict.fromkeys(pair.category for pair in pairs)
+    passes = [each for pair in pairs for each in pair.drafted.passes]
+    return _figures(pairs) | {
+        "by_category": {
+            name: _figures([pair for pair in pairs if pair.category == name]) for name in categories
+        },
+        "by_depth": [
+            {
+                "depth": depth,
+                "proposed": (proposed := sum(deepest >= depth for deepest, _ in passes)),
+                "accepted": (accepted := sum(hits >= depth for _, hits in passes)),
+                "rate": accepted / proposed,
+            }
+            for depth in range(1, 1 + max((deepest for deepest, _ in passes), default=0))
+        ],
+    }
+
+
+def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """A figure is None where no answer went past its first token."""
+    plain, drafted = [pair.plain for pair in pairs], [pair.drafted for pair in pairs]
+    plain_rate, rate = (
+        _ratio(_tokens(side), sum(request.decode_seconds for request in side))
+        for side in (plain, drafted)
+    )
+    return {
+        "acceptance_length": _ratio(_tokens(drafted), sum(len(r.passes) for r in drafted)),
+        "tokens_per_second": rate,
+        "plain_tokens_per_second": plain_rate,
+        "speedup": _ratio(rate, plain_rate),
+        "time_to_first_token": mean(request.first_token_seconds for request in drafted),
+        "plain_time_to_first_token": mean(request.first_token_seconds for request in plain),
+        "prompts": len(pairs),
+        "identical": sum(pair.plain.tokens == pair.drafted.tokens for pair in pairs),
+        "ties": sum(pair.tie for pair in pairs),
+    }
+
+
+def _tokens(requests: Sequence[Request]) -> int:
+    return sum(len(request.new_tokens) - 1 for request in requests)  # prefill gave the first
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None
+
+
+def tables(report: dict[str, Any]) -> Group:
+    def number(value: float | None, pattern: str) -> str:
+        return "-" if value is None else pattern.format(value)
+
+    speed = _table(
+        "Category", "Plain tok/s", "Drafted tok/s", "Speed-up", "Acceptance", "Identical"
+    )
+    for name, row in [*report["by_category"].items(), ("all", report)]:
+        speed.add_row(
+            Text(name),
+            number(row["plain_tokens_per_second"], "{:.1f}"),
+            number(row["tokens_per_second"], "{:.1f}"),
+            number(row["speedup"], "{:.2f}x"),
+            number(row["acceptance_length"], "{:.2f}"),
+            f"{row['identical']}/{row['prompts']}",
+            style="bold" if row is report else None,
+        )
+    depths = _table("Depth", "Proposed", "Accepted", "Rate")
+    for row in report["by_depth"]:
+        depths.add_row(
+            *(str(row[key]) for key in ("depth", "proposed", "accepted")), f"{row['rate']:.0%}"
+        )
+    notes = (
+        f"Time to first token: {1000 * report['plain_time_to_first_token']:.0f} ms plain, "
+        f"{1000 * report['time_to_first_token']:.0f} ms drafted. Rates leave it out."
+    )
+    if report["ties"]:
+        notes += f"\n{report['ties']} prompts differ only at a tie within rounding."
+    return Group(depths, Text(notes), speed)
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD)
+    for header in others:
+        table.add_column(header, justify="right")
+    return table

@@ -1,0 +1,43 @@
+"""Telling a rounding tie from a fault, where a drafter's output differs from plain decoding's."""
+
+from contextlib import closing
+
+import torch
+
+from foredraft.engine.loop import Loop
+from foredraft.engine.request import Request
+from foredraft.engine.runner import Runner
+
+
+@torch.inference_mode()
+def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
+    """Whether rounding could have swapped the two tokens at the first difference."""
+    target, sampler = runner.target, plain.sampler
+    if target.kernels.exact:
+        return False
+    pairs = enumerate(zip(plain.tokens, drafted.tokens, strict=False))
+    position = next((at for at, (a, b) in pairs if a != b), None)
+    if position is None:
+        return False
+
+    probe = Request(plain.tokens[:position], position + 1, sampler, frozenset(), features=[])
+    with closing(Loop(target, runner.slots, batch_size=1)) as loop:
+        loop.waiting.append(probe)
+        while not probe.finish_reason:
+            loop.step()
+    assert probe.features
+    logits = target.logits(probe.features[-1].final[-1:])[0].float()
+    rounding = max(1e-4, 4 * torch.finfo(target.kernels.dtype).eps * float(logits.abs().max()))
+
+    def wins_if_favoured(token: int) -> bool:
+        nudged = logits.clone()
+        nudged[token] += rounding
+        return sampler.sample(nudged, position) == token
+
+    tokens = plain.tokens[position], drafted.tokens[position]
+    if all(map(wins_if_favoured, tokens)):
+        return True
+    # A token at the edge of top-k or top-p may lose only by dropping out of the filter.
+    winner = sampler.sample(logits, position)
+    logits[winner] -= rounding
+    return {winner, sampler.sample(logits, position)} == set(tokens)

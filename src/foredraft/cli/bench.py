@@ -1,0 +1,37 @@
+"""Measure a drafter's speed-up, and check that the output is unchanged."""
+
+import argparse
+import json
+from typing import Any
+
+from rich.console import Console
+
+from foredraft.bench.measure import Selection, benchmark
+from foredraft.bench.report import tables
+from foredraft.cli.flags import add_options
+from foredraft.core.errors import ForedraftError
+from foredraft.engine.options import Decoding
+from foredraft.engine.runner import Loading
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--drafter", required=True, metavar="D", help="a drafter's folder or hub id, or suffix"
+    )
+    parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print one object")
+    for options in (Selection, Decoding, Loading):
+        add_options(parser, options)
+
+
+def run(target: str, drafter: str, as_json: bool = False, **options: Any) -> None:
+    report = benchmark(target, drafter, **options)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        Console().print(tables(report))
+    if faults := report["prompts"] - report["identical"] - report["ties"]:
+        raise ForedraftError(
+            f"{faults} prompts gave other tokens than plain decoding, beyond any rounding tie; "
+            "this is a fault in foredraft, so please report it"
+        )

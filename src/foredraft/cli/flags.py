@@ -1,0 +1,55 @@
+"""Flags made from `Options` classes, so that a name, bound or help text is written once."""
+
+import argparse
+import json
+import types
+from pathlib import Path
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin
+
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.options import Options, flag
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # A flag that is not given is left out, so that its class supplies the default. Prefixes
+        # are off because any later flag could make one ambiguous.
+        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise ForedraftError(f"{message}; see `{self.prog} --help`")
+
+
+def add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+    group = parser.add_argument_group(options.__name__.lower(), options.__doc__)
+    for name, field in options.model_fields.items():
+        kind: Any = field.annotation
+        if get_origin(kind) in (Union, types.UnionType):
+            kind = get_args(kind)[0]  # the other member is None
+        text = (field.description or "").replace("%", "%%")
+        if isinstance(field.default, int | float | str):
+            text += f" (default: {field.default})"
+        group.add_argument(flag(name), help=text, **_settings(kind))
+
+
+def _settings(kind: Any) -> dict[str, Any]:
+    """Values stay strings: the options class converts and checks them."""
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    if get_origin(kind) is tuple:
+        metavar = "N" if get_args(kind)[0] is int else "TEXT"
+        return {"nargs": "+", "action": "extend", "metavar": metavar}
+    if get_origin(kind) in (dict, list):
+        return {"type": _json, "metavar": "JSON"}
+    return {"metavar": {int: "N", float: "X", Path: "FILE"}.get(kind, "NAME")}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(Path(text).read_bytes() if text.endswith(".json") else text)
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(
+            f"give JSON or a .json file ({first_line(error)})"
+        ) from None

@@ -1,0 +1,47 @@
+"""Generate text, with a drafter or without."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import Any
+
+from foredraft.cli.flags import add_options
+from foredraft.data.prompts import PromptRow, read_prompts
+from foredraft.engine.engine import Completion
+from foredraft.engine.options import Decoding
+from foredraft.engine.runner import Loading, Setup
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--drafter", metavar="D", help="a drafter's folder or hub id, or suffix")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="one user turn")
+    source.add_argument("--prompts", metavar="FILE", help='rows such as {"prompt": "..."}')
+    parser.add_argument("--json", dest="as_json", action="store_true", help="a line per prompt")
+    add_options(parser, Decoding)
+    add_options(parser, Loading)
+
+
+def run(
+    target: str,
+    drafter: str | None = None,
+    prompt: str = "",
+    prompts: str | None = None,
+    as_json: bool = False,
+    **options: Any,
+) -> None:
+    loading, decoding = Loading.take(options), Decoding.parse(options)
+    rows = [PromptRow(prompt, "--prompt")] if prompts is None else read_prompts(prompts)
+    setup = Setup(target, drafter, loading)
+    requests = setup.requests(rows, decoding)
+    runner = setup.load()
+
+    if len(requests) == 1 and not as_json:
+        for piece in runner.stream(requests[0], decoding):
+            print(piece, end="", flush=True)
+        print()
+        return
+    for row, request in zip(rows, runner.run(requests, decoding), strict=True):
+        completion = Completion.of(request)
+        text = json.dumps(asdict(completion)) if as_json else f"--- {row.where}\n{completion.text}"
+        print(text, flush=True)

@@ -1,0 +1,60 @@
+"""The entry point, and the one place where an error becomes a line and an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import torch
+
+from foredraft.cli import bench, generate, train
+from foredraft.cli.flags import Parser
+from foredraft.core.errors import ForedraftError, first_line
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a progress bar swaps it to keep lines above itself.
+        print(record.getMessage(), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    log, handler = logging.getLogger("foredraft"), _ToStderr()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        arguments = vars(_parser().parse_args(argv))
+        arguments.pop("run")(**arguments)
+        sys.stdout.flush()
+    except ForedraftError as error:
+        return _fail(str(error), 2)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        return _fail(f"out of memory ({first_line(error):.100}); use smaller batches", 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    except BrokenPipeError:
+        # The reader has left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        log.removeHandler(handler)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="foredraft", description="Faster decoding with the same output.")
+    parser.add_argument("--version", action="version", version=version("foredraft"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (train, generate, bench):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("target", metavar="TARGET", help="a model's folder or hub id")
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    return parser
+
+
+def _fail(message: str, status: int) -> int:
+    print("foredraft:", *message.splitlines(), file=sys.stderr)
+    return status

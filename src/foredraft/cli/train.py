@@ -1,0 +1,28 @@
+"""Train a drafter for a model."""
+
+import argparse
+import shlex
+from typing import Any
+
+from foredraft.cli.flags import add_options
+from foredraft.methods.registry import DEFAULT_METHOD, METHODS
+from foredraft.targets.source import Placement
+from foredraft.train.options import Training
+from foredraft.train.run import train_drafter
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--method", choices=METHODS, help=f"(default: {DEFAULT_METHOD})")
+    for options in (Training, *(method.recipe for method in METHODS.values()), Placement):
+        add_options(parser, options)
+
+
+def run(target: str, out: str, **options: Any) -> None:
+    result = train_drafter(target, out, **options)
+    depth = Training.take(options).eval_depth
+    print(
+        f"Saved in {out} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
+        f"for a chain of {depth}: {result.acceptance_length:.3f}\n"
+        f"Measure it with: {shlex.join(['foredraft', 'bench', target, '--drafter', out])}"
+    )

@@ -1,0 +1,1 @@
+"""Text in and out: prompt files, chat templates, and stored features."""

@@ -1,0 +1,1 @@
+"""Decoding: the loop, and the choice of what it verifies."""

@@ -1,0 +1,57 @@
+"""What a target pass costs on this machine, by its number of rows."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Mapping
+
+import torch
+
+from foredraft.core.layout import Row
+from foredraft.engine.slots import Slots
+from foredraft.targets.interface import Target
+
+_ROWS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 18, 24, 36, 48, 64, 96, 128, 192, 256, 384, 512)
+_SECONDS = 1.0  # no new round of timing starts after this long
+
+
+class Costs:
+    """Linear between the measured row counts, and past the last."""
+
+    def __init__(self, seconds: Mapping[int, float]) -> None:
+        self._rows = sorted(seconds)
+        # More rows are never cheaper, and noise only ever adds time.
+        self._seconds = [min(seconds[n] for n in self._rows if n >= rows) for rows in self._rows]
+
+    def __call__(self, rows: int) -> float:
+        above = max(1, bisect_left(self._rows, rows))
+        if above == len(self._rows):
+            return self._seconds[-1] * rows / self._rows[-1]
+        (n0, n1), (t0, t1) = self._rows[above - 1 : above + 1], self._seconds[above - 1 : above + 1]
+        return t0 + (t1 - t0) * (rows - n0) / (n1 - n0)
+
+
+@torch.inference_mode()
+def measure_costs(target: Target, slots: Slots) -> Costs:
+    """Time passes of more and more rows, until arithmetic dominates and cost is proportional."""
+    slot = slots.take()
+
+    def one_pass(rows: int) -> float:
+        start = time.perf_counter()
+        layout = [Row(slot, 0, (entry,)) for entry in range(rows)]
+        target.kernels.argmax(target.logits(target.forward([0] * rows, layout, ()).final))
+        return time.perf_counter() - start
+
+    try:
+        one_pass(1)  # pays for set-up
+        deadline, seconds = time.perf_counter() + _SECONDS, {}
+        for rows in _ROWS:
+            seconds[rows] = one_pass(rows)
+            if rows >= 12 and seconds[rows] > 2.5 * min(seconds.values()):
+                break
+        for _ in range(6):
+            if time.perf_counter() < deadline:
+                seconds = {rows: min(best, one_pass(rows)) for rows, best in seconds.items()}
+        return Costs(seconds)
+    finally:
+        target.reset(slot)
+        slots.give_back(slot)

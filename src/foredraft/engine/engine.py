@@ -1,0 +1,65 @@
+"""The public face of decoding."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from foredraft.core.errors import ForedraftError
+from foredraft.data.chat import Prompt
+from foredraft.data.prompts import as_rows
+from foredraft.engine.options import Decoding
+from foredraft.engine.request import FinishReason, Request
+from foredraft.engine.runner import Loading, Runner, Setup
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without the end token or the stop string
+    token_ids: list[int]  # the new tokens, with the end token if it was reached
+    finish_reason: FinishReason
+    target_passes: int  # after prefill
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        assert request.text and request.finish_reason
+        return cls(
+            request.text.text, request.new_tokens, request.finish_reason, len(request.passes)
+        )
+
+
+class Engine:
+    """A target, and optionally a drafter that makes it faster without changing its output.
+
+    The `options` of each method are the decoding flags of the command line, such as
+    `max_new_tokens=64` or `temperature=0.8`. Use an engine from one thread at a time.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    @classmethod
+    def load(cls, target: str | Path, drafter: str | Path | None = None, **options: Any) -> Self:
+        """Each name is a folder or a hub id, and `drafter` may also be "suffix".
+
+        `options` are `device`, `dtype`, `kernels` and `allow_other_target`.
+        """
+        return cls(Setup(target, drafter, Loading.parse(options)).load())
+
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+        """`prompt` is one user turn, a list of chat messages, or a list of token ids."""
+        return self.generate_batch([prompt], **options)[0]
+
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Completions in the prompts' order. `batch_size` of them are decoded at once."""
+        if isinstance(prompts, str):
+            raise ForedraftError("generate_batch takes a list of prompts; for one, use generate")
+        decoding = Decoding.parse(options)
+        requests = self._runner.setup.requests(as_rows(prompts), decoding)
+        return [Completion.of(request) for request in self._runner.run(requests, decoding)]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """Pieces of text as they are decoded, which join up to what `generate` returns."""
+        decoding = Decoding.parse(options)
+        (request,) = self._runner.setup.requests(as_rows([prompt]), decoding)
+        return self._runner.stream(request, decoding)

@@ -1,0 +1,140 @@
+"""The one decoding loop. Requests take a slot when one is free, and leave when they finish."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from foredraft.core.layout import causal_rows
+from foredraft.core.span import Features
+from foredraft.core.tree import Tree
+from foredraft.engine.proposer import Proposer
+from foredraft.engine.request import Request
+from foredraft.engine.slots import Slots
+from foredraft.targets.interface import Target
+
+
+class Loop:
+    def __init__(
+        self,
+        target: Target,
+        slots: Slots,
+        batch_size: int,
+        proposer: Proposer | None = None,
+        taps: tuple[int, ...] = (),
+        prefill_rows: int = 512,
+    ) -> None:
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self._target, self._slots, self._proposer = target, slots, proposer
+        self._batch_size, self._prefill_rows = batch_size, prefill_rows
+        self._taps = proposer.taps if proposer else taps
+
+    @torch.inference_mode()
+    def step(self) -> list[Request]:
+        """Run one target pass, and return the requests that it finished."""
+        while self.waiting and len(self.running) < self._batch_size:
+            self.waiting[0].slot = self._slots.take()
+            self.running.append(self.waiting.popleft())
+
+        start = time.perf_counter()
+        if prompts := [r for r in self.running if r.length < r.prompt_length]:
+            starting = [r for r in self.running if len(r.tokens) == r.prompt_length]
+            self._prefill(prompts)
+            self._target.kernels.synchronize()
+            for request in starting:
+                request.first_token_seconds += time.perf_counter() - start
+        else:
+            self._decode(self.running)
+            share = (time.perf_counter() - start) / len(self.running)
+            for request in self.running:
+                request.decode_seconds += share
+
+        finished = [request for request in self.running if request.finish_reason]
+        for request in finished:
+            self._release(request)
+        return finished
+
+    def close(self) -> None:
+        """Abandon whatever is unfinished, and free its slots."""
+        self.waiting.clear()
+        for request in list(self.running):
+            self._release(request)
+
+    def _decode(self, requests: Sequence[Request]) -> None:
+        if self._proposer:
+            trees = self._proposer.propose(requests)
+        else:
+            trees = [Tree(request.tokens[-1:], [-1]) for request in requests]
+        pairs = list(zip(requests, trees, strict=True))
+        layout = [row for r, tree in pairs for row in tree.layout(r.slot, r.length)]
+        tokens = [token for tree in trees for token in tree.tokens]
+        features = self._target.forward(tokens, layout, self._taps)
+        sample = self._sampler(features)
+
+        paths, first = [], 0
+        for request, tree in pairs:
+            path = []
+            for node, token in tree.walk(partial(sample, request, first)):
+                path.append(node)
+                request.emit(token)
+                if request.finish_reason:
+                    break
+            paths.append((request.slot, request.length, path))
+            request.passes.append((tree.depth, tree.hits(path, request.tokens[-1])))
+            self._advance(request, features.take([first + node for node in path]))
+            first += len(tree.tokens)
+        self._target.commit(paths)
+
+    def _prefill(self, requests: Sequence[Request]) -> None:
+        """Run one chunk of prompt rows, so that activations stay small however long the prompts."""
+        chunks, tokens, layout = [], [], []
+        for request in requests:
+            count = min(request.prompt_length - request.length, self._prefill_rows - len(tokens))
+            if count:
+                chunks.append((request, slice(len(tokens), len(tokens) + count)))
+                tokens += request.tokens[request.length : request.length + count]
+                layout += causal_rows(request.slot, request.length, count)
+        features = self._target.forward(tokens, layout, self._taps)
+
+        ends = [(r, rows.stop - 1) for r, rows in chunks if _completes_prompt(r, rows)]
+        if ends:
+            sample = self._sampler(features.take([row for _, row in ends]))
+            for index, (request, _) in enumerate(ends):
+                request.emit(sample(request, index, 0))
+        for request, rows in chunks:
+            self._advance(request, features[rows])
+        if self._proposer:
+            self._proposer.catch_up([request for request, _ in chunks])
+
+    def _sampler(self, features: Features) -> Callable[[Request, int, int], int]:
+        """(request, its first row, node) -> its next token. Noise is drawn only for walked rows."""
+        logits = self._target.logits(features.final)
+        best = self._target.kernels.argmax(logits)
+
+        def sample(request: Request, first: int, node: int) -> int:
+            if request.sampler.greedy:
+                return best[first + node]
+            return request.sampler.sample(logits[first + node], position=len(request.tokens))
+
+        return sample
+
+    def _advance(self, request: Request, committed: Features) -> None:
+        if request.features is not None:
+            request.features.append(committed)
+        if self._proposer:
+            self._proposer.observe(request, committed)
+        request.length += len(committed)
+
+    def _release(self, request: Request) -> None:
+        self.running.remove(request)
+        self._target.reset(request.slot)
+        if self._proposer:
+            self._proposer.reset(request.slot)
+        self._slots.give_back(request.slot)
+
+
+def _completes_prompt(request: Request, rows: slice) -> bool:
+    return request.length + rows.stop - rows.start == request.prompt_length

@@ -1,0 +1,120 @@
+"""Wiring a target, a drafter and the user's options into a loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+
+from foredraft.core.errors import ForedraftError
+from foredraft.data.chat import Chat
+from foredraft.data.prompts import PromptRow
+from foredraft.data.text import TextStream
+from foredraft.engine.costs import measure_costs
+from foredraft.engine.loop import Loop
+from foredraft.engine.odds import Odds
+from foredraft.engine.options import Decoding
+from foredraft.engine.planner import Planner
+from foredraft.engine.proposer import Proposer
+from foredraft.engine.request import Request
+from foredraft.engine.shapes import DynamicTree, StaticTree
+from foredraft.engine.slots import Slots
+from foredraft.methods.interface import Drafter
+from foredraft.methods.registry import LOOKUP_NAME, new_lookup
+from foredraft.methods.store import open_drafter
+from foredraft.targets.interface import Target
+from foredraft.targets.source import Placement, TargetSource
+
+
+class Loading(Placement):
+    """Where and how the target runs."""
+
+    allow_other_target: bool = False
+    """Use a drafter that was trained for other weights of the same shape, such as a fine-tune."""
+
+
+class Setup:
+    """Everything that can be checked before the target's weights are read."""
+
+    def __init__(self, target: str | Path, drafter: str | Path | None, loading: Loading) -> None:
+        self._source = TargetSource(target, loading)
+        self.chat = Chat(self._source.folder, self._source.spec)
+        self.drafts = drafter is not None
+        self._saved = None
+        if drafter is not None and drafter != LOOKUP_NAME:
+            self._saved = open_drafter(drafter, self._source, loading.allow_other_target)
+
+    def requests(self, rows: Sequence[PromptRow], options: Decoding) -> list[Request]:
+        self._check_tree(options)
+        context, requests = self._source.spec.context, []
+        for index, row in enumerate(rows):
+            tokens = row.encode(self.chat, options.chat_template_kwargs)
+            if len(tokens) >= context:
+                raise ForedraftError(
+                    f"{row.where} has {len(tokens)} tokens, which leaves no room in the model's "
+                    f"context of {context}; shorten it"
+                )
+            limit = min(context, len(tokens) + options.max_new_tokens)
+            text = TextStream(self.chat.decode, options.stop)
+            requests.append(
+                Request(tokens, limit, options.sampler(index), self.chat.end_tokens, text)
+            )
+        return requests
+
+    def load(self) -> "Runner":
+        target = self._source.load()
+        return Runner(self, target, self._saved.load(target) if self._saved else None)
+
+    def _check_tree(self, options: Decoding) -> None:
+        if not self.drafts:
+            if options.tree or options.depth or options.width or options.nodes:
+                raise ForedraftError("a tree's shape was given but no drafter; add --drafter")
+        elif not self._saved and not options.suffix:
+            raise ForedraftError(f"--no-suffix leaves --drafter {LOOKUP_NAME} nothing; drop one")
+        elif not self._saved and (options.tree or (options.width or 1) > 1):
+            raise ForedraftError(
+                f"--drafter {LOOKUP_NAME} guesses only a chain; size it with --depth or --nodes"
+            )
+
+
+class Runner:
+    def __init__(self, setup: Setup, target: Target, drafter: Drafter | None) -> None:
+        self.setup, self.target, self.drafter = setup, target, drafter
+        self.slots = Slots()
+        self._odds: dict[bool, Odds] = {}  # greedy and sampled guesses are calibrated apart
+
+    def loop(self, options: Decoding, drafting: bool = True) -> Loop:
+        drafting = drafting and self.setup.drafts and options.nodes != 0
+        proposer = self._proposer(options) if drafting else None
+        return Loop(self.target, self.slots, options.batch_size, proposer)
+
+    def run(self, requests: Sequence[Request], options: Decoding) -> Iterator[Request]:
+        """Yield the requests in order, each as soon as it is finished."""
+        with closing(self.loop(options)) as loop:
+            loop.waiting += requests
+            for request in requests:
+                while not request.finish_reason:
+                    loop.step()
+                yield request
+
+    def stream(self, request: Request, options: Decoding) -> Iterator[str]:
+        assert request.text
+        with closing(self.loop(options)) as loop:
+            loop.waiting.append(request)
+            while not request.finish_reason:
+                loop.step()
+                if piece := request.text.take():
+                    yield piece
+
+    def _proposer(self, options: Decoding) -> Proposer:
+        sources = self.target.kernels, self.drafter, new_lookup() if options.suffix else None
+        if options.tree:
+            return Proposer(*sources, StaticTree(options.tree))
+        if options.sized:
+            width = options.width if self.drafter else 1
+            return Proposer(*sources, DynamicTree(options.depth, width, options.nodes))
+        odds = self._odds.setdefault(options.sampler(0).greedy, Odds())
+        return Proposer(*sources, self._planner, learning=odds)
+
+    @cached_property
+    def _planner(self) -> Planner:
+        return Planner(measure_costs(self.target, self.slots))

@@ -1,0 +1,93 @@
+"""What the engine and the trainer know of a drafting method."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from foredraft.core.guess import Guess
+from foredraft.core.options import Options
+from foredraft.core.span import Batch, Span
+from foredraft.targets.interface import Target, TargetSpec
+
+
+class Drafter(Protocol):
+    """A network that guesses. It hears only of committed positions, so it needs no rollback."""
+
+    taps: tuple[int, ...]
+    vocabulary: Tensor  # [Vd] int32: the target's id for each column of `expand`
+
+    def reset(self, slot: int) -> None: ...
+
+    def observe(self, spans: Mapping[int, Span]) -> None:
+        """Take in each slot's next committed positions. Every earlier guess is then void."""
+
+    def expand(self, guesses: Sequence[Guess]) -> Tensor:
+        """Logits [guesses, Vd] for the token after each, and set each one's `state`.
+
+        Either all are roots, or all are children of guesses that were expanded before.
+        """
+
+
+class Lookup(Protocol):
+    """Guesses from the text itself. A match is a place in the text that a path also leads to."""
+
+    def reset(self, slot: int) -> None: ...
+
+    def extend(self, slot: int, tokens: Sequence[int]) -> Any:
+        """Add to the slot's text, and return the match at its end."""
+
+    def advance(self, match: Any, token: int) -> Any: ...
+
+    def suggest(self, match: Any) -> tuple[int, int] | None:
+        """The token that came next there, and how many tokens matched."""
+
+
+class SavedDrafter(Protocol):
+    """A drafter's files, already checked against a target's config."""
+
+    def load(self, target: Target) -> Drafter: ...
+
+
+class Student(Protocol):
+    """A drafter being trained."""
+
+    model: nn.Module
+
+    def loss(self, batch: Batch, progress: float) -> Tensor:
+        """`progress` runs from 0 to 1 over the run."""
+
+    def replay(self, batch: Batch, depth: int) -> Tensor:
+        """[depth, scored rows]: each row's greedy chain, given that its earlier guesses were right.
+
+        It uses the weights as `export` rounds them, so it equals what decoding would guess.
+        """
+
+    def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The contents of config.json and model.safetensors."""
+
+
+class Recipe(Options):
+    """A method's training options."""
+
+    def choose_taps(self, spec: TargetSpec) -> tuple[int, ...]:
+        """Check the options against the target, and say which features to store."""
+        raise NotImplementedError
+
+    def student(self, target: Target, token_counts: Tensor) -> Student:
+        """A new drafter. `token_counts` [V] counts the tokens of the training answers."""
+        raise NotImplementedError
+
+
+class Method(Protocol):
+    """The one object that a method's folder exposes."""
+
+    name: str
+    recipe: type[Recipe]
+
+    def recognizes(self, config: Mapping[str, Any]) -> bool: ...
+
+    def open(
+        self, name: str | Path, config: Mapping[str, Any], spec: TargetSpec
+    ) -> SavedDrafter: ...

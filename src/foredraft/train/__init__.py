@@ -1,0 +1,1 @@
+"""Making a drafter: the target writes the data, and the drafter learns from its features."""

@@ -14,8 +14,10 @@ from foredraft.train.run import train_drafter
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--method", choices=METHODS, help=f"(default: {DEFAULT_METHOD})")
-    for options in (Training, *(method.recipe for method in METHODS.values()), Placement):
-        add_options(parser, options)
+    add_options(parser, Training)
+    for method in METHODS.values():
+        add_options(parser, method.recipe)
+    add_options(parser, Placement)
 
 
 def run(target: str, out: str, **options: Any) -> None:

@@ -53,5 +53,4 @@ def measure_costs(target: Target, slots: Slots) -> Costs:
                 seconds = {rows: min(best, one_pass(rows)) for rows, best in seconds.items()}
         return Costs(seconds)
     finally:
-        target.reset(slot)
         slots.give_back(slot)

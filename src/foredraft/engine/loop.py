@@ -36,7 +36,7 @@ class Loop:
     def step(self) -> list[Request]:
         """Run one target pass, and return the requests that it finished."""
         while self.waiting and len(self.running) < self._batch_size:
-            self.waiting[0].slot = self._slots.take()
+            self._slots.admit(self.waiting[0])
             self.running.append(self.waiting.popleft())
 
         start = time.perf_counter()
@@ -90,7 +90,8 @@ class Loop:
 
     def _prefill(self, requests: Sequence[Request]) -> None:
         """Run one chunk of prompt rows, so that activations stay small however long the prompts."""
-        chunks, tokens, layout = [], [], []
+        chunks, layout = [], []
+        tokens: list[int] = []
         for request in requests:
             count = min(request.prompt_length - request.length, self._prefill_rows - len(tokens))
             if count:
@@ -130,10 +131,9 @@ class Loop:
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self._target.reset(request.slot)
         if self._proposer:
             self._proposer.reset(request.slot)
-        self._slots.give_back(request.slot)
+        self._slots.release(request)
 
 
 def _completes_prompt(request: Request, rows: slice) -> bool:

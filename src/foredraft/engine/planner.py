@@ -4,9 +4,9 @@ Time has a price in tokens, which is the rate that decoding has been reaching. A
 and the drafter run once more, only if the tokens expected from it exceed that price.
 """
 
-import time
 from collections.abc import Callable, Iterable
 from itertools import islice, takewhile
+from time import perf_counter
 
 from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidate, Candidates
@@ -91,10 +91,10 @@ class Planner:
         return self._best_cut(merged, batch, price)[0] - self._best_cut(known, batch, price)[0]
 
     def _expand(self, pool: Candidates, guesses: list[Guess]) -> None:
-        start = time.perf_counter()
+        start = perf_counter()
         pool.expand(guesses, self._width)
         # Capped, so that one stall or one long catch-up cannot switch drafting off.
-        cost = min((time.perf_counter() - start) / self._costs(len(guesses)), 2 * self._draft_cost)
+        cost = min((perf_counter() - start) / self._costs(len(guesses)), 2 * self._draft_cost)
         self._draft_cost += _SMOOTHING * (cost - self._draft_cost)
         for guess in guesses:
             for rank, token in enumerate(guess.ranked or ()):

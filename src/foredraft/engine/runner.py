@@ -79,7 +79,7 @@ class Setup:
 class Runner:
     def __init__(self, setup: Setup, target: Target, drafter: Drafter | None) -> None:
         self.setup, self.target, self.drafter = setup, target, drafter
-        self.slots = Slots()
+        self.slots = Slots(target)
         self._odds: dict[bool, Odds] = {}  # greedy and sampled guesses are calibrated apart
 
     def loop(self, options: Decoding, drafting: bool = True) -> Loop:

@@ -44,7 +44,7 @@ class NativeKernels(Kernels):
         op = _cpu.linear(
             matrix.fields,
             _address(x, rows, matrix.inputs),
-            _address(norm and norm.weight, matrix.inputs),
+            _gain(norm, matrix.inputs),
             0 if matrix.bias is None else matrix.bias.data_ptr(),
             _address(residual, rows, matrix.outputs),
             out.data_ptr(),
@@ -205,8 +205,8 @@ class _NativeAttend:
         out = self.kernels._new(rows, heads.queries * heads.dim)
         op = _cpu.attention(
             _address(qkv, rows, (heads.queries + 2 * heads.kv) * heads.dim),
-            _address(heads.q_norm and heads.q_norm.weight, heads.dim),
-            _address(heads.k_norm and heads.k_norm.weight, heads.dim),
+            _gain(heads.q_norm, heads.dim),
+            _gain(heads.k_norm, heads.dim),
             out.data_ptr(),
             heads.layer,
             heads.queries,
@@ -217,6 +217,10 @@ class _NativeAttend:
         )
         self.kernels._launch(op, rows, self.paging)
         return out
+
+
+def _gain(norm: Norm | None, width: int) -> int:
+    return 0 if norm is None else _address(norm.weight, width)
 
 
 def _address(tensor: Tensor | None, *shape: int) -> int:

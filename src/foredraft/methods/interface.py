@@ -53,7 +53,8 @@ class SavedDrafter(Protocol):
 class Student(Protocol):
     """A drafter being trained."""
 
-    model: nn.Module
+    @property
+    def model(self) -> nn.Module: ...
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
         """`progress` runs from 0 to 1 over the run."""

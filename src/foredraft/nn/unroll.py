@@ -35,7 +35,7 @@ class UnrolledAttend:
         history.append((k, v))
         if step == 0:
             split = zip(*(x.split(self._batch.lengths) for x in (q, k, v)), strict=True)
-            return torch.cat([_attention(*conversation, mask=None) for conversation in split])
+            return torch.cat([_attention(q, k, v, None) for q, k, v in split])
 
         outputs, row = [], 0
         starts = accumulate(self._batch.lengths, initial=0)

@@ -66,7 +66,8 @@ class PromptSupply:
             )
         for index in itertools.count():
             seed = derive_seed(self._options.seed, -1 - index)
-            yield Request(list(opening), limit, Sampler(1.0, top_p=0.95, seed=seed), ends)
+            sampler = Sampler(1.0, top_p=0.95, seed=seed)
+            yield Request(list(opening), limit, sampler, ends, features=[])
 
     def _accept(self, row: PromptRow) -> list[int] | None:
         try:

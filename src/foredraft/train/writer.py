@@ -11,7 +11,7 @@ from foredraft.core.span import Features
 from foredraft.data.features import FeatureStore
 from foredraft.engine.loop import Loop
 from foredraft.engine.request import Request
-from foredraft.engine.slots import Slots
+from foredraft.engine.slots import WarmSlots
 from foredraft.targets.interface import Target
 from foredraft.train.options import Training
 from foredraft.train.prompts import PromptSupply
@@ -33,7 +33,7 @@ class Writer:
         training: FeatureStore,
         held_out: FeatureStore,
     ) -> None:
-        self._loop = Loop(target, Slots(), options.write_batch_size, taps=taps)
+        self._loop = Loop(target, WarmSlots(target), options.write_batch_size, taps=taps)
         self._end_tokens, self._prompts, self._options = end_tokens, prompts, options
         self._training, self._held_out = training, held_out
         self._stores: dict[Request, FeatureStore] = {}  # for each answer under way

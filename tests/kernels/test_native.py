@@ -1,0 +1,100 @@
+"""The C kernels against their PyTorch twins, and against themselves bit for bit."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from foredraft.core.layout import causal_rows
+from foredraft.core.tree import Tree
+from foredraft.kernels.choose import choose_kernels
+from foredraft.kernels.operands import Heads
+from foredraft.nn.cache import Cache
+from foredraft.nn.layers import LayerShape
+from foredraft.nn.rope import Rope
+
+CPU = torch.device("cpu")
+TWIN = choose_kernels(CPU, torch.float32, "torch")
+
+
+@pytest.fixture(params=["auto", "portable"])
+def native(request):
+    kernels = choose_kernels(CPU, torch.float32, request.param)
+    assert kernels.name.startswith("native")
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield kernels
+    torch.set_num_threads(threads)
+
+
+def new_norm(width):
+    return SimpleNamespace(weight=1 + 0.2 * torch.randn(width), eps=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_linear_matches_its_twin_and_ignores_other_rows(native, dtype):
+    rng = random.Random(0)
+    for rows in [*range(1, 15), 49, 130]:
+        inputs, outputs = rng.choice([1, 7, 64, 1030]), rng.choice([1, 17, 32, 100])
+        gated = rng.random() < 0.5
+        weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
+        bias = rng.choice([None, torch.randn(len(weight)).to(dtype)])
+        norm, residual = rng.choice([None, new_norm(inputs)]), torch.randn(rows, outputs)
+        x, packed = 3 * torch.randn(rows, inputs), native.pack(weight, bias, gated)
+
+        torch.set_num_threads(rng.randint(1, 3))
+        out = native.linear(x, packed, norm, residual)
+        expected = TWIN.linear(x, TWIN.pack(weight, bias, gated), norm, residual)
+        torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)
+        torch.set_num_threads(1)
+        alone = [native.linear(row[None], packed, norm, None) for row in x]
+        assert torch.equal(out, torch.cat(alone) + residual)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_gather_returns_the_rows_that_were_packed(native, dtype):
+    weight = (torch.randn(70, 13) * torch.logspace(-7, 3, 13)).to(dtype)  # subnormals too
+    packed, ids = native.pack(weight, None, False), torch.randperm(70)
+    assert torch.equal(native.gather(packed, ids), weight[ids].float())
+    with pytest.raises(IndexError):
+        native.gather(packed, torch.tensor([70]))
+
+
+def test_norm_joins_strided_parts(native):
+    x = torch.randn(5, 50)
+    parts = [(x[:, 20:], new_norm(30)), (x[:, :11], new_norm(11))]
+    torch.testing.assert_close(native.norm(parts), TWIN.norm(parts))
+
+
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (5, 5), (300, 4), (5003, 64)])
+def test_top_k_matches_its_twin(native, width, k):
+    logits = 5 * torch.randn(3, width)
+    (indices, probs), expected = native.top_k(logits, k), TWIN.top_k(logits, k)
+    assert indices == expected[0]
+    torch.testing.assert_close(torch.tensor(probs), torch.tensor(expected[1]))
+    tied = logits.clamp(max=4)
+    assert native.argmax(tied) == TWIN.argmax(tied)
+
+
+@pytest.mark.parametrize("window", [None, 1, 3, 40])
+@pytest.mark.parametrize(("queries", "kv", "dim"), [(3, 3, 6), (9, 3, 64), (7, 1, 80)])
+def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queries, kv, dim):
+    rng = random.Random(window)
+    heads = Heads(1, queries, kv, dim, window, new_norm(dim), new_norm(dim))
+    shape = LayerShape(1, 1, queries, kv, dim, 1e-5)
+    for length in (0, 27, 61, 100):
+        tree = Tree(list(range(20)), [-1] + [rng.randrange(n // 2, n) for n in range(1, 20)])
+        prompt, nodes, other = (torch.randn(n, (queries + 2 * kv) * dim) for n in (length, 20, 5))
+        layout = causal_rows(1, 0, 5) + causal_rows(0, 0, length) + tree.layout(0, length)
+        cache, twin_cache = (Cache(kernels, 2, shape, Rope()) for kernels in (native, TWIN))
+        out = cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
+        expected = twin_cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
+        torch.testing.assert_close(out, expected, atol=2e-5, rtol=1e-4)
+
+        path = [19]
+        while path[0]:
+            path.insert(0, tree.parents[path[0]])
+        for depth, node in enumerate(path):
+            alone = cache.attend(causal_rows(0, length + depth, 1))(heads, nodes[node][None])
+            assert torch.equal(alone[0], out[5 + length + node])

@@ -1,0 +1,151 @@
+"""Tiny random models, saved as a user's would be, and drafters whose guesses a test dictates."""
+
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from foredraft import Engine
+from foredraft.methods.eagle3.recipe import Eagle3Recipe
+from foredraft.methods.store import Provenance, save_drafter
+from foredraft.targets.source import Placement, TargetSource
+
+SPECIAL = ["<end>", "<user>", "<bot>", "<think>"]
+VOCABULARY = 256 + len(SPECIAL)
+TEMPLATE = (
+    "{% for m in messages %}{{ '<user>' if m.role == 'user' else '<bot>' }}{{ m.content }}<end>"
+    "{% endfor %}{% if add_generation_prompt %}<bot>{% if enable_thinking %}<think>{% endif %}"
+    "{% endif %}"
+)
+PROMPTS = ["hi", "abc abc abc abc abc ab", "Why is the sky blue? " * 3, "naïve café", "1 + 1 ="]
+
+
+def byte_tokenizer(template=TEMPLATE):
+    names = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
+    )
+
+
+def make_target(
+    folder, family="llama", dtype=torch.float32, shard="1GB", seed=0, template=TEMPLATE, **config
+):
+    """Sizes are no multiples of the kernels' tiles, and no norm or bias is left at its default."""
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 56,
+        "intermediate_size": 90,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "max_position_embeddings": 256,
+        "bos_token_id": None,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config))
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def reference(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def load_target(folder, **placement):
+    return TargetSource(folder, Placement.parse({"device": "cpu"} | placement)).load()
+
+
+def make_student(target, seed=0, **recipe):
+    """Untrained, with uneven norms and a draft vocabulary that has gaps."""
+    torch.manual_seed(seed)
+    counts = torch.rand(target.spec.vocabulary)
+    student = Eagle3Recipe.parse({"draft_vocab_size": 200} | recipe).student(target, counts)
+    for parameter in student.model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.normal_(1.0, 0.2)
+        elif parameter.requires_grad:
+            parameter.data.mul_(3)
+    return student
+
+
+def save_student(student, target, folder):
+    folder.mkdir(exist_ok=True)
+    provenance = Provenance(
+        method="eagle3",
+        taps=student.model.config.taps,
+        target=target.spec.name,
+        target_fingerprint=target.fingerprint,
+        max_trained_length=0,
+    )
+    save_drafter(folder, *student.export(), provenance)
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in drop}))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+class Scripted:
+    """Knows the true text. `rank(step, depth)` is the place that it gives the true token."""
+
+    taps = (1,)
+
+    def __init__(self, text, rank=lambda step, depth: 0, vocabulary=VOCABULARY):
+        self.text, self.rank, self.vocabulary = text, rank, torch.arange(vocabulary).int()
+        self.heard, self.step = [], -1
+
+    def reset(self, slot):
+        pass
+
+    def observe(self, spans):
+        for span in spans.values():
+            assert span.start == len(self.heard), "positions must arrive once each, in order"
+            self.heard += span.next_tokens
+
+    def expand(self, guesses):
+        self.step += guesses[0].depth == 0
+        size = len(self.vocabulary)
+        logits = torch.full((len(guesses), size), -100.0)
+        for row, guess in zip(logits, guesses, strict=True):
+            at = len(self.heard) + 1 + guess.depth
+            truth = self.text[at] if at < len(self.text) else 0
+            order = [(truth + offset) % size for offset in range(1, 6)]
+            order.insert(self.rank(self.step, guess.depth), truth)
+            row[order] = -2.0 * torch.arange(6)
+        return logits
+
+
+def engine_with(folder, drafter, **loading):
+    saved = SimpleNamespace(load=lambda target: drafter)
+    with mock.patch("foredraft.engine.runner.open_drafter", return_value=saved):
+        return Engine.load(folder, "scripted", device="cpu", **loading)
+
+
+def greedy(folder, prompt, count):
+    """transformers' own answer."""
+    ids = torch.tensor([prompt])
+    options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    out = reference(folder).generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return out[0, len(prompt) :].tolist()

@@ -1,0 +1,123 @@
+import json
+import time
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from foredraft import Engine, ForedraftError, train_drafter
+from foredraft.data.features import FeatureStore
+from foredraft.train import fit
+
+QUICK = {"answer_tokens": 24, "learning_rate": 0.01, "device": "cpu"}
+
+
+@pytest.fixture
+def stored(monkeypatch):
+    """Each store's (tokens, prompt length, features), the held-out store first."""
+    stores, new, add = {}, FeatureStore.__init__, FeatureStore.add
+    monkeypatch.setattr(
+        FeatureStore, "__init__", lambda s, *a: stores.update({s: []}) or new(s, *a)
+    )
+    monkeypatch.setattr(FeatureStore, "add", lambda s, *row: stores[s].append(row) or add(s, *row))
+    return stores.values()
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 3), (torch.bfloat16, 2)])
+def test_the_reported_acceptance_length_is_what_decoding_gives(tmp_path, stored, dtype, depth):
+    folder = tiny.make_target(tmp_path / "target", dtype=dtype, num_hidden_layers=1)
+    options = {"steps": 150, "limit": 200, "eval_depth": depth, "answer_temperature": 0.3}
+    result = train_drafter(folder, tmp_path / "out", **QUICK, **options)
+
+    held_out, training = ([tokens[:size] for tokens, size, _ in rows] for rows in stored)
+    assert len(held_out) == result.held_out_conversations >= 5
+    assert not any(prompt in training for prompt in held_out)
+    decoded = Engine.load(folder, result.folder, device="cpu").generate_batch(
+        held_out, max_new_tokens=24, depth=depth, width=1, suffix=False
+    )
+    tokens = sum(len(each.token_ids) - 1 for each in decoded)
+    assert result.acceptance_length == tokens / sum(each.target_passes for each in decoded) > 1.1
+
+
+def test_answers_and_features_are_the_targets_own(target_folder, prompts_file, tmp_path, stored):
+    train_drafter(target_folder, tmp_path, data=prompts_file, epochs=1, taps=(1, 3), **QUICK)
+    model, rows = tiny.reference(target_folder), [row for rows in stored for row in rows]
+    assert len(rows) == 6
+    for tokens, size, features in rows:
+        assert tokens[size:] == tiny.greedy(target_folder, tokens[:size], 24)
+        states = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+        expected = torch.cat([states[1][0], states[3][0], states[4][0]], dim=1)
+        ours = torch.cat([features.taps, features.final], dim=1)
+        torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
+
+
+def test_a_memorised_answer_is_accepted_whole(target_folder, tmp_path, stored, monkeypatch):
+    monkeypatch.setattr(fit, "_CHECKS", ())  # keep the last weights, whatever the held-out row says
+    (data := tmp_path / "two.txt").write_text("first\nsecond")
+    options = QUICK | {"steps": 200, "ttt_start": 0, "teacher_sharpness": 100, "feature_loss": 0}
+    out = train_drafter(target_folder, tmp_path / "out", data=data, **options).folder
+    ((tokens, size, _),) = list(stored)[1]
+    chain = {"depth": 3, "width": 1, "suffix": False, "max_new_tokens": 21}
+    assert Engine.load(target_folder, out).generate(tokens[:size], **chain).target_passes == 5
+
+
+def test_the_best_checkpoint_is_kept(target_folder, prompts_file, tmp_path, monkeypatch):
+    scores, weights = [1.2, 1.9, 1.5, 1.4, 1.3], []
+
+    def scripted(student, *_):
+        weights.append(student.model.fc.weight.detach().clone())
+        return scores[len(weights) - 1]
+
+    monkeypatch.setattr(fit, "replay_acceptance", scripted)
+    result = train_drafter(target_folder, tmp_path, data=prompts_file, steps=20, **QUICK)
+    assert (result.acceptance_length, result.steps, len(weights)) == (1.9, 20, 5)
+    assert torch.equal(load_file(tmp_path / "model.safetensors")["fc.weight"], weights[1])
+
+
+def test_the_draft_vocabulary_is_the_answers_commonest_tokens(target_folder, tmp_path, stored):
+    train_drafter(target_folder, tmp_path, steps=1, limit=30, draft_vocab_size=20, **QUICK)
+    answers = [token for tokens, size, _ in list(stored)[1] for token in tokens[size:]]
+    counts = torch.tensor(answers).bincount(minlength=tiny.VOCABULARY)
+    kept = load_file(tmp_path / "model.safetensors")["t2d"]
+    assert kept.sum() == 20 and counts[kept].min() >= counts[~kept].max() > 0
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, None])
+def test_without_data_a_seed_fixes_the_drafter(tmp_path, template):
+    folder = tiny.make_target(tmp_path / "target", template=template)
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        train_drafter(folder, tmp_path / name, steps=3, seed=seed, **QUICK)
+    a, b, c = ((tmp_path / name / "model.safetensors").read_bytes() for name in "abc")
+    assert a == b != c
+
+
+def test_minutes_are_the_whole_budget(target_folder, tmp_path, monkeypatch):
+    ticks = iter(range(10**6))  # a clock that gains a tenth of a second at each look
+    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 10)
+    result = train_drafter(target_folder, tmp_path, minutes=1, **QUICK)
+    assert 58 < result.seconds <= 60.5
+    assert result.conversations > 5 and result.steps > 50
+
+
+def test_unusable_rows_are_skipped_and_counted(target_folder, tmp_path):
+    rows = ["a", "b", "c", "c", "x" * 250, "y" * 1000]
+    (data := tmp_path / "data.json").write_text(json.dumps(rows))
+    result = train_drafter(target_folder, tmp_path / "out", data=data, epochs=2, **QUICK)
+    assert result.skipped == {"too long": 2, "repeated": 1}
+    assert (result.conversations, result.held_out_conversations, result.steps) == (2, 1, 2)
+
+    data.write_text(json.dumps(rows[-2:]))
+    with pytest.raises(ForedraftError, match="0 usable prompts"):
+        train_drafter(target_folder, tmp_path / "none", data=data, **QUICK)
+    assert not (tmp_path / "none").exists()
+
+
+def test_a_drafter_is_replaced_only_on_request(target_folder, drafter_folder, copy_of):
+    weights = copy_of(drafter_folder) / "model.safetensors"
+    before = weights.read_bytes()
+    with pytest.raises(ForedraftError, match="--overwrite"):
+        train_drafter(target_folder, weights.parent, steps=1, **QUICK)
+    assert weights.read_bytes() == before
+    train_drafter(target_folder, weights.parent, steps=1, overwrite=True, **QUICK)
+    assert weights.read_bytes() != before

@@ -19,6 +19,13 @@ INLINE vec silu(vec x) {
     return choose(negative, x * e, x) / (1 + e);
 }
 
+/* Another core read these outputs last, so ask for their cache lines before the sums are ready. */
+INLINE void claim_row(const Linear *op, ptrdiff_t row, int index) {
+    const float *out = op->out + row * op->outputs + index * (op->gated ? PANEL : STRIP);
+    __builtin_prefetch(out, 1);
+    if (!op->gated) __builtin_prefetch(out + PANEL, 1);
+}
+
 INLINE void finish_row(const Linear *op, float *sums, ptrdiff_t row, int index) {
     if (op->bias)
         UNROLL for (int c = 0; c < STRIP; c += LANES)
@@ -74,6 +81,7 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
                 s.x = x + (ptrdiff_t)start * w->inputs;
                 /* Several tiles share the fetching of the next strip, to hide it in arithmetic. */
                 s.ahead = s.w + (tiles == 1 ? LEAD : bytes + bytes * t / tiles);
+                for (int r = 0; r < size; r++) claim_row(op, first + start + r, index);
                 strip(&s, w->dtype, size);
                 for (int r = 0; r < size; r++) finish_row(op, sums[r], first + start + r, index);
             }

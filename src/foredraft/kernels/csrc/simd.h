@@ -3,7 +3,11 @@
 #include "ops.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #ifdef USE_AVX2
 enum { LANES = 8 };
@@ -71,9 +75,6 @@ INLINE void load_panel(int dtype, const char *from, vec *to) {
     if (dtype == BF16) {
         UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
             uvec pairs = (uvec)load(from + v * sizeof(vec));
-#ifdef USE_AVX2
-            __asm__("" : "+x"(pairs)); /* load once, not once for each half */
-#endif
             to[v] = (vec)(pairs << 16);
             to[v + PANEL_VECS / 2] = (vec)(pairs & 0xffff0000u);
         }

@@ -25,7 +25,8 @@ def main() -> None:
         t.file for name in (args.target, args.drafter) for t in open_weights(name, "").values()
     }
     before = megabytes("VmRSS")
-    Engine(setup.load()).generate("Why is the sky blue?")
+    engine = Engine(setup.load())
+    engine.generate("Why is the sky blue?")
     print(f"libraries and tokenizer  {before:5.0f} MB")
     print(f"weights on disk          {sum(file.stat().st_size for file in files) / 1e6:5.0f} MB")
     print(f"added, after decoding    {megabytes('VmRSS') - before:5.0f} MB")

@@ -7,7 +7,12 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from foredraft import Engine
 from foredraft.methods.eagle3.recipe import Eagle3Recipe
@@ -22,6 +27,20 @@ TEMPLATE = (
     "{% endif %}"
 )
 PROMPTS = ["hi", "abc abc abc abc abc ab", "Why is the sky blue? " * 3, "naïve café", "1 + 1 ="]
+# No multiples of the kernels' tiles.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 56,
+    "intermediate_size": 90,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+}
+UNSET = object()  # for a size that a family lacks
 
 
 def byte_tokenizer(template=TEMPLATE):
@@ -38,32 +57,26 @@ def byte_tokenizer(template=TEMPLATE):
 def make_target(
     folder, family="llama", dtype=torch.float32, shard="1GB", seed=0, template=TEMPLATE, **config
 ):
-    """Sizes are no multiples of the kernels' tiles, and no norm or bias is left at its default."""
-    sizes = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 56,
-        "intermediate_size": 90,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 12,
-        "max_position_embeddings": 256,
-        "bos_token_id": None,
-        "eos_token_id": 0,
-    }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | config))
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    fields = {name: value for name, value in (SIZES | config).items() if value is not UNSET}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields))
+    randomize(model).to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer(template).save_pretrained(folder)
     return folder
 
 
+def randomize(model):
+    """No norm or bias is left at its default, and the context matters."""
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
+    return model
+
+
 def reference(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
+    sees = "vision_config" in json.loads((folder / "config.json").read_text())
+    auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return auto.from_pretrained(folder, dtype=torch.float32, **eager)
 
 
 def load_target(folder, **placement):
@@ -89,7 +102,7 @@ def save_student(student, target, folder):
         method="eagle3",
         taps=student.model.config.taps,
         target=target.spec.name,
-        target_fingerprint=target.fingerprint,
+        target_fingerprint=TargetSource(target.spec.name, Placement()).fingerprint,
         max_trained_length=0,
     )
     save_drafter(folder, *student.export(), provenance)
@@ -121,6 +134,8 @@ class Scripted:
 
     def observe(self, spans):
         for span in spans.values():
+            if span.start == 0 and self.step >= 0:  # the next request
+                self.heard, self.step = [], -1
             assert span.start == len(self.heard), "positions must arrive once each, in order"
             self.heard += span.next_tokens
 

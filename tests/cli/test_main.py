@@ -9,6 +9,7 @@ import tiny
 
 from foredraft.cli.main import main
 from foredraft.targets.dense import DenseTarget
+from foredraft.targets.probe import Probe
 from foredraft.targets.source import TargetSource
 
 
@@ -56,6 +57,7 @@ def test_train_then_bench(run):
 
 def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
     monkeypatch.setattr(DenseTarget, "commit", lambda *_: None)
+    monkeypatch.setattr(Probe, "check", lambda *_: None)  # which would drop the broken tier
     status, out, err = run("bench {T} --drafter {D} --prompts {P} --depth 3 --width 4 --json")
     assert status == 2 and json.loads(out)["identical"] < 6 and "other tokens" in err
 
@@ -88,6 +90,10 @@ def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
         ("train {T} --out {tmp}/d --minutes 1 --steps 5", "exclude each other"),
         ("train {T} --out {tmp}/d --taps 2 9", "from 0 to 4"),
         ("train {T} --out {tmp}/d --draft-vocab-size 999", "at most 260"),
+        ("train {T} --out {tmp}/d --num-key-value-heads 3", "a divisor"),
+        ("train {T} --out {tmp}/d --rope-parameters '{{\"theta\": 1}}'", "--rope-parameters"),
+        ("generate {T} --prompts {P} --image a.png", "--image goes with --prompt"),
+        ("generate {T} --prompt hi --adapter {tmp}", "no adapter_config.json"),
         ("train {T} --out {tmp}/d --method medusa", "eagle3"),
     ],
 )

@@ -52,12 +52,13 @@ int main(void) {
     const Matrix weight = matrix(BF16);
     const Op ops[] = {
         {LINEAR, .linear = {weight, x, floats(WIDTH), NULL, NULL, out, OUTPUTS, 0, 1e-5f}},
-        {ATTENTION, .attention = {out, floats(DIM), floats(DIM), mixed, 0, 2, 1, DIM, 35, 1e-5f}},
+        {ATTENTION, .attention = {out, floats(DIM), floats(DIM), floats(2), mixed, 0, 2, 1, DIM, 35,
+                                  0, 1e-5f, 0.2f, 3}},
         {TOP_K, .top_k = {mixed, NULL, best, WIDTH, 1}},
         {GATHER, .gather = {weight, best, x}},
     };
     RUN(ops, 4, &(Pass){ROWS, 2, layout, branches, table, floats(ROWS * DIM),
-                        floats(2 * STRIP * DIM), floats(2 * STRIP * DIM), 2, 2, ROWS});
+                        floats(2 * STRIP * DIM), floats(2 * STRIP * DIM), 2, 2, ROWS, DIM});
     print_hash(x, ROWS * WIDTH);
     for (int r = 0; r < ROWS; r++) printf("%.3f\n", mixed[r * WIDTH + r]);
 }

@@ -11,7 +11,6 @@ from foredraft.core.tree import Tree
 from foredraft.kernels.choose import choose_kernels
 from foredraft.kernels.operands import Heads
 from foredraft.nn.cache import Cache
-from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 
 CPU = torch.device("cpu")
@@ -79,15 +78,18 @@ def test_top_k_matches_its_twin(native, width, k):
 
 @pytest.mark.parametrize("window", [None, 1, 3, 40])
 @pytest.mark.parametrize(("queries", "kv", "dim"), [(3, 3, 6), (9, 3, 64), (7, 1, 80)])
-def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queries, kv, dim):
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queries, kv, dim, plain):
     rng = random.Random(window)
     heads = Heads(1, queries, kv, dim, window, new_norm(dim), new_norm(dim))
-    shape = LayerShape(1, 1, queries, kv, dim, 1e-5)
+    rope = Rope(partial_rotary_factor=None if plain else 0.5)
+    if not plain:
+        heads = heads._replace(chunked=True, scale=0.3, cap=2.0, sinks=2 * torch.randn(queries))
     for length in (0, 27, 61, 100):
         tree = Tree(list(range(20)), [-1] + [rng.randrange(n // 2, n) for n in range(1, 20)])
         prompt, nodes, other = (torch.randn(n, (queries + 2 * kv) * dim) for n in (length, 20, 5))
         layout = causal_rows(1, 0, 5) + causal_rows(0, 0, length) + tree.layout(0, length)
-        cache, twin_cache = (Cache(kernels, 2, shape, Rope()) for kernels in (native, TWIN))
+        cache, twin_cache = (Cache(kernels, 2, kv, dim, rope) for kernels in (native, TWIN))
         out = cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
         expected = twin_cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
         torch.testing.assert_close(out, expected, atol=2e-5, rtol=1e-4)

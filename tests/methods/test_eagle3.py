@@ -23,6 +23,7 @@ VARIANTS = {
     "original": {"fc_norm": False, "draft_vocab_size": tiny.VOCABULARY},
     "3.1": {"norm_output": True, "taps": (1, 3)},
     "speculators": {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True},
+    "partial-rope": {"rope_parameters": {"rope_theta": 50, "partial_rotary_factor": 0.5}},
     "three-layers": {"layers": 3, "taps": (4,)},
 }
 
@@ -58,12 +59,12 @@ def paper_logits(folder, model, tokens, row, depth):
     def heads(x, name, rotate=True):
         x = (x @ w[name].T).view(len(x), -1, config["head_dim"]).transpose(0, 1)
         if rotate:
-            half = config["head_dim"] // 2
+            half = int(config["head_dim"] * config.get("partial_rotary_factor", 1)) // 2
             angles = torch.arange(x.shape[1])[:, None] / config["rope_theta"] ** (
                 torch.arange(half) / half
             )
-            turned = torch.complex(x[..., :half], x[..., half:]) * torch.exp(1j * angles)
-            x = torch.cat([turned.real, turned.imag], dim=-1)
+            turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles)
+            x = torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
         return x.repeat_interleave(config["num_attention_heads"] // len(x), dim=0)
 
     def network(x, embeds):

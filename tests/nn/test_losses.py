@@ -1,19 +1,22 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foredraft.nn.losses import distill
+from foredraft.nn.losses import Head, distill
 
 
 def inputs(tokens, vocabulary):
     torch.manual_seed(0)
     states = torch.randn(3, tokens, 8, requires_grad=True)
-    return states, torch.rand(3, tokens), torch.randn(tokens, 8), torch.randn(vocabulary, 8)
+    return states, torch.rand(3, tokens), torch.randn(tokens, 8), Head(torch.randn(vocabulary, 8))
 
 
 def test_chunks_give_the_plain_loss_and_gradient():
     states, weights, teacher, head = inputs(37, 50)
-    labels = (1.5 * teacher @ head.T).softmax(-1)
-    expected = -((labels * (states @ head.T).log_softmax(-1)).sum(-1) * weights).sum()
+    head = Head(head.weight, bias=torch.randn(50), cap=4.0, offset=torch.randn(50))
+    labels = (1.5 * (4 * ((teacher @ head.weight.T + head.bias) / 4).tanh() + head.offset)).softmax(
+        -1
+    )
+    expected = -((labels * (states @ head.weight.T).log_softmax(-1)).sum(-1) * weights).sum()
     loss = distill(states, weights, teacher, head, sharpness=1.5, chunk_logits=500)
     torch.testing.assert_close(loss, expected)
     gradients = [torch.autograd.grad(2 * each, states) for each in (loss, expected)]

@@ -8,7 +8,8 @@ from foredraft import ForedraftError
 from foredraft.core.layout import causal_rows
 from foredraft.core.tree import Tree
 from foredraft.kernels.twin import Kernels
-from foredraft.targets.dense import DenseTarget, DenseWeights
+from foredraft.targets import source
+from foredraft.targets.source import Placement, TargetSource
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -49,7 +50,7 @@ def logits_of(target, tokens, layout):
 
 
 def assert_matches_transformers(folder, **placement):
-    target, model = tiny.load_target(folder, **placement), tiny.reference(folder)
+    target, model = tiny.load_target(folder, tier="dense", **placement), tiny.reference(folder)
 
     def expected(tokens):
         return model(torch.tensor([tokens])).logits[0].detach()
@@ -92,9 +93,9 @@ def test_rope_scaling_matches(tmp_path, name, spelling):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_activations_as_on_a_gpu(target, dtype):
-    kernels = Kernels(torch.device("cpu"), dtype)
-    half = DenseTarget(target.spec, DenseWeights(target.spec), kernels, dtype)
+def test_half_precision_activations_as_on_a_gpu(target, target_folder, dtype, monkeypatch):
+    monkeypatch.setattr(source, "choose_kernels", lambda device, *_: Kernels(device, dtype))
+    half = tiny.load_target(target_folder, tier="dense", dtype=str(dtype).removeprefix("torch."))
     ours, exact = (logits_of(each, TOKENS, causal_rows(0, 0, 80)) for each in (half, target))
     assert 0 < (ours - exact).norm() / exact.norm() < 20 * torch.finfo(dtype).eps
 
@@ -111,20 +112,21 @@ def test_tap_k_is_the_input_of_layer_k(target, target_folder, rows):
     torch.testing.assert_close(features.final, final, atol=1e-4, rtol=1e-4)
 
 
-def test_the_fingerprint_follows_the_weights_and_not_their_precision(target, tmp_path):
-    same = tiny.load_target(tiny.make_target(tmp_path / "same", dtype=torch.float16))
-    other = tiny.load_target(tiny.make_target(tmp_path / "other", seed=1))
-    assert same.fingerprint == target.fingerprint != other.fingerprint
+def test_the_fingerprint_follows_the_weights_and_not_their_precision(target_folder, tmp_path):
+    same = tiny.make_target(tmp_path / "same", dtype=torch.float16, shard="20KB")
+    other = tiny.make_target(tmp_path / "other", seed=1)
+    a, b, c = (TargetSource(f, Placement()).fingerprint for f in (same, target_folder, other))
+    assert a == b != c
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "model type 'gpt2'"),
+        ({"model_type": "gpt2"}, "no gpt2 layers"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5}, "part of each head"),
         ({"num_hidden_layers": 5}, "lacks the tensor layers.4"),
         ({"num_hidden_layers": 3}, "nothing uses, model.layers.3"),
         ({"intermediate_size": 64}, r"shape \[90, 56\], not \[64, 56\]"),
@@ -134,7 +136,7 @@ def test_what_is_not_understood_is_refused(target_folder, copy_of, change, messa
     folder = copy_of(target_folder)
     tiny.edit_json(folder / "config.json", **change)
     with pytest.raises(ForedraftError, match=message):
-        tiny.load_target(folder)
+        tiny.load_target(folder, tier="dense")
 
 
 def test_a_truncated_file_is_named(target_folder, copy_of):

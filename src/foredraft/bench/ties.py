@@ -13,14 +13,15 @@ from foredraft.engine.runner import Runner
 def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     """Whether rounding could have swapped the two tokens at the first difference."""
     target, sampler = runner.target, plain.sampler
-    if target.kernels.exact:
+    if target.exact:
         return False
     pairs = enumerate(zip(plain.tokens, drafted.tokens, strict=False))
     position = next((at for at, (a, b) in pairs if a != b), None)
     if position is None:
         return False
 
-    probe = Request(plain.tokens[:position], position + 1, sampler, frozenset(), features=[])
+    start = plain.tokens[:position]
+    probe = Request(start, position + 1, sampler, frozenset(), features=[], media=plain.media)
     with closing(Loop(target, runner.slots, batch_size=1)) as loop:
         loop.waiting.append(probe)
         while not probe.finish_reason:

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from foredraft.cli.flags import add_options
+from foredraft.core.errors import ForedraftError
+from foredraft.data.images import with_images
 from foredraft.data.prompts import PromptRow, read_prompts
 from foredraft.engine.engine import Completion
 from foredraft.engine.options import Decoding
@@ -17,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one user turn")
     source.add_argument("--prompts", metavar="FILE", help='rows such as {"prompt": "..."}')
+    parser.add_argument(
+        "--image", dest="images", action="append", metavar="FILE", help="goes before --prompt"
+    )
     parser.add_argument("--json", dest="as_json", action="store_true", help="a line per prompt")
     add_options(parser, Decoding)
     add_options(parser, Loading)
@@ -27,11 +32,15 @@ def run(
     drafter: str | None = None,
     prompt: str = "",
     prompts: str | None = None,
+    images: list[str] | None = None,
     as_json: bool = False,
     **options: Any,
 ) -> None:
     loading, decoding = Loading.take(options), Decoding.parse(options)
-    rows = [PromptRow(prompt, "--prompt")] if prompts is None else read_prompts(prompts)
+    if images and prompts is not None:
+        raise ForedraftError('--image goes with --prompt; in a file, give each row an "image"')
+    single = with_images(prompt, images) if images else prompt
+    rows = [PromptRow(single, "--prompt")] if prompts is None else read_prompts(prompts)
     setup = Setup(target, drafter, loading)
     requests = setup.requests(rows, decoding)
     runner = setup.load()

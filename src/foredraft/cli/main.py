@@ -12,6 +12,8 @@ from foredraft.cli import bench, generate, train
 from foredraft.cli.flags import Parser
 from foredraft.core.errors import ForedraftError, first_line
 
+_LESS_MEMORY = "use smaller batches, or spread the target over GPUs with --device all"
+
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -30,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ForedraftError as error:
         return _fail(str(error), 2)
     except (torch.OutOfMemoryError, MemoryError) as error:
-        return _fail(f"out of memory ({first_line(error):.100}); use smaller batches", 2)
+        return _fail(f"out of memory ({first_line(error):.100}); {_LESS_MEMORY}", 2)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except BrokenPipeError:

@@ -11,9 +11,14 @@ from typing import Any
 from foredraft.core.errors import ForedraftError, first_line
 
 
+def user_path(name: str | Path) -> Path:
+    """With ~ expanded. Unlike `Path.expanduser`, an unknown user is left for `open` to report."""
+    return Path(os.path.expanduser(name))
+
+
 def locate(name: str | Path, patterns: Sequence[str], what: str) -> Path:
     """The folder `name`, or a local copy of the hub repository's files that match `patterns`."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if str(name) and path.is_dir():
         return path
     if path.is_file():

@@ -1,55 +1,79 @@
 """The target's tokenizer and chat template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.targets.interface import TargetSpec
+from foredraft.core.files import read_json
+from foredraft.data.images import Processor, as_parts, as_text, check_parts, image_sources
+from foredraft.targets.interface import Media
+from foredraft.targets.quiet import fix_for, quiet
+from foredraft.targets.source import TargetSource
 
 # One user turn, a conversation of {"role": ..., "content": ...} messages, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
+
+_MARK = "FOREDRAFTPROMPT"
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    # Pixels outweigh everything else that a waiting prompt holds, so they are made again for use.
+    media: Callable[[], Media] | None = None
 
 
 class Chat:
-    def __init__(self, folder: Path, spec: TargetSpec) -> None:
+    def __init__(self, source: TargetSource) -> None:
         from transformers import AutoTokenizer
 
+        self._source, spec = source, source.spec
         # Given no files, transformers quietly builds an empty tokenizer.
-        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        folder = _first_with(source.folders, _TOKENIZER_FILES)
+        if folder is None:
             raise ForedraftError(f"target {spec.name} has no tokenizer; add its tokenizer.json")
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            with quiet():
+                self._tokenizer = AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=source.trusted
+                )
         except Exception as error:  # the Rust backend raises bare Exceptions
             raise ForedraftError(
                 f"cannot load the tokenizer of {spec.name} ({first_line(error):.150}); "
-                "restore its tokenizer.json"
+                + fix_for(error, "restore its tokenizer.json")
             ) from None
+        if (path := folder / "chat_template.json").exists() and spec.sees_images:
+            self._tokenizer.chat_template = read_json(path).get("chat_template")  # the processor's
         self._spec = spec
         self.has_template = bool(self._tokenizer.chat_template)
         own_end = self._tokenizer.eos_token_id
         self.end_tokens = frozenset(spec.end_tokens or ([] if own_end is None else [own_end]))
 
-    def encode(self, prompt: Prompt, template_options: Mapping[str, Any]) -> list[int]:
+    def encode(self, prompt: Prompt, template_options: Mapping[str, Any]) -> Encoded:
         """The ids that the target should continue."""
         if not isinstance(prompt, str | list | tuple):
             raise ForedraftError("a prompt must be a string, a list of messages or a list of ids")
         if not prompt:
             raise ForedraftError("the prompt is empty; give some text")
+        if all(isinstance(message, Mapping) for message in prompt):
+            check_parts(prompt)  # type: ignore[arg-type]
+        if image_sources(prompt):
+            return self._encode_images(prompt, template_options)
         if all(isinstance(item, int) for item in prompt):
             ids: list[Any] = list(prompt)
         elif isinstance(prompt, str) and not self.has_template and not template_options:
             ids = self._tokenize(prompt, special=True)
         else:
-            ids = self._tokenize(self._render(prompt, template_options), special=False)
+            ids = self._tokenize_rendered(self._render(prompt, template_options))
         if not ids or not 0 <= min(ids) <= max(ids) < self._spec.vocabulary:
             raise ForedraftError(
                 f"the prompt's tokens are not among the {self._spec.vocabulary} of "
                 f"{self._spec.name}; use the model's own tokenizer"
             )
-        return ids
+        return Encoded(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(
@@ -63,15 +87,48 @@ class Chat:
             if start is None and not self.end_tokens:
                 raise ForedraftError(f"{self._spec.name} has no token to start from; pass --data")
             return [min(self.end_tokens) if start is None else start], self.end_tokens
-        mark = "FOREDRAFTPROMPT"
-        before, _, after = self._render(mark, template_options).partition(mark)
-        opening = self._tokenize(before.rstrip(" "), special=False)
+        before, _, after = self._render(_MARK, template_options).partition(_MARK)
+        opening = self._tokenize_rendered(before.rstrip(" "))
         if not opening:
             raise ForedraftError(f"{self._spec.name} marks no user turn to continue; pass --data")
         closing = set(self._tokenize(after, special=False)) & {
             *self._tokenizer.added_tokens_decoder
         }
         return opening, self.end_tokens | closing
+
+    def _encode_images(self, messages: Any, options: Mapping[str, Any]) -> Encoded:
+        if not self._spec.sees_images:
+            raise ForedraftError(f"{self._spec.name} takes no images; use a vision-language model")
+        if self.has_template:
+            options = {"chat_template": self._tokenizer.get_chat_template(), **options}
+
+        def media() -> Media:
+            inputs = self._processor(messages, options)
+            return {k: v for k, v in inputs.items() if k not in ("input_ids", "attention_mask")}
+
+        return Encoded(self._processor(messages, options)["input_ids"][0].tolist(), media)
+
+    @cached_property
+    def _processor(self) -> Processor:
+        source = self._source
+        folder = _first_with(source.folders, ["*processor_config.json"]) or source.folders[-1]
+        return Processor(self._spec.name, folder, source.trusted)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Whether the template loses a plain string, as some for vision models do."""
+        try:
+            messages = [{"role": "user", "content": _MARK}]
+            return _MARK not in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # a template is a program, and may raise anything
+            return self._spec.sees_images
+
+    def _tokenize_rendered(self, text: str) -> list[int]:
+        """A template writes its own special tokens, but a processor adds any that it left out."""
+        start = self._tokenizer.bos_token
+        return self._tokenize(
+            text, self._spec.sees_images and not (start and text.startswith(start))
+        )
 
     def _tokenize(self, text: str, special: bool) -> list[int]:
         try:
@@ -81,7 +138,7 @@ class Chat:
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def _render(self, prompt: Prompt, options: Mapping[str, Any]) -> str:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise ForedraftError(
                 "a list prompt must hold messages with a role, or token ids; "
@@ -91,6 +148,7 @@ class Chat:
             raise ForedraftError(
                 f"{self._spec.name} has no chat template; give plain text and no template options"
             )
+        messages = as_parts(messages) if self._wants_parts else as_text(messages)
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=True, **options
@@ -100,3 +158,7 @@ class Chat:
                 f"the chat template failed ({first_line(error):.150}); "
                 "check the messages and --chat-template-kwargs"
             ) from None
+
+
+def _first_with(folders: Sequence[Path], patterns: Sequence[str]) -> Path | None:
+    return next((each for each in folders if any(any(each.glob(p)) for p in patterns)), None)

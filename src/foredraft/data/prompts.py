@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.data.chat import Chat, Prompt
+from foredraft.core.files import user_path
+from foredraft.data.chat import Chat, Encoded, Prompt
+from foredraft.data.images import anchored, image_sources, with_images
 
 _FIELDS = ("messages", "prompt", "turns", "instruction", "question")
 _EXAMPLE = 'write rows such as {"prompt": "..."}'
@@ -21,7 +23,7 @@ class PromptRow:
     where: str  # for error messages
     category: str = "uncategorized"
 
-    def encode(self, chat: Chat, template_options: Mapping[str, Any]) -> list[int]:
+    def encode(self, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
         try:
             return chat.encode(self.prompt, template_options)
         except ForedraftError as error:
@@ -35,13 +37,13 @@ def as_rows(prompts: Sequence[Prompt]) -> list[PromptRow]:
 def read_prompts(path: str | Path, limit: int | None = None) -> list[PromptRow]:
     """Every row is checked here, so that no bad one turns up in the middle of a long run."""
     try:
-        text = _decode(Path(path).expanduser().read_bytes())
+        text = _decode(user_path(path).read_bytes())
     except OSError as error:
         raise ForedraftError(f"cannot read {path} ({error.strerror}); check the path") from None
     except UnicodeError:
         raise ForedraftError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     values = itertools.islice(_values(Path(path), text), limit)
-    rows = [_row(value, f"{path}, {where}") for where, value in values]
+    rows = [_row(value, f"{path}, {where}", user_path(path).parent) for where, value in values]
     if not rows:
         raise ForedraftError(f"{path} holds no prompts; {_EXAMPLE}")
     return rows
@@ -83,8 +85,20 @@ def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         line, at = line + text.count("\n", at, end), end
 
 
-def _row(value: Any, where: str) -> PromptRow:
+def _row(value: Any, where: str, folder: Path) -> PromptRow:
     fields = _lower(value) if isinstance(value, dict) else {"prompt": value}
+    prompt = _prompt(fields, where)
+    if images := fields.get("images") or fields.get("image"):
+        try:
+            prompt = with_images(prompt, images if isinstance(images, list) else [images])
+        except ForedraftError as error:
+            raise ForedraftError(f"{where}: {error}") from None
+    if image_sources(prompt):
+        prompt = anchored(prompt, folder)
+    return PromptRow(prompt, where, _category(fields))
+
+
+def _prompt(fields: dict[str, Any], where: str) -> Any:
     field = next((name for name in _FIELDS if fields.get(name) is not None), None)
     if field is None:
         raise ForedraftError(f"{where} has none of the fields {', '.join(_FIELDS)}; {_EXAMPLE}")
@@ -99,10 +113,10 @@ def _row(value: Any, where: str) -> PromptRow:
         while prompt and prompt[-1]["role"] == "assistant":  # the target writes its own answer
             prompt.pop()
         if prompt:
-            return PromptRow(prompt, where, _category(fields))
+            return prompt
     if not isinstance(prompt, str) or not prompt.strip():
         raise ForedraftError(f"{where} has no text in {field!r}; fill it in or remove the row")
-    return PromptRow(prompt, where, _category(fields))
+    return prompt
 
 
 def _category(fields: dict[str, Any]) -> str:

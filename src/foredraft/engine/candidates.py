@@ -32,10 +32,11 @@ class Candidates:
         lookup: Lookup | None,
         odds: Odds,
         catch_up: Callable[[Sequence[Request]], None],
+        chains: bool,
     ) -> None:
         self.requests = {request.slot: request for request in requests}
         self.roots = [Guess(request.slot, request.tokens[-1]) for request in requests]
-        self.drafter = drafter
+        self.drafter, self.chains = drafter, chains  # with `chains`, only a best child is offered
         self._kernels, self._token_ids, self._lookup = kernels, token_ids, lookup
         self._odds, self._catch_up = odds, catch_up
 
@@ -74,7 +75,10 @@ class Candidates:
         def push_children(parent: Guess, reach: float) -> None:
             nonlocal order
             if parent.depth < depth:
-                for child in self.children(parent):
+                children = self.children(parent)
+                if self.chains and children:
+                    children = [max(children, key=lambda child: child.chance)]
+                for child in children:
                     order += 1
                     heapq.heappush(heap, (-reach * child.chance, child.depth, order, child, parent))
 

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 
 import torch
 
-from foredraft.core.layout import Row
+from foredraft.core.layout import Row, causal_rows
+from foredraft.core.tree import Tree
 from foredraft.engine.slots import Slots
 from foredraft.targets.interface import Target
 
 _ROWS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 18, 24, 36, 48, 64, 96, 128, 192, 256, 384, 512)
+_CHAINS = (1, 2, 3, 4, 6, 8, 12)
 _SECONDS = 1.0  # no new round of timing starts after this long
 
 
@@ -37,14 +39,21 @@ def measure_costs(target: Target, slots: Slots) -> Costs:
 
     def one_pass(rows: int) -> float:
         start = time.perf_counter()
-        layout = [Row(slot, 0, (entry,)) for entry in range(rows)]
+        if target.branches:
+            layout = [Row(slot, 1, (1 + node,)) for node in range(rows)]
+        else:
+            layout = Tree([0] * rows, [*range(-1, rows - 1)]).layout(slot, 1)
         target.kernels.argmax(target.logits(target.forward([0] * rows, layout, ()).final))
         return time.perf_counter() - start
 
     try:
+        target.forward([0], causal_rows(slot, 0, 1), ())
         one_pass(1)  # pays for set-up
-        deadline, seconds = time.perf_counter() + _SECONDS, {}
-        for rows in _ROWS:
+        deadline = time.perf_counter() + _SECONDS
+        seconds: dict[int, float] = {}
+        for rows in _ROWS if target.branches else _CHAINS:
+            if rows >= target.spec.context and len(seconds) > 1:
+                break
             seconds[rows] = one_pass(rows)
             if rows >= 12 and seconds[rows] > 2.5 * min(seconds.values()):
                 break

@@ -29,7 +29,8 @@ class Loop:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._target, self._slots, self._proposer = target, slots, proposer
-        self._batch_size, self._prefill_rows = batch_size, prefill_rows
+        # A target that runs one chain a pass gains nothing from a batch.
+        self._batch_size, self._prefill_rows = batch_size if target.branches else 1, prefill_rows
         self._taps = proposer.taps if proposer else taps
 
     @torch.inference_mode()
@@ -92,13 +93,18 @@ class Loop:
         """Run one chunk of prompt rows, so that activations stay small however long the prompts."""
         chunks, layout = [], []
         tokens: list[int] = []
+        rows_left, media = self._prefill_rows, None
+        # The tokens of an image may attend to each other, so such a prompt runs whole, and alone.
+        if seeing := next((request for request in requests if request.media), None):
+            assert seeing.media
+            requests, rows_left, media = [seeing], seeing.prompt_length, seeing.media()
         for request in requests:
-            count = min(request.prompt_length - request.length, self._prefill_rows - len(tokens))
+            count = min(request.prompt_length - request.length, rows_left - len(tokens))
             if count:
                 chunks.append((request, slice(len(tokens), len(tokens) + count)))
                 tokens += request.tokens[request.length : request.length + count]
                 layout += causal_rows(request.slot, request.length, count)
-        features = self._target.forward(tokens, layout, self._taps)
+        features = self._target.forward(tokens, layout, self._taps, media)
 
         ends = [(r, rows.stop - 1) for r, rows in chunks if _completes_prompt(r, rows)]
         if ends:

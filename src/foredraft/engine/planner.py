@@ -18,10 +18,10 @@ _SMOOTHING = 0.03
 
 
 class Planner:
-    def __init__(self, costs: Callable[[int], float]) -> None:
+    def __init__(self, costs: Callable[[int], float], chains: bool = False) -> None:
         self._costs = costs  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
-        self._width = 8 if costs(24) < 1.5 * costs(1) else 3
+        self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
         # Running means:
         self._tokens, self._time = 1.0, 1.0  # per request and step; time is in plain steps
         self._draft_cost = 0.1  # a drafter pass, against a target pass of as many rows

@@ -9,8 +9,8 @@ from foredraft.core.tree import Tree
 from foredraft.engine.candidates import Candidates
 from foredraft.engine.odds import Odds
 from foredraft.engine.request import Request
-from foredraft.kernels.twin import Kernels
 from foredraft.methods.interface import Drafter, Lookup
+from foredraft.targets.interface import Target
 
 _BACKLOG = 256  # passes that a request may go without the drafter hearing of them
 
@@ -25,14 +25,14 @@ class Proposer:
 
     def __init__(
         self,
-        kernels: Kernels,
+        target: Target,
         drafter: Drafter | None,
         lookup: Lookup | None,
         policy: Policy,
         learning: Odds | None = None,
     ) -> None:
         self.taps = drafter.taps if drafter else ()
-        self._kernels, self._drafter, self._lookup = kernels, drafter, lookup
+        self._target, self._drafter, self._lookup = target, drafter, lookup
         self._policy, self._learning, self._odds = policy, learning, learning or Odds()
         self._token_ids: list[int] = drafter.vocabulary.tolist() if drafter else []
         self._unheard: dict[int, list[Features]] = {}
@@ -43,12 +43,13 @@ class Proposer:
         self.catch_up([r for r in requests if len(self._unheard.get(r.slot, ())) >= _BACKLOG])
         pool = Candidates(
             requests,
-            self._kernels,
+            self._target.kernels,
             self._drafter,
             self._token_ids,
             self._lookup,
             self._odds,
             self.catch_up,
+            chains=not self._target.branches,
         )
         for root in pool.roots:
             root.match, root.matched = self._matches.get(root.slot), True

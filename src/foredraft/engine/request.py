@@ -1,11 +1,13 @@
 """One prompt on its way through the loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from foredraft.core.sampling import Sampler
 from foredraft.core.span import Features
 from foredraft.data.text import TextStream
+from foredraft.targets.interface import Media
 
 FinishReason = Literal["stop", "length"]
 
@@ -20,6 +22,7 @@ class Request:
     end_tokens: frozenset[int]
     text: TextStream | None = None
     features: list[Features] | None = None  # given a list, every committed position's go there
+    media: Callable[[], Media] | None = None  # for a prompt with images
 
     slot: int = -1
     length: int = 0  # committed positions

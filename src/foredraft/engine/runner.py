@@ -1,5 +1,6 @@
 """Wiring a target, a drafter and the user's options into a loop."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -24,6 +25,8 @@ from foredraft.methods.store import open_drafter
 from foredraft.targets.interface import Target
 from foredraft.targets.source import Placement, TargetSource
 
+log = logging.getLogger(__name__)
+
 
 class Loading(Placement):
     """Where and how the target runs."""
@@ -37,7 +40,7 @@ class Setup:
 
     def __init__(self, target: str | Path, drafter: str | Path | None, loading: Loading) -> None:
         self._source = TargetSource(target, loading)
-        self.chat = Chat(self._source.folder, self._source.spec)
+        self.chat = Chat(self._source)
         self.drafts = drafter is not None
         self._saved = None
         if drafter is not None and drafter != LOOKUP_NAME:
@@ -47,7 +50,7 @@ class Setup:
         self._check_tree(options)
         context, requests = self._source.spec.context, []
         for index, row in enumerate(rows):
-            tokens = row.encode(self.chat, options.chat_template_kwargs)
+            tokens, media = row.encode(self.chat, options.chat_template_kwargs)
             if len(tokens) >= context:
                 raise ForedraftError(
                     f"{row.where} has {len(tokens)} tokens, which leaves no room in the model's "
@@ -55,9 +58,8 @@ class Setup:
                 )
             limit = min(context, len(tokens) + options.max_new_tokens)
             text = TextStream(self.chat.decode, options.stop)
-            requests.append(
-                Request(tokens, limit, options.sampler(index), self.chat.end_tokens, text)
-            )
+            sampler, ends = options.sampler(index), self.chat.end_tokens
+            requests.append(Request(tokens, limit, sampler, ends, text, media=media))
         return requests
 
     def load(self) -> "Runner":
@@ -81,6 +83,7 @@ class Runner:
         self.setup, self.target, self.drafter = setup, target, drafter
         self.slots = Slots(target)
         self._odds: dict[bool, Odds] = {}  # greedy and sampled guesses are calibrated apart
+        self._narrowed = False
 
     def loop(self, options: Decoding, drafting: bool = True) -> Loop:
         drafting = drafting and self.setup.drafts and options.nodes != 0
@@ -106,15 +109,20 @@ class Runner:
                     yield piece
 
     def _proposer(self, options: Decoding) -> Proposer:
-        sources = self.target.kernels, self.drafter, new_lookup() if options.suffix else None
-        if options.tree:
-            return Proposer(*sources, StaticTree(options.tree))
+        sources = self.target, self.drafter, new_lookup() if options.suffix else None
+        tree, width = options.tree, options.width if self.drafter else 1
+        if not self.target.branches:
+            if not self._narrowed and ((width or 1) > 1 or any(map(any, tree or ()))):
+                log.warning("This target verifies only chains, so the tree keeps its best branch.")
+                self._narrowed = True
+            tree, width = tree and [[0] * len(path) for path in tree], 1
+        if tree:
+            return Proposer(*sources, StaticTree(tree))
         if options.sized:
-            width = options.width if self.drafter else 1
             return Proposer(*sources, DynamicTree(options.depth, width, options.nodes))
         odds = self._odds.setdefault(options.sampler(0).greedy, Odds())
         return Proposer(*sources, self._planner, learning=odds)
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(measure_costs(self.target, self.slots))
+        return Planner(measure_costs(self.target, self.slots), chains=not self.target.branches)

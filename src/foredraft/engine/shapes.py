@@ -59,6 +59,8 @@ class StaticTree:
                     if parent and parent.ranked and path[-1] < len(parent.ranked):
                         at[path] = parent.children[parent.ranked[path[-1]]]
         chosen = [guess for at in found for path, guess in at.items() if path]
+        if pool.chains:
+            return chosen
         return chosen + [guess for root in pool.roots for guess in self._lookup_branch(pool, root)]
 
     def _lookup_branch(self, pool: Candidates, guess: Guess) -> list[Guess]:

@@ -49,6 +49,8 @@ class WarmSlots(Slots):
         assert donor.features
         request.slot, request.length = donor.slot, _shared(donor, request)
         request.features = [Features.join(donor.features)[: request.length]]
+        if donor.media or request.media:
+            self._target.reset(request.slot)
 
     def release(self, request: Request) -> None:
         self._finished.append(request)
@@ -56,5 +58,7 @@ class WarmSlots(Slots):
 
 def _shared(donor: Request, request: Request) -> int:
     """The prompt's last token is always run, for its logits."""
+    if donor.media or request.media:  # different images have the same tokens
+        return 0
     most = min(donor.length, request.prompt_length - 1)
     return next((at for at in range(most) if donor.tokens[at] != request.tokens[at]), most)

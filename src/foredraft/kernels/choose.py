@@ -11,9 +11,19 @@ from foredraft.kernels.twin import Kernels
 log = logging.getLogger(__name__)
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def choose_devices(names: str) -> list[torch.device]:
+    """One device, or the GPUs to spread a model over."""
+    if names == "auto":
+        names = "cuda" if torch.cuda.is_available() else "cpu"
+    elif names == "all":
+        names = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count())) or "cuda"
+    devices = list(dict.fromkeys(_usable(name.strip()) for name in names.split(",")))
+    if len(devices) > 1 and any(device.type != "cuda" for device in devices):
+        raise ForedraftError(f"--device {names} mixes devices; list only GPUs, as in cuda:0,cuda:1")
+    return devices
+
+
+def _usable(name: str) -> torch.device:
     try:
         return torch.ones(1, device=name).add(1).cpu().to(name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -185,6 +185,7 @@ class _NativeAttend:
             branches.extend(branch)
         extent = max(branches) + 1
         assert extent <= min(len(pages.rope), pages.tables.shape[1] * BLOCK)
+        assert pages.rope.shape[1] <= pages.keys.shape[4]
         self.kernels, self.rows, self.shape = kernels, len(layout), pages.keys.shape
         self._keep: Any = rows, branches, pages.tables, pages.rope, pages.keys, pages.values
         self.paging = (
@@ -197,6 +198,7 @@ class _NativeAttend:
             pages.tables.shape[1],
             self.shape[2],
             extent,
+            pages.rope.shape[1],
         )
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
@@ -207,13 +209,17 @@ class _NativeAttend:
             _address(qkv, rows, (heads.queries + 2 * heads.kv) * heads.dim),
             _gain(heads.q_norm, heads.dim),
             _gain(heads.k_norm, heads.dim),
+            _address(heads.sinks, heads.queries),
             out.data_ptr(),
             heads.layer,
             heads.queries,
             heads.kv,
             heads.dim,
             heads.window or 0,
+            heads.chunked,
             heads.q_norm.eps if heads.q_norm else 0.0,
+            heads.scale or heads.dim**-0.5,
+            heads.cap or 0.0,
         )
         self.kernels._launch(op, rows, self.paging)
         return out

@@ -29,6 +29,18 @@ class Heads(NamedTuple):
     window: int | None = None  # how many positions a row sees, its own included
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    chunked: bool = False  # the window starts at a multiple of its size, instead of sliding
+    scale: float | None = None  # of the scores; None is 1 / sqrt(dim)
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [queries]: a score that takes weight and has no value
+
+    def horizon(self, position: int) -> int:
+        """The first position that a row sees."""
+        if not self.window:
+            return 0
+        if self.chunked:
+            return position - position % self.window
+        return max(0, position + 1 - self.window)
 
 
 class Attend(Protocol):
@@ -45,4 +57,4 @@ class Pages:
     keys: Tensor  # [layers, kv heads, blocks, BLOCK, dim], with the strides that the kernels chose
     values: Tensor  # the same shape
     tables: NDArray[np.int32]  # [slots, blocks per slot]
-    rope: Tensor  # [positions, dim] fp32: cosines, then sines
+    rope: Tensor  # [positions, rotary] fp32: cosines, then sines, for a head's first dimensions

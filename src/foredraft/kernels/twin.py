@@ -80,15 +80,39 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def split_heads(heads: Heads, qkv: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [T, heads, dim], normed and rotated by `rope` [T, dim]."""
+    """Queries, keys and values, each [T, heads, dim], normed and turned by `rope` [T, rotary]."""
     q, k, v = qkv.unflatten(-1, (-1, heads.dim)).split([heads.queries, heads.kv, heads.kv], dim=1)
-    cos, sin = rope.to(qkv.dtype)[:, None].chunk(2, dim=-1)
+    half = rope.shape[1] // 2
+    cos, sin = rope.to(qkv.dtype)[:, None].tensor_split([half], dim=-1)
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        a, b = (x if norm is None else rms_norm(x, norm)).chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        x = x if norm is None else rms_norm(x, norm)
+        if not half:
+            return x
+        a, b, rest = x.split([half, half, heads.dim - 2 * half], dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
     return rotate(q, heads.q_norm), rotate(k, heads.k_norm), v
+
+
+def masked_attention(heads: Heads, q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
+    """q [B, T, queries, dim] over k and v [B, kv, S, dim] where `seen` [B, 1, T, S]; q's shape."""
+    # The query heads of one KV head become extra rows, which every fused kernel takes.
+    rows, group = q.shape[1], heads.queries // heads.kv
+    q = q.unflatten(2, (heads.kv, group)).transpose(1, 2).flatten(2, 3)
+    seen = seen.repeat_interleave(group, dim=2)
+    if heads.cap is None and heads.sinks is None:
+        out = F.scaled_dot_product_attention(q, k, v, seen, scale=heads.scale)
+    else:
+        scores = (q @ k.mT).float() * (heads.scale or heads.dim**-0.5)
+        if heads.cap:
+            scores = (scores / heads.cap).tanh() * heads.cap
+        scores = scores.masked_fill(~seen, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if heads.sinks is not None:
+            total = total.logaddexp(heads.sinks.view(heads.kv, group, 1).repeat(1, rows, 1).float())
+        out = (scores - total).exp().to(v.dtype) @ v
+    return out.unflatten(2, (rows, group)).transpose(1, 2).flatten(2, 3)
 
 
 class _PagedAttend:
@@ -114,7 +138,7 @@ class _PagedAttend:
         self.write_blocks = tensor(pages.tables[[row.slot for row in layout], entries // BLOCK])
         self.write_offsets = tensor(entries % BLOCK)
         self.rope = pages.rope[tensor([row.position for row in layout])]
-        self.masks: dict[int | None, Tensor] = {}
+        self.masks: dict[tuple[int | None, bool], Tensor] = {}
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
         q, k, v = split_heads(heads, qkv, self.rope)
@@ -123,18 +147,15 @@ class _PagedAttend:
             layer = storage[heads.layer]
             layer[:, self.write_blocks, self.write_offsets] = new.transpose(0, 1)
             stored.append(layer[:, self.read_blocks].flatten(2, 3).transpose(0, 1))
-        # The query heads of one KV head become extra rows, which every fused kernel takes.
-        group = heads.queries // heads.kv
-        q = q[self.pad].unflatten(2, (heads.kv, group)).transpose(1, 2).flatten(2, 3)
-        if heads.window not in self.masks:
-            self.masks[heads.window] = self._mask(heads.window).repeat_interleave(group, dim=2)
-        out = F.scaled_dot_product_attention(q, stored[0], stored[1], self.masks[heads.window])
-        return out.unflatten(2, (-1, group)).transpose(1, 2).flatten(2).flatten(0, 1)[self.unpad]
+        if (kind := (heads.window, heads.chunked)) not in self.masks:
+            self.masks[kind] = self._mask(heads)
+        out = masked_attention(heads, q[self.pad], stored[0], stored[1], self.masks[kind])
+        return out.flatten(2).flatten(0, 1)[self.unpad]
 
-    def _mask(self, window: int | None) -> Tensor:
+    def _mask(self, heads: Heads) -> Tensor:
         seen = np.zeros((len(self.layout), self.extent), dtype=bool)
         for index, row in enumerate(self.layout):
-            first = max(0, row.position + 1 - window) if window else 0
+            first = heads.horizon(row.position)
             seen[index, first : row.prefix] = True
             seen[index, list(row.branch[max(0, first - row.prefix) :])] = True
         return torch.from_numpy(seen[self.grid][:, None]).to(self.pages.keys.device)

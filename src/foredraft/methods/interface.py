@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from foredraft.core.guess import Guess
 from foredraft.core.options import Options
 from foredraft.core.span import Batch, Span
-from foredraft.targets.interface import Target, TargetSpec
+from foredraft.targets.interface import Ends, Target, TargetSpec
 
 
 class Drafter(Protocol):
@@ -76,7 +76,7 @@ class Recipe(Options):
         """Check the options against the target, and say which features to store."""
         raise NotImplementedError
 
-    def student(self, target: Target, token_counts: Tensor) -> Student:
+    def student(self, target: Ends, token_counts: Tensor) -> Student:
         """A new drafter. `token_counts` [V] counts the tokens of the training answers."""
         raise NotImplementedError
 

@@ -13,14 +13,16 @@ import torch
 from foredraft.core.layout import Layout
 from foredraft.kernels.operands import BLOCK, Attend, Pages
 from foredraft.kernels.twin import Kernels
-from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 
 
 class Cache:
-    def __init__(self, kernels: Kernels, layers: int, shape: LayerShape, rope: Rope) -> None:
-        self._kernels, self._layers, self._shape, self._rope = kernels, layers, shape, rope
-        keys, values = kernels.new_blocks(layers, shape.kv_heads, 0, shape.head_dim)
+    def __init__(
+        self, kernels: Kernels, layers: int, kv_heads: int, dim: int, rope: Rope | None
+    ) -> None:
+        """With no `rope`, queries and keys are taken as they come."""
+        self._kernels, self._rope = kernels, rope
+        keys, values = kernels.new_blocks(layers, kv_heads, 0, dim)
         self._pages = Pages(keys, values, np.zeros((0, 0), np.int32), torch.empty(0))
         self._held: dict[int, int] = defaultdict(int)  # how many blocks each slot has
         self._free: list[int] = []
@@ -61,17 +63,19 @@ class Cache:
         if index >= width:
             pages.tables = np.pad(pages.tables, ((0, 0), (0, max(width, 16))))
             positions = torch.arange(pages.tables.shape[1] * BLOCK)
-            pages.rope = self._rope.table(self._shape.head_dim, positions).to(self._kernels.device)
+            dim, none = pages.keys.shape[4], torch.empty(len(positions), 0)
+            table = self._rope.table(dim, positions) if self._rope else none
+            pages.rope = table.to(self._kernels.device)
         if not self._free:
             self._grow()
         pages.tables[slot, index] = self._free.pop()
         self._held[slot] += 1
 
     def _grow(self) -> None:
-        pages, shape = self._pages, self._shape
-        old = pages.keys.shape[2]
+        pages = self._pages
+        layers, kv_heads, old, _, dim = pages.keys.shape
         new = max(16, old + old // 2)
-        keys, values = self._kernels.new_blocks(self._layers, shape.kv_heads, new, shape.head_dim)
+        keys, values = self._kernels.new_blocks(layers, kv_heads, new, dim)
         keys[:, :, :old], values[:, :, :old] = pages.keys, pages.values
         pages.keys, pages.values = keys, values
         self._free += range(new - 1, old - 1, -1)

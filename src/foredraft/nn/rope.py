@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 
@@ -14,9 +14,9 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: Literal[1] | None = None
+    partial_rotary_factor: float | None = Field(None, gt=0, le=1)
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     low_freq_factor: PositiveFloat | None = None  # llama3
@@ -49,6 +49,8 @@ class Rope(BaseModel):
         """Both spellings, since each engine reads only one."""
         fields = self.model_dump(exclude_none=True)
         config = {"rope_theta": self.rope_theta, "rope_parameters": fields}
+        if self.partial_rotary_factor and self.rope_type != "proportional":
+            config["partial_rotary_factor"] = self.partial_rotary_factor
         return config if self.rope_type == "default" else config | {"rope_scaling": fields}
 
     @model_validator(mode="after")
@@ -56,6 +58,7 @@ class Rope(BaseModel):
         stretched = ["factor", "original_max_position_embeddings"]
         needed = {
             "default": [],
+            "proportional": [],
             "linear": ["factor"],
             "llama3": [*stretched, "low_freq_factor", "high_freq_factor"],
             "yarn": stretched,
@@ -66,13 +69,19 @@ class Rope(BaseModel):
         return self
 
     def table(self, dim: int, positions: Tensor) -> Tensor:
-        """[positions, dim] fp32 on the CPU: cosines, then sines."""
+        """[positions, rotary] fp32 on the CPU: cosines, then sines, for a head of size `dim`."""
         # fp32 angles match transformers'. The fp64 cosine rounds alike however it is vectorised.
         angles = (positions.cpu().float()[:, None] * self._frequencies(dim)).double()
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude()).float()
 
     def _frequencies(self, dim: int) -> Tensor:
+        # A partial factor narrows RoPE to a head's first dimensions. The proportional type instead
+        # keeps the whole head's pairs and frequencies, and stops the slowest.
+        rotary = int(dim * (self.partial_rotary_factor or 1))
+        dim = dim if self.rope_type == "proportional" else rotary
         plain = 1 / self.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        if self.rope_type == "proportional":
+            return plain * (torch.arange(len(plain)) < rotary // 2) / (self.factor or 1)
         if self.rope_type == "default":
             return plain
         assert self.factor
@@ -94,7 +103,7 @@ class Rope(BaseModel):
             if self.truncate is not False:
                 fast, slow = math.floor(fast), math.ceil(slow)
             fast, slow = max(fast, 0), min(slow, dim - 1)
-            kept = 1 - (torch.arange(dim // 2) - fast) / (slow - fast or 1e-3)
+            kept = 1 - (torch.arange(len(plain)) - fast) / (slow - fast or 1e-3)
         return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1))
 
     def _amplitude(self) -> float:

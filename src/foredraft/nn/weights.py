@@ -1,7 +1,8 @@
-"""Moving weights between safetensors files and our layers. Every tensor is accounted for."""
+"""Moving weights between checkpoint files and our layers. Every tensor is accounted for."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from foredraft.kernels.twin import Kernels
 from foredraft.nn.layers import Linear, RMSNorm
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -25,38 +27,65 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for anything but the three float types
+    mapped: Tensor | None = field(default=None, compare=False)  # a pickle has no header
 
     def read(self, rows: slice = slice(None)) -> Tensor:
+        if self.mapped is not None:
+            return self.mapped[rows]
         # Opened for each tensor, so that the file's pages leave our memory along with it.
         with safe_open(self.file, "pt") as file:
             return file.get_slice(self.name)[rows]
 
 
-def open_weights(name: str | Path, what: str) -> dict[str, Stored]:
-    """The tensors of a folder or hub repository, in one file or in shards."""
-    folder = locate(name, [SINGLE, INDEX], what)
-    files = [SINGLE]
-    if not (folder / SINGLE).exists():
-        if not (folder / INDEX).exists():
-            raise ForedraftError(
-                f"{what} {name} has no {SINGLE}; save it as safetensors (pickles are not loaded)"
-            )
-        files = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-        folder = locate(name, files, what)
+def open_weights(
+    name: str | Path, what: str, wanted: Callable[[str], bool] = lambda _: True
+) -> dict[str, Stored]:
+    """The `wanted` tensors of a folder or hub repository. Shards with none are not fetched."""
+    for single, index in ((SINGLE, INDEX), _PICKLED):
+        folder = locate(name, [single, index], what)
+        if (folder / single).exists():
+            files = [single]
+        elif (folder / index).exists():
+            places = read_json(folder / index).get("weight_map", {})
+            files = sorted({file for key, file in places.items() if wanted(key)})
+            folder = locate(name, files, what) if files else folder
+        else:
+            continue
+        return {t.name: t for file in files for t in open_file(folder / file) if wanted(t.name)}
+    raise ForedraftError(f"{what} {name} has no {SINGLE}; give a folder with its weights")
 
-    tensors = {}
-    for path in (folder / file for file in files):
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    header = file.get_slice(key)
-                    shape, dtype = tuple(header.get_shape()), _FLOATS.get(header.get_dtype())
-                    tensors[key] = Stored(path, key, shape, dtype)
-        except (OSError, SafetensorError) as error:
-            raise ForedraftError(
-                f"cannot read {path} ({first_line(error)}); download or copy it again"
-            ) from None
-    return tensors
+
+def open_file(path: Path) -> list[Stored]:
+    try:
+        if path.suffix != ".safetensors":
+            return _open_pickle(path)
+        with safe_open(path, "pt") as file:
+            headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (no dict)
+            return [
+                Stored(path, key, tuple(header.get_shape()), _FLOATS.get(header.get_dtype()))
+                for key, header in headers.items()
+            ]
+    except (OSError, SafetensorError) as error:
+        raise ForedraftError(
+            f"cannot read {path} ({first_line(error)}); download or copy it again"
+        ) from None
+
+
+def _open_pickle(path: Path) -> list[Stored]:
+    """PyTorch's restricted unpickler builds tensors and plain containers, and runs no code."""
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return [
+            Stored(path, key, tuple(t.shape), t.dtype if t.dtype in _FLOATS.values() else None, t)
+            for key, t in tensors.items()
+        ]
+    except OSError:
+        raise
+    except Exception:  # a damaged pickle may raise anything
+        raise ForedraftError(
+            f"{path} is damaged, or holds more than tensors and so could run code; "
+            "use a copy saved as safetensors"
+        ) from None
 
 
 def check(

@@ -1,34 +1,105 @@
 """Our own decoder, for Llama, Mistral, Qwen2 and Qwen3."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from foredraft.core.layout import Layout
+from foredraft.core.options import describe
 from foredraft.core.span import Features
 from foredraft.kernels.operands import Attend
 from foredraft.kernels.twin import Kernels, Stack
 from foredraft.nn import weights
 from foredraft.nn.cache import Cache
-from foredraft.nn.layers import DecoderLayer, Linear, RMSNorm
+from foredraft.nn.layers import DecoderLayer, LayerShape, Linear, RMSNorm
+from foredraft.nn.losses import Head
+from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
-from foredraft.targets.interface import TargetSpec
+from foredraft.targets.config import ModelConfig
+from foredraft.targets.interface import Media, TargetSpec, Unfit
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
-class Decoder(nn.Module):
-    def __init__(self, spec: TargetSpec, tied: bool) -> None:
-        super().__init__()
-        self.embed_tokens = Linear(spec.shape.width, spec.vocabulary)
-        self.layers = nn.ModuleList(
-            DecoderLayer(spec.shape, layer, window) for layer, window in enumerate(spec.windows)
+@dataclass(frozen=True)
+class _Family:
+    """A switch is a constant, or the name of the config field that sets it."""
+
+    qkv_bias: bool | str = False
+    out_bias: bool | str = False
+    mlp_bias: bool | str = False
+    qk_norm: bool = False
+    windowed: bool = True
+
+
+_FAMILIES = {
+    "llama": _Family("attention_bias", "attention_bias", "mlp_bias", windowed=False),
+    "mistral": _Family(),
+    "qwen2": _Family(qkv_bias=True),
+    "qwen3": _Family("attention_bias", "attention_bias", qk_norm=True),
+}
+
+
+@dataclass(frozen=True)
+class DenseConfig:
+    vocabulary: int
+    shape: LayerShape
+    rope: Rope
+    windows: tuple[int | None, ...]  # one for each layer
+    tied: bool
+
+    @classmethod
+    def read(cls, config: ModelConfig, spec: TargetSpec) -> Self:
+        if spec.family not in _FAMILIES:
+            raise Unfit(f"our decoder has no {spec.family} layers")
+        if config.remote or config.quantised:
+            raise Unfit("it runs its own code" if config.remote else "its weights are quantised")
+        if config.text.is_heterogeneous:
+            raise Unfit("its layers differ")
+        family, fields = _FAMILIES[spec.family], config.text.to_dict()
+        if fields["hidden_act"] != "silu":
+            raise Unfit(f"its hidden_act is {fields['hidden_act']}")
+        for kind in set(config.layer_kinds) - {"full_attention", "sliding_attention"}:
+            raise Unfit(f"it has {kind} layers")
+        try:
+            rope = Rope.from_config(fields)
+        except ValidationError as error:
+            raise Unfit(f"its RoPE is not ours ({describe(error)})") from None
+        if (rope.partial_rotary_factor or 1) < 1:
+            raise Unfit("its RoPE turns only part of each head")
+
+        def switch(value: bool | str) -> bool:
+            return bool(fields.get(value)) if isinstance(value, str) else value
+
+        shape = replace(
+            spec.shape,
+            qkv_bias=switch(family.qkv_bias),
+            out_bias=switch(family.out_bias),
+            mlp_bias=switch(family.mlp_bias),
+            qk_norm=family.qk_norm,
         )
-        self.norm = RMSNorm(spec.shape.width, spec.shape.eps)
-        self.lm_head = self.embed_tokens if tied else Linear(spec.shape.width, spec.vocabulary)
+        window = fields.get("sliding_window") if family.windowed else None
+        kinds = config.layer_kinds or ["sliding_attention"] * spec.layers
+        windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
+        return cls(spec.vocabulary, shape, rope, windows, bool(fields.get("tie_word_embeddings")))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DenseConfig) -> None:
+        super().__init__()
+        shape, vocabulary = config.shape, config.vocabulary
+        self.embed_tokens = Linear(shape.width, vocabulary)
+        self.layers = nn.ModuleList(
+            DecoderLayer(shape, layer, window) for layer, window in enumerate(config.windows)
+        )
+        self.norm = RMSNorm(shape.width, shape.eps)
+        self.lm_head = self.embed_tokens if config.tied else Linear(shape.width, vocabulary)
 
     def forward(self, attend: Attend, x: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, ...]:
         """The final state, then each tap."""
@@ -43,23 +114,15 @@ class Decoder(nn.Module):
 class DenseWeights:
     """A target's tensors, checked against its config from the files' headers alone."""
 
-    def __init__(self, spec: TargetSpec) -> None:
+    def __init__(self, config: DenseConfig, stored: Mapping[str, Stored], name: str) -> None:
         self.stored = {
-            name.removeprefix("model."): tensor
-            for name, tensor in weights.open_weights(spec.name, "target").items()
-            if not name.endswith("rotary_emb.inv_freq")  # old checkpoints cached it
+            key.removeprefix("model."): tensor
+            for key, tensor in stored.items()
+            if not key.endswith("rotary_emb.inv_freq")  # old checkpoints cached it
         }
-        self.tied = spec.tied and _tie(self.stored)
+        self.config = replace(config, tied=config.tied and _tie(self.stored))
         with torch.device("meta"):
-            weights.check(Decoder(spec, self.tied), self.stored, f"target {spec.name}")
-        dtype = self.stored[_EMBEDDING].dtype
-        assert dtype
-        self.dtype = dtype
-        # Signs survive a change of precision, while fine-tuning flips some.
-        last = f"layers.{spec.layers - 1}"
-        sampled = (_EMBEDDING, f"{last}.self_attn.v_proj.weight", f"{last}.mlp.down_proj.weight")
-        signs = [self.stored[name].read(slice(64)).signbit().numpy().tobytes() for name in sampled]
-        self.fingerprint = hashlib.sha256(b"".join(signs)).hexdigest()[:16]
+            weights.check(Decoder(self.config), self.stored, f"target {name}")
 
 
 def _tie(stored: dict[str, Stored]) -> bool:
@@ -73,18 +136,39 @@ def _tie(stored: dict[str, Stored]) -> bool:
 
 
 class DenseTarget:
+    branches = True
+
     def __init__(
         self, spec: TargetSpec, source: DenseWeights, kernels: Kernels, dtype: torch.dtype
     ) -> None:
-        self.spec, self.kernels, self.dtype = spec, kernels, dtype
-        self.fingerprint = source.fingerprint
+        self.spec, self.kernels, self.dtype, self.exact = spec, kernels, dtype, kernels.exact
+        self._config = source.config
         with torch.device("meta"):
-            self._decoder = Decoder(spec, source.tied)
-        weights.load(self._decoder, source.stored, kernels, dtype)
-        self._cache = Cache(kernels, spec.layers, spec.shape, spec.rope)
+            decoder = Decoder(source.config)
+        weights.load(decoder, source.stored, kernels, dtype)
+        self._use(decoder)
+
+    def first_layers(self, count: int) -> Self:
+        """A shallower target on the same weights."""
+        other, decoder = copy.copy(self), copy.copy(self._decoder)
+        decoder._modules = {**decoder._modules, "layers": decoder.layers[:count]}
+        other._use(decoder)
+        return other
+
+    def _use(self, decoder: Decoder) -> None:
+        shape, rope = self._config.shape, self._config.rope
+        self._decoder = decoder
+        self._cache = Cache(self.kernels, len(decoder.layers), shape.kv_heads, shape.head_dim, rope)
         self._stacks: dict[tuple[int, ...], Stack] = {}
 
-    def forward(self, tokens: Sequence[int], layout: Layout, taps: tuple[int, ...]) -> Features:
+    def forward(
+        self,
+        tokens: Sequence[int],
+        layout: Layout,
+        taps: tuple[int, ...],
+        media: Media | None = None,
+    ) -> Features:
+        assert not media
         if taps not in self._stacks:
             self._stacks[taps] = self.kernels.compile(partial(self._decoder, taps=taps))
         x = self.embed(torch.tensor(tokens))
@@ -104,8 +188,8 @@ class DenseTarget:
     def embed(self, ids: Tensor) -> Tensor:
         return self._decoder.embed_tokens.rows(ids)
 
-    def head_rows(self, ids: Tensor) -> Tensor:
-        return self._decoder.lm_head.rows(ids)
+    def final_norm(self, states: Tensor) -> Tensor:
+        return self._decoder.norm(self.kernels.place(states))
 
-    def final_norm_weight(self) -> Tensor:
-        return self._decoder.norm.weight
+    def head(self, ids: Tensor) -> Head:
+        return Head(self._decoder.lm_head.rows(ids).float())

@@ -1,8 +1,8 @@
 """What the engine and the methods know of a target."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,15 @@ from foredraft.core.layout import Layout
 from foredraft.core.span import Features
 from foredraft.kernels.twin import Kernels
 from foredraft.nn.layers import LayerShape
+from foredraft.nn.losses import Head
 from foredraft.nn.rope import Rope
+
+# What a processor makes of a prompt's images: the model's inputs, apart from the token ids.
+Media = Mapping[str, Any]
+
+
+class Unfit(Exception):
+    """A tier cannot run this model exactly. The message completes "not this tier, since ..."."""
 
 
 @dataclass(frozen=True)
@@ -20,37 +28,48 @@ class TargetSpec:
 
     name: str
     family: str
-    vocabulary: int
+    vocabulary: int  # rows of the head, padding included
     context: int
-    shape: LayerShape
-    rope: Rope
-    windows: tuple[int | None, ...]  # one for each layer
-    tied: bool
+    layers: int
+    shape: LayerShape  # a plain Llama layer of about the size of the last full-attention layer
+    rope: Rope  # that layer's, without any stretching of the context
+    end_widths: tuple[int, int]  # of an embedding, and of the final state
     end_tokens: tuple[int, ...]
-
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
+    sees_images: bool
 
 
-class Target(Protocol):
+class Ends(Protocol):
+    """The parts before and after the layers, which are all that a drafter borrows."""
+
     spec: TargetSpec
     kernels: Kernels
     dtype: torch.dtype  # of the weights
-    fingerprint: str  # tells these weights from others of the same shape
 
-    def forward(self, tokens: Sequence[int], layout: Layout, taps: tuple[int, ...]) -> Features:
-        """Run one token for each row, writing its cache entry."""
+    def embed(self, ids: Tensor) -> Tensor:
+        """The table's raw rows. Engines hand drafters these, whatever the target scales them by."""
+
+    def final_norm(self, states: Tensor) -> Tensor:
+        """The last layer's output -> the final state."""
 
     def logits(self, final: Tensor) -> Tensor: ...
+
+    def head(self, ids: Tensor) -> Head: ...
+
+
+class Target(Ends, Protocol):
+    branches: bool  # whether one pass takes trees and batches, rather than one chain
+    exact: bool  # whether a row's result is the same bit for bit in any company
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        layout: Layout,
+        taps: tuple[int, ...],
+        media: Media | None = None,
+    ) -> Features:
+        """Run one token for each row. With `media`, the rows are one slot's whole prompt."""
 
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
         """For each (slot, length, path), keep the path's nodes of the tree that was just run."""
 
     def reset(self, slot: int) -> None: ...
-
-    def embed(self, ids: Tensor) -> Tensor: ...
-
-    def head_rows(self, ids: Tensor) -> Tensor: ...
-
-    def final_norm_weight(self) -> Tensor: ...

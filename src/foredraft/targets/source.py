@@ -7,52 +7,117 @@ from typing import Literal
 
 import torch
 
-from foredraft.core.files import locate
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import locate, read_json
 from foredraft.core.options import Options
-from foredraft.kernels.choose import choose_device, choose_kernels
-from foredraft.targets.config import read_spec
-from foredraft.targets.dense import DenseTarget, DenseWeights
-from foredraft.targets.interface import Target
+from foredraft.kernels.choose import choose_devices, choose_kernels
+from foredraft.kernels.twin import Kernels
+from foredraft.nn.weights import open_file
+from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
+from foredraft.targets.config import ModelConfig
+from foredraft.targets.head_only import load_ends
+from foredraft.targets.interface import Ends, Target
+from foredraft.targets.quiet import quiet
+from foredraft.targets.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
 
 class Placement(Options):
     """Where and how the target runs."""
 
     device: str = "auto"
-    """A torch device. auto is CUDA where there is one, else the CPU."""
+    """A torch device; auto is CUDA if present. all, or cuda:0,cuda:1, spreads it over GPUs."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Precision of the target's weights. auto keeps the checkpoint's."""
     kernels: Literal["auto", "portable", "torch"] = "auto"
     """On a CPU: the fastest native kernels, the portable ones, or plain PyTorch."""
+    tier: Literal["auto", "dense", "hooked", "opaque"] = "auto"
+    """How the target is run. auto takes the first that gives transformers' logits."""
+    adapter: str | Path | None = None
+    """A LoRA adapter's folder or hub id. TARGET may also be an adapter that names its base."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
 
 
 class TargetSource:
     """Making one reads the config; `fingerprint` fetches the weights; `load` reads them."""
 
     def __init__(self, name: str | Path, placement: Placement) -> None:
-        self._placement, self._device = placement, choose_device(placement.device)
-        self.folder = locate(name, _SMALL_FILES, "target")
-        self.spec = read_spec(str(name), self.folder)
+        self._placement, self._devices = placement, choose_devices(placement.device)
+        self.trusted = placement.trust_remote_code
+        patterns = [*_SMALL_FILES, *["*.py"] * self.trusted]
+        self._base, adapter = str(name), placement.adapter
+        folder = locate(name, patterns, "target")
+        if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+            self._base, adapter = _base_of(name, folder, adapter), name
+            folder = locate(self._base, patterns, f"the base model of {name},")
+        self._adapter = None if adapter is None else _open_adapter(adapter)
+        # Where to look for the tokenizer. A fine-tune may bring its own, with a new chat template.
+        self.folders = [folder] if self._adapter is None else [self._adapter, folder]
+        self._config = ModelConfig(str(name), folder, self.trusted)
+        self.spec = self._config.spec()
 
     @cached_property
-    def _weights(self) -> DenseWeights:
-        return DenseWeights(self.spec)
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self._base, self._adapter)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        return self._weights.fingerprint
+        """Tells these weights from others of the same shape, whichever tier runs them."""
+        return self._checkpoint.fingerprint()
 
     def load(self) -> Target:
-        wanted = self._placement.dtype
-        dtype = self._weights.dtype if wanted == "auto" else getattr(torch, wanted)
-        kernels = choose_kernels(self._device, dtype, self._placement.kernels)
-        log.info(
-            "%s: dense %s decoder, %s weights on %s, kernels: %s",
-            *(self.spec.name, self.spec.family, str(dtype).removeprefix("torch.")),
-            *(kernels.device, kernels.name),
+        dtype = self._dtype or self._checkpoint.dtype
+        kernels = self._kernels(dtype)
+        tiers = Tiers(
+            self._config, self.spec, self._checkpoint, kernels, dtype, self._devices, self._adapter
         )
-        return DenseTarget(self.spec, self._weights, kernels, dtype)
+        with quiet(), torch.no_grad():
+            target, how = tiers.choose(self._placement.tier)
+        weights = "quantised" if self._config.quantised else str(dtype).removeprefix("torch.")
+        places = ", ".join(map(str, self._devices))
+        log.info(
+            "%s (%s, %s weights on %s, kernels: %s): %s",
+            *(self.spec.name, self.spec.family, weights, places, kernels.name, how),
+        )
+        if ignored := self._config.ignored_settings():
+            log.warning("Its generation config's %s is not applied.", " and ".join(ignored))
+        return target
+
+    def load_ends(self) -> Ends:
+        """The head-only target: enough to train a drafter on features that were made elsewhere."""
+        for tensor in open_file(self._adapter / ADAPTER_WEIGHTS) if self._adapter else ():
+            if not any(part.isdigit() for part in tensor.name.split(".")):
+                raise ForedraftError(
+                    f"the adapter changes {tensor.name}, outside the layers; merge it first"
+                )
+        with quiet():
+            return load_ends(self._config, self.spec, self._base, self._dtype, self._kernels)
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        return None if self._placement.dtype == "auto" else getattr(torch, self._placement.dtype)
+
+    def _kernels(self, dtype: torch.dtype) -> Kernels:
+        return choose_kernels(self._devices[0], dtype, self._placement.kernels)
+
+
+def _base_of(name: str | Path, folder: Path, other: str | Path | None) -> str:
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if other is not None or not base:
+        raise ForedraftError(f"{name} is an adapter; name its base, and pass it as --adapter")
+    return str(base)
+
+
+def _open_adapter(name: str | Path) -> Path:
+    folder = locate(name, [*_SMALL_FILES, ADAPTER_WEIGHTS], "adapter")
+    settings = read_json(folder / ADAPTER_CONFIG)
+    # An activated LoRA depends on where its trigger tokens lie in each pass's input.
+    if settings.get("peft_type") != "LORA" or settings.get("alora_invocation_tokens"):
+        raise ForedraftError(f"adapter {name} is not a plain LoRA; merge it into its base")
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise ForedraftError(f"adapter {name} has no {ADAPTER_WEIGHTS}; save it as safetensors")
+    return folder

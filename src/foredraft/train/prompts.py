@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.sampling import Sampler, derive_seed
-from foredraft.data.chat import Chat
+from foredraft.data.chat import Chat, Encoded
+from foredraft.data.images import image_sources
 from foredraft.data.prompts import PromptRow, read_prompts
 from foredraft.engine.request import Request
 from foredraft.train.options import Training
@@ -16,7 +17,7 @@ _USER_TURN_TOKENS, _OPENING_TOKENS = 96, 24  # written with a chat template, and
 
 
 class PromptSupply:
-    """Yields token ids to answer, or a request in which the target writes a prompt."""
+    """Yields a prompt to answer, or a request in which the target writes a prompt."""
 
     def __init__(self, chat: Chat, options: Training, context: int) -> None:
         self.skipped: Counter[str] = Counter()
@@ -36,10 +37,10 @@ class PromptSupply:
             )
         self._supply = itertools.chain(first, supply)
 
-    def next(self) -> list[int] | Request | None:
+    def next(self) -> Encoded | Request | None:
         return next(self._supply, None)
 
-    def written(self, request: Request) -> list[int] | None:
+    def written(self, request: Request) -> Encoded | None:
         """The prompt that a request from `next` wrote, if it is usable."""
         turn = [token for token in request.new_tokens if token not in request.end_tokens]
         text = self._chat.decode(turn).strip()
@@ -48,14 +49,14 @@ class PromptSupply:
             return None
         return self._accept(PromptRow(text, "a written prompt"))
 
-    def _from_file(self) -> Iterator[list[int] | Request]:
+    def _from_file(self) -> Iterator[Encoded | Request]:
         assert self._options.data
         rows = read_prompts(self._options.data)
         self.available = len(rows)
         random.Random(self._options.seed).shuffle(rows)
         return filter(None, map(self._accept, rows))
 
-    def _from_target(self) -> Iterator[list[int] | Request]:
+    def _from_target(self) -> Iterator[Encoded | Request]:
         opening, ends = self._chat.user_turn(self._options.chat_template_kwargs)
         size = _USER_TURN_TOKENS if self._chat.has_template else _OPENING_TOKENS
         # The template adds a few tokens after the turn.
@@ -69,18 +70,21 @@ class PromptSupply:
             sampler = Sampler(1.0, top_p=0.95, seed=seed)
             yield Request(list(opening), limit, sampler, ends, features=[])
 
-    def _accept(self, row: PromptRow) -> list[int] | None:
+    def _accept(self, row: PromptRow) -> Encoded | None:
+        images = image_sources(row.prompt)
         try:
-            tokens = row.encode(self._chat, self._options.chat_template_kwargs)
+            encoded = row.encode(self._chat, self._options.chat_template_kwargs)
         except ForedraftError as error:
             self._rejection = self._rejection or str(error)
-            self.skipped["rejected by the chat template"] += 1
+            self.skipped[
+                "with an unusable image" if images else "rejected by the chat template"
+            ] += 1
             return None
-        if len(tokens) > self._longest:
+        if len(encoded.tokens) > self._longest:
             self.skipped["too long"] += 1
-        elif (key := hash(tuple(tokens))) in self._seen:
+        elif (key := hash((*encoded.tokens, *map(str, images)))) in self._seen:
             self.skipped["repeated"] += 1  # it could land on both sides of the held-out split
         else:
             self._seen.add(key)
-            return tokens
+            return encoded
         return None

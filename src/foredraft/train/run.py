@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.files import user_path
 from foredraft.data.chat import Chat
 from foredraft.data.features import FeatureStore
 from foredraft.methods.registry import DEFAULT_METHOD, method_named
@@ -30,9 +31,7 @@ _EPOCHS_FOR_STEPS = 3
 @dataclass(frozen=True)
 class TrainResult:
     folder: Path
-    acceptance_length: (
-        float  # of the saved drafter, as a chain of `eval_depth`, on held-out prompts
-    )
+    acceptance_length: float  # of the saved drafter, as a chain of `eval_depth`, held out
     steps: int
     conversations: int  # trained on
     answer_tokens: int  # in those
@@ -48,13 +47,13 @@ def train_drafter(
 
     `options` are the flags of `foredraft train`, such as `minutes=30` or `data="prompts.jsonl"`.
     """
-    start, folder = time.monotonic(), Path(out).expanduser()
+    start, folder = time.monotonic(), user_path(out)
     placement, run = Placement.take(options), Training.take(options)
     recipe = method_named(method).recipe.parse(options)
     check_output(folder, run.overwrite)
     source = TargetSource(target, placement)
     taps = recipe.choose_taps(source.spec)
-    chat = Chat(source.folder, source.spec)
+    chat = Chat(source)
     prompts = PromptSupply(chat, run, source.spec.context)
     deadline = None if run.seconds is None else start + run.seconds
 
@@ -81,7 +80,7 @@ def train_drafter(
             method=method,
             taps=taps,
             target=str(target),
-            target_fingerprint=model.fingerprint,
+            target_fingerprint=source.fingerprint,
             max_trained_length=max(len(each.tokens) for each in training.conversations),
         )
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from foredraft.core.progress import progress_bar
 from foredraft.core.sampling import Sampler, derive_seed
 from foredraft.core.span import Features
+from foredraft.data.chat import Encoded
 from foredraft.data.features import FeatureStore
 from foredraft.engine.loop import Loop
 from foredraft.engine.request import Request
@@ -85,7 +86,7 @@ class Writer:
             self._answer(drawn)
         return drawn is not None
 
-    def _answer(self, prompt: list[int]) -> None:
+    def _answer(self, prompt: Encoded) -> None:
         options, index = self._options, self._answers
         self._answers += 1
         turn, place = divmod(index, _HOLD_OUT_EVERY)
@@ -93,8 +94,10 @@ class Writer:
         # Replaying a greedy chain on an answer matches decoding only if the answer is greedy too.
         temperature = 0.0 if held_out else options.answer_temperature
         sampler = Sampler(temperature, seed=derive_seed(options.seed, index))
-        limit = min(len(prompt) + options.answer_tokens, self._prompts.max_length)
-        request = Request(prompt, limit, sampler, self._end_tokens, features=[])
+        limit = min(len(prompt.tokens) + options.answer_tokens, self._prompts.max_length)
+        request = Request(
+            prompt.tokens, limit, sampler, self._end_tokens, features=[], media=prompt.media
+        )
         self._stores[request] = self._held_out if held_out else self._training
         self._loop.waiting.append(request)
 

@@ -16,7 +16,9 @@ INLINE int own_entry(const Pass *pass, const Row *row) {
 
 /* The first position that a row sees. */
 INLINE int horizon(const Attention *op, const Row *row) {
-    return op->window ? max(0, position(row) + 1 - op->window) : 0;
+    if (!op->window) return 0;
+    if (op->chunked) return position(row) / op->window * op->window;
+    return max(0, position(row) + 1 - op->window);
 }
 
 /* The number of a slot's nth block for one head, counted through all layers and heads. */
@@ -35,8 +37,8 @@ static size_t attention_scratch(const Attention *op, const Pass *pass) {
 
 static void norm_and_rotate(const Attention *op, const Pass *pass, int row, int head,
                             const float *norm, float *out) {
-    const int half = op->dim / 2;
-    const float *cos = pass->rope + (ptrdiff_t)position(&pass->layout[row]) * op->dim;
+    const int half = pass->rotary / 2;
+    const float *cos = pass->rope + (ptrdiff_t)position(&pass->layout[row]) * pass->rotary;
     const float *sin = cos + half;
     if (norm) rms_norm(head_of(op, row, head), norm, op->eps, op->dim, out);
     else memcpy(out, head_of(op, row, head), op->dim * sizeof(float));
@@ -57,11 +59,21 @@ static void write_entry(const Attention *op, const Pass *pass, int r, int kv_hea
            head_of(op, r, op->heads + op->kv_heads + kv_head), op->dim * sizeof(float));
 }
 
+INLINE vec soft_cap(vec x, float cap) {
+    const ivec negative = x < splat(0);
+    const vec e = exp_nonpositive(choose(negative, x, -x) * (2 / cap));
+    return choose(negative, e - 1, 1 - e) / (1 + e) * cap;
+}
+
 /* Turn scores[start, end) into unnormalised weights, zero where unseen, and return their sum. */
-static float softmax(const Attention *op, const Pass *pass, const Row *row, float *scores,
-                     int start, int end) {
+static float softmax(const Attention *op, const Pass *pass, const Row *row, int head,
+                     float *scores, int start, int end) {
     const int32_t *branch = pass->branches + row->branch_start;
     const int first = horizon(op, row);
+    const float scale = op->cap ? 1 : op->scale;
+    if (op->cap)
+        for (int i = start; i < end; i += LANES)
+            store(scores + i, soft_cap(load(scores + i) * op->scale, op->cap));
     for (int i = start; i < min(first, row->prefix); i++) scores[i] = -INFINITY;
     for (int i = max(start, row->prefix), b = max(0, first - row->prefix); i < end; i++) {
         if (b < row->branch_size && branch[b] == i) b++;
@@ -70,7 +82,7 @@ static float softmax(const Attention *op, const Pass *pass, const Row *row, floa
 
     vec peaks = splat(-INFINITY);
     for (int i = start; i < end; i += LANES) peaks = vmax(load(scores + i), peaks);
-    const float peak = max_lane(peaks), scale = 1 / sqrtf(op->dim);
+    const float peak = max_lane(peaks);
     for (int i = start; i < end; i += LANES)
         store(scores + i, exp_nonpositive((load(scores + i) - peak) * scale));
 
@@ -81,7 +93,8 @@ static float softmax(const Attention *op, const Pass *pass, const Row *row, floa
     for (; i < row->prefix; i++) sums[i % LANES] += scores[i];
     for (int b = max(0, first - row->prefix); b < row->branch_size; b++)
         sums[(row->prefix + b) % LANES] += scores[branch[b]];
-    return sum_lanes(sums);
+    /* A sink far above the peak overflows to infinity, which rightly leaves the values no weight. */
+    return sum_lanes(sums) + (op->sinks ? expf(op->sinks[head] - peak * scale) : 0);
 }
 
 /* Keys and values are plain row-major matrices of `width` floats a row. */
@@ -119,8 +132,9 @@ static void attend(const Attention *op, const Pass *pass, int kv_head, int query
 
     float totals[TILE];
     for (int q = 0; q < count; q++)
-        totals[q] = softmax(op, pass, &pass->layout[(query + q) / group], scores + q * stride,
-                            start, round_up(end, STRIP));
+        totals[q] = softmax(op, pass, &pass->layout[(query + q) / group],
+                            kv_head * group + (query + q) % group, scores + q * stride, start,
+                            round_up(end, STRIP));
 
     s = cache_strip(padded);
     s.x_stride = stride, s.sums_stride = padded, s.ahead = (const char *)pass->values;

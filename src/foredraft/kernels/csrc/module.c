@@ -39,8 +39,9 @@ static PyObject *norm(PyObject *self, PyObject *args) {
 static PyObject *attention(PyObject *self, PyObject *args) {
     Op op = {ATTENTION};
     Attention *o = &op.attention;
-    ENCODE(op, "O&O&O&O&iiiiif", AT(o->qkv), AT(o->q_norm), AT(o->k_norm), AT(o->out), &o->layer,
-           &o->heads, &o->kv_heads, &o->dim, &o->window, &o->eps);
+    ENCODE(op, "O&O&O&O&O&iiiiipfff", AT(o->qkv), AT(o->q_norm), AT(o->k_norm), AT(o->sinks),
+           AT(o->out), &o->layer, &o->heads, &o->kv_heads, &o->dim, &o->window, &o->chunked,
+           &o->eps, &o->scale, &o->cap);
 }
 
 static PyObject *top_k(PyObject *self, PyObject *args) {
@@ -61,9 +62,9 @@ static PyObject *run(PyObject *self, PyObject *args) {
     const char *bytes;
     Py_ssize_t size;
     int avx2, status;
-    if (!PyArg_ParseTuple(args, "py#ii|O&O&O&O&O&O&iii", &avx2, &bytes, &size, &p.rows, &p.threads,
+    if (!PyArg_ParseTuple(args, "py#ii|O&O&O&O&O&O&iiii", &avx2, &bytes, &size, &p.rows, &p.threads,
                           AT(p.layout), AT(p.branches), AT(p.tables), AT(p.rope), AT(p.keys),
-                          AT(p.values), &p.table_stride, &p.blocks, &p.extent))
+                          AT(p.values), &p.table_stride, &p.blocks, &p.extent, &p.rotary))
         return NULL;
     int (*kernels)(const Op *, int, const Pass *) = run_portable;
 #ifdef HAVE_AVX2

@@ -46,9 +46,11 @@ typedef struct {
 /* QK norm, RoPE, a write to the cache, then attention. qkv is [rows, heads + 2 * kv_heads, dim]. */
 typedef struct {
     const float *qkv, *q_norm, *k_norm;
+    const float *sinks; /* [heads] or NULL: a score that takes weight and has no value */
     float *out;
-    int layer, heads, kv_heads, dim, window; /* a window of 0 sees everything */
-    float eps;
+    int layer, heads, kv_heads, dim;
+    int window, chunked;   /* a window of 0 sees everything; a chunked one does not slide */
+    float eps, scale, cap; /* a score is cap * tanh(scale * q.k / cap); a cap of 0 is none */
 } Attention;
 
 /* The k best of each row, best first, ties to the lower index. */
@@ -88,11 +90,12 @@ typedef struct {
     const Row *layout;
     const int32_t *branches;
     const int32_t *tables; /* [slots, table_stride]: a slot's blocks, in order */
-    const float *rope;     /* [positions, dim]: cosines, then sines */
+    const float *rope;     /* [positions, rotary]: cosines, then sines */
     float *keys;           /* [layers, kv_heads, blocks, dim, STRIP] */
     float *values;         /* [layers, kv_heads, blocks, STRIP, dim padded to whole strips] */
     int table_stride, blocks;
     int extent; /* one past the highest cache entry of any row */
+    int rotary; /* how many of a head's first dimensions RoPE turns */
 } Pass;
 
 /* Each returns 0, or -1 if it could not allocate its scratch memory. */

@@ -33,7 +33,8 @@ class Eagle3Drafter:
         self.vocabulary = vocabulary.to(target.kernels.device, torch.int32)
         self._model, self._target = model, target
         self._stack = target.kernels.compile(model)
-        self._cache = Cache(target.kernels, config.layers, config.shape, config.rope)
+        sizes = config.layers, config.shape.kv_heads, config.shape.head_dim
+        self._cache = Cache(target.kernels, *sizes, config.rope)
         self._roots: dict[int, tuple[_Expanded, Tensor]] = {}  # with the head's input
         self._scratch: dict[int, int] = {}  # each slot's next free entry
 

@@ -98,7 +98,7 @@ def read_config(name: str | Path, raw: Mapping[str, Any], spec: TargetSpec) -> E
 
     for what, ours, theirs in (
         ("width", file.target_hidden_size or file.hidden_size, spec.shape.width),
-        ("embedding width", file.hidden_size, spec.shape.width),
+        ("embedding width", file.hidden_size, spec.end_widths[0]),
         ("vocabulary", file.vocab_size, spec.vocabulary),
     ):
         if ours != theirs:

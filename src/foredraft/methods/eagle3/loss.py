@@ -19,7 +19,7 @@ from foredraft.methods.eagle3.config import Eagle3Config
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.nn.losses import distill
 from foredraft.nn.unroll import UnrolledAttend
-from foredraft.targets.interface import Target
+from foredraft.targets.interface import Ends
 
 
 class Objective(Options):
@@ -37,14 +37,15 @@ class Objective(Options):
 
 class Eagle3Student:
     def __init__(
-        self, config: Eagle3Config, vocabulary: Tensor, target: Target, objective: Objective
+        self, config: Eagle3Config, vocabulary: Tensor, target: Ends, objective: Objective
     ) -> None:
         self.model = Eagle3(config).to(target.kernels.device)
         self.vocabulary = vocabulary.to(target.kernels.device)
         self._target, self._objective = target, objective
         # With the target's own head, frozen, there is no vocabulary matrix to learn.
-        self.model.lm_head.weight.requires_grad_(False).copy_(target.head_rows(self.vocabulary))
-        self.model.norm.weight.data.copy_(target.final_norm_weight())
+        self._head = target.head(self.vocabulary)
+        self.model.lm_head.weight.requires_grad_(False).data = self._head.weight
+        self.model.norm.weight.data.copy_(_norm_gain(target))
 
     def unroll(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
         """The head's input at each step, [steps, scored rows, H]."""
@@ -71,8 +72,7 @@ class Eagle3Student:
         valid = batch.answer_offsets > step
         weights = valid * objective.loss_decay**step / valid.sum(1, keepdim=True).clamp(min=1)
 
-        head = self.model.lm_head.weight
-        loss = distill(states, weights, teacher, head, objective.teacher_sharpness)
+        loss = distill(states, weights, teacher, self._head, objective.teacher_sharpness)
         if objective.feature_loss:
             scale = (teacher.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
             wanted = (teacher * scale).expand_as(states)
@@ -95,3 +95,11 @@ class Eagle3Student:
             formats.write_config(self.model.config, spec, dtype),
             formats.write_tensors(self.model, self.vocabulary, spec, dtype),
         )
+
+
+@torch.no_grad()
+def _norm_gain(target: Ends) -> Tensor:
+    """What the final norm multiplies each dimension by, be it `w`, `1 + w` or a LayerNorm's."""
+    signs = (-1.0) ** torch.arange(target.spec.shape.width, device=target.kernels.device)
+    up, down = target.final_norm(torch.stack([signs, -signs])).float()
+    return (up - down) / 2 * signs

@@ -1,6 +1,5 @@
 """EAGLE-3's training options, and the new drafter that they describe."""
 
-from dataclasses import replace
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -10,11 +9,11 @@ from foredraft.core.errors import ForedraftError
 from foredraft.methods.eagle3.config import Eagle3Config, default_taps, taps_fit
 from foredraft.methods.eagle3.loss import Eagle3Student, Objective
 from foredraft.methods.interface import Recipe
-from foredraft.nn.rope import Rope
-from foredraft.targets.interface import Target, TargetSpec
+from foredraft.methods.sizing import Sizing
+from foredraft.targets.interface import Ends, TargetSpec
 
 
-class Eagle3Recipe(Recipe, Objective):
+class Eagle3Recipe(Recipe, Objective, Sizing):
     """EAGLE-3."""
 
     layers: int = Field(1, ge=1, le=16)
@@ -39,6 +38,12 @@ class Eagle3Recipe(Recipe, Objective):
         return self
 
     def choose_taps(self, spec: TargetSpec) -> tuple[int, ...]:
+        self.layer(spec)
+        if set(spec.end_widths) != {spec.shape.width}:
+            raise ForedraftError(
+                f"the embedding or head of {spec.name} is not as wide as its layers, which "
+                "EAGLE-3 needs; use --drafter suffix"
+            )
         if (self.draft_vocab_size or 0) > spec.vocabulary:
             raise ForedraftError(
                 f"--draft-vocab-size {self.draft_vocab_size} exceeds the target's vocabulary; "
@@ -55,19 +60,17 @@ class Eagle3Recipe(Recipe, Objective):
             )
         return self.taps
 
-    def student(self, target: Target, token_counts: Tensor) -> Eagle3Student:
+    def student(self, target: Ends, token_counts: Tensor) -> Eagle3Student:
         spec = target.spec
         # The head should cost about as much as the layer, so narrow drafters get a short one.
         usual = 8192 if spec.shape.width < 2048 else 32000
         # Ties, as among unseen tokens, go to low ids, which tokenizers give to common tokens.
         commonest = token_counts.sort(descending=True, stable=True).indices
         ids = commonest[: self.draft_vocab_size or usual].sort().values
+        shape, rope = self.layer(spec)
         config = Eagle3Config(
-            # A plain Llama layer with plain RoPE is what every engine builds.
-            shape=replace(
-                spec.shape, qkv_bias=False, out_bias=False, mlp_bias=False, qk_norm=False
-            ),
-            rope=Rope(rope_theta=spec.rope.rope_theta),
+            shape=shape,
+            rope=rope,
             layers=self.layers,
             taps=self.choose_taps(spec),
             draft_vocabulary=len(ids),

@@ -1,0 +1,114 @@
+"""Choosing how to run a target: the fastest tier that gives transformers' own logits."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from foredraft.core.errors import ForedraftError
+from foredraft.kernels.twin import Kernels
+from foredraft.targets.checkpoint import Checkpoint
+from foredraft.targets.config import ModelConfig
+from foredraft.targets.dense import DenseConfig, DenseTarget, DenseWeights
+from foredraft.targets.hooked import HookedTarget
+from foredraft.targets.interface import Target, TargetSpec, Unfit
+from foredraft.targets.loading import load_model
+from foredraft.targets.opaque import OpaqueTarget, Rollback
+from foredraft.targets.probe import Probe
+from foredraft.targets.quiet import summary
+from foredraft.targets.stock import Stock
+
+# The dense layers are all alike, so these stand for the rest, and no second model is loaded whole.
+_CHECKED_LAYERS = 2
+
+
+@dataclass
+class Tiers:
+    config: ModelConfig
+    spec: TargetSpec
+    checkpoint: Checkpoint
+    kernels: Kernels
+    dtype: torch.dtype
+    devices: Sequence[torch.device]
+    adapter: Path | None
+
+    def choose(self, wanted: str) -> tuple[Target, str]:
+        """The target, and a few words on which tier it is and why."""
+        builders = {"dense": self._dense, "hooked": self._hooked, "opaque": self._opaque}
+        reasons: dict[str, str] = {}
+        for tier in builders if wanted == "auto" else [wanted]:
+            try:
+                target, detail = builders[tier]()
+            except Unfit as reason:
+                reasons[tier] = str(reason)
+                continue
+            whys = [f"not {name}, since {reason}" for name, reason in reasons.items()]
+            return target, "; ".join([f"{tier} tier{detail}", *whys])
+        if wanted == "auto":
+            raise self.config.refusal(reasons["opaque"])
+        raise ForedraftError(
+            f"--tier {wanted} cannot run {self.spec.name}, since {reasons[wanted]}; drop that flag"
+        )
+
+    def _dense(self) -> tuple[Target, str]:
+        config = DenseConfig.read(self.config, self.spec)
+        if self.adapter or len(self.devices) > 1:
+            raise Unfit("it has an adapter" if self.adapter else "it is spread over several GPUs")
+        weights = DenseWeights(config, self.checkpoint.stored, self.spec.name)
+        layers = min(_CHECKED_LAYERS, self.spec.layers)
+        probe = self._load_stock(layers)[1]
+        target = DenseTarget(self.spec, weights, self.kernels, self.dtype)
+        probe.check(target.first_layers(layers))
+        return target, ""
+
+    def _hooked(self) -> tuple[Target, str]:
+        stock, probe = self._stock
+        with _ruling_out("its forward fails with our attention"):
+            probe.check(target := HookedTarget(stock))
+        return target, ""
+
+    def _opaque(self) -> tuple[Target, str]:
+        stock, probe = self._stock
+        for rollback in Rollback:
+            try:
+                with _ruling_out("its forward fails"):
+                    probe.check(target := OpaqueTarget(stock, rollback))
+                break
+            except Unfit:
+                if rollback is Rollback.RERUN:
+                    raise
+        return target, f" (one chain at a time, undone by {rollback.value})"
+
+    @cached_property
+    def _stock(self) -> tuple[Stock, Probe]:
+        return self._load_stock()
+
+    def _load_stock(self, layers: int | None = None) -> tuple[Stock, Probe]:
+        model = load_model(
+            self.config,
+            self.checkpoint,
+            self.kernels,
+            self.dtype,
+            self.devices,
+            self.adapter,
+            layers,
+        )
+        try:
+            with _ruling_out("its forward fails on plain text"):
+                stock = Stock(model, self.config, self.spec, self.kernels, self.dtype)
+                return stock, Probe(stock)
+        except Unfit as reason:  # with no reference, no tier can be admitted
+            raise self.config.refusal(str(reason)) from None
+
+
+@contextmanager
+def _ruling_out(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except (Unfit, ForedraftError, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # another's model, run in a way that it did not expect
+        raise Unfit(f"{reason} ({summary(error):.100})") from error

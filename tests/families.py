@@ -1,0 +1,128 @@
+"""Tiny models of the families that differ most, each with the traits that make it hard."""
+
+import tiny
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    CLIPImageProcessorPil,
+    LlavaProcessor,
+)
+
+HYBRID = ["linear_attention", "full_attention"] * 2
+WINDOWED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2}
+MIXTURE = {"moe_intermediate_size": 24, "num_experts_per_tok": 2}
+GEMMA4 = WINDOWED | {
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": tiny.VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+}
+QWEN35 = {
+    "layer_types": HYBRID,
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+UNSET = {"head_dim": tiny.UNSET}
+NO_GQA = UNSET | {"num_key_value_heads": tiny.UNSET, "intermediate_size": tiny.UNSET}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 7,
+    "long_factor": [4.0] * 7,
+}
+
+# name: (model type, tier, config)
+TEXT = {
+    "llama": ("llama", "dense", {}),
+    "llama-gelu": ("llama", "hooked", {"hidden_act": "gelu"}),
+    "mistral": ("mistral", "dense", {"sliding_window": 7}),
+    "qwen3": ("qwen3", "dense", {}),
+    "qwen3-moe": ("qwen3_moe", "hooked", MIXTURE | {"num_experts": 4}),
+    "qwen3.5": ("qwen3_5_text", "opaque", QWEN35),
+    "gemma2": ("gemma2", "hooked", WINDOWED | {"attn_logit_softcapping": 0.3}),
+    "gemma3": ("gemma3_text", "hooked", WINDOWED | {"query_pre_attn_scalar": 5}),
+    "gemma4": ("gemma4_text", "hooked", GEMMA4),
+    "gpt-oss": ("gpt_oss", "hooked", WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        "hooked",
+        MIXTURE
+        | UNSET
+        | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+        | {"first_k_dense_replace": 1, "q_lora_rank": 20, "kv_lora_rank": 16, "v_head_dim": 10}
+        | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4},
+    ),
+    "llama4": (
+        "llama4_text",
+        "hooked",
+        {"attention_chunk_size": 8, "floor_scale": 16, "attn_scale": 1.0, "num_local_experts": 2}
+        | {"intermediate_size_mlp": 40},
+    ),
+    "granite": ("granite", "hooked", UNSET | {"logits_scaling": 4.0, "embedding_multiplier": 3.0}),
+    "phi": ("phi", "hooked", {"head_dim": 16}),  # a biased head, and partial RoPE
+    "phi3": ("phi3", "hooked", UNSET | {"pad_token_id": 0}),
+    "gpt2": ("gpt2", "hooked", NO_GQA),
+    "bloom": ("bloom", "opaque", NO_GQA),
+    "jamba": (
+        "jamba",
+        "opaque",
+        UNSET | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
+    ),
+    "lfm2": ("lfm2", "opaque", UNSET | {"layer_types": ["conv", "full_attention"] * 2}),
+}
+NAMES = [*TEXT, "llava"]
+
+VISION_TEMPLATE = tiny.TEMPLATE.replace(
+    "{{ m.content }}",
+    "{% for p in m.content %}{{ '<think>' if p.type == 'image' else p.text }}{% endfor %}",
+)
+IMAGE_TOKEN = tiny.SPECIAL.index("<think>")
+EYE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+EYE |= {"image_size": 16, "patch_size": 4}
+
+
+def tier_of(name):
+    return TEXT[name][1] if name in TEXT else "hooked"
+
+
+def make(name, folder, **more):
+    if name == "llava":
+        return make_llava(folder, **more)
+    family, _, config = TEXT[name]
+    return tiny.make_target(folder, family, **config | more)
+
+
+def save_vision_model(folder, family, shard="1GB", **config):
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config))
+    tiny.randomize(model).save_pretrained(folder, max_shard_size=shard)
+    tiny.byte_tokenizer(VISION_TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+def make_llava(folder, **more):
+    save_vision_model(
+        folder,
+        "llava",
+        text_config=tiny.SIZES | {"model_type": "llama"},
+        vision_config=EYE | {"model_type": "clip_vision_model"},
+        image_token_index=IMAGE_TOKEN,
+        **more,
+    )
+    LlavaProcessor(
+        CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
+        tiny.byte_tokenizer(None),
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        image_token="<think>",
+        chat_template=VISION_TEMPLATE,
+    ).save_pretrained(folder)
+    return folder

@@ -1,6 +1,7 @@
 """Tiny random models, saved as a user's would be, and drafters whose guesses a test dictates."""
 
 import json
+from contextlib import closing
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,7 +16,14 @@ from transformers import (
 )
 
 from foredraft import Engine
-from foredraft.methods.eagle3.recipe import Eagle3Recipe
+from foredraft.core.guess import Guess
+from foredraft.core.layout import causal_rows
+from foredraft.core.span import Span
+from foredraft.data.features import FeatureStore
+from foredraft.data.prompts import as_rows
+from foredraft.engine.options import Decoding
+from foredraft.methods.interface import Drafter
+from foredraft.methods.registry import recipe_of
 from foredraft.methods.store import Provenance, save_drafter
 from foredraft.targets.source import Placement, TargetSource
 
@@ -83,30 +91,78 @@ def load_target(folder, **placement):
     return TargetSource(folder, Placement.parse({"device": "cpu"} | placement)).load()
 
 
-def make_student(target, seed=0, **recipe):
-    """Untrained, with uneven norms and a draft vocabulary that has gaps."""
+def make_student(target, seed=0, method="eagle3", **options):
+    """Untrained, with uneven norms, nothing at zero, and a draft vocabulary that has gaps."""
     torch.manual_seed(seed)
-    counts = torch.rand(target.spec.vocabulary)
-    student = Eagle3Recipe.parse({"draft_vocab_size": 200} | recipe).student(target, counts)
+    source, counts = TargetSource(target.spec.name, Placement()), torch.rand(target.spec.vocabulary)
+    recipe = recipe_of(method, {"draft_vocab_size": 200} | options)
+    student = recipe.student(source, target, counts)
+    student.method, student.taps = method, recipe.prepare(source)
     for parameter in student.model.parameters():
         if parameter.ndim == 1:
             parameter.data.normal_(1.0, 0.2)
         elif parameter.requires_grad:
-            parameter.data.mul_(3)
+            parameter.data.mul_(3) if parameter.any() else parameter.data.normal_(0, 0.2)
     return student
 
 
 def save_student(student, target, folder):
     folder.mkdir(exist_ok=True)
     provenance = Provenance(
-        method="eagle3",
-        taps=student.model.config.taps,
+        method=student.method,
+        taps=student.taps,
         target=target.spec.name,
         target_fingerprint=TargetSource(target.spec.name, Placement()).fingerprint,
         max_trained_length=0,
     )
     save_drafter(folder, *student.export(), provenance)
     return folder
+
+
+def conversations():
+    generator = torch.Generator().manual_seed(0)
+    sizes = [(30, 11), (5, 1), (41, 30)]  # tokens, and how many are the prompt
+    return [(torch.randint(VOCABULARY, (n,), generator=generator).tolist(), p) for n, p in sizes]
+
+
+def features_of(target, tokens, taps):
+    return target.forward(tokens[:-1], causal_rows(0, 0, len(tokens) - 1), taps)
+
+
+@torch.no_grad()
+def packed(target, taps, folder):
+    with closing(FeatureStore(folder, torch.float32)) as store:
+        for tokens, prompt in conversations():
+            store.add(tokens, prompt, features_of(target, tokens, taps))
+        return store.pack(store.conversations, torch.device("cpu"))
+
+
+@torch.no_grad()
+def assert_decodes_as_trained(student, drafter, target, folder, also=lambda *_: None):
+    """Along forced paths. `also` gets (logits, tokens, row, depth)."""
+    batch, first = packed(target, drafter.taps, folder), 0
+    trained = torch.cat([*student.logits(student.model, batch, min(3, drafter.max_depth or 3))], 1)
+    for tokens, prompt in conversations():
+        features, heard = features_of(target, tokens, drafter.taps), 0
+        drafter.reset(1)
+        for row in range(prompt - 1, len(tokens) - 1, 3):
+            drafter.observe({1: Span.cut(tokens, heard, features[heard : row + 1])})
+            heard, guesses = row + 1, [Guess(1, tokens[row + 1])]
+            for depth in range(min(len(trained), len(tokens) - 1 - row)):
+                decoded, at = drafter.expand(guesses)[-1], first + row - (prompt - 1)
+                torch.testing.assert_close(decoded, trained[depth, at], atol=5e-4, rtol=1e-4)
+                also(decoded, tokens, row, depth)
+                # The true token comes after a sibling that it must not see.
+                given, true = guesses[-1].state, [*tokens, 0][row + depth + 2]
+                guesses = [Guess(1, token, depth + 1, given=given) for token in (3, true)]
+        first += len(tokens) - prompt
+
+
+def depths(engine, prompt, **options):
+    """The depth of each pass's tree, and the new tokens."""
+    runner, decoding = engine._runner, Decoding(**options)
+    (request,) = runner.run(runner.setup.requests(as_rows([prompt]), decoding), decoding)
+    return [depth for depth, _ in request.passes], request.new_tokens
 
 
 def edit_json(path, drop=(), **changes):
@@ -120,7 +176,7 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-class Scripted:
+class Scripted(Drafter):
     """Knows the true text. `rank(step, depth)` is the place that it gives the true token."""
 
     taps = (1,)

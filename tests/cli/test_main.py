@@ -70,7 +70,10 @@ def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
         ("generate {tmp}/a/b --prompt hi", "check the path"),
         ("generate {tmp} --prompt hi", "no config.json"),
         ("generate {D} --prompt hi", "is a drafter"),
-        ("generate {T} --prompt hi --drafter {T}", "not a drafter"),
+        ("generate {T} --prompt hi --drafter native", "has no MTP weights"),
+        ("generate {T} --prompt hi --drafter {D} --mtp-mode eagle", "does not apply"),
+        ("train {T} --out {tmp}/d --decoder-type gpt", "'llama', 'mla'"),
+        ("train {T} --out {tmp}/d --method medusa --ttt-steps 2", "is for --method eagle3"),
         ("generate {T} --prompt hi --drafter suffix --no-suffix", "drop one"),
         ("generate {T} --prompt hi --drafter suffix --width 3", "only a chain"),
         ("generate {T} --prompt hi --top-p 1.5", "--top-p cannot be '1.5'"),
@@ -94,7 +97,7 @@ def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
         ("train {T} --out {tmp}/d --rope-parameters '{{\"theta\": 1}}'", "--rope-parameters"),
         ("generate {T} --prompts {P} --image a.png", "--image goes with --prompt"),
         ("generate {T} --prompt hi --adapter {tmp}", "no adapter_config.json"),
-        ("train {T} --out {tmp}/d --method medusa", "eagle3"),
+        ("train {T} --out {tmp}/d --method hydra", "eagle3"),
     ],
 )
 def test_bad_input_gets_one_line_before_the_target_is_loaded(run, monkeypatch, command, message):

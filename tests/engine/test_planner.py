@@ -1,4 +1,6 @@
-"""The default tree, with made-up costs and a stopped clock in place of measured ones."""
+"""The default tree, with made-up costs and clock in place of measured ones."""
+
+import itertools
 
 import pytest
 import tiny
@@ -12,7 +14,8 @@ PROMPT = list(range(10, 40))
 @pytest.fixture
 def tokens_per_pass(plain, target_folder, monkeypatch):
     answer = plain.generate(PROMPT, max_new_tokens=61).token_ids
-    monkeypatch.setattr(planner, "perf_counter", lambda: 0.0)
+    clock = itertools.count(step=0.05)
+    monkeypatch.setattr(planner, "perf_counter", lambda: next(clock))
 
     def run(seconds, rank):
         monkeypatch.setattr(runner, "measure_costs", lambda *_: Costs(seconds))

@@ -53,7 +53,7 @@ int main(void) {
     const Op ops[] = {
         {LINEAR, .linear = {weight, x, floats(WIDTH), NULL, NULL, out, OUTPUTS, 0, 1e-5f}},
         {ATTENTION, .attention = {out, floats(DIM), floats(DIM), floats(2), mixed, 0, 2, 1, DIM, 35,
-                                  0, 1e-5f, 0.2f, 3}},
+                                  0, 0, 1e-5f, 0.2f, 3}},
         {TOP_K, .top_k = {mixed, NULL, best, WIDTH, 1}},
         {GATHER, .gather = {weight, best, x}},
     };

@@ -1,7 +1,6 @@
 """Training, decoding and an independent reading of the saved files must give the same logits."""
 
 import json
-from contextlib import closing
 
 import pytest
 import tiny
@@ -9,42 +8,23 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from foredraft.core.guess import Guess
-from foredraft.core.layout import causal_rows
-from foredraft.core.span import Span
-from foredraft.data.features import FeatureStore
+from foredraft import Engine, ForedraftError, train_drafter
+from foredraft.core.span import Batch
+from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.store import open_drafter
 from foredraft.nn import unroll
 from foredraft.targets.source import Placement, TargetSource
 
-DEPTH = 3
 VARIANTS = {
     "default": {},
     "original": {"fc_norm": False, "draft_vocab_size": tiny.VOCABULARY},
     "3.1": {"norm_output": True, "taps": (1, 3)},
     "speculators": {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True},
     "partial-rope": {"rope_parameters": {"rope_theta": 50, "partial_rotary_factor": 0.5}},
+    "eh-proj": {"eh_proj_before_attn": True, "layers": 2},
+    "narrow": {"hidden_size": 40},
     "three-layers": {"layers": 3, "taps": (4,)},
 }
-
-
-def conversations():
-    generator = torch.Generator().manual_seed(0)
-    sizes = [(30, 11), (3, 1), (41, 30)]  # tokens, and how many are the prompt
-    return [
-        (torch.randint(tiny.VOCABULARY, (n,), generator=generator).tolist(), p) for n, p in sizes
-    ]
-
-
-def features_of(target, tokens, taps):
-    return target.forward(tokens[:-1], causal_rows(0, 0, len(tokens) - 1), taps)
-
-
-def packed(target, student, folder):
-    with closing(FeatureStore(folder, torch.float32)) as store:
-        for tokens, prompt in conversations():
-            store.add(tokens, prompt, features_of(target, tokens, student.model.config.taps))
-        return store.pack(store.conversations, torch.device("cpu"))
 
 
 def paper_logits(folder, model, tokens, row, depth):
@@ -68,10 +48,12 @@ def paper_logits(folder, model, tokens, row, depth):
         return x.repeat_interleave(config["num_attention_heads"] // len(x), dim=0)
 
     def network(x, embeds):
+        if joined := "eh_proj" in w:
+            x = torch.cat([norm(embeds, "enorm"), x], dim=1) @ w["eh_proj"].T
         for index in range(config["num_hidden_layers"]):
             at = f"layers.{index}."
             u = norm(x, at + "hidden_norm")
-            if index == 0:
+            if index == 0 and not joined:
                 x = u if config["norm_before_residual"] else x
                 u = torch.cat([norm(embeds, at + "input_layernorm"), u], dim=1)
             q, k, v = (heads(u, f"{at}self_attn.{n}_proj", n != "v") for n in "qkv")
@@ -96,8 +78,9 @@ def paper_logits(folder, model, tokens, row, depth):
         taps = [norm(tap, f"fc_norm.{index}") for index, tap in enumerate(taps)]
     taps = torch.cat(taps, dim=1)
     states = (norm(taps, "input_norm") if config["norm_before_fc"] else taps) @ w["fc"].T
+    table = w.get("embed_tokens", model.model.embed_tokens.weight)
     for _ in range(depth + 1):
-        last = network(states, model.model.embed_tokens(torch.tensor(tokens[1 : len(states) + 1])))
+        last = network(states, table[tokens[1 : len(states) + 1]])
         states = torch.cat([states, norm(last, "norm") if config["norm_output"] else last])
     return (norm(last, "norm") @ w["lm_head"].T)[0]
 
@@ -115,26 +98,13 @@ def test_training_decoding_and_the_paper_agree(
     folder = tiny.save_student(student, target, tmp_path)
     drafter = open_drafter(folder, source, False).load(target)
     assert drafter.vocabulary.tolist() == student.vocabulary.tolist()
-    batch = packed(target, student, tmp_path)
-    trained = student.model.lm_head(student.unroll(student.model, batch, DEPTH))
 
-    first = 0
-    for tokens, prompt in conversations():
-        features, heard = features_of(target, tokens, drafter.taps), 0
-        drafter.reset(1)
-        for row in range(prompt - 1, len(tokens) - 1, 3):
-            drafter.observe({1: Span.cut(tokens, heard, features[heard : row + 1])})
-            heard, guesses = row + 1, [Guess(1, tokens[row + 1])]
-            for depth in range(min(DEPTH, len(tokens) - 1 - row)):
-                decoded = drafter.expand(guesses)[-1]
-                at = first + row - (prompt - 1)
-                torch.testing.assert_close(decoded, trained[depth, at], atol=5e-4, rtol=1e-4)
-                paper = paper_logits(folder, model, tokens, row, depth)
-                torch.testing.assert_close(decoded, paper, atol=5e-4, rtol=1e-4)
-                # The true token comes after a sibling that it must not see.
-                given, true = guesses[-1].state, [*tokens, 0][row + depth + 2]
-                guesses = [Guess(1, token, depth + 1, given=given) for token in (3, true)]
-        first += len(tokens) - prompt
+    def as_in_the_paper(decoded, *place):
+        torch.testing.assert_close(
+            decoded, paper_logits(folder, model, *place), atol=5e-4, rtol=1e-4
+        )
+
+    tiny.assert_decodes_as_trained(student, drafter, target, tmp_path, as_in_the_paper)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -143,7 +113,10 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
 ):
     options = {"loss_decay": 0.5, "teacher_sharpness": 1, "feature_loss": 0, "ttt_steps": steps}
     student, model = tiny.make_student(target, **options), tiny.reference(target_folder)
-    folder, batch = tiny.save_student(student, target, tmp_path), packed(target, student, tmp_path)
+    folder, batch = (
+        tiny.save_student(student, target, tmp_path),
+        tiny.packed(target, student.taps, tmp_path),
+    )
 
     def cross_entropy(tokens, row, step):
         teacher = model(torch.tensor([tokens[: row + step + 2]])).logits[0, -1, student.vocabulary]
@@ -154,7 +127,7 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
             torch.stack(
                 [
                     cross_entropy(tokens, row, step)
-                    for tokens, prompt in conversations()
+                    for tokens, prompt in tiny.conversations()
                     for row in range(prompt - 1, len(tokens) - 2 - step)
                 ]
             ).mean()
@@ -163,3 +136,75 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
     expected = sum(0.5**step * loss for step, loss in enumerate(by_step))
     torch.testing.assert_close(student.loss(batch, progress=1.0), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(student.loss(batch, progress=0.0), by_step[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_mixing_replaces_the_stated_rows_within_each_conversation(step):
+    lengths = [1, 2, 7, 40, 3]
+    batch, rows = Batch(torch.zeros(53), None, lengths, [0] * 5), torch.arange(53.0)[:, None]
+    inputs, outputs, kept = rows.clone(), 1000 + rows, rows.clone()
+    a, b, c = (
+        mix_states(inputs, outputs, batch, step, torch.Generator().manual_seed(seed))[:, 0]
+        for seed in (0, 0, 1)
+    )
+    assert torch.equal(inputs, kept) and torch.equal(a, b) and not torch.equal(a, c)
+    replaced = a >= 1000
+    assert torch.equal(a[replaced], 999 + rows[replaced, 0])
+    for length, own in zip(lengths, replaced.split(lengths), strict=True):
+        assert not own[0] and own.sum() == min(length - 1, max(1, length // (2**step + 1)))
+
+
+def test_mixing_trains_a_drafter_and_differs_only_after_the_first_step(
+    target, target_folder, prompts_file, tmp_path
+):
+    plain, mixing = (tiny.make_student(target, mix_hidden_states=on) for on in (False, True))
+    batch = tiny.packed(target, plain.taps, tmp_path)
+    assert plain.loss(batch, 0.0) == mixing.loss(batch, 0.0)
+    assert plain.loss(batch, 1.0) != mixing.loss(batch, 1.0)
+    options = {"steps": 60, "answer_tokens": 21, "learning_rate": 0.01, "ttt_start": 0}
+    train_drafter(target_folder, tmp_path, data=prompts_file, mix_hidden_states=True, **options)
+    results = Engine.load(target_folder, tmp_path).generate_batch(
+        tiny.PROMPTS, max_new_tokens=21, depth=3, width=1, suffix=False
+    )
+    assert sum(len(r.token_ids) - 1 for r in results) > 1.5 * sum(r.target_passes for r in results)
+
+
+def test_eagle_1_and_parallel_heads_are_refused_by_name(target_folder, drafter_folder, copy_of):
+    config = copy_of(drafter_folder) / "config.json"
+    tiny.edit_json(config, eagle_config={"parallel_draft_step": 3})
+    with pytest.raises(ForedraftError, match=r"parallel-draft heads.*EAGLE-3"):
+        Engine.load(target_folder, config.parent)
+    ours = ["eagle_config", "eagle_aux_hidden_state_layer_ids", "draft_vocab_size", "foredraft"]
+    for name in ("LlamaForCausalLM", "EagleLlamaForCausalLM"):
+        tiny.edit_json(config, drop=ours, architectures=[name])
+        with pytest.raises(ForedraftError, match=r"is EAGLE-1.*EAGLE-3"):
+            Engine.load(target_folder, config.parent)
+
+
+def test_with_nothing_mixed_in_every_step_is_scored_on_the_same_tokens(
+    target, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("foredraft.methods.eagle3.loss.mix_states", lambda inputs, *_: inputs)
+    student = tiny.make_student(target, mix_hidden_states=True)
+    scored = []
+    monkeypatch.setattr(student, "_distil", lambda states, *_: scored.append(states) or 0)
+    student.loss(tiny.packed(target, student.taps, tmp_path), 1.0)
+    assert len(scored[0]) == 3 and (scored[0] == scored[0][0]).all()
+
+
+@pytest.mark.parametrize("variant", ["default", "narrow"])
+@torch.no_grad()
+def test_embeddings_in_place_of_ids(target, target_folder, tmp_path, variant):
+    student, (tokens, _) = tiny.make_student(target, **VARIANTS[variant]), tiny.conversations()[0]
+    model, ids = student.model, torch.tensor(tokens[1:])
+    taps, embeds = (
+        tiny.features_of(target, tokens, student.taps).taps,
+        model.embedding(target.embed)(ids),
+    )
+    by_ids = model.text_logits(taps, input_ids=ids, target_embedding=target.embed)
+    folder = tiny.save_student(student, target, tmp_path)
+    expected = paper_logits(folder, tiny.reference(target_folder), tokens, 20, 0)
+    torch.testing.assert_close(by_ids[20], expected, atol=5e-4, rtol=1e-4)
+    embeds[10] = 1  # no token's
+    changed = (model.text_logits(taps, inputs_embeds=embeds) - by_ids).abs().amax(1) > 1e-4
+    assert not changed[:10].any() and changed[10]

@@ -85,8 +85,8 @@ def test_bad_tensors_are_refused(source, drafter_folder, copy_of, change, messag
         ({"fc_norm": False}, "nothing uses, fc_norm.0"),
         ({"sliding_window": 16}, "sliding window"),
         ({"num_attention_heads": "many"}, "num_attention_heads"),
-        ({"eagle_config": {"eh_proj_before_attn": True}}, "eh_proj_before_attn"),
-        ({"architectures": ["DFlashDraftModel"]}, "not a drafter that foredraft reads"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm"),
+        ({"architectures": ["DominoDraftModel"]}, "not a drafter that foredraft reads"),
         ({"foredraft": {"format_version": 2}}, "upgrade foredraft"),
     ],
 )

@@ -1,6 +1,6 @@
 import random
 
-from foredraft.methods.suffix import SuffixLookup
+from foredraft.methods.suffix import Pool, SuffixLookup
 
 
 def longest_match(text, path):
@@ -34,3 +34,20 @@ def test_the_latest_continuation_wins_and_slots_are_apart():
     assert lookup.suggest(lookup.extend(1, [7])) is None
     lookup.reset(0)
     assert lookup.suggest(lookup.extend(0, [7])) is None
+
+
+def test_the_pool_is_bounded_and_no_match_crosses_its_texts():
+    lookup = SuffixLookup(pool=Pool(tokens=12))
+
+    def after(*text):
+        found = lookup.suggest(lookup.extend(0, text))
+        lookup._slots.pop(0)  # without joining the pool
+        return found
+
+    for text in ([1, 2, 3], [4, 5, 6], [7, 8, 9]):
+        lookup.extend(0, text)
+        lookup.reset(0)
+    assert [after(0, 1, 2), after(7, 8), after(2, 3)] == [(3, 2), (9, 2), None]
+    lookup.extend(0, range(20, 40))
+    lookup.reset(0)
+    assert [after(1, 2), after(7, 8), after(20), after(37)] == [None, (9, 2), None, (38, 1)]

@@ -1,26 +1,30 @@
+import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foredraft.nn.losses import Head, distill
+from foredraft.nn.losses import chunked, token_losses
 
 
 def inputs(tokens, vocabulary):
     torch.manual_seed(0)
     states = torch.randn(3, tokens, 8, requires_grad=True)
-    return states, torch.rand(3, tokens), torch.randn(tokens, 8), Head(torch.randn(vocabulary, 8))
+    weights, teacher = torch.rand(3, tokens), torch.randn(tokens, 8)
+    head = torch.randn(vocabulary, 8, requires_grad=True)
+
+    def loss_of(chunk, rows):
+        wanted = (teacher[rows] @ head.T).detach().softmax(-1)
+        return -((wanted * (chunk @ head.T).log_softmax(-1)).sum(-1) * weights[:, rows]).sum()
+
+    return loss_of, states, head
 
 
-def test_chunks_give_the_plain_loss_and_gradient():
-    states, weights, teacher, head = inputs(37, 50)
-    head = Head(head.weight, bias=torch.randn(50), cap=4.0, offset=torch.randn(50))
-    labels = (1.5 * (4 * ((teacher @ head.weight.T + head.bias) / 4).tanh() + head.offset)).softmax(
-        -1
-    )
-    expected = -((labels * (states @ head.weight.T).log_softmax(-1)).sum(-1) * weights).sum()
-    loss = distill(states, weights, teacher, head, sharpness=1.5, chunk_logits=500)
+def test_chunks_give_the_plain_loss_and_gradients():
+    loss_of, states, head = inputs(37, 50)
+    loss, expected = chunked(loss_of, states, [head], 50, 1500), loss_of(states, slice(None))
     torch.testing.assert_close(loss, expected)
-    gradients = [torch.autograd.grad(2 * each, states) for each in (loss, expected)]
-    torch.testing.assert_close(*gradients)
+    gradients = [torch.autograd.grad(2 * each, [states, head]) for each in (loss, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_no_tensor_is_near_tokens_by_vocabulary():
@@ -32,6 +36,28 @@ def test_no_tensor_is_near_tokens_by_vocabulary():
             sizes.append(out.numel() if isinstance(out, torch.Tensor) else 0)
             return out
 
+    loss_of, states, head = inputs(128, 150_000)
     with Watch():
-        distill(*inputs(128, 150_000)).backward()
+        chunked(loss_of, states, [head], len(head)).backward()
     assert 150_000 <= max(sizes) < 128 * 150_000 / 10
+
+
+@pytest.mark.parametrize("kind", ["kl", "argmax", "hard", "lk-alpha", "lk-lambda"])
+def test_each_loss_has_the_gradient_of_its_formula(kind):
+    torch.manual_seed(0)
+    logits, p = torch.randn(4, 9, requires_grad=True), (2 * torch.randn(4, 9)).softmax(-1)
+    labels, log_q = torch.tensor([3, -1, 0, 8]), logits.log_softmax(-1)
+    kl = F.kl_div(log_q, p, reduction="none").sum(-1)
+    distance = (log_q.exp() - p).abs().sum(-1) / 2
+    share = torch.exp(-3 * (1 - distance.detach()))
+    expected = {
+        "kl": kl,
+        "argmax": F.cross_entropy(logits, p.argmax(-1), reduction="none"),
+        "hard": F.cross_entropy(logits, labels, ignore_index=-1, reduction="none"),
+        "lk-alpha": -(1 - distance).log(),
+        "lk-lambda": share * kl + (1 - share) * distance,
+    }[kind]
+    both = token_losses(kind, log_q, p, labels), expected
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), logits, retain_graph=True) for x in both)
+    )

@@ -52,7 +52,8 @@ def benchmark(
     runner = setup.load()
 
     size = decoding.batch_size
-    short = decoding.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
+    # The warm-up must leave nothing in the pool for the timed run to copy.
+    short = decoding.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS, "suffix_pool": None})
     with progress_bar("Decoding") as show:
         for drafting in (False, True):
             _decode(runner, setup.requests(rows[:1], short), short, drafting)
@@ -66,7 +67,7 @@ def benchmark(
         Pair(row.category, a, b, tie=a.tokens != b.tokens and is_tie(runner, a, b))
         for row, a, b in zip(rows, plain, drafted, strict=True)
     ]
-    return summarize(pairs)
+    return summarize(pairs) | ({"lossy": True} if decoding.relaxed_thinking else {})
 
 
 def _decode(runner: Runner, requests: list[Request], options: Decoding, drafting: bool) -> None:

@@ -98,6 +98,8 @@ def tables(report: dict[str, Any]) -> Group:
     )
     if report["ties"]:
         notes += f"\n{report['ties']} prompts differ only at a tie within rounding."
+    if report.get("lossy"):
+        notes += "\nLossy: relaxed acceptance was on, so the drafted text may differ."
     return Group(depths, Text(notes), speed)
 
 

@@ -16,7 +16,10 @@ from foredraft.engine.runner import Loading
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--drafter", required=True, metavar="D", help="a drafter's folder or hub id, or suffix"
+        "--drafter",
+        required=True,
+        metavar="D",
+        help="a drafter's folder or hub id, suffix or native",
     )
     parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one object")
@@ -30,7 +33,8 @@ def run(target: str, drafter: str, as_json: bool = False, **options: Any) -> Non
         print(json.dumps(report))
     else:
         Console().print(tables(report))
-    if faults := report["prompts"] - report["identical"] - report["ties"]:
+    faults = report["prompts"] - report["identical"] - report["ties"]
+    if faults and not report.get("lossy"):
         raise ForedraftError(
             f"{faults} prompts gave other tokens than plain decoding, beyond any rounding tie; "
             "this is a fault in foredraft, so please report it"

@@ -3,6 +3,7 @@
 import argparse
 import json
 import types
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Union, get_args, get_origin
 
@@ -20,9 +21,14 @@ class Parser(argparse.ArgumentParser):
         raise ForedraftError(f"{message}; see `{self.prog} --help`")
 
 
-def add_options(parser: argparse.ArgumentParser, options: type[Options]) -> None:
-    group = parser.add_argument_group(options.__name__.lower(), options.__doc__)
+def add_options(
+    parser: argparse.ArgumentParser, options: type[Options], only: Container[str] | None = None
+) -> None:
+    title = options.__name__.lower().removesuffix("recipe")
+    group = parser.add_argument_group(title, options.__doc__)
     for name, field in options.model_fields.items():
+        if only is not None and name not in only:
+            continue
         kind: Any = field.annotation
         if get_origin(kind) in (Union, types.UnionType):
             kind = get_args(kind)[0]  # the other member is None
@@ -39,7 +45,7 @@ def _settings(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind)}
     if get_origin(kind) is tuple:
-        metavar = "N" if get_args(kind)[0] is int else "TEXT"
+        metavar = "TEXT" if str in get_args(get_args(kind)[0]) else "N"
         return {"nargs": "+", "action": "extend", "metavar": metavar}
     if get_origin(kind) in (dict, list):
         return {"type": _json, "metavar": "JSON"}

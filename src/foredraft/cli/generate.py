@@ -15,7 +15,9 @@ from foredraft.engine.runner import Loading, Setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--drafter", metavar="D", help="a drafter's folder or hub id, or suffix")
+    parser.add_argument(
+        "--drafter", metavar="D", help="a drafter's folder or hub id, suffix or native"
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one user turn")
     source.add_argument("--prompts", metavar="FILE", help='rows such as {"prompt": "..."}')
@@ -52,5 +54,7 @@ def run(
         return
     for row, request in zip(rows, runner.run(requests, decoding), strict=True):
         completion = Completion.of(request)
-        text = json.dumps(asdict(completion)) if as_json else f"--- {row.where}\n{completion.text}"
-        print(text, flush=True)
+        fields, title = asdict(completion), row.where + " (lossy)" * completion.lossy
+        if not completion.lossy:
+            del fields["lossy"]
+        print(json.dumps(fields) if as_json else f"--- {title}\n{completion.text}", flush=True)

@@ -16,6 +16,7 @@ class Guess:
     given: Any = None  # the parent's `state`
     state: Any = None  # whatever the drafter keeps once it has expanded this guess
     ranked: list[int] | None = None  # the drafter's next tokens, best first, once expanded
+    confidence: float | None = None  # how far its probabilities for them hold, if the drafter says
     children: dict[int, "Guess"] = field(default_factory=dict)
     chance: float = 1.0  # of being accepted, if the parent is
     prior: float = 1.0  # the same before calibration

@@ -12,6 +12,7 @@ class Row(NamedTuple):
     slot: int
     prefix: int
     branch: tuple[int, ...]  # ascending entries, none below `prefix`; the last is the row's own
+    ahead: int = 0  # it also sees this many entries after its own, written in the same pass
 
     @property
     def position(self) -> int:

@@ -40,18 +40,22 @@ class Span:
     """Row t pairs the features at position `start + t` with the token that came next."""
 
     start: int
-    next_tokens: list[int]  # [T]
+    tokens: list[int]  # [T + 1]: the token at `start`, then each that came next
     features: Features  # [T]
 
     @classmethod
     def cut(cls, tokens: Sequence[int], start: int, features: Features) -> Self:
         """The one place where tokens are shifted against features. `tokens` is the whole text."""
-        next_tokens = list(tokens[start + 1 : start + 1 + len(features)])
-        assert len(next_tokens) == len(features), "a committed position needs its next token"
-        return cls(start, next_tokens, features)
+        covered = list(tokens[start : start + 1 + len(features)])
+        assert len(covered) == len(features) + 1, "a committed position needs its next token"
+        return cls(start, covered, features)
+
+    @property
+    def next_tokens(self) -> list[int]:
+        return self.tokens[1:]
 
     def __len__(self) -> int:
-        return len(self.next_tokens)
+        return len(self.tokens) - 1
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,16 @@ class Batch:
     def answer_offsets(self) -> Tensor:
         """[S]: how far each scored row lies past its conversation's first."""
         return self._offsets[self.scored]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """[T], on the CPU: each row's place in its conversation."""
+        return torch.cat([torch.arange(length) for length in self.lengths])
+
+    @cached_property
+    def conversations(self) -> Tensor:
+        """[T], on the CPU: which conversation each row is of."""
+        return torch.repeat_interleave(torch.tensor(self.lengths))
 
     @cached_property
     def _offsets(self) -> Tensor:

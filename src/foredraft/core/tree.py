@@ -20,6 +20,10 @@ class Tree:
             depths.append(depths[parent] + 1)
         return max(depths)
 
+    def children(self, node: int) -> list[int]:
+        """Their tokens."""
+        return [t for t, parent in zip(self.tokens, self.parents, strict=True) if parent == node]
+
     def hits(self, path: list[int], last_token: int) -> int:
         """Guesses that were right. A walk cut short by a stop may end on one without entering."""
         return (

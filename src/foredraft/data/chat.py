@@ -2,20 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.files import read_json
 from foredraft.data.images import Processor, as_parts, as_text, check_parts, image_sources
 from foredraft.targets.interface import Media
-from foredraft.targets.quiet import fix_for, quiet
 from foredraft.targets.source import TargetSource
+from foredraft.targets.tokenizer import first_with
 
 # One user turn, a conversation of {"role": ..., "content": ...} messages, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-
-_TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.*", "tekken.json", "*.tiktoken")
 
 _MARK = "FOREDRAFTPROMPT"
 
@@ -28,29 +24,10 @@ class Encoded(NamedTuple):
 
 class Chat:
     def __init__(self, source: TargetSource) -> None:
-        from transformers import AutoTokenizer
-
-        self._source, spec = source, source.spec
-        # Given no files, transformers quietly builds an empty tokenizer.
-        folder = _first_with(source.folders, _TOKENIZER_FILES)
-        if folder is None:
-            raise ForedraftError(f"target {spec.name} has no tokenizer; add its tokenizer.json")
-        try:
-            with quiet():
-                self._tokenizer = AutoTokenizer.from_pretrained(
-                    folder, trust_remote_code=source.trusted
-                )
-        except Exception as error:  # the Rust backend raises bare Exceptions
-            raise ForedraftError(
-                f"cannot load the tokenizer of {spec.name} ({first_line(error):.150}); "
-                + fix_for(error, "restore its tokenizer.json")
-            ) from None
-        if (path := folder / "chat_template.json").exists() and spec.sees_images:
-            self._tokenizer.chat_template = read_json(path).get("chat_template")  # the processor's
-        self._spec = spec
+        self._source, self._spec, self._tokenizer = source, source.spec, source.tokenizer
         self.has_template = bool(self._tokenizer.chat_template)
         own_end = self._tokenizer.eos_token_id
-        self.end_tokens = frozenset(spec.end_tokens or ([] if own_end is None else [own_end]))
+        self.end_tokens = frozenset(self._spec.end_tokens or {own_end} - {None})
 
     def encode(self, prompt: Prompt, template_options: Mapping[str, Any]) -> Encoded:
         """The ids that the target should continue."""
@@ -79,6 +56,10 @@ class Chat:
         return self._tokenizer.decode(
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+
+    def token_id(self, token: str) -> int | None:
+        ids = self._tokenize(token, special=False)
+        return ids[0] if len(ids) == 1 else None
 
     def user_turn(self, template_options: Mapping[str, Any]) -> tuple[list[int], frozenset[int]]:
         """The ids that open a user's turn and those that end it, for the model to fill in."""
@@ -111,7 +92,7 @@ class Chat:
     @cached_property
     def _processor(self) -> Processor:
         source = self._source
-        folder = _first_with(source.folders, ["*processor_config.json"]) or source.folders[-1]
+        folder = first_with(source.folders, ["*processor_config.json"]) or source.folders[-1]
         return Processor(self._spec.name, folder, source.trusted)
 
     @cached_property
@@ -158,7 +139,3 @@ class Chat:
                 f"the chat template failed ({first_line(error):.150}); "
                 "check the messages and --chat-template-kwargs"
             ) from None
-
-
-def _first_with(folders: Sequence[Path], patterns: Sequence[str]) -> Path | None:
-    return next((each for each in folders if any(any(each.glob(p)) for p in patterns)), None)

@@ -44,6 +44,7 @@ class Candidates:
         return (
             self.drafter is not None
             and guess.ranked is None
+            and guess.depth != self.drafter.max_depth
             and (parent is None or parent.ranked is not None)
             and guess.depth < self.requests[guess.slot].room
         )
@@ -65,6 +66,8 @@ class Candidates:
         best = self._kernels.top_k(scores, min(width, len(self._token_ids)))
         for guess, columns, probabilities in zip(guesses, *best, strict=True):
             guess.ranked = [self._token_ids[column] for column in columns]
+            if guess.confidence is not None:
+                probabilities = [guess.confidence * each for each in probabilities]
             self._add_children(guess, dict(zip(guess.ranked, probabilities, strict=True)))
 
     def best_first(self, roots: Sequence[Guess], depth: int) -> Iterator[Candidate]:

@@ -19,13 +19,13 @@ class Completion:
     token_ids: list[int]  # the new tokens, with the end token if it was reached
     finish_reason: FinishReason
     target_passes: int  # after prefill
+    lossy: bool = False  # whether relaxed acceptance was on, so the text may not be the target's
 
     @classmethod
     def of(cls, request: Request) -> Self:
         assert request.text and request.finish_reason
-        return cls(
-            request.text.text, request.new_tokens, request.finish_reason, len(request.passes)
-        )
+        text, passes, lossy = request.text.text, len(request.passes), bool(request.relaxed)
+        return cls(text, request.new_tokens, request.finish_reason, passes, lossy)
 
 
 class Engine:
@@ -40,9 +40,9 @@ class Engine:
 
     @classmethod
     def load(cls, target: str | Path, drafter: str | Path | None = None, **options: Any) -> Self:
-        """Each name is a folder or a hub id, and `drafter` may also be "suffix".
+        """Each name is a folder or a hub id, and `drafter` may also be "suffix" or "native".
 
-        `options` are `device`, `dtype`, `kernels` and `allow_other_target`.
+        `options` are the loading flags of the command line, such as `device="cpu"`.
         """
         return cls(Setup(target, drafter, Loading.parse(options)).load())
 

@@ -78,7 +78,7 @@ class Loop:
         paths, first = [], 0
         for request, tree in pairs:
             path = []
-            for node, token in tree.walk(partial(sample, request, first)):
+            for node, token in tree.walk(partial(sample, request, tree, first)):
                 path.append(node)
                 request.emit(token)
                 if request.finish_reason:
@@ -110,21 +110,25 @@ class Loop:
         if ends:
             sample = self._sampler(features.take([row for _, row in ends]))
             for index, (request, _) in enumerate(ends):
-                request.emit(sample(request, index, 0))
+                request.emit(sample(request, None, index, 0))
         for request, rows in chunks:
             self._advance(request, features[rows])
         if self._proposer:
             self._proposer.catch_up([request for request, _ in chunks])
 
-    def _sampler(self, features: Features) -> Callable[[Request, int, int], int]:
-        """(request, its first row, node) -> its next token. Noise is drawn only for walked rows."""
+    def _sampler(self, features: Features) -> Callable[[Request, Tree | None, int, int], int]:
+        """(request, tree, its first row, node) -> the next token. Only walked rows draw noise."""
         logits = self._target.logits(features.final)
         best = self._target.kernels.argmax(logits)
 
-        def sample(request: Request, first: int, node: int) -> int:
-            if request.sampler.greedy:
-                return best[first + node]
-            return request.sampler.sample(logits[first + node], position=len(request.tokens))
+        def sample(request: Request, tree: Tree | None, first: int, node: int) -> int:
+            row, token = first + node, best[first + node]
+            if not request.sampler.greedy:
+                token = request.sampler.sample(logits[row], position=len(request.tokens))
+            if request.relaxed and tree:
+                guesses = tree.children(node)
+                return request.relaxed.choose(token, logits[row], guesses, request.end_tokens)
+            return token
 
         return sample
 

@@ -2,12 +2,15 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from foredraft.core.options import Options
+from foredraft.core.options import Options, flag
 from foredraft.core.sampling import Sampler, derive_seed
 
 MAX_NODES = 1024
+_SUFFIX = ("suffix_threshold", "suffix_pool")
+_RELAXED = ("relaxed_top_k", "relaxed_delta", "think_tokens")
+_DRAFTING = ("tree", "depth", "width", "nodes", "draft_schedule", "relaxed_thinking", *_SUFFIX)
 
 
 class Decoding(Options):
@@ -35,8 +38,24 @@ class Decoding(Options):
     """Guesses verified in each step, not counting the root."""
     tree: list[list[NonNegativeInt]] | None = Field(None, min_length=1, max_length=MAX_NODES)
     """A static tree as JSON paths of ranks, such as [[0], [1], [0, 0]]."""
+    draft_schedule: dict[PositiveInt, Annotated[int, Field(ge=0, le=64)]] | None = Field(
+        None, min_length=1
+    )
+    """JSON such as {"4": 3, "16": 1}: the depth up to each batch size, and no guesses above."""
     suffix: bool = True
     """Merge the suffix automaton's guesses into the drafter's tree."""
+    suffix_threshold: int = Field(1, ge=1)
+    """The fewest tokens that must match for the automaton to guess."""
+    suffix_pool: int | None = Field(None, ge=2)
+    """Also match the text of finished requests, keeping at most this many tokens of it."""
+    relaxed_thinking: bool = False
+    """LOSSY: while the model thinks, also accept guesses that are only close to its best."""
+    relaxed_top_k: int = Field(10, ge=1)
+    """Such a guess must be among the target's k likeliest tokens."""
+    relaxed_delta: float = Field(0.6, ge=0)
+    """And its probability within this much of the best."""
+    think_tokens: tuple[NonNegativeInt, ...] | None = Field(None, min_length=2, max_length=2)
+    """The ids that begin and end thinking. Default: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """JSON options for the chat template, such as {"enable_thinking": false}."""
 
@@ -55,6 +74,31 @@ class Decoding(Options):
             if path[:-1] and path[:-1] not in (self.tree or ()):
                 raise ValueError(f"--tree has {path} but not its parent; add {path[:-1]}")
         return self
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        for name in self._changed(("tree", "depth")) if self.draft_schedule else ():
+            raise ValueError(f"--draft-schedule sets the depth; drop {flag(name)}")
+        if self.nodes == 0:
+            for name in self._changed(tuple(set(_DRAFTING) - {"nodes"})):
+                raise ValueError(f"--nodes 0 makes no guesses; drop it or {flag(name)}")
+        for name in () if self.suffix else self._changed(_SUFFIX):
+            raise ValueError(f"--no-suffix turns off what {flag(name)} sets; drop one")
+        if self.nodes and max((self.draft_schedule or {0: 0}).values()) > self.nodes:
+            raise ValueError("--draft-schedule goes deeper than --nodes allows; raise --nodes")
+        for name in () if self.relaxed_thinking else self.model_fields_set & {*_RELAXED}:
+            raise ValueError(f"{flag(name)} needs --relaxed-thinking, which is lossy; add or drop")
+        if self.think_tokens and len(set(self.think_tokens)) < 2:
+            raise ValueError("--think-tokens are the same; give the begin and the end token")
+        return self
+
+    def _changed(self, names: tuple[str, ...]) -> list[str]:
+        return [n for n in names if getattr(self, n) != Decoding.model_fields[n].default]
+
+    @property
+    def drafting_flags(self) -> list[str]:
+        """Those given that mean nothing without a drafter."""
+        return [flag(name) for name in self._changed(_DRAFTING) if getattr(self, name)]
 
     @property
     def sized(self) -> bool:

@@ -14,6 +14,7 @@ from foredraft.engine.candidates import Candidate, Candidates
 _DEPTH = 16
 _NODES = 64  # for each request
 _RETRY_EVERY = 16  # steps, after which a drafter that stopped paying is tried again
+_RETRY_SHARE = 0.015  # of the time, at most: catching up may cost many steps
 _SMOOTHING = 0.03
 
 
@@ -24,9 +25,10 @@ class Planner:
         self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
         # Running means:
         self._tokens, self._time = 1.0, 1.0  # per request and step; time is in plain steps
-        self._draft_cost = 0.1  # a drafter pass, against a target pass of as many rows
+        # A drafter pass against a target pass of as many rows, for roots and for deeper guesses.
+        self._draft_costs, self._passes = {True: 0.1, False: 0.1}, {True: 0, False: 0}
         self._child_chances = [0.6 * 0.3**rank for rank in range(self._width)]
-        self._idle_steps = 0
+        self._idle_steps, self._credit = 0, 0.0  # seconds that retries may yet take
 
     def choose(self, pool: Candidates) -> list[Guess]:
         batch = len(pool.roots)
@@ -44,12 +46,17 @@ class Planner:
         drafting, candidates = 0.0, best()
         frontier = [(1.0, root) for root in pool.roots if pool.can_expand(root, None)]
         self._idle_steps += 1
+        self._credit = min(self._credit + _RETRY_SHARE * plain, plain)
         while frontier:
-            cost = self._draft_cost * self._costs(len(frontier))
-            gain = self._gain(candidates, frontier, batch, price, floor)
-            if gain < price * cost and self._idle_steps < _RETRY_EVERY:
+            roots = frontier[0][1].depth == 0
+            cost = self._draft_costs[roots] * self._costs(len(frontier))
+            assert pool.drafter
+            levels = (pool.drafter.max_depth or 1) if roots and pool.drafter.parallel else 1
+            pays = self._gain(candidates, frontier, levels, batch, price, floor) >= price * cost
+            if not pays and (self._idle_steps < _RETRY_EVERY or self._credit < 0):
                 break
-            self._expand(pool, [guess for _, guess in frontier])
+            seconds = self._expand(pool, [guess for _, guess in frontier], roots)
+            self._credit -= 0 if pays else seconds
             drafting, candidates, self._idle_steps = drafting + cost, best(), 0
             frontier = [
                 (reach, guess)
@@ -77,26 +84,34 @@ class Planner:
         self,
         candidates: list[Candidate],
         frontier: list[tuple[float, Guess]],
+        levels: int,
         batch: int,
         price: float,
         floor: float,
     ) -> float:
-        """The profit added if expanding the frontier gave each guess typical children."""
+        """The profit added if expanding the frontier gave each guess `levels` of typical heirs."""
         known = [candidate.reach for candidate in candidates]
         hoped = []
         for reach, guess in frontier:
             unclaimed = reach * (1 - sum(child.chance for child in guess.children.values()))
             hoped += [unclaimed * chance for chance in self._child_chances]
+            hoped += [unclaimed * self._child_chances[0] ** n for n in range(2, levels + 1)]
         merged = sorted(known + [reach for reach in hoped if reach > floor], reverse=True)
         return self._best_cut(merged, batch, price)[0] - self._best_cut(known, batch, price)[0]
 
-    def _expand(self, pool: Candidates, guesses: list[Guess]) -> None:
+    def _expand(self, pool: Candidates, guesses: list[Guess], roots: bool) -> float:
         start = perf_counter()
         pool.expand(guesses, self._width)
+        seconds, usual = perf_counter() - start, self._draft_costs[roots]
+        # The first passes count for more, since the starting values are only guesses.
+        self._passes[roots] += 1
+        weight = max(_SMOOTHING, 1 / (2 + self._passes[roots] / 2))
         # Capped, so that one stall or one long catch-up cannot switch drafting off.
-        cost = min((perf_counter() - start) / self._costs(len(guesses)), 2 * self._draft_cost)
-        self._draft_cost += _SMOOTHING * (cost - self._draft_cost)
+        cost = min(seconds / self._costs(len(guesses)), 3 * usual)
+        self._draft_costs[roots] += weight * (cost - usual)
+        weight = max(_SMOOTHING, 1 / (8 + sum(self._passes.values())))
         for guess in guesses:
             for rank, token in enumerate(guess.ranked or ()):
                 change = guess.children[token].chance - self._child_chances[rank]
-                self._child_chances[rank] += _SMOOTHING * change
+                self._child_chances[rank] += weight * change
+        return seconds

@@ -13,6 +13,7 @@ from foredraft.methods.interface import Drafter, Lookup
 from foredraft.targets.interface import Target
 
 _BACKLOG = 256  # passes that a request may go without the drafter hearing of them
+_ROWS = 512  # of one request, in one pass of the drafter
 
 
 class Policy(Protocol):
@@ -40,7 +41,8 @@ class Proposer:
         self._roots: dict[int, Guess] = {}
 
     def propose(self, requests: Sequence[Request]) -> list[Tree]:
-        self.catch_up([r for r in requests if len(self._unheard.get(r.slot, ())) >= _BACKLOG])
+        if self.taps:  # it is these that would fill memory
+            self.catch_up([r for r in requests if len(self._unheard.get(r.slot, ())) >= _BACKLOG])
         pool = Candidates(
             requests,
             self._target.kernels,
@@ -74,6 +76,10 @@ class Proposer:
             if unheard := self._unheard.pop(request.slot, None):
                 features = Features.join(unheard)
                 start = request.length - len(features)
+                while len(features) > _ROWS and self._drafter:  # after a long rest
+                    part = Span.cut(request.tokens, start, features[:_ROWS])
+                    self._drafter.observe({request.slot: part})
+                    start, features = start + _ROWS, features[_ROWS:]
                 spans[request.slot] = Span.cut(request.tokens, start, features)
         if spans and self._drafter:
             self._drafter.observe(spans)

@@ -7,6 +7,7 @@ from typing import Literal
 from foredraft.core.sampling import Sampler
 from foredraft.core.span import Features
 from foredraft.data.text import TextStream
+from foredraft.engine.relaxed import Relaxed
 from foredraft.targets.interface import Media
 
 FinishReason = Literal["stop", "length"]
@@ -23,6 +24,7 @@ class Request:
     text: TextStream | None = None
     features: list[Features] | None = None  # given a list, every committed position's go there
     media: Callable[[], Media] | None = None  # for a prompt with images
+    relaxed: Relaxed | None = None
 
     slot: int = -1
     length: int = 0  # committed positions
@@ -36,6 +38,8 @@ class Request:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         assert 0 < self.prompt_length < self.limit
+        if self.relaxed:
+            self.relaxed.hear(self.tokens)
 
     @property
     def new_tokens(self) -> list[int]:
@@ -48,6 +52,8 @@ class Request:
 
     def emit(self, token: int) -> None:
         self.tokens.append(token)
+        if self.relaxed:
+            self.relaxed.hear([token])
         if token in self.end_tokens or (self.text and self.text.push(token)):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.limit:

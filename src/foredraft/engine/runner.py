@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from foredraft.core.errors import ForedraftError
@@ -15,20 +15,23 @@ from foredraft.engine.loop import Loop
 from foredraft.engine.odds import Odds
 from foredraft.engine.options import Decoding
 from foredraft.engine.planner import Planner
-from foredraft.engine.proposer import Proposer
+from foredraft.engine.proposer import Policy, Proposer
+from foredraft.engine.relaxed import Relaxed, think_tokens
 from foredraft.engine.request import Request
-from foredraft.engine.shapes import DynamicTree, StaticTree
+from foredraft.engine.shapes import BestFirstTree, DynamicTree, Scheduled, StaticTree
 from foredraft.engine.slots import Slots
 from foredraft.methods.interface import Drafter
-from foredraft.methods.registry import LOOKUP_NAME, new_lookup
+from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, new_lookup, new_pool, options_for
 from foredraft.methods.store import open_drafter
 from foredraft.targets.interface import Target
 from foredraft.targets.source import Placement, TargetSource
 
 log = logging.getLogger(__name__)
 
+_RELAXED_DEPTH = 3
 
-class Loading(Placement):
+
+class Loading(Placement, MethodOptions):
     """Where and how the target runs."""
 
     allow_other_target: bool = False
@@ -44,11 +47,16 @@ class Setup:
         self.drafts = drafter is not None
         self._saved = None
         if drafter is not None and drafter != LOOKUP_NAME:
-            self._saved = open_drafter(drafter, self._source, loading.allow_other_target)
+            self._saved = open_drafter(drafter, self._source, loading.allow_other_target, loading)
+        else:
+            options_for(None, loading)
 
     def requests(self, rows: Sequence[PromptRow], options: Decoding) -> list[Request]:
         self._check_tree(options)
         context, requests = self._source.spec.context, []
+        markers = None
+        if options.relaxed_thinking:
+            markers = think_tokens(options, self.chat, self._source.spec.vocabulary)
         for index, row in enumerate(rows):
             tokens, media = row.encode(self.chat, options.chat_template_kwargs)
             if len(tokens) >= context:
@@ -59,7 +67,8 @@ class Setup:
             limit = min(context, len(tokens) + options.max_new_tokens)
             text = TextStream(self.chat.decode, options.stop)
             sampler, ends = options.sampler(index), self.chat.end_tokens
-            requests.append(Request(tokens, limit, sampler, ends, text, media=media))
+            relaxed = markers and Relaxed(options.relaxed_top_k, options.relaxed_delta, *markers)
+            requests.append(Request(tokens, limit, sampler, ends, text, None, media, relaxed))
         return requests
 
     def load(self) -> "Runner":
@@ -68,8 +77,8 @@ class Setup:
 
     def _check_tree(self, options: Decoding) -> None:
         if not self.drafts:
-            if options.tree or options.depth or options.width or options.nodes:
-                raise ForedraftError("a tree's shape was given but no drafter; add --drafter")
+            for name in options.drafting_flags:
+                raise ForedraftError(f"{name} was given but no drafter; add --drafter")
         elif not self._saved and not options.suffix:
             raise ForedraftError(f"--no-suffix leaves --drafter {LOOKUP_NAME} nothing; drop one")
         elif not self._saved and (options.tree or (options.width or 1) > 1):
@@ -83,7 +92,8 @@ class Runner:
         self.setup, self.target, self.drafter = setup, target, drafter
         self.slots = Slots(target)
         self._odds: dict[bool, Odds] = {}  # greedy and sampled guesses are calibrated apart
-        self._narrowed = False
+        self._pools = cache(new_pool)  # by size; they outlive a call
+        self._warn = cache(log.warning)  # each only once
 
     def loop(self, options: Decoding, drafting: bool = True) -> Loop:
         drafting = drafting and self.setup.drafts and options.nodes != 0
@@ -109,19 +119,46 @@ class Runner:
                     yield piece
 
     def _proposer(self, options: Decoding) -> Proposer:
-        sources = self.target, self.drafter, new_lookup() if options.suffix else None
-        tree, width = options.tree, options.width if self.drafter else 1
-        if not self.target.branches:
-            if not self._narrowed and ((width or 1) > 1 or any(map(any, tree or ()))):
-                log.warning("This target verifies only chains, so the tree keeps its best branch.")
-                self._narrowed = True
-            tree, width = tree and [[0] * len(path) for path in tree], 1
-        if tree:
-            return Proposer(*sources, StaticTree(tree))
-        if options.sized:
-            return Proposer(*sources, DynamicTree(options.depth, width, options.nodes))
+        lookup = None
+        # Loosely accepted copies would feed on themselves, so that merge must be asked for.
+        asked = options.model_fields_set & {"suffix", "suffix_threshold", "suffix_pool"}
+        if options.suffix and (asked or not (options.relaxed_thinking and self.drafter)):
+            pool = self._pools(options.suffix_pool) if options.suffix_pool else None
+            lookup = new_lookup(options.suffix_threshold, pool)
+        if options.relaxed_thinking:
+            self._warn(
+                "Relaxed acceptance is on, which is lossy: the text may not be the target's."
+            )
+        sources = self.target, self.drafter, lookup
+        if options.tree or options.sized or options.draft_schedule:
+            return Proposer(*sources, self._shape(options))
+        if (
+            options.relaxed_thinking
+        ):  # the text now depends on the tree, so the clock must not pick it
+            return Proposer(*sources, DynamicTree(_RELAXED_DEPTH, 1, None))
         odds = self._odds.setdefault(options.sampler(0).greedy, Odds())
         return Proposer(*sources, self._planner, learning=odds)
+
+    def _shape(self, options: Decoding) -> Policy:
+        drafter, schedule = self.drafter, options.draft_schedule or {}
+        tree, width = options.tree, options.width if drafter else 1
+        if not self.target.branches:
+            if (width or 1) > 1 or any(map(any, tree or ())):
+                self._warn("This target verifies only chains, so the tree keeps its best branch.")
+            tree, width = tree and [[0] * len(path) for path in tree], 1
+        deepest = max([options.depth or 0, *map(len, tree or ()), *schedule.values()])
+        if drafter and drafter.max_depth and deepest > drafter.max_depth:
+            self._warn("This drafter guesses at most %d tokens ahead.", drafter.max_depth)
+
+        def sized(depth: int | None, width: int | None) -> Policy:
+            if drafter and drafter.parallel and not width:
+                return BestFirstTree(depth, options.nodes)
+            return DynamicTree(depth, width, options.nodes)
+
+        if schedule:
+            width = width or (None if options.nodes else 1)
+            return Scheduled({n: sized(d, width) if d else None for n, d in schedule.items()})
+        return StaticTree(tree) if tree else sized(options.depth, width)
 
     @cached_property
     def _planner(self) -> Planner:

@@ -1,12 +1,15 @@
 """Trees of a shape that the user chose. They depend on nothing but the request itself."""
 
 import heapq
+from collections.abc import Mapping
 from itertools import islice
 
 from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidates
 from foredraft.engine.options import MAX_NODES
+from foredraft.engine.proposer import Policy
 
+_CHILDREN = 64  # of a guess in a best-first tree, or a large one would take quadratic time
 _MERGE_ABOVE = 0.25  # the least chance for which a lookup guess is added to a static tree
 
 
@@ -34,8 +37,41 @@ class DynamicTree:
         ]
 
     def _next_level(self, level: list[tuple[float, Guess]]) -> list[tuple[float, Guess]]:
-        children = ((reach * c.chance, c) for reach, g in level for c in g.children.values())
+        expanded = [(reach, guess) for reach, guess in level if guess.ranked is not None]
+        children = ((reach * c.chance, c) for reach, g in expanded for c in g.children.values())
         return heapq.nlargest(self._width, children, key=lambda pair: pair[0])
+
+
+class BestFirstTree:
+    """The likeliest `nodes` of all the paths, for a drafter whose deeper guesses cost nothing."""
+
+    def __init__(self, depth: int | None, nodes: int | None) -> None:
+        self._nodes = nodes or min(4 * (depth or 6), MAX_NODES)
+        self._depth = depth or self._nodes
+
+    def choose(self, pool: Candidates) -> list[Guess]:
+        guesses, best = [root for root in pool.roots if pool.can_expand(root, None)], None
+        # No child is likelier than its parent, so only a guess that is in the tree can add to it.
+        while guesses or best is None:
+            if guesses:
+                pool.expand(
+                    guesses, min(self._nodes, _CHILDREN) if guesses[0].depth else self._nodes
+                )
+            ranked = (pool.best_first([root], self._depth) for root in pool.roots)
+            best = [candidate for each in ranked for candidate in islice(each, self._nodes)]
+            guesses = [g for _, g, up in best if g.depth < self._depth and pool.can_expand(g, up)]
+        return [candidate.guess for candidate in best]
+
+
+class Scheduled:
+    """The policy of the first batch size that is not below the step's, and above all none."""
+
+    def __init__(self, policies: Mapping[int, Policy | None]) -> None:
+        self._policies = sorted(policies.items())
+
+    def choose(self, pool: Candidates) -> list[Guess]:
+        policy = next((each for size, each in self._policies if size >= len(pool.roots)), None)
+        return policy.choose(pool) if policy else []
 
 
 class StaticTree:

@@ -180,8 +180,8 @@ class _Tape:
 class _NativeAttend:
     def __init__(self, kernels: NativeKernels, pages: Pages, layout: Layout) -> None:
         rows, branches = array("i"), array("i")
-        for slot, prefix, branch in layout:
-            rows.extend((slot, prefix, len(branches), len(branch)))
+        for slot, prefix, branch, ahead in layout:
+            rows.extend((slot, prefix, len(branches), len(branch), ahead))
             branches.extend(branch)
         extent = max(branches) + 1
         assert extent <= min(len(pages.rope), pages.tables.shape[1] * BLOCK)
@@ -217,6 +217,7 @@ class _NativeAttend:
             heads.dim,
             heads.window or 0,
             heads.chunked,
+            heads.causal,
             heads.q_norm.eps if heads.q_norm else 0.0,
             heads.scale or heads.dim**-0.5,
             heads.cap or 0.0,

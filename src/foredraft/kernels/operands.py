@@ -30,6 +30,7 @@ class Heads(NamedTuple):
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     chunked: bool = False  # the window starts at a multiple of its size, instead of sliding
+    causal: bool = False  # whether it ignores the entries that a row sees ahead
     scale: float | None = None  # of the scores; None is 1 / sqrt(dim)
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: Tensor | None = None  # [queries]: a score that takes weight and has no value

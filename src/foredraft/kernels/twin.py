@@ -41,7 +41,7 @@ class Kernels:
         return x if residual is None else residual + x
 
     def gather(self, matrix: Any, ids: Tensor) -> Tensor:
-        return F.embedding(ids.to(self.device), matrix[0])
+        return F.embedding(ids.to(matrix[0].device), matrix[0])
 
     def norm(self, parts: Sequence[tuple[Tensor, Norm]]) -> Tensor:
         """Norm each part, and lay the results side by side."""
@@ -138,7 +138,7 @@ class _PagedAttend:
         self.write_blocks = tensor(pages.tables[[row.slot for row in layout], entries // BLOCK])
         self.write_offsets = tensor(entries % BLOCK)
         self.rope = pages.rope[tensor([row.position for row in layout])]
-        self.masks: dict[tuple[int | None, bool], Tensor] = {}
+        self.masks: dict[tuple[int | None, bool, bool], Tensor] = {}
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
         q, k, v = split_heads(heads, qkv, self.rope)
@@ -147,7 +147,7 @@ class _PagedAttend:
             layer = storage[heads.layer]
             layer[:, self.write_blocks, self.write_offsets] = new.transpose(0, 1)
             stored.append(layer[:, self.read_blocks].flatten(2, 3).transpose(0, 1))
-        if (kind := (heads.window, heads.chunked)) not in self.masks:
+        if (kind := (heads.window, heads.chunked, heads.causal)) not in self.masks:
             self.masks[kind] = self._mask(heads)
         out = masked_attention(heads, q[self.pad], stored[0], stored[1], self.masks[kind])
         return out.flatten(2).flatten(0, 1)[self.unpad]
@@ -158,4 +158,6 @@ class _PagedAttend:
             first = heads.horizon(row.position)
             seen[index, first : row.prefix] = True
             seen[index, list(row.branch[max(0, first - row.prefix) :])] = True
+            if not heads.causal:
+                seen[index, row.branch[-1] : row.branch[-1] + 1 + row.ahead] = True
         return torch.from_numpy(seen[self.grid][:, None]).to(self.pages.keys.device)

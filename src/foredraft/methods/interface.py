@@ -1,7 +1,7 @@
 """What the engine and the trainer know of a drafting method."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from foredraft.core.guess import Guess
 from foredraft.core.options import Options
 from foredraft.core.span import Batch, Span
-from foredraft.targets.interface import Ends, Target, TargetSpec
+from foredraft.targets.interface import Ends, Target
+from foredraft.targets.source import TargetSource
 
 
 class Drafter(Protocol):
@@ -17,6 +18,8 @@ class Drafter(Protocol):
 
     taps: tuple[int, ...]
     vocabulary: Tensor  # [Vd] int32: the target's id for each column of `expand`
+    max_depth: int | None = None  # of its guesses
+    parallel: bool = False  # whether the root's pass does the work for every depth
 
     def reset(self, slot: int) -> None: ...
 
@@ -56,6 +59,9 @@ class Student(Protocol):
     @property
     def model(self) -> nn.Module: ...
 
+    max_depth: int | None
+    pretrained: bool  # whether it starts from weights that draft already
+
     def loss(self, batch: Batch, progress: float) -> Tensor:
         """`progress` runs from 0 to 1 over the run."""
 
@@ -72,23 +78,22 @@ class Student(Protocol):
 class Recipe(Options):
     """A method's training options."""
 
-    def choose_taps(self, spec: TargetSpec) -> tuple[int, ...]:
+    def prepare(self, source: TargetSource) -> tuple[int, ...]:
         """Check the options against the target, and say which features to store."""
         raise NotImplementedError
 
-    def student(self, target: Ends, token_counts: Tensor) -> Student:
+    def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> Student:
         """A new drafter. `token_counts` [V] counts the tokens of the training answers."""
         raise NotImplementedError
 
 
-class Method(Protocol):
+@dataclass(frozen=True)
+class Method:
     """The one object that a method's folder exposes."""
 
     name: str
-    recipe: type[Recipe]
-
-    def recognizes(self, config: Mapping[str, Any]) -> bool: ...
-
-    def open(
-        self, name: str | Path, config: Mapping[str, Any], spec: TargetSpec
-    ) -> SavedDrafter: ...
+    recognizes: Callable[[str, Mapping[str, Any]], bool]  # a drafter's name and config
+    # Those two, the target, and the values of `options`.
+    open: Callable[[str, Mapping[str, Any], TargetSource, Any], SavedDrafter]
+    recipe: type[Recipe] | None = None  # None if it is not trained
+    options: type[Options] = Options  # for loading

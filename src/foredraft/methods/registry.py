@@ -4,29 +4,49 @@ from collections.abc import Mapping
 from typing import Any
 
 from foredraft.core.errors import ForedraftError
-from foredraft.methods import eagle3, suffix
-from foredraft.methods.interface import Lookup, Method
+from foredraft.core.options import Options, flag
+from foredraft.methods import assistant, dflash, eagle3, medusa, mtp, suffix
+from foredraft.methods.interface import Method, Recipe
 
-METHODS: dict[str, Method] = {method.name: method for method in [eagle3.METHOD]}
+# Any model could be an assistant, so that method is asked last.
+METHODS = [eagle3.METHOD, dflash.METHOD, medusa.METHOD, mtp.METHOD, assistant.METHOD]
+RECIPES = {method.name: method.recipe for method in METHODS if method.recipe}
 DEFAULT_METHOD = eagle3.METHOD.name
-LOOKUP_NAME = "suffix"
+LOOKUP_NAME, NATIVE_NAME = "suffix", mtp.NATIVE
+
+new_lookup, new_pool = suffix.SuffixLookup, suffix.Pool
 
 
-def new_lookup() -> Lookup:
-    return suffix.SuffixLookup()
+class MethodOptions(mtp.MtpOptions):
+    """What the methods take when a drafter is loaded."""
 
 
-def method_named(name: str) -> Method:
-    if name not in METHODS:
-        raise ForedraftError(f"there is no method {name!r}; choose from {', '.join(METHODS)}")
-    return METHODS[name]
+def recipe_of(name: str, options: Mapping[str, Any]) -> Recipe:
+    if name not in RECIPES:
+        raise ForedraftError(f"there is no method {name!r}; choose from {', '.join(RECIPES)}")
+    for option in options.keys() - RECIPES[name].model_fields.keys():
+        if owners := [other for other, recipe in RECIPES.items() if option in recipe.model_fields]:
+            raise ForedraftError(f"{flag(option)} is for --method {owners[0]}, not {name}; drop it")
+    return RECIPES[name].parse(options)
 
 
 def method_of(name: str, config: Mapping[str, Any]) -> Method:
-    for method in METHODS.values():
-        if method.recognizes(config):
+    for method in METHODS:
+        if method.recognizes(name, config):
             return method
     raise ForedraftError(
         f"{name} is not a drafter that foredraft reads (its architectures are "
-        f"{config.get('architectures')}); give one of type {', '.join(METHODS)}, or {LOOKUP_NAME}"
+        f"{config.get('architectures')}); give one of type {', '.join(RECIPES)}, a smaller model, "
+        f"{NATIVE_NAME} or {LOOKUP_NAME}"
     )
+
+
+def options_for(method: Method | None, given: MethodOptions | None) -> Options:
+    """A method's own share of the options. One that it would ignore is refused."""
+    own = method.options if method else Options
+    values = (given or MethodOptions()).model_dump(
+        include=set(MethodOptions.model_fields), exclude_defaults=True
+    )
+    for option in values.keys() - own.model_fields.keys():
+        raise ForedraftError(f"{flag(option)} does not apply to this drafter; drop it")
+    return own.parse(values)

@@ -15,7 +15,7 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import atomic, locate, read_json
 from foredraft.core.options import describe
 from foredraft.methods.interface import SavedDrafter
-from foredraft.methods.registry import method_of
+from foredraft.methods.registry import NATIVE_NAME, MethodOptions, method_of, options_for
 from foredraft.nn.weights import SINGLE
 from foredraft.targets.source import TargetSource
 
@@ -34,11 +34,19 @@ class Provenance(BaseModel):
     max_trained_length: int
 
 
-def open_drafter(name: str | Path, source: TargetSource, allow_other_target: bool) -> SavedDrafter:
+def open_drafter(
+    name: str | Path,
+    source: TargetSource,
+    allow_other_target: bool,
+    options: MethodOptions | None = None,
+) -> SavedDrafter:
     """Check a drafter against the target, without reading either's weights."""
-    config = read_json(locate(name, [_CONFIG], "drafter") / _CONFIG)
+    config: dict[str, Any] = {}
+    if name != NATIVE_NAME:
+        config = read_json(locate(name, [_CONFIG], "drafter") / _CONFIG)
     made = _read_provenance(name, config["foredraft"]) if "foredraft" in config else None
-    saved = method_of(str(name), config).open(name, config, source.spec)
+    method = method_of(str(name), config)
+    saved = method.open(str(name), config, source, options_for(method, options))
     if made and made.target_fingerprint != source.fingerprint:
         cause = f"drafter {name} was trained for {made.target}, whose weights differ from these"
         if not allow_other_target:

@@ -29,7 +29,7 @@ class Cache:
 
     def attend(self, layout: Layout) -> Attend:
         """Make room for the layout's rows, and return their attention."""
-        for slot, _, branch in layout:
+        for slot, _, branch, _ in layout:
             while branch[-1] >= self._held[slot] * BLOCK:
                 self._add_block(slot)
         return self._kernels.attend(self._pages, layout)

@@ -90,6 +90,15 @@ class Linear(nn.Module):
         return self._packed or (self.weight, self.bias, self.gated)
 
 
+class Foreign(nn.Module):
+    """A layer of another library's, whose tensors keep their own names and shapes."""
+
+    layer: nn.Module
+
+    def install(self, kernels: Kernels, tensors: Mapping[str, Tensor]) -> None:
+        raise NotImplementedError
+
+
 class Attention(nn.Module):
     def __init__(
         self, shape: LayerShape, layer: int, window: int | None = None, inputs: int | None = None
@@ -121,10 +130,16 @@ class MLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, shape: LayerShape, layer: int, window: int | None = None) -> None:
+    def __init__(
+        self,
+        shape: LayerShape,
+        layer: int,
+        window: int | None = None,
+        attention: nn.Module | None = None,
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(shape.width, shape.eps)
-        self.self_attn = Attention(shape, layer, window)
+        self.self_attn: Any = attention or Attention(shape, layer, window)
         self.post_attention_layernorm = RMSNorm(shape.width, shape.eps)
         self.mlp = MLP(shape)
 

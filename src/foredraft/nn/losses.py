@@ -1,10 +1,16 @@
 """Distillation without ever holding a batch's tokens x vocabulary."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+Loss = Literal["kl", "argmax", "hard", "lk-alpha", "lk-lambda"]
+
+_LK_ETA = 3.0
 
 
 @dataclass(frozen=True)
@@ -17,57 +23,72 @@ class Head:
     offset: Tensor | None = None  # [V], after the cap
 
     def __call__(self, final: Tensor) -> Tensor:
-        logits = torch.nn.functional.linear(final, self.weight, self.bias)
+        logits = F.linear(final, self.weight, self.bias)
         if self.cap:
-            logits = logits.div_(self.cap).tanh_().mul_(self.cap)
-        return logits if self.offset is None else logits.add_(self.offset)
+            logits = (logits / self.cap).tanh() * self.cap
+        return logits if self.offset is None else logits + self.offset
 
 
-def distill(
+def token_losses(kind: Loss, log_probs: Tensor, wanted: Tensor, labels: Tensor) -> Tensor:
+    """[...] from the student's `log_probs` and the teacher's `wanted`, both [..., V].
+
+    `labels` [...] are the true tokens' columns; one outside the vocabulary is -1, and is free.
+    """
+    if kind in ("hard", "argmax"):
+        labels = (labels if kind == "hard" else wanted.argmax(-1)).expand(log_probs.shape[:-1])
+        return -log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)
+    if kind == "lk-alpha":
+        return -overlap(log_probs, wanted).clamp(min=1e-5).log()
+    # The cross-entropy, which is the forward KL plus a constant.
+    crossed = -torch.linalg.vecdot(wanted, log_probs)
+    if kind == "kl":
+        return crossed
+    alpha = overlap(log_probs, wanted)
+    share = (-_LK_ETA * alpha.detach()).exp()
+    return share * (crossed + wanted.xlogy(wanted).sum(-1)) + (1 - share) * (1 - alpha)
+
+
+def overlap(log_probs: Tensor, wanted: Tensor) -> Tensor:
+    """The chance that rejection sampling accepts the student's sample."""
+    return log_probs.exp().minimum(wanted).sum(-1)
+
+
+def chunked(
+    loss_of: Callable[[Tensor, slice], Tensor],
     states: Tensor,
-    weights: Tensor,
-    teacher: Tensor,
-    head: Head,
-    sharpness: float = 1.0,
+    parameters: Sequence[Tensor],
+    vocabulary: int,
     chunk_logits: int | None = None,
 ) -> Tensor:
-    """The weighted sum of soft cross-entropies between a student and a teacher that share a head.
+    """The sum of `loss_of(states[:, rows], rows)` over chunks of the rows of `states` [K, T, H].
 
-    `states` is [K, T, H] and `weights` [K, T]: K attempts at each row of `teacher` [T, H]. The
-    teacher's logits are multiplied by `sharpness`. The student has only the head's frozen matrix,
-    since engines give a drafter no bias or cap.
+    Each chunk's gradient is found at once, for the states and for the `parameters` that `loss_of`
+    reads, so no logits are kept for later.
     """
     # A chunk should stay in a CPU's cache, but fill a GPU.
-    chunk_logits = chunk_logits or (1 << 20 if states.is_cpu else 1 << 26)
-    rows = max(1, chunk_logits // len(head.weight))
-    return _Distill.apply(states, weights, teacher, head, sharpness, rows)
+    chunk_logits = chunk_logits or (1 << 21 if states.is_cpu else 1 << 26)
+    size = max(1, chunk_logits // (vocabulary * len(states)))
+    total, gradients = states.new_zeros(()), [torch.zeros_like(x) for x in (states, *parameters)]
+    for start in range(0, states.shape[1], size):
+        rows = slice(start, start + size)
+        chunk = states[:, rows].detach().requires_grad_()
+        with torch.enable_grad():
+            loss = loss_of(chunk, rows)
+        found = torch.autograd.grad(loss, [chunk, *parameters], materialize_grads=True)
+        for gradient, part in zip([gradients[0][:, rows], *gradients[1:]], found, strict=True):
+            gradient += part
+        total += loss.detach()
+    return _Known.apply(total, gradients, states, *parameters)
 
 
-class _Distill(torch.autograd.Function):
-    """The gradient is found chunk by chunk along with the loss, so no logits are kept for later."""
+class _Known(torch.autograd.Function):
+    """A value whose gradient for each input is known already."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,
-        weights: Tensor,
-        teacher: Tensor,
-        head: Head,
-        sharpness: float,
-        rows: int,
-    ) -> Tensor:
-        total, gradient = states.new_zeros(()), torch.empty_like(states)
-        matrix = head.weight
-        for start in range(0, len(teacher), rows):
-            chunk = slice(start, start + rows)
-            wanted = head(teacher[chunk]).mul_(sharpness).softmax(-1)
-            for attempt, weight in enumerate(weights[:, chunk]):
-                log_probs = (states[attempt, chunk] @ matrix.T).log_softmax(-1)
-                total -= torch.linalg.vecdot(wanted, log_probs) @ weight
-                gradient[attempt, chunk] = log_probs.exp_().sub_(wanted) @ matrix * weight[:, None]
-        ctx.save_for_backward(gradient)
-        return total
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *_: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * scale, None, None, None, None, None
+        return None, None, *(gradient * scale for gradient in ctx.gradients)

@@ -4,6 +4,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import locate, read_json
 from foredraft.kernels.twin import Kernels
-from foredraft.nn.layers import Linear, RMSNorm
+from foredraft.nn.layers import Foreign, Linear, RMSNorm
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
@@ -27,7 +28,12 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for anything but the three float types
-    mapped: Tensor | None = field(default=None, compare=False)  # a pickle has no header
+    mapped: Tensor | None = field(default=None, compare=False)  # if there is no header to read from
+
+    @classmethod
+    def of(cls, file: Path, name: str, tensor: Tensor) -> Self:
+        dtype = tensor.dtype if tensor.dtype in _FLOATS.values() else None
+        return cls(file, name, tuple(tensor.shape), dtype, tensor)
 
     def read(self, rows: slice = slice(None)) -> Tensor:
         if self.mapped is not None:
@@ -75,10 +81,7 @@ def _open_pickle(path: Path) -> list[Stored]:
     """PyTorch's restricted unpickler builds tensors and plain containers, and runs no code."""
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return [
-            Stored(path, key, tuple(t.shape), t.dtype if t.dtype in _FLOATS.values() else None, t)
-            for key, t in tensors.items()
-        ]
+        return [Stored.of(path, key, tensor) for key, tensor in tensors.items()]
     except OSError:
         raise
     except Exception:  # a damaged pickle may raise anything
@@ -123,6 +126,9 @@ def load(
 
     for layer, parts in _leaves(model):
         layer.install(kernels, **{kind: read(parts, kind) for kind, _ in layer.named_parameters()})
+    for path, foreign in _foreign(model):
+        names = foreign.layer.state_dict()
+        foreign.install(kernels, {name: stored[f"{path}.{name}"].read() for name in names})
 
 
 def checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -132,7 +138,15 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
         for layer, parts in _leaves(model)
         for kind, parameter in layer.named_parameters()
         for part, tensor in zip(parts, parameter.detach().split([*parts.values()]), strict=True)
+    } | {
+        f"{path}.{name}": tensor
+        for path, foreign in _foreign(model)
+        for name, tensor in foreign.layer.state_dict().items()
     }
+
+
+def _foreign(model: nn.Module) -> list[tuple[str, Foreign]]:
+    return [(path, layer) for path, layer in model.named_modules() if isinstance(layer, Foreign)]
 
 
 def _leaves(model: nn.Module) -> Iterator[tuple[Linear | RMSNorm, dict[str, int]]]:

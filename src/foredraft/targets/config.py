@@ -118,11 +118,14 @@ class ModelConfig:
         switch: int = rope["original_max_position_embeddings"]
         return switch if switch < layer.max_position_embeddings else None
 
+    @property
+    def last_attention_index(self) -> int:
+        full = [index for index, kind in enumerate(self.layer_kinds) if kind == "full_attention"]
+        return full[-1] if full else -1
+
     def _last_attention_layer(self) -> tuple[Any, str | None]:
         """That layer's config and type. Asking the whole for a field that varies would raise."""
-        kinds = self.layer_kinds
-        full = [index for index, kind in enumerate(kinds) if kind == "full_attention"]
-        index = full[-1] if full else -1
+        kinds, index = self.layer_kinds, self.last_attention_index
         varies = getattr(self.text, "is_heterogeneous", False)
         layer = self.text.per_layer_config[index] if varies else self.text
         return layer, kinds[index] if kinds else None

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
@@ -18,7 +17,7 @@ from foredraft.core.span import Features
 from foredraft.kernels.operands import Heads
 from foredraft.kernels.twin import Kernels, masked_attention
 from foredraft.nn.cache import Cache
-from foredraft.targets.hooks import MaskNote, hooked, passing_cache
+from foredraft.targets.hooks import MaskNote, configs_of, fused, hooked, passing_cache
 from foredraft.targets.interface import Media, Unfit
 from foredraft.targets.stock import Stock, StockTarget
 
@@ -43,9 +42,7 @@ class HookedTarget(StockTarget):
     def __init__(self, stock: Stock) -> None:
         super().__init__(stock)
         _check_config(stock)
-        holders = [stock.parts.decoder, *stock.parts.layers.modules()]
-        configs = [module.config for module in holders if hasattr(module, "config")]
-        self._configs = list({id(config): config for config in configs}.values())
+        self._configs = configs_of(stock.parts.decoder, stock.parts.layers)
         self._devices = [next(layer.parameters()).device for layer in stock.parts.layers]
         self._shifts: dict[int, Tensor] = {}  # [axes]: after an image, M-RoPE runs behind the index
         self._sites = self._find_sites()
@@ -74,8 +71,7 @@ class HookedTarget(StockTarget):
                     f"{self.spec.name} attends to images in layers of their own; pass --tier opaque"
                 )
             heads = site.heads
-            parts = (_widen(x[0].transpose(0, 1), heads.dim) for x in (q, k, v))
-            out = attends[site.pool](heads, torch.cat([*parts], dim=1).flatten(1).to(dtype))
+            out = attends[site.pool](heads, fused(q, k, v, heads.dim).to(dtype))
             if media:  # that filled the cache, but an image's tokens may see ahead
                 mask = rest[0] if rest else more["attention_mask"]
                 return masked_attention(heads, q.transpose(1, 2), k, v, mask.to(q.device))
@@ -171,8 +167,3 @@ def _check_config(stock: Stock) -> None:
         raise Unfit("it has cross-attention layers")
     if not (stock.takes_positions and stock.cache_name):
         raise Unfit("its forward takes no positions or no cache")
-
-
-def _widen(x: Tensor, dim: int) -> Tensor:
-    """MLA's values are narrower than its keys. Zeros change no dot product."""
-    return x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1]))

@@ -12,7 +12,8 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from foredraft.targets.interface import Unfit
 
@@ -68,6 +69,20 @@ def hooked(
         _current.reset(token)
         for config, name in zip(configs, before, strict=True):
             config._attn_implementation_internal = name
+
+
+def configs_of(decoder: nn.Module, layers: nn.Module) -> list[Any]:
+    configs = [each.config for each in (decoder, *layers.modules()) if hasattr(each, "config")]
+    return list({id(config): config for config in configs}.values())
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, dim: int) -> Tensor:
+    """transformers' [1, heads, T, size] -> the rows that an `Attend` takes.
+
+    MLA's values are narrower than its keys. Zeros change no dot product.
+    """
+    parts = [x if x.shape[3] == dim else F.pad(x, (0, dim - x.shape[3])) for x in (q, k, v)]
+    return torch.cat([x[0].transpose(0, 1) for x in parts], dim=1).flatten(1)
 
 
 def passing_cache(

@@ -3,7 +3,7 @@
 import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,7 @@ from foredraft.targets.head_only import load_ends
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.quiet import quiet
 from foredraft.targets.tiers import Tiers
+from foredraft.targets.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -57,33 +58,42 @@ class TargetSource:
         self._adapter = None if adapter is None else _open_adapter(adapter)
         # Where to look for the tokenizer. A fine-tune may bring its own, with a new chat template.
         self.folders = [folder] if self._adapter is None else [self._adapter, folder]
-        self._config = ModelConfig(str(name), folder, self.trusted)
-        self.spec = self._config.spec()
+        self.config = ModelConfig(str(name), folder, self.trusted)
+        self.spec = self.config.spec()
+
+    def beside(self, name: str | Path) -> "TargetSource":
+        """Another model, to run on this one's first device."""
+        own = {"device": str(self._devices[0]), "tier": "auto", "adapter": None}
+        return TargetSource(name, self._placement.model_copy(update=own))
 
     @cached_property
-    def _checkpoint(self) -> Checkpoint:
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.spec, self.folders, self.trusted)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
         return Checkpoint(self._base, self._adapter)
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells these weights from others of the same shape, whichever tier runs them."""
-        return self._checkpoint.fingerprint()
+        return self.checkpoint.fingerprint()
 
     def load(self) -> Target:
-        dtype = self._dtype or self._checkpoint.dtype
+        dtype = self._dtype or self.checkpoint.dtype
         kernels = self._kernels(dtype)
         tiers = Tiers(
-            self._config, self.spec, self._checkpoint, kernels, dtype, self._devices, self._adapter
+            self.config, self.spec, self.checkpoint, kernels, dtype, self._devices, self._adapter
         )
         with quiet(), torch.no_grad():
             target, how = tiers.choose(self._placement.tier)
-        weights = "quantised" if self._config.quantised else str(dtype).removeprefix("torch.")
+        weights = "quantised" if self.config.quantised else str(dtype).removeprefix("torch.")
         places = ", ".join(map(str, self._devices))
         log.info(
             "%s (%s, %s weights on %s, kernels: %s): %s",
             *(self.spec.name, self.spec.family, weights, places, kernels.name, how),
         )
-        if ignored := self._config.ignored_settings():
+        if ignored := self.config.ignored_settings():
             log.warning("Its generation config's %s is not applied.", " and ".join(ignored))
         return target
 
@@ -95,7 +105,7 @@ class TargetSource:
                     f"the adapter changes {tensor.name}, outside the layers; merge it first"
                 )
         with quiet():
-            return load_ends(self._config, self.spec, self._base, self._dtype, self._kernels)
+            return load_ends(self.config, self.spec, self._base, self._dtype, self._kernels)
 
     @property
     def _dtype(self) -> torch.dtype | None:

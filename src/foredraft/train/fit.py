@@ -46,7 +46,9 @@ class Fit:
         self.best, self.steps = 0.0, 0
         self._student, self._options, self._save = student, options, save
         self._training, self._held_out, self._device = training, held_out, target.kernels.device
-        self._rate = options.learning_rate or 1e-3 * min(1, 1024 / target.spec.shape.width)
+        self.depth = min(options.eval_depth, student.max_depth or options.eval_depth)
+        usual = (1e-4 if student.pretrained else 1e-3) * min(1, 1024 / target.spec.shape.width)
+        self._rate = options.learning_rate or usual
         self._parameters = [p for p in student.model.parameters() if p.requires_grad]
         self._optimizer = torch.optim.AdamW(
             self._parameters, betas=(0.9, 0.95), weight_decay=0.0, fused=True
@@ -57,6 +59,8 @@ class Fit:
         """Train until the deadline, the last check included, or for the steps or epochs asked."""
         checks, start = list(_CHECKS), time.monotonic()
         loss, step_seconds = math.nan, 0.0
+        if self._student.pretrained:  # so that what is kept is never worse than what was there
+            self._check(loss)
         with progress_bar("Training") as show:
             for progress, group in self._schedule():
                 now = time.monotonic()
@@ -100,7 +104,7 @@ class Fit:
         return loss.item()
 
     def _check(self, loss: float) -> None:
-        start, depth = time.monotonic(), self._options.eval_depth
+        start, depth = time.monotonic(), self.depth
         acceptance = replay_acceptance(self._student, self._held_out, depth, self._device)
         log.info(
             "step %d: loss %.2f, held-out acceptance length %.3f", self.steps, loss, acceptance

@@ -42,7 +42,7 @@ class Training(Options):
     batch_tokens: int | None = Field(None, ge=1)
     """Tokens in an optimiser step. Default: 512 on a CPU, 8192 elsewhere."""
     learning_rate: float | None = Field(None, gt=0, le=1)
-    """AdamW's peak rate. Default: 1e-3, and less for targets wider than 1024."""
+    """AdamW's peak rate. Default: 1e-3, or 1e-4 to fine-tune, and less above width 1024."""
     eval_depth: int = Field(3, ge=1, le=16)
     """The length of the chain whose held-out acceptance length is reported."""
 

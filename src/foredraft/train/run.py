@@ -13,7 +13,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.data.chat import Chat
 from foredraft.data.features import FeatureStore
-from foredraft.methods.registry import DEFAULT_METHOD, method_named
+from foredraft.methods.registry import DEFAULT_METHOD, recipe_of
 from foredraft.methods.store import Provenance, check_output, save_drafter
 from foredraft.targets.interface import Target
 from foredraft.targets.source import Placement, TargetSource
@@ -31,7 +31,8 @@ _EPOCHS_FOR_STEPS = 3
 @dataclass(frozen=True)
 class TrainResult:
     folder: Path
-    acceptance_length: float  # of the saved drafter, as a chain of `eval_depth`, held out
+    acceptance_length: float  # of the saved drafter, on held-out prompts
+    depth: int  # of the chain that gave it
     steps: int
     conversations: int  # trained on
     answer_tokens: int  # in those
@@ -49,10 +50,10 @@ def train_drafter(
     """
     start, folder = time.monotonic(), user_path(out)
     placement, run = Placement.take(options), Training.take(options)
-    recipe = method_named(method).recipe.parse(options)
+    recipe = recipe_of(method, options)
     check_output(folder, run.overwrite)
     source = TargetSource(target, placement)
-    taps = recipe.choose_taps(source.spec)
+    taps = recipe.prepare(source)
     chat = Chat(source)
     prompts = PromptSupply(chat, run, source.spec.context)
     deadline = None if run.seconds is None else start + run.seconds
@@ -75,7 +76,7 @@ def train_drafter(
         with torch.random.fork_rng(devices=[]):  # the caller's generator is left as it was
             torch.default_generator.manual_seed(run.seed)
             counts = torch.tensor(answers).bincount(minlength=model.spec.vocabulary)
-            student = recipe.student(model, counts)
+            student = recipe.student(source, model, counts)
         provenance = Provenance(
             method=method,
             taps=taps,
@@ -94,6 +95,7 @@ def train_drafter(
     return TrainResult(
         folder=folder,
         acceptance_length=fit.best,
+        depth=fit.depth,
         steps=fit.steps,
         conversations=len(training.conversations),
         answer_tokens=len(answers),

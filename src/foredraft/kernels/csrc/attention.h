@@ -14,6 +14,8 @@ INLINE int own_entry(const Pass *pass, const Row *row) {
     return pass->branches[row->branch_start + row->branch_size - 1];
 }
 
+INLINE int ahead(const Attention *op, const Row *row) { return op->causal ? 0 : row->ahead; }
+
 /* The first position that a row sees. */
 INLINE int horizon(const Attention *op, const Row *row) {
     if (!op->window) return 0;
@@ -69,7 +71,7 @@ INLINE vec soft_cap(vec x, float cap) {
 static float softmax(const Attention *op, const Pass *pass, const Row *row, int head,
                      float *scores, int start, int end) {
     const int32_t *branch = pass->branches + row->branch_start;
-    const int first = horizon(op, row);
+    const int first = horizon(op, row), own = own_entry(pass, row);
     const float scale = op->cap ? 1 : op->scale;
     if (op->cap)
         for (int i = start; i < end; i += LANES)
@@ -77,7 +79,7 @@ static float softmax(const Attention *op, const Pass *pass, const Row *row, int 
     for (int i = start; i < min(first, row->prefix); i++) scores[i] = -INFINITY;
     for (int i = max(start, row->prefix), b = max(0, first - row->prefix); i < end; i++) {
         if (b < row->branch_size && branch[b] == i) b++;
-        else scores[i] = -INFINITY;
+        else if (i < own || i > own + ahead(op, row)) scores[i] = -INFINITY;
     }
 
     vec peaks = splat(-INFINITY);
@@ -93,6 +95,8 @@ static float softmax(const Attention *op, const Pass *pass, const Row *row, int 
     for (; i < row->prefix; i++) sums[i % LANES] += scores[i];
     for (int b = max(0, first - row->prefix); b < row->branch_size; b++)
         sums[(row->prefix + b) % LANES] += scores[branch[b]];
+    for (int a = 1; a <= ahead(op, row); a++)
+        sums[(position(row) + a) % LANES] += scores[own + a];
     /* A sink far above the peak overflows to infinity, which rightly leaves the values no weight. */
     return sum_lanes(sums) + (op->sinks ? expf(op->sinks[head] - peak * scale) : 0);
 }
@@ -115,7 +119,7 @@ static void attend(const Attention *op, const Pass *pass, int kv_head, int query
         const int r = (query + q) / group, head = kv_head * group + (query + q) % group;
         norm_and_rotate(op, pass, r, head, op->q_norm, queries + q * padded);
         start = min(start, horizon(op, &pass->layout[r]) / STRIP * STRIP);
-        end = max(end, own_entry(pass, &pass->layout[r]) + 1);
+        end = max(end, own_entry(pass, &pass->layout[r]) + ahead(op, &pass->layout[r]) + 1);
     }
 
     /* Each block of keys fetches its values; entries past `end` are masked, then never read. */

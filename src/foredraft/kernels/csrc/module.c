@@ -39,9 +39,9 @@ static PyObject *norm(PyObject *self, PyObject *args) {
 static PyObject *attention(PyObject *self, PyObject *args) {
     Op op = {ATTENTION};
     Attention *o = &op.attention;
-    ENCODE(op, "O&O&O&O&O&iiiiipfff", AT(o->qkv), AT(o->q_norm), AT(o->k_norm), AT(o->sinks),
+    ENCODE(op, "O&O&O&O&O&iiiiippfff", AT(o->qkv), AT(o->q_norm), AT(o->k_norm), AT(o->sinks),
            AT(o->out), &o->layer, &o->heads, &o->kv_heads, &o->dim, &o->window, &o->chunked,
-           &o->eps, &o->scale, &o->cap);
+           &o->causal, &o->eps, &o->scale, &o->cap);
 }
 
 static PyObject *top_k(PyObject *self, PyObject *args) {

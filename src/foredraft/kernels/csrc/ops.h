@@ -50,6 +50,7 @@ typedef struct {
     float *out;
     int layer, heads, kv_heads, dim;
     int window, chunked;   /* a window of 0 sees everything; a chunked one does not slide */
+    int causal;            /* whether to ignore a row's `ahead` */
     float eps, scale, cap; /* a score is cap * tanh(scale * q.k / cap); a cap of 0 is none */
 } Attention;
 
@@ -79,9 +80,10 @@ typedef struct {
     };
 } Op;
 
-/* A row sees cache entries [0, prefix), then those of its branch, which ends with its own. */
+/* A row sees cache entries [0, prefix), then those of its branch, which ends with its own, then the
+ * next `ahead`. */
 typedef struct {
-    int32_t slot, prefix, branch_start, branch_size;
+    int32_t slot, prefix, branch_start, branch_size, ahead;
 } Row;
 
 /* What changes from one run of the same ops to the next. Only attention reads past `threads`. */

@@ -3,16 +3,8 @@
 from foredraft.methods.eagle3 import formats
 from foredraft.methods.eagle3.drafter import SavedEagle3
 from foredraft.methods.eagle3.recipe import Eagle3Recipe
-from foredraft.methods.interface import Recipe
+from foredraft.methods.interface import Method
 
 __all__ = ["METHOD"]
 
-
-class _Eagle3Method:
-    name = "eagle3"
-    recipe: type[Recipe] = Eagle3Recipe
-    recognizes = staticmethod(formats.recognizes)
-    open = SavedEagle3
-
-
-METHOD = _Eagle3Method()
+METHOD = Method("eagle3", formats.recognizes, SavedEagle3, Eagle3Recipe)

@@ -1,56 +1,56 @@
-"""Training-time test: the drafter is unrolled on its own states, as decoding will run it.
+"""Training-time test: the drafter is unrolled on its own states, as decoding will run it."""
 
-At step k, row t reads token t+k+1 (the true one) and its own state from step k-1, and is taught the
-target's distribution at t+k+1.
-"""
-
-import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
-from foredraft.core.options import Options
 from foredraft.core.span import Batch
 from foredraft.methods.eagle3 import formats
 from foredraft.methods.eagle3.config import Eagle3Config
+from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.eagle3.model import Eagle3
-from foredraft.nn.losses import distill
+from foredraft.methods.student import StepStudent, Unrolling, norm_gain
 from foredraft.nn.unroll import UnrolledAttend
 from foredraft.targets.interface import Ends
 
 
-class Objective(Options):
-    ttt_steps: int = Field(3, ge=1, le=16)
-    """Training-time-test steps: how deep the drafter is unrolled."""
-    ttt_start: float = Field(0.6, ge=0, lt=1)
-    """Share of the run that trains only the first step, which is several times cheaper."""
-    loss_decay: float = Field(0.8, gt=0, le=1)
-    """Step k's loss is weighted by this to the power k."""
-    feature_loss: float = Field(4.0, ge=0)
-    """Weight of a smooth-L1 term toward the target's final state. It helps most on little data."""
-    teacher_sharpness: float = Field(1.5, gt=0, le=100)
-    """The target's logits are multiplied by this to make the soft labels."""
-
-
-class Eagle3Student:
+class Eagle3Student(StepStudent):
     def __init__(
-        self, config: Eagle3Config, vocabulary: Tensor, target: Ends, objective: Objective
+        self,
+        config: Eagle3Config,
+        vocabulary: Tensor,
+        target: Ends,
+        objective: Unrolling,
+        mixes: bool,
     ) -> None:
-        self.model = Eagle3(config).to(target.kernels.device)
-        self.vocabulary = vocabulary.to(target.kernels.device)
-        self._target, self._objective = target, objective
-        # With the target's own head, frozen, there is no vocabulary matrix to learn.
-        self._head = target.head(self.vocabulary)
-        self.model.lm_head.weight.requires_grad_(False).data = self._head.weight
-        self.model.norm.weight.data.copy_(_norm_gain(target))
+        super().__init__(Eagle3(config), vocabulary, target, objective)
+        self._unrolling, self._mixes = objective, mixes
+        self._generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+        model, width, gain = self.model, config.shape.width, norm_gain(target)
+        self._basis = None
+        if width == len(gain):
+            self._borrow_head(model.lm_head)
+            model.norm.weight.data.copy_(gain)
+        else:  # the head starts as the part of the target's that this width can hold
+            self._basis = _main_directions(self._head.weight, width)
+            model.lm_head.weight.data = self._head.weight @ self._basis
+            model.norm.weight.data.fill_(gain.square().mean().sqrt())
+        if model.embed_tokens is not None:
+            table = target.embed(torch.arange(target.spec.vocabulary)).float()
+            model.embed_tokens.requires_grad_(False)
+            model.embed_tokens.weight.data = table @ _main_directions(table, width)
+
+    def steps(self, progress: float) -> int:
+        return self._unrolling.steps(progress)
+
+    def head_parameters(self) -> list[Tensor]:
+        return [] if self._basis is None else [self.model.lm_head.weight]
 
     def unroll(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
-        """The head's input at each step, [steps, scored rows, H]."""
-        attend, scored = UnrolledAttend(batch, model.config.rope), batch.scored
-        embeds = self._target.embed(batch.next_tokens).float()
+        attend, scored = UnrolledAttend(batch, model.config.head_rope), batch.scored
+        embeds = model.embedding(self._target.embed)(batch.next_tokens).float()
         state, normed = model(attend, embeds, model.mix(batch.features.taps))
         state, outputs, embeds = state[scored], [normed[scored]], embeds[scored]
         for step in range(1, steps):
@@ -61,45 +61,30 @@ class Eagle3Student:
         return torch.stack(outputs)
 
     def loss(self, batch: Batch, progress: float) -> Tensor:
-        objective = self._objective
-        steps = objective.ttt_steps if progress >= objective.ttt_start else 1
-        outputs = self.unroll(self.model, batch, steps)
-
-        # Line the steps up under the teacher's rows, so that its logits are computed once.
-        teacher = batch.features.final[batch.scored]
-        states = torch.stack([output.roll(step + 1, 0) for step, output in enumerate(outputs)])
-        step = torch.arange(steps, device=states.device)[:, None]
-        valid = batch.answer_offsets > step
-        weights = valid * objective.loss_decay**step / valid.sum(1, keepdim=True).clamp(min=1)
-
-        loss = distill(states, weights, teacher, self._head, objective.teacher_sharpness)
-        if objective.feature_loss:
-            scale = (teacher.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
-            wanted = (teacher * scale).expand_as(states)
-            errors = F.smooth_l1_loss(states * scale, wanted, reduction="none").mean(-1)
-            loss = loss + objective.feature_loss * (errors * weights).sum()
-        return loss
-
-    @torch.no_grad()
-    def replay(self, batch: Batch, depth: int) -> Tensor:
-        model = copy.deepcopy(self.model)
-        for parameter in model.parameters():
-            parameter.copy_(parameter.to(self._target.dtype))
-        outputs = self.unroll(model, batch, depth)
-        columns = [model.lm_head(rows).argmax(-1) for rows in outputs.flatten(0, 1).split(256)]
-        return self.vocabulary[torch.cat(columns)].view(depth, -1)
+        unroll = self._unroll_mixed if self._mixes else self.unroll
+        return self._lined_up_loss(batch, unroll(self.model, batch, self.steps(progress)))
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        spec, dtype = self._target.spec, self._target.dtype
-        return (
-            formats.write_config(self.model.config, spec, dtype),
-            formats.write_tensors(self.model, self.vocabulary, spec, dtype),
-        )
+        return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
+
+    def _unroll_mixed(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
+        """Each step is a plain causal pass, some of whose inputs are the last step's outputs."""
+        embeds = model.embedding(self._target.embed)(batch.next_tokens).float()
+        state, outputs = model.mix(batch.features.taps), []
+        for step in range(steps):
+            output, normed = model(UnrolledAttend(batch, model.config.head_rope), embeds, state)
+            # Every step guesses the same tokens here, so undo the shift that lines up a deeper one.
+            outputs.append(normed[batch.scored].roll(-step, 0))
+            if step + 1 < steps:
+                state = mix_states(state, output, batch, step, self._generator)
+        return torch.stack(outputs)
+
+    def _feature_loss(self, states: Tensor, teacher: Tensor, weights: Tensor) -> Tensor | float:
+        teacher = teacher if self._basis is None else teacher @ self._basis
+        return super()._feature_loss(states, teacher, weights)
 
 
-@torch.no_grad()
-def _norm_gain(target: Ends) -> Tensor:
-    """What the final norm multiplies each dimension by, be it `w`, `1 + w` or a LayerNorm's."""
-    signs = (-1.0) ** torch.arange(target.spec.shape.width, device=target.kernels.device)
-    up, down = target.final_norm(torch.stack([signs, -signs])).float()
-    return (up - down) / 2 * signs
+def _main_directions(rows: Tensor, count: int) -> Tensor:
+    """[H, count]: orthonormal directions that keep the most of `rows` [N, H]."""
+    directions = torch.linalg.eigh(rows.T @ rows).eigenvectors.flip(1)[:, :count]
+    return F.pad(directions, (0, count - directions.shape[1]))

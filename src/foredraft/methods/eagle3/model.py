@@ -1,10 +1,21 @@
 """The EAGLE-3 network, for training and decoding alike."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3.config import Eagle3Config
+from foredraft.nn.latent import LatentAttention
 from foredraft.nn.layers import MLP, Attention, DecoderLayer, Linear, RMSNorm, norm_and_join
+from foredraft.nn.unroll import causal_attend
+
+
+def _attention(config: Eagle3Config, layer: int, inputs: int) -> nn.Module:
+    if config.latent:
+        return LatentAttention(config.shape, config.latent, config.rope, layer, inputs)
+    return Attention(config.shape, layer, inputs=inputs)
 
 
 class FirstLayer(nn.Module):
@@ -15,7 +26,7 @@ class FirstLayer(nn.Module):
         shape = config.shape
         self.input_layernorm = RMSNorm(shape.width, shape.eps)
         self.hidden_norm = RMSNorm(shape.width, shape.eps)
-        self.self_attn = Attention(shape, layer=0, inputs=2 * shape.width)
+        self.self_attn = _attention(config, layer=0, inputs=2 * shape.width)
         self.post_attention_layernorm = RMSNorm(shape.width, shape.eps)
         self.mlp = MLP(shape)
         self.norm_before_residual = config.norm_before_residual
@@ -28,19 +39,52 @@ class FirstLayer(nn.Module):
 
 
 class Eagle3(nn.Module):
-    """The embedding is the target's, and is not part of this module."""
+    """It takes embeddings rather than ids, so a caller may pass any, such as an image's."""
 
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
         self.config = config
-        width, eps, taps = config.shape.width, config.shape.eps, len(config.taps)
-        self.fc_norm = nn.ModuleList(RMSNorm(width, eps) for _ in config.taps if config.fc_norm)
-        self.input_norm = RMSNorm(taps * width, eps) if config.norm_before_fc else None
-        self.fc = Linear(taps * width, width)
-        later = (DecoderLayer(config.shape, layer) for layer in range(1, config.layers))
-        self.layers = nn.ModuleList([FirstLayer(config), *later])
+        shape, width, eps = config.shape, config.shape.width, config.shape.eps
+        tap, joined = config.target_width, len(config.taps) * config.target_width
+        self.embed_tokens = Linear(width, config.vocabulary) if config.own_embedding else None
+        self.fc_norm = nn.ModuleList(RMSNorm(tap, eps) for _ in config.taps if config.fc_norm)
+        self.input_norm = RMSNorm(joined, eps) if config.norm_before_fc else None
+        self.fc = Linear(joined, width)
+        if config.eh_proj_before_attn:
+            self.enorm, self.eh_proj = RMSNorm(width, eps), Linear(2 * width, width)
+        self.layers = nn.ModuleList(
+            DecoderLayer(shape, layer, attention=_attention(config, layer, width))
+            if layer or config.eh_proj_before_attn
+            else FirstLayer(config)
+            for layer in range(config.layers)
+        )
         self.norm = RMSNorm(width, eps)
         self.lm_head = Linear(width, config.draft_vocabulary)
+
+    def embedding(self, targets: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """The target's, unless this drafter has its own."""
+        own, last = self.embed_tokens, self.config.vocabulary - 1
+        # An image's placeholder may lie past the table.
+        return targets if own is None else lambda ids: own.rows(ids.clamp(max=last))
+
+    def text_logits(
+        self,
+        taps: Tensor,
+        *,
+        input_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        target_embedding: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """[T, Vd], the first guess from each row of one text. The inputs are the next tokens."""
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give either input_ids or inputs_embeds")
+        if inputs_embeds is None:
+            embed = target_embedding if self.embed_tokens is None else self.embed_tokens.rows
+            if embed is None or input_ids is None:
+                raise ValueError("this drafter has no embedding; give the target's")
+            inputs_embeds = embed(input_ids)
+        attend = causal_attend(self.config.head_rope)
+        return self.lm_head(self(attend, inputs_embeds, self.mix(taps))[1])
 
     def mix(self, taps: Tensor) -> Tensor:
         """The target's taps [T, taps * H] -> a state [T, H]. Fed-back states skip this."""
@@ -52,7 +96,10 @@ class Eagle3(nn.Module):
     def forward(self, attend: Attend, embeds: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """From token t+1 and the state at t: the state for the next step, and the head's input."""
         first, *later = self.layers
-        x = first(embeds, state, attend)
+        if self.config.eh_proj_before_attn:
+            x = first(self.eh_proj(torch.cat([self.enorm(embeds), state], dim=1)), attend)
+        else:
+            x = first(embeds, state, attend)
         for layer in later:
             x = layer(x, attend)
         normed = self.norm(x)

@@ -1,27 +1,43 @@
 """EAGLE-3's training options, and the new drafter that they describe."""
 
-from typing import Self
+from dataclasses import replace
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.methods.eagle3.config import Eagle3Config, default_taps, taps_fit
-from foredraft.methods.eagle3.loss import Eagle3Student, Objective
+from foredraft.methods.eagle3.config import Eagle3Config, default_taps
+from foredraft.methods.eagle3.loss import Eagle3Student
+from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
 from foredraft.methods.sizing import Sizing
+from foredraft.methods.student import Unrolling
+from foredraft.nn.latent import Latent
+from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends, TargetSpec
+from foredraft.targets.source import TargetSource
 
 
-class Eagle3Recipe(Recipe, Objective, Sizing):
+class Eagle3Recipe(Recipe, Unrolling, Sizing):
     """EAGLE-3."""
 
     layers: int = Field(1, ge=1, le=16)
     """Decoder layers, each the size of one of the target's."""
     taps: tuple[int, ...] | None = None
     """Target layers whose inputs the drafter reads, ascending. Default: 2, L/2 and L-3."""
-    draft_vocab_size: int | None = Field(None, ge=1)
-    """How many of the answers' commonest tokens it can guess. Default: by the target's size."""
+    hidden_size: int | None = Field(None, ge=2)
+    """A width below the target's. The drafter then has an embedding and a head of its own."""
+    decoder_type: Literal["llama", "mla"] = "llama"
+    """mla is the latent attention of Kimi-K2, DeepSeek and Mistral Large 3."""
+    q_lora_rank: int | None = Field(None, ge=0)
+    """For mla; 0 projects the queries directly. Default: 12 heads' worth, at most the width."""
+    kv_lora_rank: int | None = Field(None, ge=1)
+    """For mla. Default: 4 heads' worth."""
+    eh_proj_before_attn: bool = False
+    """Join embedding and state with a matrix, before plain layers. Only TensorRT-LLM reads it."""
+    mix_hidden_states: bool = False
+    """Between steps keep no draft cache, and swap some inputs for the last step's outputs."""
     fc_norm: bool = True
     """Norm each tap before mixing them (EAGLE-3.1)."""
     norm_output: bool = False
@@ -32,51 +48,60 @@ class Eagle3Recipe(Recipe, Objective, Sizing):
     """Carry the normed state along the residual path. SGLang and TensorRT-LLM ignore this."""
 
     @model_validator(mode="after")
-    def _one_input_norm(self) -> Self:
+    def _consistent(self) -> Self:
         if self.fc_norm and self.norm_before_fc:
             raise ValueError("--norm-before-fc replaces the norm of each tap; add --no-fc-norm")
+        if self.eh_proj_before_attn and self.norm_before_residual:
+            raise ValueError("--eh-proj-before-attn has no --norm-before-residual; drop one")
+        if self.mix_hidden_states and self.ttt_steps == 1:
+            raise ValueError("--mix-hidden-states acts between steps; raise --ttt-steps")
+        if self.decoder_type == "mla" and self.num_key_value_heads:
+            raise ValueError("mla has a key for each head; drop --num-key-value-heads")
+        if self.decoder_type != "mla" and (self.q_lora_rank, self.kv_lora_rank) != (None, None):
+            raise ValueError("--q-lora-rank and --kv-lora-rank need --decoder-type mla; add it")
         return self
 
-    def choose_taps(self, spec: TargetSpec) -> tuple[int, ...]:
-        self.layer(spec)
-        if set(spec.end_widths) != {spec.shape.width}:
-            raise ForedraftError(
-                f"the embedding or head of {spec.name} is not as wide as its layers, which "
-                "EAGLE-3 needs; use --drafter suffix"
-            )
-        if (self.draft_vocab_size or 0) > spec.vocabulary:
-            raise ForedraftError(
-                f"--draft-vocab-size {self.draft_vocab_size} exceeds the target's vocabulary; "
-                f"give at most {spec.vocabulary}"
-            )
-        if self.taps is None:
-            # A target too shallow for the usual taps gives its first, middle and last states.
-            usual, ends = default_taps(spec.layers), {0, spec.layers // 2, spec.layers}
-            return usual if taps_fit(usual, spec.layers) else tuple(sorted(ends))
-        if not taps_fit(self.taps, spec.layers):
-            raise ForedraftError(
-                f"--taps {list(self.taps)} do not fit {spec.name}; "
-                f"give distinct, ascending numbers from 0 to {spec.layers}"
-            )
-        return self.taps
+    def prepare(self, source: TargetSource) -> tuple[int, ...]:
+        self.check_vocabulary(source.spec)
+        return self._config(source.spec, draft_vocabulary=1).taps
 
-    def student(self, target: Ends, token_counts: Tensor) -> Eagle3Student:
-        spec = target.spec
-        # The head should cost about as much as the layer, so narrow drafters get a short one.
-        usual = 8192 if spec.shape.width < 2048 else 32000
-        # Ties, as among unseen tokens, go to low ids, which tokenizers give to common tokens.
-        commonest = token_counts.sort(descending=True, stable=True).indices
-        ids = commonest[: self.draft_vocab_size or usual].sort().values
+    def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> Eagle3Student:
+        ids = self.vocabulary(target.spec, token_counts)
+        config = self._config(target.spec, len(ids))
+        return Eagle3Student(config, ids, target, self, self.mix_hidden_states)
+
+    def _config(self, spec: TargetSpec, draft_vocabulary: int) -> Eagle3Config:
+        widest = spec.end_widths[0]
+        if (self.hidden_size or 0) > widest:
+            raise ForedraftError(f"--hidden-size exceeds the target's; give at most {widest}")
         shape, rope = self.layer(spec)
-        config = Eagle3Config(
+        shape, latent = replace(shape, width=self.hidden_size or widest), None
+        if self.decoder_type == "mla":  # DeepSeek-V3's proportions
+            dim, usual = shape.head_dim, min(12 * shape.head_dim, shape.width)
+            q_rank = usual if self.q_lora_rank is None else self.q_lora_rank or None
+            latent = Latent(q_rank, self.kv_lora_rank or 4 * dim, dim, max(2, dim // 4 * 2), dim)
+            shape = replace(shape, head_dim=latent.dim, kv_heads=shape.heads)
+            rope = rope if self.rope_parameters else Rope(rope_theta=rope.rope_theta)
+        return Eagle3Config(
             shape=shape,
             rope=rope,
             layers=self.layers,
-            taps=self.choose_taps(spec),
-            draft_vocabulary=len(ids),
+            taps=self._taps(spec),
+            target_width=spec.shape.width,
+            vocabulary=spec.vocabulary,
+            draft_vocabulary=draft_vocabulary,
+            own_embedding=shape.width != widest,
+            latent=latent,
+            eh_proj_before_attn=self.eh_proj_before_attn,
             fc_norm=self.fc_norm,
             norm_before_fc=self.norm_before_fc,
             norm_before_residual=self.norm_before_residual,
             norm_output=self.norm_output,
         )
-        return Eagle3Student(config, ids, target, self)
+
+    def _taps(self, spec: TargetSpec) -> tuple[int, ...]:
+        if self.taps is not None:
+            return check_given_taps(self.taps, spec)
+        # A target too shallow for the usual taps gives its first, middle and last states.
+        usual, ends = default_taps(spec.layers), {0, spec.layers // 2, spec.layers}
+        return usual if taps_fit(usual, spec.layers) else tuple(sorted(ends))

@@ -1,26 +1,54 @@
-"""One automaton for each slot, over its prompt and output."""
+"""One automaton for each slot, over its prompt and output, and optionally a pool of others."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from foredraft.methods.suffix.automaton import Automaton, Match
+from foredraft.methods.suffix.pool import END, Pool
+
+_REMATCHED = 64  # the last tokens of a text that are looked up again when the pool has changed
+
+Matches = Sequence[Match]  # the slot's own, then the pool's
+
+
+@dataclass
+class _Slot:
+    automaton: Automaton = field(default_factory=Automaton)
+    text: list[int] = field(default_factory=list)
+    pooled: Matches = ()
+    version: int = 0
 
 
 class SuffixLookup:
-    def __init__(self) -> None:
-        self._automata: dict[int, Automaton] = defaultdict(Automaton)
+    def __init__(self, threshold: int = 1, pool: Pool | None = None) -> None:
+        self._threshold, self._pool = threshold, pool
+        self._slots: dict[int, _Slot] = {}
 
     def reset(self, slot: int) -> None:
-        self._automata.pop(slot, None)
+        if (held := self._slots.pop(slot, None)) and self._pool:
+            self._pool.add(held.text)
 
-    def extend(self, slot: int, tokens: Sequence[int]) -> Match:
-        automaton = self._automata[slot]
+    def extend(self, slot: int, tokens: Sequence[int]) -> Matches:
+        held = self._slots.get(slot) or self._slots.setdefault(slot, _Slot())
         for token in tokens:
-            automaton.append(token)
-        return automaton.end()
+            held.automaton.append(token)
+        if self._pool:
+            held.text += tokens
+            if held.version != self._pool.version:
+                held.pooled = [Match(automaton, 0, 0) for automaton in self._pool.automata]
+                held.version, tokens = self._pool.version, held.text[-_REMATCHED:]
+            for token in tokens:
+                held.pooled = self.advance(held.pooled, token)
+        return held.automaton.end(), *held.pooled
 
-    def advance(self, match: Match, token: int) -> Match:
-        return match.automaton.advance(match, token)
+    def advance(self, matches: Matches, token: int) -> Matches:
+        return [match.automaton.advance(match, token) for match in matches]
 
-    def suggest(self, match: Match) -> tuple[int, int] | None:
-        return (match.automaton.following(match), match.length) if match.length else None
+    def suggest(self, matches: Matches) -> tuple[int, int] | None:
+        """The longest match wins, and of equals the request's own."""
+        best = None
+        for match in matches:
+            if match.length >= (best[1] + 1 if best else self._threshold):
+                token = match.automaton.following(match)
+                best = best if token == END else (token, match.length)
+        return best

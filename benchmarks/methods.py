@@ -1,0 +1,89 @@
+"""Acceptance length and speed-up of several drafters, prompt by prompt in one run.
+
+A drafter named `random` is an untrained EAGLE-3. The `replace` setting is the merge that other
+engines make: a long match of the suffix automaton takes the place of the whole draft.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from contextlib import closing
+
+from foredraft import train_drafter
+from foredraft.data.prompts import read_prompts
+from foredraft.engine.options import Decoding
+from foredraft.engine.runner import Loading, Setup
+
+NODES, LONG_MATCH = 8, 4
+SETTINGS = {
+    "default": {},
+    "chain": {"nodes": NODES, "width": 1, "suffix": False},
+    "tree": {"nodes": NODES, "suffix": False},
+    "merged": {"nodes": NODES},
+    "replace": {"nodes": NODES},
+}
+
+
+class Replacing:
+    def __init__(self, policy) -> None:
+        self._policy = policy
+
+    def choose(self, pool):
+        (guess,), branch = pool.roots, []
+        if (pool._suggestion(guess) or (0, 0))[1] < LONG_MATCH:
+            pool._lookup = None
+            return self._policy.choose(pool)
+        while len(branch) < NODES and (guess := pool.suggested(guess)):
+            branch.append(guess)
+        return branch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target")
+    parser.add_argument("runs", nargs="+", metavar="DRAFTER:SETTING,...", help=", ".join(SETTINGS))
+    parser.add_argument("--prompts", required=True)
+    parser.add_argument("--limit", type=int)
+    args = parser.parse_args()
+
+    rows, runs = read_prompts(args.prompts, args.limit), {}
+    for drafter, _, settings in (run.rpartition(":") for run in args.runs):
+        with tempfile.TemporaryDirectory() as folder:
+            if drafter == "random":
+                train_drafter(args.target, folder, steps=1, limit=2, learning_rate=1e-12)
+            runner = Setup(
+                args.target, folder if drafter == "random" else drafter, Loading()
+            ).load()
+        runs |= {(drafter, name): (runner, SETTINGS[name]) for name in settings.split(",")}
+    runs = {("none", "plain"): (runner, {"nodes": 0})} | runs
+
+    tokens, passes, seconds, whole, identical = (Counter() for _ in range(5))
+    for index, row in enumerate(rows):
+        texts = {}
+        for key in sorted(runs, reverse=index % 2 == 1):
+            runner, options = runs[key][0], Decoding(**runs[key][1])
+            (request,) = runner.setup.requests([row], options)
+            with closing(runner.loop(options)) as loop:
+                if key[1] == "replace":
+                    loop._proposer._policy = Replacing(loop._proposer._policy)
+                loop.waiting.append(request)
+                while not request.finish_reason:
+                    loop.step()
+            tokens[key] += len(request.new_tokens) - 1
+            passes[key] += len(request.passes)
+            seconds[key] += request.decode_seconds
+            whole[key] += request.decode_seconds + request.first_token_seconds
+            texts[key] = request.tokens
+        identical.update(key for key in runs if texts[key] == texts["none", "plain"])
+
+    plain = tokens["none", "plain"] / seconds["none", "plain"]
+    print(f"Plain decoding: {plain:.1f} tokens/s")
+    print("drafter, setting, acceptance, speed-up, with prefill, identical")
+    for key in runs:
+        figures = tokens[key] / passes[key], tokens[key] / seconds[key] / plain
+        figures += (whole["none", "plain"] / whole[key],)
+        print(*key, *(f"{x:.3f}" for x in figures), f"{identical[key]}/{len(rows)}", sep=", ")
+
+
+if __name__ == "__main__":
+    main()

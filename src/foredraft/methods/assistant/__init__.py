@@ -1,0 +1,8 @@
+"""A smaller language model with the same vocabulary, as the drafter."""
+
+from foredraft.methods.assistant.drafter import SavedAssistant, recognizes
+from foredraft.methods.interface import Method
+
+__all__ = ["METHOD"]
+
+METHOD = Method("assistant", recognizes, SavedAssistant)

@@ -1,0 +1,10 @@
+"""DFlash and DSpark: a block of guesses in one pass, attending to the target's features."""
+
+from foredraft.methods.dflash import formats
+from foredraft.methods.dflash.drafter import SavedDFlash
+from foredraft.methods.dflash.recipe import DFlashRecipe
+from foredraft.methods.interface import Method
+
+__all__ = ["METHOD"]
+
+METHOD = Method("dflash", formats.recognizes, SavedDFlash, DFlashRecipe)

@@ -1,0 +1,82 @@
+"""Decoding with DFlash. The cache holds the context; a block goes to scratch, past its end."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.core.guess import Guess
+from foredraft.core.layout import Row, causal_rows
+from foredraft.core.span import Span
+from foredraft.methods.dflash import formats
+from foredraft.methods.dflash.model import DFlash
+from foredraft.methods.interface import Drafter
+from foredraft.nn import weights
+from foredraft.nn.cache import Cache
+from foredraft.targets.interface import Target
+from foredraft.targets.source import TargetSource
+
+
+class DFlashDrafter(Drafter):
+    parallel = True
+
+    def __init__(self, model: DFlash, vocabulary: Tensor, target: Target) -> None:
+        config, kernels = model.config, target.kernels
+        self.taps, self.max_depth = config.taps, config.depth
+        self.vocabulary = vocabulary.to(kernels.device, torch.int32)
+        self._model, self._target = model, target
+        self._remember, self._run = kernels.compile(model.remember), kernels.compile(model)
+        sizes = len(config.windows), config.shape.kv_heads, config.shape.head_dim
+        self._cache = Cache(kernels, *sizes, config.rope)
+        self._lengths: dict[int, int] = {}
+
+    def reset(self, slot: int) -> None:
+        self._cache.reset(slot)
+        self._lengths.pop(slot, None)
+
+    def observe(self, spans: Mapping[int, Span]) -> None:
+        layout = [row for slot, s in spans.items() for row in causal_rows(slot, s.start, len(s))]
+        taps = torch.cat([span.features.taps for span in spans.values()])
+        self._remember(self._cache.attend(layout), taps)
+        self._lengths |= {slot: span.start + len(span) for slot, span in spans.items()}
+
+    def expand(self, guesses: Sequence[Guess]) -> Tensor:
+        model, tokens = self._model, torch.tensor([guess.token for guess in guesses])
+        if guesses[0].depth == 0:
+            self._run_blocks(guesses, tokens)
+        for guess in guesses:
+            guess.state = guess.given
+        if model.confidence_head is not None:
+            states = torch.stack([guess.state[0][guess.depth] for guess in guesses])
+            chances = model.confidence(states, tokens).float().sigmoid().tolist()
+            for guess, chance in zip(guesses, chances, strict=True):
+                guess.confidence = chance
+        logits = torch.stack([guess.state[1][guess.depth] for guess in guesses])
+        return model.following(logits, tokens)
+
+    def _run_blocks(self, roots: Sequence[Guess], anchors: Tensor) -> None:
+        model, config, layout = self._model, self._model.config, []
+        for root in roots:
+            start = self._lengths[root.slot]
+            last = start + config.block - 1
+            for at in range(start, last + 1):
+                layout.append(Row(root.slot, at, (at,), ahead=last - at))
+        embed = self._target.embed if model.embed_tokens is None else model.embed_tokens.rows
+        embeds = embed(model.block_tokens(anchors))
+        states = model.guessing(self._run(self._cache.attend(layout), embeds)[0]).clone()
+        project = self._target.logits if model.lm_head is None else model.lm_head
+        logits = project(states.flatten(0, 1).contiguous()).view(len(roots), config.depth, -1)
+        for root, *block in zip(roots, states, logits, strict=True):
+            root.given = block  # [depth, H] and [depth, Vd]
+
+
+class SavedDFlash:
+    def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
+        self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
+
+    def load(self, target: Target) -> DFlashDrafter:
+        with torch.device("meta"):
+            model = DFlash(self._config)
+        weights.load(model, self._stored, target.kernels)
+        return DFlashDrafter(model, self._vocabulary, target)

@@ -1,0 +1,101 @@
+"""DFlash's training options, and the new drafter that they describe."""
+
+import logging
+from dataclasses import replace
+from typing import Self
+
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError
+from foredraft.methods.dflash.config import DFlashConfig, spread_taps
+from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
+from foredraft.methods.fields import check_given_taps, taps_fit
+from foredraft.methods.interface import Recipe
+from foredraft.methods.sizing import Sizing
+from foredraft.methods.student import require_one_width
+from foredraft.targets.interface import Ends, TargetSpec
+from foredraft.targets.source import TargetSource
+
+log = logging.getLogger(__name__)
+
+
+class DFlashRecipe(Recipe, BlockObjective, Sizing):
+    """DFlash, and DSpark's heads."""
+
+    layers: int | None = Field(None, ge=1, le=16)
+    """Decoder layers. Default: 2, or 5 from width 2048, and fewer on a shallow target."""
+    taps: tuple[int, ...] | None = None
+    """Default: one for each layer, spread over the target."""
+    block_size: int | None = Field(None, ge=2, le=32)
+    """Slots in a block, the anchor included. Default: 4, or 8 from width 2048."""
+    mask_token_id: int | None = Field(None, ge=0)
+    """Default: the tokenizer's mask token, else a spare row, else its pad, unknown or end token."""
+    sliding_window: int | None = Field(None, ge=2)
+    """How many positions back a slot sees."""
+    markov_rank: int = Field(0, ge=0)
+    """DSpark's term for the token before a guess. With it, the anchor's slot guesses too."""
+    confidence_head: bool = False
+    """DSpark's estimate of each guess's chance, which then shapes the tree."""
+
+    @model_validator(mode="after")
+    def _window_holds_a_block(self) -> Self:
+        if self.sliding_window and self.sliding_window <= (self.block_size or 8):
+            raise ValueError("--sliding-window leaves no room for context; set it above the block")
+        return self
+
+    def prepare(self, source: TargetSource) -> tuple[int, ...]:
+        self.check_vocabulary(source.spec)
+        require_one_width(source.spec, "DFlash")
+        config = self._config(source, draft_vocabulary=1)
+        if self.mask_token_id is None:
+            log.info("The mask token is %d.", config.mask_token)
+        if self.draft_vocab_size != source.spec.vocabulary:
+            log.info("To serve it in SGLang, pass --draft-vocab-size %d.", source.spec.vocabulary)
+        return config.taps
+
+    def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> DFlashStudent:
+        ids = self.vocabulary(target.spec, token_counts)
+        return DFlashStudent(self._config(source, len(ids)), ids, target, self)
+
+    def _config(self, source: TargetSource, draft_vocabulary: int) -> DFlashConfig:
+        spec = source.spec
+        (shape, rope), wide = self.layer(spec), spec.shape.width >= 2048
+        fitting = (n for n in range(5 if wide else 2, 1, -1) if self.taps or _fits(n, spec))
+        layers = self.layers or next(fitting, 1)
+        if self.taps is None and not _fits(layers, spec):
+            raise ForedraftError(
+                f"{layers} draft layers would repeat a tap in the {spec.layers} layers of "
+                f"{spec.name} ({list(spread_taps(layers, spec.layers))}); "
+                "lower --layers, or give --taps"
+            )
+        taps = spread_taps(layers, spec.layers) if self.taps is None else self.taps
+        return DFlashConfig(
+            shape=replace(shape, qk_norm=True),
+            rope=rope,
+            windows=(self.sliding_window,) * layers,
+            taps=check_given_taps(taps, spec),
+            block=self.block_size or (8 if wide else 4),
+            mask_token=self._mask_token(source),
+            vocabulary=spec.vocabulary,
+            draft_vocabulary=draft_vocabulary,
+            sample_from_anchor=self.markov_rank > 0,
+            markov_rank=self.markov_rank,
+            confidence=self.confidence_head,
+        )
+
+    def _mask_token(self, source: TargetSource) -> int:
+        tokenizer, size = source.tokenizer, source.spec.vocabulary
+        spare = max(tokenizer.get_vocab().values()) + 1
+        named = [getattr(tokenizer, f"{name}_token_id") for name in ("mask", "pad", "unk", "eos")]
+        choices = (
+            [named[0], spare, *named[1:]] if self.mask_token_id is None else [self.mask_token_id]
+        )
+        token: int | None = next((t for t in choices if t is not None and t < size), None)
+        if token is None:
+            raise ForedraftError(f"there is no mask token; give a --mask-token-id below {size}")
+        return token
+
+
+def _fits(layers: int, spec: TargetSpec) -> bool:
+    return taps_fit(spread_taps(layers, spec.layers), spec.layers)

@@ -1,0 +1,10 @@
+"""Medusa: a head for each depth, all reading the target's final state."""
+
+from foredraft.methods.interface import Method
+from foredraft.methods.medusa import formats
+from foredraft.methods.medusa.drafter import SavedMedusa
+from foredraft.methods.medusa.loss import MedusaRecipe
+
+__all__ = ["METHOD"]
+
+METHOD = Method("medusa", formats.recognizes, SavedMedusa, MedusaRecipe)

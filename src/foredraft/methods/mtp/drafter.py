@@ -1,0 +1,175 @@
+"""Decoding with MTP modules, in either mode."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.guess import Guess
+from foredraft.core.layout import Layout, Row, causal_rows
+from foredraft.core.options import Options
+from foredraft.core.span import Features, Span
+from foredraft.methods.interface import Drafter
+from foredraft.methods.mtp import formats
+from foredraft.methods.mtp.model import Mtp
+from foredraft.methods.mtp.native import find_native, skeleton
+from foredraft.methods.recurrent import RecurrentDrafter
+from foredraft.nn import weights
+from foredraft.nn.cache import Cache
+from foredraft.targets.borrowed import BorrowedLayer
+from foredraft.targets.interface import Target
+from foredraft.targets.source import TargetSource
+
+
+class MtpOptions(Options):
+    mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
+    """vanilla runs module j at depth j; eagle reuses the first. auto is eagle for one module."""
+
+
+class _Stage:
+    """One module with its cache."""
+
+    def __init__(self, model: Mtp, index: int, target: Target) -> None:
+        module, kernels, shape = model.layers[index], target.kernels, model.config.shape
+        self._target, self._borrowed = target, isinstance(module.block, BorrowedLayer)
+        sizes = shape.kv_heads, shape.head_dim
+        if isinstance(module.block, BorrowedLayer):
+            heads = module.block.heads(kernels.place(torch.ones(1, shape.width)))
+            sizes = heads.kv, heads.dim
+        self._stack = module if self._borrowed else kernels.compile(module)
+        self.cache = Cache(kernels, 1, *sizes, model.rope)
+
+    def __call__(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
+        inputs = [self._target.embed(torch.tensor(tokens)), states.contiguous()]
+        if self._borrowed:
+            inputs.append(torch.tensor([row.position for row in layout]))
+        return self._stack(self.cache.attend(layout), *inputs)[0].clone()
+
+
+class EagleModeDrafter(RecurrentDrafter):
+    def __init__(self, stage: _Stage, vocabulary: Tensor, project: Callable[..., Tensor]) -> None:
+        super().__init__(stage.cache)
+        self.taps, self.vocabulary, self._stage, self._project = (), vocabulary, stage, project
+
+    def _first_state(self, features: Features) -> Tensor:
+        return features.final
+
+    def _run(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+        return (self._stage(layout, tokens, states),) * 2
+
+    def _logits(self, normed: Tensor) -> Tensor:
+        return self._project(normed)
+
+
+class _Path(NamedTuple):
+    tokens: list[int]  # the guesses from the root down to this one
+    outputs: Tensor  # its module's, for as many of the last rows
+
+
+class VanillaDrafter(Drafter):
+    """Row t of module j reads token t+j+1, and module j-1's output at row t.
+
+    So with n positions committed, module j has settled rows only below n-j. A guess at depth j runs
+    the other j rows on its path's tokens, and reads the last. Rows before the text's start are
+    carried as zeros, and never run.
+    """
+
+    def __init__(
+        self, stages: list[_Stage], vocabulary: Tensor, project: Callable[..., Tensor]
+    ) -> None:
+        self.taps, self.vocabulary, self.max_depth = (), vocabulary, len(stages)
+        self._stages, self._project = stages, project
+        self._lengths: dict[int, int] = {}
+        self._settled: dict[tuple[int, int], Tensor] = {}  # by slot and module: its last such row
+        self._scratch: dict[int, int] = {}  # entries that this step's guesses have taken
+
+    def reset(self, slot: int) -> None:
+        self._lengths.pop(slot, None)
+        for index, stage in enumerate(self._stages):
+            stage.cache.reset(slot)
+            self._settled.pop((slot, index), None)
+
+    def observe(self, spans: Mapping[int, Span]) -> None:
+        inputs = [span.features.final for span in spans.values()]
+        for index in range(len(self._stages)):
+            jobs = []
+            for (slot, span), states in zip(spans.items(), inputs, strict=True):
+                first = max(0, span.start - index)
+                rows = causal_rows(slot, first, span.start + len(span) - index - first)
+                jobs.append((rows, span.next_tokens, states))
+            inputs = []
+            for slot, outputs in zip(spans, self._run(index, jobs), strict=True):
+                before = self._settled.get((slot, index), torch.zeros_like(outputs[:1]))
+                inputs.append(torch.cat([before, outputs[:-1]]))
+                self._settled[slot, index] = outputs[-1:].clone()
+        for slot, span in spans.items():
+            self._lengths[slot], self._scratch[slot] = span.start + len(span), 0
+
+    def expand(self, guesses: Sequence[Guess]) -> Tensor:
+        last: dict[Guess, Tensor] = {}
+        for depth in {guess.depth for guess in guesses}:
+            level = [guess for guess in guesses if guess.depth == depth]
+            if depth == 0:
+                for guess in level:
+                    last[guess] = self._settled[guess.slot, 0]
+                    guess.state = _Path([], last[guess][:0])
+                continue
+            jobs = [self._job(guess) for guess in level]
+            for guess, job, outputs in zip(level, jobs, self._run(depth, jobs), strict=True):
+                guess.state, last[guess] = _Path(job[1], outputs), outputs[-1:]
+        return self._project(torch.cat([last[guess] for guess in guesses]))
+
+    def _job(self, guess: Guess) -> tuple[Layout, list[int], Tensor]:
+        slot, length = guess.slot, self._lengths[guess.slot]
+        settled = max(0, length - guess.depth)
+        rows = [Row(slot, settled, ())]
+        for _ in range(length - settled):
+            rows.append(rows[-1].child(settled + self._scratch[slot]))
+            self._scratch[slot] += 1
+        states = torch.cat([self._settled[slot, guess.depth - 1], guess.given.outputs])
+        return rows[1:], [*guess.given.tokens, guess.token], states
+
+    def _run(self, index: int, jobs: list[tuple[Layout, list[int], Tensor]]) -> list[Tensor]:
+        """Each job has rows for only its last inputs. Its outputs are as many as its inputs."""
+        layout = [row for rows, _, _ in jobs for row in rows]
+        tokens = [token for rows, ids, _ in jobs for token in ids[len(ids) - len(rows) :]]
+        states = torch.cat([each[len(each) - len(rows) :] for rows, _, each in jobs])
+        outputs = self._stages[index](layout, tokens, states) if layout else states
+        parts = outputs.split([len(rows) for rows, _, _ in jobs])
+        return [
+            torch.nn.functional.pad(part, (0, 0, len(ids) - len(part), 0))
+            for part, (_, ids, _) in zip(parts, jobs, strict=True)
+        ]
+
+
+class SavedMtp:
+    def __init__(
+        self, name: str, raw: Mapping[str, Any], source: TargetSource, options: MtpOptions
+    ) -> None:
+        self._source, self._mode, size = source, options.mtp_mode, source.spec.vocabulary
+        if raw:
+            self._config, self._stored, self._vocabulary = formats.read(name, raw, source)
+            return
+        native = find_native(source)
+        if native is None:
+            raise ForedraftError(
+                f"{source.spec.name} has no MTP weights of its own; "
+                "train some with `foredraft train --method mtp`"
+            )
+        self._config = native.config(size, 1 if self._mode == "eagle" else None)
+        self._stored, self._vocabulary = native.tensors(self._config.modules), torch.arange(size)
+
+    def load(self, target: Target) -> Drafter:
+        model = skeleton(self._config, self._source)
+        weights.load(model, self._stored, target.kernels)
+        self._stored = {}  # a native module's converted tensors are large
+        ids = self._vocabulary.to(target.kernels.device, torch.int32)
+        project = target.logits if model.lm_head is None else model.lm_head
+        count = self._config.modules
+        if self._mode == "eagle" or (self._mode == "auto" and count == 1):
+            return EagleModeDrafter(_Stage(model, 0, target), ids, project)
+        return VanillaDrafter(
+            [_Stage(model, index, target) for index in range(count)], ids, project
+        )

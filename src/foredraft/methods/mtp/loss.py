@@ -1,0 +1,110 @@
+"""Training MTP: fine-tuning a target's own modules, or making new ones.
+
+One module is unrolled on its own states, as MTP-Eagle will run it. Of several, module j reads
+module j-1's output on every row, as in DeepSeek's training.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.options import flag
+from foredraft.core.span import Batch
+from foredraft.methods.interface import Recipe
+from foredraft.methods.mtp import formats
+from foredraft.methods.mtp.config import MtpConfig
+from foredraft.methods.mtp.model import Mtp
+from foredraft.methods.mtp.native import find_native, skeleton
+from foredraft.methods.sizing import Sizing
+from foredraft.methods.student import StepStudent, Unrolling, norm_gain, require_one_width
+from foredraft.nn.unroll import UnrolledAttend
+from foredraft.nn.weights import checkpoint_tensors
+from foredraft.targets.interface import Ends
+from foredraft.targets.source import TargetSource
+
+log = logging.getLogger(__name__)
+
+
+class MtpStudent(StepStudent):
+    def __init__(self, model: Mtp, vocabulary: Tensor, target: Ends, objective: Unrolling) -> None:
+        super().__init__(model, vocabulary, target, objective)
+        self._unrolling, self.pretrained = objective, model.config.like_layer is not None
+        self.max_depth = model.config.modules if model.config.modules > 1 else None
+        self._borrow_head(model.lm_head)
+        for module in () if self.pretrained else self.model.layers:
+            module.norm.weight.data.copy_(norm_gain(target))
+
+    def steps(self, progress: float) -> int:
+        return self.max_depth or self._unrolling.steps(progress)
+
+    def unroll(self, model: Mtp, batch: Batch, steps: int) -> Tensor:
+        embeds, state = self._target.embed(batch.next_tokens).float(), batch.features.final
+        attend, scored, outputs = UnrolledAttend(batch, model.rope), batch.scored, []
+        for step in range(steps):
+            # A row that runs off its conversation's end reads a stranger's token. Only rows like it
+            # see the result, and none of them is scored.
+            if step == 0 or self.max_depth:
+                attend, module = UnrolledAttend(batch, model.rope), model.layers[step]
+                (state,) = module(attend, embeds.roll(-step, 0), state, attend.positions(0))
+                outputs.append(state[scored])
+            else:
+                inputs = embeds[scored].roll(-step, 0), outputs[-1], attend.positions(step)
+                outputs += module(attend, *inputs)
+        return torch.stack(outputs)
+
+    def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
+
+
+class MtpRecipe(Recipe, Unrolling, Sizing):
+    """MTP. A target's own modules are fine-tuned, and one that has none gets new ones."""
+
+    modules: int | None = Field(None, ge=1, le=16)
+    """One drafts to any depth, and several draft one token each. Default: the target's, or 1."""
+
+    def prepare(self, source: TargetSource) -> tuple[int, ...]:
+        spec, native = source.spec, find_native(source)
+        self.check_vocabulary(spec)
+        require_one_width(spec, "MTP")
+        self.layer(spec)
+        modules = self.modules or (native.count if native else 1)
+        for name in self.model_fields_set & {"ttt_steps", "ttt_start"} if modules > 1 else ():
+            raise ForedraftError(f"{flag(name)} unrolls one module; drop it, or give --modules 1")
+        if native is None:
+            log.warning(
+                "%s has no MTP modules. No current serving engine runs new ones on such a family, "
+                "so only foredraft will decode with them.",
+                spec.name,
+            )
+            return ()
+        for name in self.model_fields_set & Sizing.model_fields.keys():
+            raise ForedraftError(
+                f"the target's MTP modules have their own sizes; drop {flag(name)}"
+            )
+        if modules > native.count:
+            raise ForedraftError(f"{spec.name} has {native.count} MTP modules; lower --modules")
+        native.tensors(modules)  # a fault in them should not wait for the data to be written
+        log.warning(
+            "Fine-tuning %d of the target's %d MTP modules. They are saved apart from it, where no "
+            "serving engine reads them.",
+            *(modules, native.count),
+        )
+        return ()
+
+    def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> MtpStudent:
+        spec, native = target.spec, find_native(source)
+        ids = self.vocabulary(spec, token_counts)
+        if native is None:
+            config = MtpConfig(*self.layer(spec), self.modules or 1, spec.vocabulary, len(ids))
+            return MtpStudent(Mtp(config, source.config), ids, target, self)
+        if not self.draft_vocab_size:  # pruning would lose guesses that the modules make already
+            ids = torch.arange(spec.vocabulary)
+        model = skeleton(native.config(len(ids), self.modules), source)
+        ours = checkpoint_tensors(model.to_empty(device=target.kernels.device))
+        for name, stored in native.tensors(model.config.modules).items():
+            ours[name].copy_(stored.read())
+        return MtpStudent(model, ids, target, self)

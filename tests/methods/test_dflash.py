@@ -1,0 +1,140 @@
+"""DFlash against transformers' Qwen3 layers, which its reference is built from."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import Qwen3Config, Qwen3Model
+
+from foredraft import Engine, ForedraftError, train_drafter
+from foredraft.core.span import Features
+from foredraft.methods.dflash.config import spread_taps
+from foredraft.methods.dflash.loss import dpace_weights
+from foredraft.methods.dflash.model import DFlash
+from foredraft.methods.registry import recipe_of
+from foredraft.methods.store import open_drafter
+from foredraft.targets.source import Placement, TargetSource
+
+
+def paper_logits(folder, model, tokens, row):
+    """From the files alone. Context rows skip each layer's norm, and are never updated."""
+    raw, w = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
+    qwen = Qwen3Model(Qwen3Config(**raw, attn_implementation="eager"))
+    assert not qwen.load_state_dict(w, strict=False).missing_keys[1:]  # all but the embedding
+    states = model(torch.tensor([tokens[: row + 1]]), output_hidden_states=True).hidden_states
+    taps = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
+    context = torch.nn.functional.rms_norm(
+        taps @ w["fc.weight"].T, [56], w["hidden_norm.weight"], 1e-6
+    )
+    block = [tokens[row + 1]] + [raw["dflash_config"]["mask_token_id"]] * (raw["block_size"] - 1)
+    x, positions = model.model.embed_tokens(torch.tensor(block)), torch.arange(row + 1 + len(block))
+    mask = torch.where(positions[:, None] - positions < (raw["sliding_window"] or 999), 0, -1e9)
+    for layer in qwen.layers:
+        both = torch.cat([context, layer.input_layernorm(x)])[None]
+        mixed = layer.self_attn(both, qwen.rotary_emb(both, positions[None]), mask[None, None])[0]
+        x = x + mixed[0, row + 1 :]
+        x = x + layer.mlp(layer.post_attention_layernorm(x))
+    logits = qwen.norm(x) @ w.get("lm_head.weight", model.lm_head.weight).T
+    if not raw.get("sample_from_anchor"):
+        return logits[1:]
+    before = w["markov_head.markov_w1.weight"][tokens[row + 1 : row + 1 + len(block)]]
+    return logits + before @ w["markov_head.markov_w2.weight"].T
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"sliding_window": 9, "draft_vocab_size": 260}, {"markov_rank": 4}]
+)
+@torch.no_grad()
+def test_training_logits_are_the_papers(target, target_folder, tmp_path, options):
+    student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3), **options)
+    folder, model = tiny.save_student(student, target, tmp_path), tiny.reference(target_folder)
+    batch = tiny.packed(target, (1, 3), tmp_path)
+    trained = torch.cat([*student.logits(student.model, batch, student.max_depth)], dim=1)
+    tokens, prompt = tiny.conversations()[0]
+    for row in range(prompt - 1, len(tokens) - 5, 4):
+        expected = paper_logits(folder, model, tokens, row)
+        torch.testing.assert_close(trained[:, row - prompt + 1], expected, atol=5e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_block_sees_nothing_from_its_anchor_on(target, tmp_path):
+    student, batch = tiny.make_student(target, method="dflash"), tiny.packed(target, (3,), tmp_path)
+    before, index = student.unroll(student.model, batch, 3), 5
+    row, taps, tokens = batch.scored[index], batch.features.taps.clone(), batch.next_tokens.clone()
+    taps[row + 1 :], tokens[row + 1 :] = torch.randn_like(taps[row + 1 :]), 9
+    changed = replace(batch, features=Features(taps, batch.features.final), next_tokens=tokens)
+    moved = (student.unroll(student.model, changed, 3) - before).abs().amax((0, 2))
+    assert moved[: index + 1].max() < 1e-5 and moved[index + 1] > 0.01
+
+
+def test_dpace_weights_by_hand():
+    right = torch.tensor([[1.0, 0.0], [0.5, 0.0], [0.0, 0.9]])
+    valid = torch.tensor([[True, True], [True, True], [True, False]])
+    expected = [[1 + 0.75 + 0.375, 0.5 + 0.25], [0.75 + 0.375, 0.25], [0.375, 0.0]]
+    assert dpace_weights(right, valid).tolist() == expected
+
+
+def test_default_taps_are_the_engines_and_never_repeat(target_folder, tmp_path):
+    assert [tap - 1 for tap in spread_taps(5, 36)] == [1, 9, 17, 25, 33]
+    assert [tap - 1 for tap in spread_taps(5, 30)] == [1, 8, 14, 20, 27]
+    with pytest.raises(ForedraftError, match="3 draft layers would repeat a tap in the 4 layers"):
+        train_drafter(target_folder, tmp_path, method="dflash", layers=3)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "given", "token"), [(260, {}, 0), (300, {}, 260), (300, {"mask_token_id": 7}, 7)]
+)
+def test_the_mask_token(tmp_path, vocabulary, given, token):
+    source = TargetSource(tiny.make_target(tmp_path, vocab_size=vocabulary), Placement())
+    student = recipe_of("dflash", given).student(source, source.load_ends(), torch.rand(vocabulary))
+    assert student.export()[0]["dflash_config"]["mask_token_id"] == token
+
+
+def test_the_confidence_head_shapes_the_tree(target, target_folder, tmp_path):
+    """Guesses that it doubts stay near the root."""
+    student = tiny.make_student(target, method="dflash", markov_rank=4, confidence_head=True)
+    head, depths = student.model.confidence_head.proj, []
+    for bias in (20.0, -20.0):
+        head.weight.data.zero_(), head.bias.data.fill_(bias)
+        engine = Engine.load(target_folder, tiny.save_student(student, target, tmp_path))
+        depths.append(tiny.depths(engine, "hi", nodes=40, suffix=False, max_new_tokens=9)[0][0])
+    assert depths[0] > depths[1] == 1
+
+
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (SLIDING, {"windows": (9, None), "causal": (0,)}),
+        (SLIDING | {"is_causal": False}, {"windows": (9, None)}),
+        ({"dflash_config": {"use_swa": True, "swa_window_size": 9}}, {"windows": (9, 9)}),
+        ({"dflash_config": {"causal": True}}, {"causal": (0, 1)}),
+        ({"architectures": ["Qwen3DSparkModel"]}, {"sample_from_anchor": True}),
+    ],
+)
+def test_other_trainers_settings_are_honoured(target_folder, tmp_path, written, meant, kernels):
+    source = TargetSource(target_folder, Placement(device="cpu", kernels=kernels))
+    target = source.load()
+    student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3))
+    folder = tiny.save_student(student, target, tmp_path)
+    tiny.edit_json(folder / "config.json", drop=["is_causal", "dflash_config"])
+    tiny.edit_json(folder / "config.json", **written)
+    table = target.embed(torch.arange(tiny.VOCABULARY))
+    tiny.edit_tensors(folder, lambda tensors: tensors.update({"embed_tokens.weight": table}))
+
+    weights, student.model = (
+        student.model.state_dict(),
+        DFlash(replace(student.model.config, **meant)),
+    )
+    student.model.load_state_dict(weights)
+    drafter = open_drafter(folder, source, False).load(target)
+    tiny.assert_decodes_as_trained(student, drafter, target, tmp_path)

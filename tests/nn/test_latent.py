@@ -1,0 +1,39 @@
+import pytest
+import torch
+from transformers import DeepseekV3Config
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+from foredraft.core.span import Batch
+from foredraft.nn.latent import Latent, LatentAttention
+from foredraft.nn.layers import LayerShape
+from foredraft.nn.rope import Rope
+from foredraft.nn.unroll import UnrolledAttend
+
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    "scaling", [{"rope_type": "default"}, YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}]
+)
+@pytest.mark.parametrize("sizes", [Latent(10, 12, 8, 6, 5), Latent(None, 12, 3, 4, 11)])
+def test_it_is_deepseeks_attention(sizes, scaling):
+    torch.manual_seed(0)
+    fields = scaling | {"rope_theta": 50.0}
+    config = DeepseekV3Config(
+        hidden_size=24,
+        num_attention_heads=3,
+        num_key_value_heads=3,
+        rope_parameters=fields,
+        **vars(sizes),
+    )
+    theirs, rope, x = (
+        deepseek.DeepseekV3Attention(config, 0),
+        Rope(**fields),
+        3 * torch.randn(20, 24),
+    )
+    ours = LatentAttention(LayerShape(24, 1, 3, 3, sizes.dim, 1e-6), sizes, rope, 0, 24)
+    ours.load_state_dict(theirs.state_dict())
+    angles = deepseek.DeepseekV3RotaryEmbedding(config)(x, torch.arange(20)[None])
+    expected = theirs(x[None], angles, torch.full((20, 20), -1e9).triu(1))[0][0]
+    attend = UnrolledAttend(Batch(torch.zeros(20), None, [20], [0]), sizes.narrow(rope))
+    torch.testing.assert_close(ours(x, attend, None, 0 * x), expected, atol=1e-5, rtol=1e-4)

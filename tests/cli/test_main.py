@@ -1,3 +1,4 @@
+import io
 import json
 import shlex
 import subprocess
@@ -40,6 +41,13 @@ def test_the_installed_command_streams_text(target_folder, plain):
     options = ["--prompt", "hi", "--drafter", "suffix", "--temperature", "0.7", "--seed", "5"]
     done = subprocess.run(command + options, capture_output=True, check=True)
     assert done.stdout.decode() == plain.generate("hi", temperature=0.7, seed=5).text + "\n"
+
+
+def test_text_that_the_locale_cannot_encode_is_escaped(run, plain, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    text = plain.generate("hi").text + "\n"
+    assert run("generate {T} --prompt hi")[0] == 0 and not text.isascii()
+    assert sys.stdout.buffer.getvalue() == text.encode("ascii", "backslashreplace")
 
 
 def test_train_then_bench(run):

@@ -1,5 +1,6 @@
 """The entry point, and the one place where an error becomes a line and an exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -25,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("foredraft"), _ToStderr()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         arguments = vars(_parser().parse_args(argv))
         arguments.pop("run")(**arguments)

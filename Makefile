@@ -14,7 +14,7 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard src/fored
 	touch $@
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

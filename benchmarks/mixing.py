@@ -9,7 +9,8 @@ import time
 
 import torch
 
-from foredraft.core.span import Batch, Features
+from foredraft.core.batch import Batch
+from foredraft.core.span import Features
 from foredraft.methods.registry import recipe_of
 from foredraft.targets.source import Placement, TargetSource
 
@@ -24,9 +25,11 @@ def measure(student, batch: Batch) -> tuple[float, float]:
     start = time.perf_counter()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         weights = {p.untyped_storage().data_ptr() for p in student.model.parameters()}
-        unroll = student._unroll_mixed if student._mixes else student.unroll
+        unroll = student._unroll_mixed if student._unrolling.mix_hidden_states else student.unroll
         outputs = unroll(student.model, batch, 3)
-    student._lined_up_loss(batch, outputs).backward()
+    student._lined_up_loss(
+        batch, outputs, student.counts(batch, 1.0), unroll == student.unroll
+    ).backward()
     return time.perf_counter() - start, sum(n for at, n in kept.items() if at not in weights) / 1e6
 
 
@@ -37,7 +40,9 @@ def main() -> None:
     ends, spec = source.load_ends(), source.spec
     for length, repeats in ((256, 5), (4096, 2)):
         features = Features(*(torch.randn(length, n * spec.shape.width) for n in (3, 1)))
-        batch = Batch(torch.randint(spec.vocabulary, (length,)), features, [length], [0])
+        batch = Batch(
+            torch.randint(spec.vocabulary, (length,)), features, [length], torch.ones(length).bool()
+        )
         for mixes in (False, True):
             recipe = recipe_of("eagle3", {"mix_hidden_states": mixes})
             student = recipe.student(source, ends, torch.rand(spec.vocabulary))

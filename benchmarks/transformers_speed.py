@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft import Engine
-from foredraft.data.prompts import read_prompts
+from foredraft.data.prompts import encode_prompt, read_prompts
 from foredraft.engine.runner import Loading, Setup
 
 
@@ -27,7 +27,9 @@ def main() -> None:
     args = parser.parse_args()
 
     chat, count = Setup(args.target, None, Loading()).chat, args.max_new_tokens
-    prompts = [row.encode(chat, {}).tokens for row in read_prompts(args.prompts, args.limit)]
+    prompts = [
+        encode_prompt(row, chat, {}).tokens for row in read_prompts(args.prompts, args.limit)
+    ]
 
     def ours(tier: str):
         engine = Engine.load(args.target, tier=tier, device="cpu")

@@ -1,7 +1,6 @@
 """Tiny random models, saved as a user's would be, and drafters whose guesses a test dictates."""
 
 import json
-from contextlib import closing
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,16 +15,18 @@ from transformers import (
 )
 
 from foredraft import Engine
+from foredraft.core.batch import Batch
 from foredraft.core.guess import Guess
 from foredraft.core.layout import causal_rows
 from foredraft.core.span import Span
-from foredraft.data.features import FeatureStore
 from foredraft.data.prompts import as_rows
+from foredraft.data.samples import Conversation, Sample, pack
 from foredraft.engine.options import Decoding
 from foredraft.methods.interface import Drafter
 from foredraft.methods.registry import recipe_of
 from foredraft.methods.store import Provenance, save_drafter
 from foredraft.targets.source import Placement, TargetSource
+from foredraft.train import fill
 
 SPECIAL = ["<end>", "<user>", "<bot>", "<think>"]
 VOCABULARY = 256 + len(SPECIAL)
@@ -130,17 +131,41 @@ def features_of(target, tokens, taps):
 
 
 @torch.no_grad()
-def packed(target, taps, folder):
-    with closing(FeatureStore(folder, torch.float32)) as store:
-        for tokens, prompt in conversations():
-            store.add(tokens, prompt, features_of(target, tokens, taps))
-        return store.pack(store.conversations, torch.device("cpu"))
+def sample_of(target, taps, tokens, mask, key=0):
+    return Sample(Conversation(key, tokens, mask), features_of(target, tokens, taps))
+
+
+def packed(target, taps):
+    samples = [
+        sample_of(target, taps, tokens, [at >= prompt for at in range(len(tokens))], key)
+        for key, (tokens, prompt) in enumerate(conversations())
+    ]
+    return pack(samples, torch.device("cpu"))
+
+
+def unfeatured(lengths, seed=0):
+    """A batch that has only its layout."""
+    total, seeds = sum(lengths), tuple(range(seed, seed + len(lengths)))
+    return Batch(torch.zeros(total), None, lengths, torch.ones(total, dtype=torch.bool), seeds)
+
+
+def watch_writing(monkeypatch):
+    """Each (tokens, prompt length, features) that gets stored: the held-out ones, and the rest."""
+    stored, add = ([], []), fill._Shards.add
+
+    def watched(shards, row):
+        found = [(c.tokens, c.mask.index(True), features) for c, features in row.results]
+        stored[not row.task.held_out].extend(found)
+        add(shards, row)
+
+    monkeypatch.setattr(fill._Shards, "add", watched)
+    return stored
 
 
 @torch.no_grad()
-def assert_decodes_as_trained(student, drafter, target, folder, also=lambda *_: None):
+def assert_decodes_as_trained(student, drafter, target, also=lambda *_: None):
     """Along forced paths. `also` gets (logits, tokens, row, depth)."""
-    batch, first = packed(target, drafter.taps, folder), 0
+    batch, first = packed(target, drafter.taps), 0
     trained = torch.cat([*student.logits(student.model, batch, min(3, drafter.max_depth or 3))], 1)
     for tokens, prompt in conversations():
         features, heard = features_of(target, tokens, drafter.taps), 0

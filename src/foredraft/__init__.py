@@ -3,6 +3,16 @@
 from foredraft.bench.measure import benchmark
 from foredraft.core.errors import ForedraftError
 from foredraft.engine.engine import Completion, Engine
+from foredraft.train.collect import CollectResult, collect_features
 from foredraft.train.run import TrainResult, train_drafter
 
-__all__ = ["Completion", "Engine", "ForedraftError", "TrainResult", "benchmark", "train_drafter"]
+__all__ = [
+    "CollectResult",
+    "Completion",
+    "Engine",
+    "ForedraftError",
+    "TrainResult",
+    "benchmark",
+    "collect_features",
+    "train_drafter",
+]

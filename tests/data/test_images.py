@@ -15,7 +15,6 @@ from transformers import AutoProcessor
 from foredraft import Engine, ForedraftError, train_drafter
 from foredraft.cli.main import main
 from foredraft.data.chat import Chat, Encoded
-from foredraft.data.features import FeatureStore
 from foredraft.targets.source import Placement, TargetSource
 
 COUNT, IMAGE = 21, families.IMAGE_TOKEN
@@ -125,8 +124,7 @@ def test_every_way_to_name_an_image_gives_the_same_answer(llava, capfd):
 
 
 def test_training_on_rows_that_differ_only_in_their_image(llava, tmp_path, monkeypatch):
-    stored, add = [], FeatureStore.add
-    monkeypatch.setattr(FeatureStore, "add", lambda s, *row: stored.append(row) or add(s, *row))
+    held_out, training = tiny.watch_writing(monkeypatch)
     rows = [{"prompt": "What is it?", "image": f"{n}.png"} for n in (0, 1, 2, 3, 3, "absent")]
     (data := llava / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = {"steps": 60, "answer_tokens": COUNT, "write_batch_size": 2, "learning_rate": 0.01}
@@ -135,7 +133,7 @@ def test_training_on_rows_that_differ_only_in_their_image(llava, tmp_path, monke
 
     prompts = [asking(llava / f"{n}.png") for n in range(4)]
     expected = [own_answer(llava, processed(llava, prompt)) for prompt in prompts]
-    assert sorted(tokens[size:] for tokens, size, _ in stored) == sorted(expected)
+    assert sorted(tokens[size:] for tokens, size, _ in held_out + training) == sorted(expected)
     results = Engine.load(llava, tmp_path).generate_batch(
         prompts, max_new_tokens=COUNT, depth=3, suffix=False
     )

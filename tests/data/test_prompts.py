@@ -1,12 +1,28 @@
+import csv
+import gzip
+import io
 import json
+import tracemalloc
 
+import datasets
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from foredraft import ForedraftError
+from foredraft.data import records
 from foredraft.data.prompts import read_prompts
+from foredraft.data.rows import BadRow, Columns, read_examples
 
-TEXTS = ["café\u2028au lait", "two"]
-CLEAN = "".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+TEXTS = ["café\u2028au lait", 'two; "three", four']
+ROWS = [{"prompt": text, "id": 7} for text in TEXTS]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("prompt", "id")):
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+    writer.writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -17,10 +33,18 @@ CLEAN = "".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text
         ("a.jsonl", CLEAN.encode("utf-16")),
         ("a.jsonl", CLEAN.replace("\n", "\r\n\r\n").encode()),
         ("a.jsonl", CLEAN.replace('"prompt"', '" Prompt"').encode()),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode("utf-16"))),
+        ("a", CLEAN.encode()),
         ("a.txt", CLEAN.encode()),
         ("a.txt", "\n\n".join(TEXTS).encode()),
         ("a.json", json.dumps([{"turns": [text, "later"]} for text in TEXTS], indent=2).encode()),
         ("a.json", json.dumps(TEXTS).encode()),
+        ("a.json", json.dumps({"data": ROWS}, indent=1).encode()),
+        ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS).encode()),
+        ("a.csv", table().encode("utf-8-sig")),
+        ("a.CSV", ("Our prompts;\n;\n" + table(";", ("PROMPT ", "Id")) + ";\n\n").encode()),
+        ("a.csv", ("prompt\n" + "\n".join(TEXTS)).encode()),
+        ("a.tsv", table("\t").encode("utf-16")),
     ],
 )
 def test_the_same_prompts_however_saved(tmp_path, name, data):
@@ -28,29 +52,106 @@ def test_the_same_prompts_however_saved(tmp_path, name, data):
     assert [row.prompt for row in read_prompts(tmp_path / name)] == TEXTS
 
 
-def test_conversations_lose_their_answer_and_instructions_keep_their_input(tmp_path):
-    turns = [{"Role": "USER", "content": "hi"}, {"role": "assistant", "content": "hello"}]
-    rows = [{"messages": turns, "category": "chat"}, {"instruction": "Add.", "input": "1, 2"}]
-    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert [(row.prompt, row.category) for row in read_prompts(path)] == [
-        ([{"role": "user", "content": "hi"}], "chat"),
-        ("Add.\n\n1, 2", "uncategorized"),
-    ]
+def test_parquet_a_folder_and_data_sets(tmp_path, monkeypatch):
+    (folder := tmp_path / "parts").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[:1]), folder / "0.parquet")
+    (folder / "1.jsonl").write_text(json.dumps(ROWS[1]))
+    (folder / "README.txt").write_text("not a prompt")
+    data, asked = datasets.Dataset.from_list(ROWS), []
+    data.save_to_disk(tmp_path / "saved")
+    splits = {"train": data.select([0]), "dev": data.to_iterable_dataset()}
+    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((a, k)) or splits)
+    for source in (folder, tmp_path / "saved", "someone/chats:en:dev"):
+        assert [row.prompt for row in read_prompts(source)] == TEXTS
+    assert asked == [(("someone/chats", "en"), {"streaming": True})]
+    with pytest.raises(ForedraftError, match="has the splits train, dev"):
+        read_prompts("someone/chats:test")
 
 
 @pytest.mark.parametrize(
-    ("data", "message"),
+    ("row", "columns"),
     [
-        (b"", "holds no prompts"),
-        (b"[]\n \n", "holds no prompts"),
-        (CLEAN.encode() + b'\n{"prompt": "cut', "line 4 does not start valid JSON"),
-        (CLEAN.encode() + b'{"text": "x"}', "line 3 has none of the fields"),
-        (b'{"prompt": " "}', "line 1 has no text"),
-        (b'{"prompt": 5}', "line 1 has no text"),
-        (b'{"prompt": "caf\xe9"}', "save it as UTF-8"),
+        (
+            {"messages": [{"Role": "USER", "content": "q"}, {"role": "assistant", "content": "a"}]},
+            {},
+        ),
+        ({"conversations": [{"from": "Human", "value": "q"}, {"from": "gpt", "value": "a"}]}, {}),
+        (
+            [
+                {"content": [{"type": "text", "text": "q"}], "role": "user"},
+                {"from": "gpt", "value": "a"},
+            ],
+            {},
+        ),
+        ({"instruction": "q", "input": "", "output": "a"}, {}),
+        ({"Question": "q", "Answer": "a"}, {}),
+        ({"prompt": [{"role": "user", "content": "q"}], "completion": "a"}, {}),
+        ({"x": "q", "y": "a", "prompt": "other"}, {"field": "X", "answer_field": "y"}),
     ],
 )
-def test_a_bad_file_names_its_cause(tmp_path, data, message):
-    (tmp_path / "a.jsonl").write_bytes(data)
+def test_one_conversation_in_each_schema(tmp_path, row, columns):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    (found,) = read_examples(path, Columns(**columns))
+    assert (found.prompt, found.answer) == ("q", ({"role": "assistant", "content": "a"},))
+
+
+def test_instructions_keep_their_input_and_rows_their_category(tmp_path):
+    row = {"instruction": "Add.", "input": "1, 2", "category": "maths"}
+    (path := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    assert [(row.prompt, row.category) for row in read_prompts(path)] == [("Add.\n\n1, 2", "maths")]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b"", "holds no prompts"),
+        ("a.jsonl", b"[]\n \n", "holds no prompts"),
+        ("a.jsonl", CLEAN.encode() + b'\n{"prompt": "cut', "line 4 does not start valid JSON"),
+        (
+            "a.jsonl",
+            CLEAN.encode() + b'{"body": "x"}',
+            r"line 3 has no text.*\(body\) with --field",
+        ),
+        ("a.jsonl", b'{"prompt": " "}', "line 1 has no text"),
+        ("a.jsonl", b'{"prompt": 5}', "line 1 has no text"),
+        ("a.jsonl", b'{"prompt": "caf\xe9"}', "save it as UTF-8"),
+        ("a.jsonl", b'{"prompt": "a", "question": "b"}', "both prompt and question"),
+        ("a.jsonl", b'[{"role": "narrator", "content": "a"}]', "role is 'narrator'"),
+        ("a.json", b'[{"prompt": "a"},', "ends inside its array"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        ("a.csv", b"one,two\na,b", "no header that names a known column"),
+        ("a.csv", b"prompt,Prompt\na,b", "two columns named prompt"),
+        ("a.csv", b"id,prompt\n1,a, b", "line 2 has more cells"),
+        ("a.parquet", b"PAR1", "cannot read"),
+        ("a.xlsx", b"PK\x03\x04 sheet", "cannot tell the format"),
+    ],
+)
+def test_a_bad_file_names_its_cause(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
     with pytest.raises(ForedraftError, match=message):
-        read_prompts(tmp_path / "a.jsonl")
+        read_prompts(tmp_path / name)
+
+
+def test_a_bad_row_spoils_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "ROW_LIMIT", 300_000)
+    bad = [b'{"messages": [', b'{"prompt": "\xff"}', b'{"prompt": "' + b"x" * 900_000 + b'"}']
+    (path := tmp_path / "a.jsonl").write_bytes(b"".join(b + b'\n{"prompt": "ok"}\n' for b in bad))
+    rows = list(read_examples(path, Columns()))
+    assert [row.prompt for row in rows[1::2]] == ["ok"] * 3
+    assert all(isinstance(row, BadRow) for row in rows[::2])
+    for row, message in zip(
+        rows[::2], ["1 does not", "3 is not valid", "5 is longer"], strict=True
+    ):
+        assert f"line {message}" in str(row)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, name):
+    row = {"prompt": "x" * 2000}
+    texts = {"a.json": json.dumps([row] * 12000), "a.jsonl": (json.dumps(row) + "\n") * 12000}
+    (tmp_path / name).write_text(texts.get(name) or "prompt\n" + (row["prompt"] + "\n") * 12000)
+    tracemalloc.start()
+    count = sum(1 for _ in read_examples(tmp_path / name, Columns()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 12000 and peak < 4e6

@@ -64,7 +64,7 @@ def test_training_logits_are_the_papers(target, target_folder, tmp_path, options
 
 @torch.no_grad()
 def test_a_block_sees_nothing_from_its_anchor_on(target, tmp_path):
-    student, batch = tiny.make_student(target, method="dflash"), tiny.packed(target, (3,), tmp_path)
+    student, batch = tiny.make_student(target, method="dflash"), tiny.packed(target, (3,))
     before, index = student.unroll(student.model, batch, 3), 5
     row, taps, tokens = batch.scored[index], batch.features.taps.clone(), batch.next_tokens.clone()
     taps[row + 1 :], tokens[row + 1 :] = torch.randn_like(taps[row + 1 :]), 9
@@ -137,4 +137,4 @@ def test_other_trainers_settings_are_honoured(target_folder, tmp_path, written, 
     )
     student.model.load_state_dict(weights)
     drafter = open_drafter(folder, source, False).load(target)
-    tiny.assert_decodes_as_trained(student, drafter, target, tmp_path)
+    tiny.assert_decodes_as_trained(student, drafter, target)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from foredraft import Engine, ForedraftError, train_drafter
-from foredraft.core.span import Batch
 from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.store import open_drafter
 from foredraft.nn import unroll
@@ -104,7 +103,7 @@ def test_training_decoding_and_the_paper_agree(
             decoded, paper_logits(folder, model, *place), atol=5e-4, rtol=1e-4
         )
 
-    tiny.assert_decodes_as_trained(student, drafter, target, tmp_path, as_in_the_paper)
+    tiny.assert_decodes_as_trained(student, drafter, target, as_in_the_paper)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -115,7 +114,7 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
     student, model = tiny.make_student(target, **options), tiny.reference(target_folder)
     folder, batch = (
         tiny.save_student(student, target, tmp_path),
-        tiny.packed(target, student.taps, tmp_path),
+        tiny.packed(target, student.taps),
     )
 
     def cross_entropy(tokens, row, step):
@@ -141,10 +140,10 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
 @pytest.mark.parametrize("step", range(4))
 def test_mixing_replaces_the_stated_rows_within_each_conversation(step):
     lengths = [1, 2, 7, 40, 3]
-    batch, rows = Batch(torch.zeros(53), None, lengths, [0] * 5), torch.arange(53.0)[:, None]
+    rows = torch.arange(53.0)[:, None]
     inputs, outputs, kept = rows.clone(), 1000 + rows, rows.clone()
     a, b, c = (
-        mix_states(inputs, outputs, batch, step, torch.Generator().manual_seed(seed))[:, 0]
+        mix_states(inputs, outputs, tiny.unfeatured(lengths, seed), step)[:, 0]
         for seed in (0, 0, 1)
     )
     assert torch.equal(inputs, kept) and torch.equal(a, b) and not torch.equal(a, c)
@@ -158,7 +157,7 @@ def test_mixing_trains_a_drafter_and_differs_only_after_the_first_step(
     target, target_folder, prompts_file, tmp_path
 ):
     plain, mixing = (tiny.make_student(target, mix_hidden_states=on) for on in (False, True))
-    batch = tiny.packed(target, plain.taps, tmp_path)
+    batch = tiny.packed(target, plain.taps)
     assert plain.loss(batch, 0.0) == mixing.loss(batch, 0.0)
     assert plain.loss(batch, 1.0) != mixing.loss(batch, 1.0)
     options = {"steps": 60, "answer_tokens": 21, "learning_rate": 0.01, "ttt_start": 0}
@@ -188,7 +187,7 @@ def test_with_nothing_mixed_in_every_step_is_scored_on_the_same_tokens(
     student = tiny.make_student(target, mix_hidden_states=True)
     scored = []
     monkeypatch.setattr(student, "_distil", lambda states, *_: scored.append(states) or 0)
-    student.loss(tiny.packed(target, student.taps, tmp_path), 1.0)
+    student.loss(tiny.packed(target, student.taps), 1.0)
     assert len(scored[0]) == 3 and (scored[0] == scored[0][0]).all()
 
 

@@ -5,9 +5,7 @@ import tiny
 import torch
 
 from foredraft import Engine, ForedraftError, benchmark, train_drafter
-from foredraft.data.features import FeatureStore
 from foredraft.methods import registry
-from foredraft.methods.dflash import blocks
 from foredraft.methods.store import open_drafter
 from foredraft.nn import unroll
 from foredraft.targets.source import Placement, TargetSource
@@ -40,14 +38,13 @@ def test_the_saved_drafter_decodes_the_logits_that_it_trained(
     name, kernels, target_folder, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(unroll, "_QUERIES", 8)
-    monkeypatch.setattr(blocks, "_QUERIES", 16)
     source = TargetSource(target_folder, Placement(device="cpu", kernels=kernels))
     target = source.load()
     student = tiny.make_student(target, method=name.split("-")[0], **VARIANTS[name])
     drafter = open_drafter(tiny.save_student(student, target, tmp_path), source, False).load(target)
     assert drafter.vocabulary.tolist() == student.vocabulary.tolist()
     assert drafter.max_depth == student.max_depth
-    tiny.assert_decodes_as_trained(student, drafter, target, tmp_path)
+    tiny.assert_decodes_as_trained(student, drafter, target)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -59,13 +56,12 @@ def memorised(request, target_folder, tmp_path_factory):
     options |= {"teacher_sharpness": 100, "feature_loss": 0, "draft_vocab_size": 100}
     options |= {"ttt_start": 0} if name.startswith("eagle3") or name == "mtp" else {}
     options |= {"anchor_share": 1} if name.startswith("dflash") else {}
-    rows, add = [], FeatureStore.add
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fit, "_CHECKS", ())  # keep the last weights, whatever the held-out row says
-        patch.setattr(FeatureStore, "add", lambda s, *row: rows.append(row) or add(s, *row))
+        stored = tiny.watch_writing(patch)
         options |= VARIANTS[name] | {"method": name.split("-")[0]}
         result = train_drafter(target_folder, folder / "out", data=data, **options)
-    held_out, learnt = (tokens[:size] for tokens, size, _ in rows)
+    held_out, learnt = (tokens[:size] for ((tokens, size, _),) in stored)
     return Engine.load(target_folder, result.folder, device="cpu"), learnt, held_out, result
 
 
@@ -96,7 +92,7 @@ def test_output_is_plain_decodings_and_a_batch_equals_solo_runs(memorised, plain
 def test_train_says_first_that_no_engine_serves_it(
     method, message, target_folder, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(TargetSource, "load", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr(TargetSource, "load", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         train_drafter(target_folder, tmp_path, method=method)
     assert message in caplog.text and "serving engine" in caplog.text

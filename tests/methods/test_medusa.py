@@ -25,13 +25,13 @@ def test_head_i_is_taught_the_token_i_plus_2_ahead(target, target_folder, tmp_pa
             labels = torch.tensor(tokens[prompt + head + 1 :], dtype=torch.long)
             losses += F.cross_entropy(x @ w[f"lm_heads.{head}.weight"].T, labels, reduction="none")
         expected += 0.5**head * torch.stack(losses).mean().item()
-    loss = student.loss(tiny.packed(target, (), tmp_path), 0.0)
+    loss = student.loss(tiny.packed(target, ()), 0.0)
     assert loss.item() == pytest.approx(expected, rel=1e-4)
 
 
 @torch.no_grad()
 def test_a_new_head_is_the_targets(target, target_folder, tmp_path):
-    source, batch = TargetSource(target_folder, Placement()), tiny.packed(target, (), tmp_path)
+    source, batch = TargetSource(target_folder, Placement()), tiny.packed(target, ())
     student = recipe_of("medusa", {}).student(source, target, torch.rand(260))
     expected = target.logits(batch.features.final[batch.scored]).expand(3, -1, -1)
     torch.testing.assert_close(

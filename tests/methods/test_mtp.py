@@ -178,7 +178,7 @@ def test_fine_tuning_starts_from_the_native_modules_and_improves_them(name, prom
     target = source.load()
     student = recipe_of("mtp", {}).student(source, target, torch.rand(260))
     native = open_drafter("native", source, False).load(target)
-    tiny.assert_decodes_as_trained(student, native, target, tmp_path)
+    tiny.assert_decodes_as_trained(student, native, target)
 
     options = {"steps": 30, "answer_tokens": 16, "learning_rate": 0.01, "draft_vocab_size": 150}
     tuned = train_drafter(folder, tmp_path / "d", method="mtp", data=prompts_file, **options)

@@ -1,9 +1,9 @@
 import pytest
+import tiny
 import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
-from foredraft.core.span import Batch
 from foredraft.nn.latent import Latent, LatentAttention
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
@@ -35,5 +35,5 @@ def test_it_is_deepseeks_attention(sizes, scaling):
     ours.load_state_dict(theirs.state_dict())
     angles = deepseek.DeepseekV3RotaryEmbedding(config)(x, torch.arange(20)[None])
     expected = theirs(x[None], angles, torch.full((20, 20), -1e9).triu(1))[0][0]
-    attend = UnrolledAttend(Batch(torch.zeros(20), None, [20], [0]), sizes.narrow(rope))
+    attend = UnrolledAttend(tiny.unfeatured([20]), sizes.narrow(rope))
     torch.testing.assert_close(ours(x, attend, None, 0 * x), expected, atol=1e-5, rtol=1e-4)

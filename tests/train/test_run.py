@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import Engine, ForedraftError, train_drafter
-from foredraft.data.features import FeatureStore
 from foredraft.train import fit
 
 QUICK = {"answer_tokens": 24, "learning_rate": 0.01, "device": "cpu"}
@@ -15,13 +14,7 @@ QUICK = {"answer_tokens": 24, "learning_rate": 0.01, "device": "cpu"}
 
 @pytest.fixture
 def stored(monkeypatch):
-    """Each store's (tokens, prompt length, features), the held-out store first."""
-    stores, new, add = {}, FeatureStore.__init__, FeatureStore.add
-    monkeypatch.setattr(
-        FeatureStore, "__init__", lambda s, *a: stores.update({s: []}) or new(s, *a)
-    )
-    monkeypatch.setattr(FeatureStore, "add", lambda s, *row: stores[s].append(row) or add(s, *row))
-    return stores.values()
+    return tiny.watch_writing(monkeypatch)
 
 
 @pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 3), (torch.bfloat16, 2)])
@@ -67,7 +60,7 @@ def test_the_best_checkpoint_is_kept(target_folder, prompts_file, tmp_path, monk
 
     def scripted(student, *_):
         weights.append(student.model.fc.weight.detach().clone())
-        return scores[len(weights) - 1]
+        return 10 * scores[len(weights) - 1], 10
 
     monkeypatch.setattr(fit, "replay_acceptance", scripted)
     result = train_drafter(target_folder, tmp_path, data=prompts_file, steps=20, **QUICK)

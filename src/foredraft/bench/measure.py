@@ -27,6 +27,8 @@ class Selection(Options):
 
     limit: int | None = Field(None, ge=1)
     """Use only the first so many."""
+    field: str | None = None
+    """The field that holds the prompt, messages or token ids. Default: detected."""
 
 
 def benchmark(
@@ -39,12 +41,12 @@ def benchmark(
 
     `prompts` is a file or a list. Without it, a dozen built-in prompts are used.
     """
-    loading, limit = Loading.take(options), Selection.take(options).limit
+    loading, chosen = Loading.take(options), Selection.take(options)
     decoding = Decoding.parse(options)
     if prompts is None or isinstance(prompts, str | Path):
-        rows = read_prompts(_BUILT_IN if prompts is None else prompts, limit)
+        rows = read_prompts(_BUILT_IN if prompts is None else prompts, chosen.limit, chosen.field)
     else:
-        rows = as_rows(prompts[:limit])
+        rows = as_rows(prompts[: chosen.limit])
     if not rows:
         raise ForedraftError("the list of prompts is empty; give at least one")
     setup = Setup(target, drafter, loading)

@@ -2,13 +2,15 @@
 
 import argparse
 import json
+import os
 import types
 from collections.abc import Container
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
+from foredraft.core.team import launched
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,6 +21,11 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise ForedraftError(f"{message}; see `{self.prog} --help`")
+
+
+def leads() -> bool:
+    """Whether this process is the one that prints."""
+    return not launched() or os.environ.get("RANK") == "0"
 
 
 def add_options(
@@ -32,6 +39,8 @@ def add_options(
         kind: Any = field.annotation
         if get_origin(kind) in (Union, types.UnionType):
             kind = get_args(kind)[0]  # the other member is None
+        if get_origin(kind) is Annotated:
+            kind = get_args(kind)[0]
         text = (field.description or "").replace("%", "%%")
         if isinstance(field.default, int | float | str):
             text += f" (default: {field.default})"
@@ -45,7 +54,10 @@ def _settings(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind)}
     if get_origin(kind) is tuple:
-        metavar = "TEXT" if str in get_args(get_args(kind)[0]) else "N"
+        item = get_args(kind)[0]
+        metavar = (
+            "NAME" if get_origin(item) is Literal else "TEXT" if str in get_args(item) else "N"
+        )
         return {"nargs": "+", "action": "extend", "metavar": metavar}
     if get_origin(kind) in (dict, list):
         return {"type": _json, "metavar": "JSON"}

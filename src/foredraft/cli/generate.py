@@ -8,7 +8,8 @@ from typing import Any
 from foredraft.cli.flags import add_options
 from foredraft.core.errors import ForedraftError
 from foredraft.data.images import with_images
-from foredraft.data.prompts import PromptRow, read_prompts
+from foredraft.data.prompts import read_prompts
+from foredraft.data.rows import Columns, Example
 from foredraft.engine.engine import Completion
 from foredraft.engine.options import Decoding
 from foredraft.engine.runner import Loading, Setup
@@ -25,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image", dest="images", action="append", metavar="FILE", help="goes before --prompt"
     )
     parser.add_argument("--json", dest="as_json", action="store_true", help="a line per prompt")
+    add_options(parser, Columns, only=["field"])
     add_options(parser, Decoding)
     add_options(parser, Loading)
 
@@ -35,6 +37,7 @@ def run(
     prompt: str = "",
     prompts: str | None = None,
     images: list[str] | None = None,
+    field: str | None = None,
     as_json: bool = False,
     **options: Any,
 ) -> None:
@@ -42,7 +45,7 @@ def run(
     if images and prompts is not None:
         raise ForedraftError('--image goes with --prompt; in a file, give each row an "image"')
     single = with_images(prompt, images) if images else prompt
-    rows = [PromptRow(single, "--prompt")] if prompts is None else read_prompts(prompts)
+    rows = [Example(single, "--prompt")] if prompts is None else read_prompts(prompts, None, field)
     setup = Setup(target, drafter, loading)
     requests = setup.requests(rows, decoding)
     runner = setup.load()

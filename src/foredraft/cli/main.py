@@ -9,9 +9,10 @@ from importlib.metadata import version
 
 import torch
 
-from foredraft.cli import bench, generate, train
-from foredraft.cli.flags import Parser
+from foredraft.cli import bench, collect, generate, train
+from foredraft.cli.flags import Parser, leads
 from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.stop import Stopped
 
 _LESS_MEMORY = "use smaller batches, or spread the target over GPUs with --device all"
 
@@ -24,7 +25,7 @@ class _ToStderr(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("foredraft"), _ToStderr()
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if leads() else logging.WARNING)
     log.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), 2)
     except (torch.OutOfMemoryError, MemoryError) as error:
         return _fail(f"out of memory ({first_line(error):.100}); {_LESS_MEMORY}", 2)
+    except Stopped as stopped:
+        return _fail(str(stopped), stopped.status)
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
     except BrokenPipeError:
@@ -51,7 +54,7 @@ def _parser() -> Parser:
     parser = Parser(prog="foredraft", description="Faster decoding with the same output.")
     parser.add_argument("--version", action="version", version=version("foredraft"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, generate, bench):
+    for module in (train, collect, generate, bench):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("target", metavar="TARGET", help="a model's folder or hub id")

@@ -4,28 +4,52 @@ import argparse
 import shlex
 from typing import Any
 
-from foredraft.cli.flags import add_options
+from foredraft.cli.flags import add_options, leads
+from foredraft.core.errors import ForedraftError
+from foredraft.data.remote import Connection
 from foredraft.methods.registry import DEFAULT_METHOD, RECIPES
 from foredraft.targets.source import Placement
-from foredraft.train.options import Training
+from foredraft.train.options import Data, Parallelism, Sources, Training, with_recipe
 from foredraft.train.run import train_drafter
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+def add_common(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", help="a new or empty folder, or a run to resume")
     parser.add_argument("--method", choices=RECIPES, help=f"(default: {DEFAULT_METHOD})")
-    add_options(parser, Training)
+    parser.add_argument("--config", metavar="FILE", help="YAML options, which flags override")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser)
+    for options in (Training, Data, Sources):
+        add_options(parser, options)
     listed: set[str] = set()  # methods share many options, and each flag is listed once
     for recipe in RECIPES.values():
         add_options(parser, recipe, only=recipe.model_fields.keys() - listed)
         listed |= recipe.model_fields.keys()
-    add_options(parser, Placement)
+    for others in (Connection, Parallelism, Placement):
+        add_options(parser, others)
 
 
-def run(target: str, out: str, **options: Any) -> None:
+def output_of(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The folder and the other options, from the flags and the recipe."""
+    options = with_recipe(given)
+    if not options.get("out"):
+        raise ForedraftError("--out is required; give a new or empty folder")
+    return str(options.pop("out")), options
+
+
+def run(target: str, **given: Any) -> None:
+    out, options = output_of(given)
     result = train_drafter(target, out, **options)
+    if not leads():
+        return
+    if result.needs:
+        print(result.needs)
+        return
+    basis = "" if result.own_answers else " on the data's answers (decoding will differ)"
     print(
         f"Saved in {out} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
-        f"for a chain of {result.depth}: {result.acceptance_length:.3f}\n"
+        f"for a chain of {result.depth}{basis}: {result.acceptance_length:.3f}\n"
         f"Measure it with: {shlex.join(['foredraft', 'bench', target, '--drafter', out])}"
     )

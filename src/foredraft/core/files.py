@@ -65,6 +65,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def write_json(path: Path, value: Any) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as partial:
+            partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ForedraftError(
+            f"cannot write {path} ({error.strerror}); check the folder and its free space"
+        ) from None
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a name to write to. `path` is replaced only once all of it is on disk."""

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
+def progress_bar(title: str, shown: bool = True) -> Iterator[Callable[[float, str], None]]:
     """Yield a function that takes the fraction done and a note."""
     console = Console(stderr=True)
     columns = (
@@ -20,7 +20,7 @@ def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
     with Progress(
         *columns,
         console=console,
-        disable=not console.is_terminal,
+        disable=not (shown and console.is_terminal),
         transient=True,
         refresh_per_second=1,  # drawing takes a core from the kernels
         redirect_stdout=False,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -56,41 +55,3 @@ class Span:
 
     def __len__(self) -> int:
         return len(self.tokens) - 1
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Whole conversations packed end to end for training."""
-
-    next_tokens: Tensor  # [T]
-    features: Features  # [T]
-    lengths: list[int]  # rows of each conversation; they sum to T
-    # Rows of each conversation before its first scored one, whose next token is the answer's
-    # first. Decoding drafts from that row and from every later one.
-    unscored: list[int]
-
-    @cached_property
-    def scored(self) -> Tensor:
-        """[S]: the indices of the scored rows."""
-        return (self._offsets >= 0).nonzero()[:, 0]
-
-    @property
-    def answer_offsets(self) -> Tensor:
-        """[S]: how far each scored row lies past its conversation's first."""
-        return self._offsets[self.scored]
-
-    @cached_property
-    def positions(self) -> Tensor:
-        """[T], on the CPU: each row's place in its conversation."""
-        return torch.cat([torch.arange(length) for length in self.lengths])
-
-    @cached_property
-    def conversations(self) -> Tensor:
-        """[T], on the CPU: which conversation each row is of."""
-        return torch.repeat_interleave(torch.tensor(self.lengths))
-
-    @cached_property
-    def _offsets(self) -> Tensor:
-        sizes = zip(self.lengths, self.unscored, strict=True)
-        offsets = torch.cat([torch.arange(length) - unscored for length, unscored in sizes])
-        return offsets.to(self.next_tokens.device)

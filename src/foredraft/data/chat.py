@@ -1,5 +1,6 @@
 """The target's tokenizer and chat template."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -38,13 +39,13 @@ class Chat:
         if all(isinstance(message, Mapping) for message in prompt):
             check_parts(prompt)  # type: ignore[arg-type]
         if image_sources(prompt):
-            return self._encode_images(prompt, template_options)
+            return self.encode_images(prompt, template_options)
         if all(isinstance(item, int) for item in prompt):
             ids: list[Any] = list(prompt)
         elif isinstance(prompt, str) and not self.has_template and not template_options:
-            ids = self._tokenize(prompt, special=True)
+            ids = self.tokenize(prompt, special=True)
         else:
-            ids = self._tokenize_rendered(self._render(prompt, template_options))
+            ids = self.tokenize_rendered(self.render(prompt, template_options))
         if not ids or not 0 <= min(ids) <= max(ids) < self._spec.vocabulary:
             raise ForedraftError(
                 f"the prompt's tokens are not among the {self._spec.vocabulary} of "
@@ -57,8 +58,34 @@ class Chat:
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of text that follows other text, so with no space added before it."""
+        start, both = (self.tokenize("\n" + each, special=False) for each in ("", text))
+        return both[len(start) :] if both[: len(start)] == start else self.tokenize(text, False)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text with its special tokens."""
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def offsets(
+        self, text: str, tokens: list[int], spans: Sequence[tuple[int, int]]
+    ) -> list[tuple[int, int]]:
+        """Each token's characters in `text`, exactly enough to tell those within `spans`."""
+        bare = self.tokenize(text, special=False)
+        if self._tokenizer.is_fast:
+            settings = {"add_special_tokens": False, "return_offsets_mapping": True}
+            found = self._tokenizer(text, verbose=False, **settings)["offset_mapping"]
+        else:
+            found, start = [], 0
+            for end in sorted({len(text), *(edge for span in spans for edge in span)}):
+                count = len(self.tokenize(text[:end], special=False)) - len(found)
+                found, start = found + [(start, end)] * count, end
+        added = len(tokens) - len(bare)
+        before = next((n for n in range(added) if tokens[n : n + len(bare)] == bare), added)
+        return [(0, 0)] * before + list(found) + [(len(text), len(text))] * (added - before)
+
     def token_id(self, token: str) -> int | None:
-        ids = self._tokenize(token, special=False)
+        ids = self.tokenize(token, special=False)
         return ids[0] if len(ids) == 1 else None
 
     def user_turn(self, template_options: Mapping[str, Any]) -> tuple[list[int], frozenset[int]]:
@@ -68,16 +95,14 @@ class Chat:
             if start is None and not self.end_tokens:
                 raise ForedraftError(f"{self._spec.name} has no token to start from; pass --data")
             return [min(self.end_tokens) if start is None else start], self.end_tokens
-        before, _, after = self._render(_MARK, template_options).partition(_MARK)
-        opening = self._tokenize_rendered(before.rstrip(" "))
+        before, _, after = self.render(_MARK, template_options).partition(_MARK)
+        opening = self.tokenize_rendered(before.rstrip(" "))
         if not opening:
             raise ForedraftError(f"{self._spec.name} marks no user turn to continue; pass --data")
-        closing = set(self._tokenize(after, special=False)) & {
-            *self._tokenizer.added_tokens_decoder
-        }
+        closing = set(self.tokenize(after, special=False)) & {*self._tokenizer.added_tokens_decoder}
         return opening, self.end_tokens | closing
 
-    def _encode_images(self, messages: Any, options: Mapping[str, Any]) -> Encoded:
+    def encode_images(self, messages: Any, options: Mapping[str, Any]) -> Encoded:
         if not self._spec.sees_images:
             raise ForedraftError(f"{self._spec.name} takes no images; use a vision-language model")
         if self.has_template:
@@ -104,21 +129,21 @@ class Chat:
         except Exception:  # a template is a program, and may raise anything
             return self._spec.sees_images
 
-    def _tokenize_rendered(self, text: str) -> list[int]:
+    def tokenize_rendered(self, text: str) -> list[int]:
         """A template writes its own special tokens, but a processor adds any that it left out."""
         start = self._tokenizer.bos_token
-        return self._tokenize(
+        return self.tokenize(
             text, self._spec.sees_images and not (start and text.startswith(start))
         )
 
-    def _tokenize(self, text: str, special: bool) -> list[int]:
+    def tokenize(self, text: str, special: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ForedraftError("the prompt is not valid Unicode; pass it as UTF-8") from None
         return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
-    def _render(self, prompt: Prompt, options: Mapping[str, Any]) -> str:
+    def render(self, prompt: Prompt, options: Mapping[str, Any], generating: bool = True) -> str:
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise ForedraftError(
@@ -130,12 +155,52 @@ class Chat:
                 f"{self._spec.name} has no chat template; give plain text and no template options"
             )
         messages = as_parts(messages) if self._wants_parts else as_text(messages)
+        if any(message.get("thinking") for message in messages) and self._wants_thought_parts:
+            messages = [_thought_as_part(message) for message in messages]
+        # Most templates take a tool call's arguments as an object, and a few as JSON text.
+        calls = any(message.get("tool_calls") for message in messages)
+        for as_object in (True, False) if calls else (True,):
+            try:
+                return self._tokenizer.apply_chat_template(
+                    [_with_arguments(message, as_object) for message in messages],
+                    **{"tokenize": False, "add_generation_prompt": generating, **options},
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                cause = first_line(error)
+        raise ForedraftError(
+            f"the chat template failed ({cause:.150}); "
+            "check the messages and --chat-template-kwargs"
+        )
+
+    @cached_property
+    def _wants_thought_parts(self) -> bool:
+        answer = _thought_as_part({"role": "assistant", "content": "a", "thinking": _MARK})
         try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ForedraftError(
-                f"the chat template failed ({first_line(error):.150}); "
-                "check the messages and --chat-template-kwargs"
-            ) from None
+            messages = [{"role": "user", "content": "q"}, answer]
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # a template is a program, and may raise anything
+            return False
+        return _MARK in text and "'type'" not in text and '"type"' not in text
+
+
+def _thought_as_part(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not message.get("thinking"):
+        return message
+    parts = [{"type": "thinking", "thinking": message["thinking"]}]
+    return {"role": message["role"], "content": parts + as_parts([message])[0]["content"]} | {
+        key: message[key] for key in ("tool_calls",) if key in message
+    }
+
+
+def _with_arguments(message: Mapping[str, Any], as_object: bool) -> Mapping[str, Any]:
+    def converted(call: Mapping[str, Any]) -> dict[str, Any]:
+        given: Any = call["function"].get("arguments") or {}
+        if isinstance(given, str) == as_object:
+            given = json.loads(given) if as_object else json.dumps(given, ensure_ascii=False)
+        return {"type": "function", **call, "function": {**call["function"], "arguments": given}}
+
+    calls = message.get("tool_calls")
+    if not calls:
+        return message
+    calls = [call if "function" in call else {"function": call} for call in calls]
+    return {**message, "tool_calls": [converted(call) for call in calls]}

@@ -1,90 +1,166 @@
-"""Conversations with their features, kept on disk during a run and packed into batches."""
+"""A feature set: a folder of shards, and the manifest that says what they hold."""
 
-import random
-import shutil
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from foredraft.core.errors import ForedraftError
-from foredraft.core.span import Batch, Features, Span
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.files import read_json, write_json
+from foredraft.core.options import describe
+from foredraft.core.span import Features
+from foredraft.data import shards
+from foredraft.data.samples import Conversation, Sample
+from foredraft.targets.interface import Ends
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+HELD_OUT, TRAINING = "held-out", "training"
+
+_ENTRY = np.dtype(
+    [
+        *((name, np.int64) for name in ("key", "origin")),
+        *((name, np.int32) for name in ("shard", "length", "token", "row")),
+        ("training", np.bool_),
+    ]
+)
 
 
-@dataclass(frozen=True)
-class Conversation:
-    tokens: list[int]
-    prompt_length: int
-    offset: int  # of its features in the file; the last token has none
+class Manifest(BaseModel):
+    format: Literal["foredraft-features"] = "foredraft-features"
+    format_version: int = FORMAT_VERSION
+    target: str
+    target_fingerprint: str | None = None
+    ends_fingerprint: str | None = None
+    taps: tuple[int, ...]  # tap k is the residual stream entering layer k
+    widths: tuple[int, int]  # of a tap, and of the final state
+    final_state_normed: Literal[True] = True
+    storage: shards.Storage | None  # None if the shards hold only tokens
+    own_held_out: bool  # whether the held-out answers are the target's greedy ones
+    settings: dict[str, Any]  # that decided which conversations it has
+    complete: bool = False
+    seconds: float = 0.0
+    conversations: int = 0
+    tokens: int = 0
+    skipped: dict[str, int] = {}
 
-    @property
-    def rows(self) -> int:
-        return len(self.tokens) - 1
-
-    @property
-    def answer(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
-
-
-class FeatureStore:
-    """Features far outgrow memory. The file has no name, so even a killed run leaves nothing."""
-
-    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self.conversations: list[Conversation] = []
-        self._folder, self._dtype = folder, dtype
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (see close)
-        self._size, self._widths = 0, [0, 0]
-
-    def close(self) -> None:
-        self._file.close()
-
-    @property
-    def full(self) -> bool:
-        """Whether it has taken half of the disk's free space."""
-        return self._size > shutil.disk_usage(self._folder).free
-
-    def add(self, tokens: list[int], prompt_length: int, features: Features) -> None:
-        assert len(features) == len(tokens) - 1
-        self._widths = [features.taps.shape[1], features.final.shape[1]]
-        rows = torch.cat([features.taps, features.final], dim=1).to("cpu", self._dtype)
-        try:
-            self._file.seek(self._size)
-            self._file.write(rows.view(torch.uint8).numpy().data)
-        except OSError as error:
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        raw = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
+        if raw.get("format") != "foredraft-features":
+            return None
+        if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
             raise ForedraftError(
-                f"cannot store features in {self._folder} ({error.strerror}); free some space there"
+                f"the feature set {folder} has format version {version}, and this release reads "
+                f"up to {FORMAT_VERSION}; upgrade foredraft"
+            )
+        try:
+            return cls.model_validate(raw)
+        except ValidationError as error:
+            raise ForedraftError(
+                f"{folder / MANIFEST} is damaged ({describe(error)}); restore it"
             ) from None
-        self.conversations.append(Conversation(tokens, prompt_length, self._size))
-        self._size += rows.nbytes
 
-    def groups(self, rows: int, shuffle: random.Random | None = None) -> list[list[Conversation]]:
-        """One epoch. A group is closed by the conversation that brings it to `rows`."""
-        order = list(self.conversations)
-        if shuffle:
-            shuffle.shuffle(order)
-        groups: list[list[Conversation]] = []
-        room = 0
-        for conversation in order:
-            if room <= 0:
-                groups.append([])
-                room = rows
-            groups[-1].append(conversation)
-            room -= conversation.rows
-        return groups
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, self.model_dump(mode="json"))
 
-    def pack(self, group: Sequence[Conversation], device: torch.device) -> Batch:
-        spans = [Span.cut(each.tokens, 0, self._read(each, device)) for each in group]
-        return Batch(
-            next_tokens=torch.tensor([t for s in spans for t in s.next_tokens], device=device),
-            features=Features.join([span.features for span in spans]),
-            lengths=[len(span) for span in spans],
-            unscored=[each.prompt_length - 1 for each in group],
-        )
 
-    def _read(self, conversation: Conversation, device: torch.device) -> Features:
-        rows = torch.empty(conversation.rows, sum(self._widths), dtype=self._dtype)
-        self._file.seek(conversation.offset)
-        self._file.readinto(rows.view(torch.uint8).numpy().data)
-        return Features(*rows.to(device).float().split(self._widths, dim=1))
+def ends_fingerprint(ends: Ends) -> str:
+    """Like the target's, but known without its layers."""
+    ids = torch.arange(0, ends.spec.vocabulary, ends.spec.vocabulary // 128 + 1)
+    return hashlib.sha256(ends.embed(ids).cpu().signbit().numpy().tobytes()).hexdigest()[:16]
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted(
+        f for split in (HELD_OUT, TRAINING) for f in folder.glob(f"{split}-*.safetensors")
+    )
+
+
+class FeatureSet:
+    """Holds 33 bytes a conversation. Their order is that of their keys, whoever wrote them when."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, taps: tuple[int, ...] | None = None
+    ) -> None:
+        """`taps` picks among the manifest's."""
+        self.manifest, self._files = manifest, shard_files(folder)
+        self._planes = [
+            manifest.taps.index(tap) for tap in (manifest.taps if taps is None else taps)
+        ]
+        entries = np.concatenate([np.empty(0, _ENTRY), *map(self._index, range(len(self._files)))])
+        self.origins, self.written = np.unique(entries["origin"]), len(entries)
+        # Of two with one key, the held-out one stays.
+        entries.sort(order=["key", "training", "origin"])
+        self._entries = entries[np.unique(entries["key"], return_index=True)[1]]
+        if len(self._entries) and self._entries["training"].all():
+            self._entries["training"][0] = False
+        self.lengths = self._entries["length"]
+        self.training = np.flatnonzero(self._entries["training"])
+        self.held_out = np.flatnonzero(~self._entries["training"])
+
+    @property
+    def digest(self) -> str:
+        parts = (self._entries[name].tobytes() for name in ("key", "length", "training"))
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+    def conversation(self, index: int) -> Conversation:
+        entry = self._entries[index]
+        own = slice(int(entry["token"]), int(entry["token"] + entry["length"]))
+        with self._open(entry["shard"]) as file:
+            tokens, mask = (file.get_slice(name)[own] for name in ("tokens", "mask"))
+            return Conversation(int(entry["key"]), tokens.tolist(), mask.bool().tolist())
+
+    def token_counts(self, vocabulary: int) -> Tensor:
+        """Of the training answers."""
+        counts, kept = torch.zeros(vocabulary, dtype=torch.long), self._entries[self.training]
+        kept = np.sort(kept, order="shard")
+        for part in np.split(kept, np.flatnonzero(np.diff(kept["shard"])) + 1):
+            with self._open(part["shard"][0]) as file:
+                tokens, mask = file.get_tensor("tokens"), file.get_tensor("mask").bool()
+                spans = (slice(at, at + n) for at, n in part[["token", "length"]].tolist())
+                answers = torch.cat([tokens[span][mask[span]] for span in spans])
+            counts += answers.bincount(minlength=vocabulary)[:vocabulary]
+        return counts
+
+    def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
+        (width, final), keys = self.manifest.widths, np.ascontiguousarray(self._entries["key"])
+        for conversation in wanted:
+            entry = self._entries[np.searchsorted(keys, conversation.key)]
+            own = slice(int(entry["row"]), int(entry["row"] + entry["length"] - 1))
+            with self._open(entry["shard"]) as file:
+                stored = file.get_slice("features")[own].clone()
+            rows = shards.decode(stored, len(self.manifest.taps) * width + final)
+            planes = [rows[:, at * width : (at + 1) * width] for at in self._planes]
+            taps = torch.cat(planes, dim=1) if planes else rows[:, :0]
+            yield Sample(conversation, Features(taps, rows[:, -final:]))
+
+    def _index(self, shard: int) -> Any:
+        with self._open(shard) as file:
+            lengths = file.get_tensor("lengths").numpy()
+            entries = np.empty(len(lengths), _ENTRY)
+            entries["key"], entries["origin"] = (file.get_tensor(n) for n in ("keys", "origins"))
+            entries["shard"], entries["length"] = shard, lengths
+            entries["token"] = lengths.cumsum() - lengths
+        entries["row"] = entries["token"] - np.arange(len(entries))
+        entries["training"] = self._files[shard].name.startswith(TRAINING)
+        return entries
+
+    @contextmanager
+    def _open(self, shard: int) -> Iterator[Any]:
+        """Mapped for each read, so that its pages leave our memory again."""
+        try:
+            with safe_open(self._files[shard], "pt") as file:
+                yield file
+        except (OSError, SafetensorError) as error:
+            raise ForedraftError(
+                f"cannot read {self._files[shard]} ({first_line(error):.100}); "
+                "delete it, and run the command that wrote it again"
+            ) from None

@@ -85,7 +85,9 @@ def _image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
 def _source(part: Mapping[str, Any]) -> Any:
     keys = ("image", "path", "url", "image_url")
     source = next((part[key] for key in keys if part.get(key) is not None), None)
-    return (source.get("url") or source.get("path")) if isinstance(source, Mapping) else source
+    if isinstance(source, Mapping):
+        return source.get("bytes") or source.get("url") or source.get("path")
+    return source
 
 
 def _is_url(source: str) -> bool:
@@ -99,12 +101,15 @@ def _open(source: Any) -> Any:
         raise ForedraftError("images need Pillow; run `pip install pillow`") from None
     if isinstance(source, Image.Image):
         return source.convert("RGB")
-    if not isinstance(source, str | Path):
+    if not isinstance(source, str | Path | bytes):
         raise ForedraftError("an image part names no image; give its path")
     name = f"{source!s:.200}"
     try:
-        if not _is_url(str(source)):
-            file: Any = user_path(source)
+        file: Any
+        if isinstance(source, bytes):
+            name, file = "in the row", io.BytesIO(source)
+        elif not _is_url(str(source)):
+            file = user_path(source)
         elif str(source).startswith("data:"):
             name, file = "data URL", io.BytesIO(base64.b64decode(str(source).partition(",")[2]))
         else:
@@ -141,10 +146,10 @@ class Processor:
             part.update(type="image", image=images[-1])
         try:
             if options.get("chat_template"):
-                settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-                inputs = self._processor.apply_chat_template(
-                    copies, add_generation_prompt=True, **settings, **options
-                )
+                settings: dict[str, Any] = {"tokenize": True, "return_dict": True}
+                settings["return_tensors"] = "pt"
+                settings |= {"add_generation_prompt": True, **options}
+                inputs = self._processor.apply_chat_template(copies, **settings)
             else:
                 mark = getattr(self._processor, "image_token", "")
                 text = "".join(p.get("text", str(mark)) for m in copies for p in m["content"])

@@ -24,13 +24,14 @@ class Loop:
         batch_size: int,
         proposer: Proposer | None = None,
         taps: tuple[int, ...] = (),
-        prefill_rows: int = 512,
+        prefill_rows: int | None = None,
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._target, self._slots, self._proposer = target, slots, proposer
         # A target that runs one chain a pass gains nothing from a batch.
-        self._batch_size, self._prefill_rows = batch_size if target.branches else 1, prefill_rows
+        self._batch_size = batch_size if target.branches else 1
+        self._prefill_rows = prefill_rows or (512 if target.kernels.device.type == "cpu" else 2048)
         self._taps = proposer.taps if proposer else taps
 
     @torch.inference_mode()

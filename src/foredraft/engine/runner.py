@@ -8,7 +8,8 @@ from pathlib import Path
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat import Chat
-from foredraft.data.prompts import PromptRow
+from foredraft.data.prompts import encode_prompt
+from foredraft.data.rows import Example
 from foredraft.data.text import TextStream
 from foredraft.engine.costs import measure_costs
 from foredraft.engine.loop import Loop
@@ -51,14 +52,14 @@ class Setup:
         else:
             options_for(None, loading)
 
-    def requests(self, rows: Sequence[PromptRow], options: Decoding) -> list[Request]:
+    def requests(self, rows: Sequence[Example], options: Decoding) -> list[Request]:
         self._check_tree(options)
         context, requests = self._source.spec.context, []
         markers = None
         if options.relaxed_thinking:
             markers = think_tokens(options, self.chat, self._source.spec.vocabulary)
         for index, row in enumerate(rows):
-            tokens, media = row.encode(self.chat, options.chat_template_kwargs)
+            tokens, media = encode_prompt(row, self.chat, options.chat_template_kwargs)
             if len(tokens) >= context:
                 raise ForedraftError(
                     f"{row.where} has {len(tokens)} tokens, which leaves no room in the model's "

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import describe
+from foredraft.methods.objective import ids_of
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
@@ -117,26 +118,22 @@ def check_saved_taps(name: str, taps: tuple[int, ...], spec: TargetSpec) -> tupl
 
 def read_vocabulary(name: str, stored: Mapping[str, Stored], size: int, spec: TargetSpec) -> Tensor:
     """The target's id for each of the head's `size` rows."""
-    owner, ids = f"drafter {name}", torch.arange(size)
-    if "d2t" in stored:
-        offsets = stored["d2t"].read() if stored["d2t"].shape == ids.shape else None
-        if offsets is None or offsets.is_floating_point():
-            raise ForedraftError(f"{owner} has a d2t that is not {size} integers; restore it")
-        ids += offsets
-    elif size != spec.vocabulary:
-        raise ForedraftError(f"{owner} lacks the tensor d2t, which maps its vocabulary; restore it")
-    if ids.min() < 0 or ids.max() >= spec.vocabulary or len(ids.unique()) < size:
-        raise ForedraftError(
-            f"{owner} has a d2t that repeats a token or leaves the vocabulary; "
-            "it must hold offsets, so that row i is token i + d2t[i]"
-        )
-    return ids
+    owner = f"drafter {name}"
+    if "d2t" not in stored:
+        if size != spec.vocabulary:
+            raise ForedraftError(
+                f"{owner} lacks the tensor d2t, which maps its vocabulary; restore it"
+            )
+        return torch.arange(size)
+    if stored["d2t"].shape != (size,):
+        raise ForedraftError(f"{owner} has a d2t that is not {size} integers; restore it")
+    return ids_of(owner, stored["d2t"].read(), spec)
 
 
 def write_vocabulary(ids: Tensor, spec: TargetSpec) -> dict[str, Tensor]:
-    if len(ids) == spec.vocabulary:
-        return {}
     ids = ids.cpu()
+    if torch.equal(ids, torch.arange(spec.vocabulary)):
+        return {}
     return {
         "d2t": ids - torch.arange(len(ids)),
         "t2d": torch.isin(torch.arange(spec.vocabulary), ids),

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
+from foredraft.core.batch import Batch
 from foredraft.core.guess import Guess
 from foredraft.core.options import Options
-from foredraft.core.span import Batch, Span
+from foredraft.core.span import Span
+from foredraft.methods.objective import Objective
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
@@ -62,8 +64,13 @@ class Student(Protocol):
     max_depth: int | None
     pretrained: bool  # whether it starts from weights that draft already
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
-        """`progress` runs from 0 to 1 over the run."""
+    def counts(self, batch: Batch, progress: float) -> Tensor:
+        """How many guesses are scored at each depth. `progress` runs from 0 to 1 over the run."""
+
+    def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
+        """Given the summed `counts` of a whole step, its batches' losses add up to its loss."""
+
+    def compile(self) -> None: ...
 
     def replay(self, batch: Batch, depth: int) -> Tensor:
         """[depth, scored rows]: each row's greedy chain, given that its earlier guesses were right.
@@ -75,8 +82,24 @@ class Student(Protocol):
         """The contents of config.json and model.safetensors."""
 
 
-class Recipe(Options):
+@runtime_checkable
+class SavedStudent(SavedDrafter, Protocol):
+    """The files of a drafter that can be trained further."""
+
+    objective: type[Objective]
+
+    @property
+    def taps(self) -> tuple[int, ...]: ...
+
+    def student(self, target: Ends, objective: Any) -> Student: ...
+
+
+class Recipe(Objective):
     """A method's training options."""
+
+    def default_taps(self, source: TargetSource) -> tuple[int, ...]:
+        """What `prepare` returns, with nothing else checked or said."""
+        return ()
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         """Check the options against the target, and say which features to store."""

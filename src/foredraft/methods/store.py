@@ -30,24 +30,26 @@ class Provenance(BaseModel):
     method: str
     taps: tuple[int, ...]
     target: str
-    target_fingerprint: str
+    target_fingerprint: str | None  # None if it was trained without the target's layers at hand
     max_trained_length: int
 
 
 def open_drafter(
     name: str | Path,
     source: TargetSource,
-    allow_other_target: bool,
+    allow_other_target: bool | None,
     options: MethodOptions | None = None,
 ) -> SavedDrafter:
-    """Check a drafter against the target, without reading either's weights."""
-    config: dict[str, Any] = {}
-    if name != NATIVE_NAME:
-        config = read_json(locate(name, [_CONFIG], "drafter") / _CONFIG)
+    """Check a drafter against the target, without reading either's weights.
+
+    With `allow_other_target` None, whose weights it was trained for is of no interest.
+    """
+    config = _read_config(name)
     made = _read_provenance(name, config["foredraft"]) if "foredraft" in config else None
     method = method_of(str(name), config)
     saved = method.open(str(name), config, source, options_for(method, options))
-    if made and made.target_fingerprint != source.fingerprint:
+    known = allow_other_target is not None and made and made.target_fingerprint
+    if made and known and known != source.fingerprint:
         cause = f"drafter {name} was trained for {made.target}, whose weights differ from these"
         if not allow_other_target:
             raise ForedraftError(
@@ -55,6 +57,16 @@ def open_drafter(
             )
         log.warning("The %s, so fewer guesses may be accepted.", cause)
     return saved
+
+
+def identify(name: str | Path) -> tuple[str, bool]:
+    """A drafter's method, and whether foredraft trained it."""
+    config = _read_config(name)
+    return method_of(str(name), config).name, "foredraft" in config
+
+
+def _read_config(name: str | Path) -> dict[str, Any]:
+    return {} if name == NATIVE_NAME else read_json(locate(name, [_CONFIG], "drafter") / _CONFIG)
 
 
 def _read_provenance(name: str | Path, section: Any) -> Provenance:

@@ -5,59 +5,20 @@ is taught the target's distribution at row t+k+1.
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor, nn
 
+from foredraft.core.batch import Batch
 from foredraft.core.errors import ForedraftError
-from foredraft.core.options import Options
-from foredraft.core.span import Batch
-from foredraft.nn.losses import Loss, chunked, token_losses
-from foredraft.nn.weights import checkpoint_tensors
+from foredraft.methods.objective import Objective
+from foredraft.nn.layers import MLP
+from foredraft.nn.losses import chunked, compare
+from foredraft.nn.weights import Stored, checkpoint_tensors
 from foredraft.targets.interface import Ends, TargetSpec
-
-
-class Objective(Options):
-    draft_vocab_size: int | None = Field(None, ge=1)
-    """How many of the answers' commonest tokens it can guess. Default: by the target's size."""
-    loss: Loss = "kl"
-    """Forward KL; cross-entropy on the target's best token, or on the stored one; an LK loss."""
-    loss_decay: float = Field(0.8, gt=0, le=1)
-    """The loss of a guess at depth k + 1 is weighted by this to the power k."""
-    feature_loss: float = Field(4.0, ge=0)
-    """Weight of a smooth-L1 term toward the target's final state. It helps most on little data."""
-    teacher_sharpness: float = Field(1.5, gt=0, le=100)
-    """The target's logits are multiplied by this to make the soft labels."""
-
-    def check_vocabulary(self, spec: TargetSpec) -> None:
-        if (self.draft_vocab_size or 0) > spec.vocabulary:
-            raise ForedraftError(
-                f"--draft-vocab-size {self.draft_vocab_size} exceeds the target's vocabulary; "
-                f"give at most {spec.vocabulary}"
-            )
-
-    def vocabulary(self, spec: TargetSpec, token_counts: Tensor) -> Tensor:
-        # The head should cost about as much as a layer, so narrow drafters get a short one.
-        usual = 8192 if spec.shape.width < 2048 else 32000
-        # Ties, as among unseen tokens, go to low ids, which tokenizers give to common tokens.
-        commonest = token_counts.sort(descending=True, stable=True).indices
-        return commonest[: self.draft_vocab_size or usual].sort().values
-
-
-class Unrolling(Objective):
-    """For drafters that read their own states."""
-
-    ttt_steps: int = Field(3, ge=1, le=16)
-    """Training-time-test steps: how deep the drafter is unrolled."""
-    ttt_start: float = Field(0.6, ge=0, lt=1)
-    """Share of the run that trains only the first step, which is several times cheaper."""
-
-    def steps(self, progress: float) -> int:
-        return self.ttt_steps if progress >= self.ttt_start else 1
 
 
 class StepStudent:
@@ -67,13 +28,13 @@ class StepStudent:
     def __init__(self, model: Any, vocabulary: Tensor, target: Ends, objective: Objective) -> None:
         device = target.kernels.device
         self.model, self.vocabulary = model.to(device), vocabulary.to(device)
-        self._target, self._objective = target, objective
+        self._target, self._objective, self._compare = target, objective, compare
         self._head = target.head(self.vocabulary)
         self._columns = torch.full((target.spec.vocabulary + 1,), -1, device=device)
         self._columns[self.vocabulary] = torch.arange(len(vocabulary), device=device)
 
     def unroll(self, model: Any, batch: Batch, steps: int) -> Tensor:
-        """The head's input at each step, [steps, scored rows, H]."""
+        """The head's input at each step, [steps, own scored rows, H]."""
         raise NotImplementedError
 
     def steps(self, progress: float) -> int:
@@ -85,17 +46,43 @@ class StepStudent:
 
     def head_parameters(self) -> list[Tensor]:
         """The trained ones that `project` reads."""
-        return []
+        head = self.model.lm_head
+        return [head.weight] if head is not None and head.weight.requires_grad else []
+
+    def start_from(self, stored: Mapping[str, Stored]) -> Self:
+        """Take a saved drafter's weights. What it has copied from the target stays frozen."""
+        for name, tensor in checkpoint_tensors(self.model).items():
+            tensor.copy_(stored[name].read())
+        head, table = (getattr(self.model, name, None) for name in ("lm_head", "embed_tokens"))
+        same = head is not None and head.weight.shape == self._head.weight.shape
+        if head is not None and same and head.weight.allclose(self._head.weight, rtol=2**-7):
+            head.requires_grad_(False)
+        if table is not None:
+            table.requires_grad_(False)
+        self.pretrained = True
+        return self
+
+    def compile(self) -> None:
+        """The parts whose work is the same for any packing. Attention is one fused op already."""
+        self._compare = torch.compile(compare, dynamic=True)
+        for module in self.model.modules():
+            if isinstance(module, MLP):
+                module.compile(dynamic=True)
 
     def logits(self, model: Any, batch: Batch, steps: int, rows: int = 256) -> Iterator[Tensor]:
         """[steps, rows, Vd] at a time: what decoding would compute along the true text."""
-        states, tokens = self.unroll(model, batch, steps), batch.next_tokens[batch.scored]
-        previous = torch.stack([tokens.roll(-step) for step in range(steps)])
+        states = self.unroll(model, batch, steps)
+        previous = torch.stack([batch.tokens_after(batch.scored, step) for step in range(steps)])
         for chunk in zip(states.split(rows, 1), previous.split(rows, 1), strict=True):
             yield self.project(model, *chunk)
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
-        return self._lined_up_loss(batch, self.unroll(self.model, batch, self.steps(progress)))
+    def counts(self, batch: Batch, progress: float) -> Tensor:
+        return (batch.offsets > torch.arange(self.steps(progress))[:, None]).sum(1)
+
+    def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
+        outputs = self.unroll(self.model, batch, self.steps(progress))
+        counts = self.counts(batch, progress) if counts is None else counts
+        return self._lined_up_loss(batch, outputs, counts)
 
     @torch.no_grad()
     def replay(self, batch: Batch, depth: int) -> Tensor:
@@ -105,47 +92,50 @@ class StepStudent:
         columns = [logits.argmax(-1) for logits in self.logits(model, batch, depth)]
         return self.vocabulary[torch.cat(columns, dim=1)]
 
-    def _lined_up_loss(self, batch: Batch, outputs: Tensor) -> Tensor:
+    def _lined_up_loss(
+        self, batch: Batch, outputs: Tensor, counts: Tensor, ahead: bool = True
+    ) -> Tensor:
+        """Without `ahead`, every step guesses the token that the first does."""
         # Line the steps up under the teacher's rows, so that its logits are computed once.
-        teacher, tokens = batch.features.final[batch.scored], batch.next_tokens[batch.scored]
-        states = torch.stack([output.roll(step + 1, 0) for step, output in enumerate(outputs)])
-        step = torch.arange(len(states), device=states.device)[:, None]
-        valid = batch.answer_offsets > step
-        weights = valid * self._objective.loss_decay**step / valid.sum(1, keepdim=True).clamp(min=1)
+        step, own = torch.arange(len(outputs))[:, None], batch.own_of(batch.scored)
+        rows = (own + 1 + step * ahead).unique()
+        rows = rows[rows < len(batch)]
+        rows = rows[batch.offsets[rows] > 0]
+        sources = rows - 1 - step * ahead  # [K, R]: the row that each guess is drafted from
+        places = torch.searchsorted(own, sources).clamp(max=len(own) - 1)
+        valid = (own[places] == sources) & (batch.offsets[rows] > step)
+        weights = valid * self._objective.loss_decay**step / counts[:, None].clamp(min=1)
+        states, weights = outputs[step, places], weights.to(outputs.device)
         return self._distil(
-            states,
-            teacher[None],
-            tokens[None],
-            tokens.roll(1).expand(len(states), -1),
-            lambda losses, rows, *_: (losses * weights[:, rows]).sum(),
-        ) + self._feature_loss(states, teacher, weights)
+            states, batch, rows[None], lambda losses, at, *_: (losses * weights[:, at]).sum()
+        ) + self._feature_loss(states, batch.features.final[rows].float(), weights)
 
     def _distil(
-        self,
-        states: Tensor,
-        teacher: Tensor,
-        tokens: Tensor,
-        previous: Tensor,
-        total: Callable[..., Tensor],
+        self, states: Tensor, batch: Batch, rows: Tensor, total: Callable[..., Tensor]
     ) -> Tensor:
-        """`states` [K, R, H] guess `tokens`, which the target drew from its final state `teacher`.
+        """`states` [K, R, H] guess the next tokens of `rows`, which may have one plane for all K.
 
-        Those two may have one plane for all K. `total` sums a chunk, given its losses, its rows,
-        its states, the log-probabilities, the teacher's probabilities and the tokens' columns.
+        `total` sums a chunk, given its losses, its slice of R, its states, the log-probabilities,
+        the teacher's probabilities and the tokens' columns.
         """
-        objective = self._objective
-        labels = self._columns[tokens.clamp(max=len(self._columns) - 1)]
+        objective, previous = self._objective, batch.next_tokens[rows - 1].expand(len(states), -1)
+        labels = self._columns[batch.next_tokens[rows].clamp(max=len(self._columns) - 1)]
 
-        def loss_of(chunk: Tensor, rows: slice) -> Tensor:
-            wanted = self._head(teacher[:, rows]).mul_(objective.teacher_sharpness).softmax(-1)
-            log_probs = self.project(self.model, chunk, previous[:, rows]).log_softmax(-1)
-            losses = token_losses(objective.loss, log_probs, wanted, labels[:, rows])
-            return total(losses, rows, chunk, log_probs, wanted, labels[:, rows])
+        def loss_of(chunk: Tensor, at: slice) -> Tensor:
+            if batch.logits is None:
+                teacher = self._head(batch.features.final[rows[:, at]].float())
+            else:
+                teacher = batch.logits[rows[:, at]].to(chunk.device)[..., self.vocabulary]
+            logits = self.project(self.model, chunk, previous[:, at])
+            losses, log_probs, wanted = self._compare(
+                objective.loss, logits, teacher, objective.teacher_sharpness, labels[:, at]
+            )
+            return total(losses, at, chunk, log_probs, wanted, labels[:, at])
 
         return chunked(loss_of, states, self.head_parameters(), len(self.vocabulary))
 
     def _feature_loss(self, states: Tensor, teacher: Tensor, weights: Tensor) -> Tensor | float:
-        if not self._objective.feature_loss:
+        if not self._objective.feature_loss or teacher.shape[-1] != states.shape[-1]:
             return 0.0
         scale = (teacher.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
         wanted = (teacher * scale).expand_as(states)

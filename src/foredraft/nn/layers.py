@@ -114,7 +114,9 @@ class Attention(nn.Module):
             layer, shape.heads, shape.kv_heads, shape.head_dim, window, self.q_norm, self.k_norm
         )
 
-    def forward(self, x: Tensor, attend: Attend, norm: RMSNorm | None, residual: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, attend: Attend, norm: RMSNorm | None, residual: Tensor | None
+    ) -> Tensor:
         return self.o_proj(attend(self.heads, self.qkv(x, norm)), residual=residual)
 
 

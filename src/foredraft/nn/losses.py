@@ -29,6 +29,14 @@ class Head:
         return logits if self.offset is None else logits + self.offset
 
 
+def compare(
+    kind: Loss, logits: Tensor, teacher: Tensor, sharpness: float, labels: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From both sides' logits: the losses, and the two distributions that `token_losses` takes."""
+    log_probs, wanted = logits.float().log_softmax(-1), (teacher.float() * sharpness).softmax(-1)
+    return token_losses(kind, log_probs, wanted, labels), log_probs, wanted
+
+
 def token_losses(kind: Loss, log_probs: Tensor, wanted: Tensor, labels: Tensor) -> Tensor:
     """[...] from the student's `log_probs` and the teacher's `wanted`, both [..., V].
 
@@ -40,7 +48,7 @@ def token_losses(kind: Loss, log_probs: Tensor, wanted: Tensor, labels: Tensor) 
     if kind == "lk-alpha":
         return -overlap(log_probs, wanted).clamp(min=1e-5).log()
     # The cross-entropy, which is the forward KL plus a constant.
-    crossed = -torch.linalg.vecdot(wanted, log_probs)
+    crossed = -(wanted * log_probs).sum(-1)
     if kind == "kl":
         return crossed
     alpha = overlap(log_probs, wanted)
@@ -51,6 +59,11 @@ def token_losses(kind: Loss, log_probs: Tensor, wanted: Tensor, labels: Tensor) 
 def overlap(log_probs: Tensor, wanted: Tensor) -> Tensor:
     """The chance that rejection sampling accepts the student's sample."""
     return log_probs.exp().minimum(wanted).sum(-1)
+
+
+def chunk_size(device: torch.device) -> int:
+    """In logits. A chunk should stay in a CPU's cache, but fill a GPU."""
+    return 1 << 21 if device.type == "cpu" else 1 << 26
 
 
 def chunked(
@@ -65,10 +78,10 @@ def chunked(
     Each chunk's gradient is found at once, for the states and for the `parameters` that `loss_of`
     reads, so no logits are kept for later.
     """
-    # A chunk should stay in a CPU's cache, but fill a GPU.
-    chunk_logits = chunk_logits or (1 << 21 if states.is_cpu else 1 << 26)
+    chunk_logits = chunk_logits or chunk_size(states.device)
     size = max(1, chunk_logits // (vocabulary * len(states)))
-    total, gradients = states.new_zeros(()), [torch.zeros_like(x) for x in (states, *parameters)]
+    total = states.new_zeros((), dtype=torch.float32)
+    gradients = [torch.zeros_like(x) for x in (states, *parameters)]
     for start in range(0, states.shape[1], size):
         rows = slice(start, start + size)
         chunk = states[:, rows].detach().requires_grad_()

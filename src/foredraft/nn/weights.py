@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -28,16 +28,21 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for anything but the three float types
-    mapped: Tensor | None = field(default=None, compare=False)  # if there is no header to read from
+    make: Callable[[], Tensor] | None = field(default=None, compare=False)  # if not read as it lies
 
     @classmethod
     def of(cls, file: Path, name: str, tensor: Tensor) -> Self:
         dtype = tensor.dtype if tensor.dtype in _FLOATS.values() else None
-        return cls(file, name, tuple(tensor.shape), dtype, tensor)
+        return cls(file, name, tuple(tensor.shape), dtype, lambda: tensor)
+
+    def derived(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Changed when it is read, so that nothing is held until then."""
+        shape = tuple(change(torch.empty(self.shape, device="meta")).shape)
+        return replace(self, shape=shape, make=lambda: change(self.read()))
 
     def read(self, rows: slice = slice(None)) -> Tensor:
-        if self.mapped is not None:
-            return self.mapped[rows]
+        if self.make:
+            return self.make()[rows]
         # Opened for each tensor, so that the file's pages leave our memory along with it.
         with safe_open(self.file, "pt") as file:
             return file.get_slice(self.name)[rows]
@@ -81,7 +86,8 @@ def _open_pickle(path: Path) -> list[Stored]:
     """PyTorch's restricted unpickler builds tensors and plain containers, and runs no code."""
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return [Stored.of(path, key, tensor) for key, tensor in tensors.items()]
+        named = {"": tensors} if isinstance(tensors, Tensor) else tensors
+        return [Stored.of(path, key, tensor) for key, tensor in named.items()]
     except OSError:
         raise
     except Exception:  # a damaged pickle may raise anything

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from foredraft.core.layout import Layout
 from foredraft.core.options import describe
 from foredraft.core.span import Features
+from foredraft.core.team import SOLO, Team
 from foredraft.kernels.operands import Attend
 from foredraft.kernels.twin import Kernels, Stack
 from foredraft.nn import weights
@@ -23,6 +24,7 @@ from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.interface import Media, TargetSpec, Unfit
+from foredraft.targets.sharded import Split
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -139,13 +141,24 @@ class DenseTarget:
     branches = True
 
     def __init__(
-        self, spec: TargetSpec, source: DenseWeights, kernels: Kernels, dtype: torch.dtype
+        self,
+        spec: TargetSpec,
+        source: DenseWeights,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        team: Team = SOLO,
     ) -> None:
-        self.spec, self.kernels, self.dtype, self.exact = spec, kernels, dtype, kernels.exact
-        self._config = source.config
+        self.spec, self.kernels, self.dtype = spec, kernels, dtype
+        # The order in which the members' parts are summed depends on who owns the row.
+        self.exact = kernels.exact and team.size <= 2
+        self._config, stored = source.config, source.stored
+        self._split = Split(source.config.shape, team, spec.name) if team.size > 1 else None
+        if self._split:
+            self._config = replace(self._config, shape=self._split.shape)
+            stored = {key: self._split.part(key, tensor) for key, tensor in stored.items()}
         with torch.device("meta"):
-            decoder = Decoder(source.config)
-        weights.load(decoder, source.stored, kernels, dtype)
+            decoder = Decoder(self._config)
+        weights.load(decoder, stored, kernels, dtype)
         self._use(decoder)
 
     def first_layers(self, count: int) -> Self:
@@ -170,7 +183,11 @@ class DenseTarget:
     ) -> Features:
         assert not media
         if taps not in self._stacks:
-            self._stacks[taps] = self.kernels.compile(partial(self._decoder, taps=taps))
+            self._stacks[taps] = (
+                partial(self._split.run, self._decoder, taps=taps)
+                if self._split
+                else self.kernels.compile(partial(self._decoder, taps=taps))
+            )
         x = self.embed(torch.tensor(tokens))
         final, *tapped = self._stacks[taps](self._cache.attend(layout), x)
         # Copied, because a compiled stack reuses its outputs.

@@ -10,9 +10,10 @@ import torch
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, read_json
 from foredraft.core.options import Options
+from foredraft.core.team import SOLO, Team
 from foredraft.kernels.choose import choose_devices, choose_kernels
 from foredraft.kernels.twin import Kernels
-from foredraft.nn.weights import open_file
+from foredraft.nn.weights import INDEX, SINGLE, open_file
 from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.head_only import load_ends
@@ -61,6 +62,10 @@ class TargetSource:
         self.config = ModelConfig(str(name), folder, self.trusted)
         self.spec = self.config.spec()
 
+    @property
+    def device(self) -> torch.device:
+        return self._devices[0]
+
     def beside(self, name: str | Path) -> "TargetSource":
         """Another model, to run on this one's first device."""
         own = {"device": str(self._devices[0]), "tier": "auto", "adapter": None}
@@ -79,19 +84,28 @@ class TargetSource:
         """Tells these weights from others of the same shape, whichever tier runs them."""
         return self.checkpoint.fingerprint()
 
-    def load(self) -> Target:
-        dtype = self._dtype or self.checkpoint.dtype
+    @property
+    def has_weights(self) -> bool:
+        """Whether all of them are here, so that `fingerprint` would fetch nothing."""
+        folder = self.folders[-1]
+        if not (folder / INDEX).exists():
+            return (folder / SINGLE).exists()
+        files = set(read_json(folder / INDEX).get("weight_map", {}).values())
+        return all((folder / file).exists() for file in files)
+
+    def load(self, team: Team = SOLO) -> Target:
+        """Given a team, its members each hold a part of the layers, and run them in step."""
+        dtype = self.dtype
         kernels = self._kernels(dtype)
-        tiers = Tiers(
-            self.config, self.spec, self.checkpoint, kernels, dtype, self._devices, self._adapter
-        )
+        places = self._devices, self._adapter, team
+        tiers = Tiers(self.config, self.spec, self.checkpoint, kernels, dtype, *places)
         with quiet(), torch.no_grad():
             target, how = tiers.choose(self._placement.tier)
         weights = "quantised" if self.config.quantised else str(dtype).removeprefix("torch.")
-        places = ", ".join(map(str, self._devices))
+        devices = ", ".join(map(str, self._devices))
         log.info(
             "%s (%s, %s weights on %s, kernels: %s): %s",
-            *(self.spec.name, self.spec.family, weights, places, kernels.name, how),
+            *(self.spec.name, self.spec.family, weights, devices, kernels.name, how),
         )
         if ignored := self.config.ignored_settings():
             log.warning("Its generation config's %s is not applied.", " and ".join(ignored))
@@ -106,6 +120,10 @@ class TargetSource:
                 )
         with quiet():
             return load_ends(self.config, self.spec, self._base, self._dtype, self._kernels)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype or self.checkpoint.dtype
 
     @property
     def _dtype(self) -> torch.dtype | None:

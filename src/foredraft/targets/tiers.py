@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.team import Team
 from foredraft.kernels.twin import Kernels
 from foredraft.targets.checkpoint import Checkpoint
 from foredraft.targets.config import ModelConfig
@@ -34,11 +35,14 @@ class Tiers:
     dtype: torch.dtype
     devices: Sequence[torch.device]
     adapter: Path | None
+    team: Team
 
     def choose(self, wanted: str) -> tuple[Target, str]:
         """The target, and a few words on which tier it is and why."""
         builders = {"dense": self._dense, "hooked": self._hooked, "opaque": self._opaque}
         reasons: dict[str, str] = {}
+        if self.team.size > 1:
+            return self._sharded(wanted), f"dense tier, split over {self.team.size} ranks"
         for tier in builders if wanted == "auto" else [wanted]:
             try:
                 target, detail = builders[tier]()
@@ -53,6 +57,17 @@ class Tiers:
             f"--tier {wanted} cannot run {self.spec.name}, since {reasons[wanted]}; drop that flag"
         )
 
+    def _sharded(self, wanted: str) -> Target:
+        try:
+            if wanted not in ("auto", "dense"):
+                raise Unfit(f"--tier {wanted} was given")
+            return self._dense()[0]
+        except Unfit as reason:
+            raise ForedraftError(
+                f"--tensor-parallel needs the dense tier, which cannot run {self.spec.name} since "
+                f"{reason}; drop it, and spread the model with --device all"
+            ) from None
+
     def _dense(self) -> tuple[Target, str]:
         config = DenseConfig.read(self.config, self.spec)
         if self.adapter or len(self.devices) > 1:
@@ -60,7 +75,7 @@ class Tiers:
         weights = DenseWeights(config, self.checkpoint.stored, self.spec.name)
         layers = min(_CHECKED_LAYERS, self.spec.layers)
         probe = self._load_stock(layers)[1]
-        target = DenseTarget(self.spec, weights, self.kernels, self.dtype)
+        target = DenseTarget(self.spec, weights, self.kernels, self.dtype, self.team)
         probe.check(target.first_layers(layers))
         return target, ""
 

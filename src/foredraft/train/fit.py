@@ -1,115 +1,134 @@
 """The optimisation loop. It keeps the weights that accept most on held-out answers."""
 
-import itertools
 import logging
 import math
-import random
-import time
 from collections.abc import Callable, Iterator
-
-import torch
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
-from foredraft.data.features import Conversation, FeatureStore
+from foredraft.core.stop import Stopped, deferred_signals
 from foredraft.methods.interface import Student
-from foredraft.targets.interface import Target
+from foredraft.train.checkpoint import Progress, save_checkpoint
+from foredraft.train.clock import Clock, Saving
+from foredraft.train.feed import Feed, Step
+from foredraft.train.folder import RunFolder
+from foredraft.train.learner import Learner
+from foredraft.train.metrics import Record, recording
+from foredraft.train.optimizers import learning_rate_scale
 from foredraft.train.options import Training
+from foredraft.train.ranks import Ranks
 from foredraft.train.replay import replay_acceptance
 
 log = logging.getLogger(__name__)
 
-_WARMUP_STEPS = 20
 _CHECKS = (0.1, 0.4, 0.7, 0.9)  # held-out acceptance is measured at these points, and at the end
 
 
-def batch_tokens(options: Training, device: torch.device) -> int:
-    return options.batch_tokens or (512 if device.type == "cpu" else 8192)
-
-
-def learning_rate_scale(step: int, progress: float) -> float:
-    """Warm up, hold, then fall to almost nothing over the second half."""
-    warm = max((step + 1) / _WARMUP_STEPS, 10 * progress)
-    return min(1.0, warm, max(0.02, 2 * (1 - progress)))
-
-
+@dataclass
 class Fit:
-    def __init__(
-        self,
-        student: Student,
-        target: Target,
-        options: Training,
-        training: FeatureStore,
-        held_out: FeatureStore,
-        save: Callable[[], None],
-    ) -> None:
-        self.best, self.steps = 0.0, 0
-        self._student, self._options, self._save = student, options, save
-        self._training, self._held_out, self._device = training, held_out, target.kernels.device
-        self.depth = min(options.eval_depth, student.max_depth or options.eval_depth)
-        usual = (1e-4 if student.pretrained else 1e-3) * min(1, 1024 / target.spec.shape.width)
-        self._rate = options.learning_rate or usual
-        self._parameters = [p for p in student.model.parameters() if p.requires_grad]
-        self._optimizer = torch.optim.AdamW(
-            self._parameters, betas=(0.9, 0.95), weight_decay=0.0, fused=True
-        )
-        self._check_seconds = 0.0
+    student: Student
+    learner: Learner
+    feed: Feed
+    options: Training
+    progress: Progress
+    rate: float
+    seed: int
+    folder: RunFolder
+    ranks: Ranks
+    clock: Clock
+    save_drafter: Callable[[], None]
 
-    def run(self, deadline: float | None) -> None:
-        """Train until the deadline, the last check included, or for the steps or epochs asked."""
-        checks, start = list(_CHECKS), time.monotonic()
-        loss, step_seconds = math.nan, 0.0
-        if self._student.pretrained:  # so that what is kept is never worse than what was there
-            self._check(loss)
-        with progress_bar("Training") as show:
-            for progress, group in self._schedule():
-                now = time.monotonic()
-                if deadline is not None:
-                    end = deadline - self._check_seconds - step_seconds
-                    progress = (now - start) / max(end - start, 1e-9) if self.steps else 0.0
-                if progress >= 1:
+    def __post_init__(self) -> None:
+        self.depth = min(self.options.eval_depth, self.student.max_depth or self.options.eval_depth)
+        self._saving = Saving(longest=600)
+        self._record: Record = lambda *_: None
+        self._check_seconds = self._step_seconds = 0.0
+
+    def run(self) -> None:
+        """Train until the time is up, the last check included, or for the steps or epochs asked."""
+        options, at, world = self.options, self.progress, self.ranks.world
+        at.started = at.started if at.step else self.clock.now()
+        with ExitStack() as stack:
+            stop = stack.enter_context(deferred_signals())
+            if world.leads:
+                arguments = self.folder.path, options.track, at.settings, at.step
+                self._record = stack.enter_context(recording(*arguments))
+            show = stack.enter_context(progress_bar("Training", world.leads))
+            plan = self.seed, at.batch_tokens, options.accumulate, at.epoch, at.cursor
+            steps = stack.enter_context(closing(self.feed.steps(*plan)))
+            if self.student.pretrained and at.checked < 0:  # what is kept is then never worse
+                self._check(0.0)
+            while True:
+                views = world.everyones((self._done(), self._saving.due, stop.number))
+                (done, due, _), signal = views[0], max(view[2] for view in views)
+                every = options.save_steps
+                if at.step and (signal or (at.step % every == 0 if every else due)):
+                    self._checkpoint()
+                if signal:
+                    raise Stopped(signal)
+                if done >= 1:
                     break
-                loss = self._step(group, progress)
-                step_seconds = time.monotonic() - now
-                if checks and progress >= checks[0]:
-                    checks = [point for point in checks if point > progress]
-                    self._check(loss)
-                show(progress, f"step {self.steps:,}, loss {loss:.2f}")
-            self._check(loss)
+                loss = self._step(steps, done)
+                often = options.eval_steps and at.step % options.eval_steps == 0
+                if often or any(at.checked < point <= done for point in _CHECKS):
+                    self._check(done)
+                show(done, f"step {at.step:,}, loss {loss:.2f}")
+            self._check(1.0)
+            stop.number = 0  # what is left takes no time
 
-    def _schedule(self) -> Iterator[tuple[float, list[Conversation]]]:
-        options, shuffle = self._options, random.Random(self._options.seed)
-        for epoch in itertools.count():
-            groups = self._training.groups(batch_tokens(options, self._device), shuffle)
-            for index, group in enumerate(groups):
-                if options.steps:
-                    yield self.steps / options.steps, group
-                else:
-                    yield (epoch + index / len(groups)) / (options.epochs or math.inf), group
+    def _done(self) -> float:
+        options, at = self.options, self.progress
+        if options.steps:
+            return at.step / options.steps
+        if options.seconds is None:
+            return (at.epoch + at.cursor / len(self.feed.stored.training)) / (options.epochs or 1)
+        end = options.seconds - self._check_seconds - self._step_seconds
+        return (self.clock.now() - at.started) / max(end - at.started, 1e-9) if at.step else 0.0
 
-    def _step(self, group: list[Conversation], progress: float) -> float:
-        self._optimizer.param_groups[0]["lr"] = self._rate * learning_rate_scale(
-            self.steps, progress
-        )
-        loss = self._student.loss(self._training.pack(group, self._device), progress)
-        loss.backward()
-        if not torch.nn.utils.clip_grad_norm_(self._parameters, 1.0).isfinite():
-            kept = "; the best drafter so far is saved" if self.best else ""
+    def _step(self, steps: Iterator[Step], done: float) -> float:
+        at, start = self.progress, self.clock.now()
+        try:
+            with self.learner.range("features"):
+                step = next(steps)
+        except ForedraftError:
+            if at.step and self.ranks.world.size == 1:  # other ranks would not come to save
+                self._checkpoint()
+            raise
+        rate = self.rate * learning_rate_scale(self.options, at.step, done)
+        loss = self.learner.gradients(step.batches, done)
+        norm = self.learner.update(rate)
+        if not math.isfinite(loss + norm):
+            kept = ", and the last good checkpoint is kept" * self.folder.checkpoint.exists()
             raise ForedraftError(
-                f"training diverged at step {self.steps + 1}{kept}; lower --learning-rate"
+                f"the loss or its gradient is not finite at step {at.step + 1}{kept}; "
+                "run it again with a lower --learning-rate"
             )
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        self.steps += 1
-        return loss.item()
+        at.step, at.epoch, at.cursor = at.step + 1, step.epoch, step.cursor
+        now = self.clock.now()
+        self._step_seconds = now - start
+        figures = {"loss": loss, "gradient_norm": norm, "learning_rate": rate, "seconds": now}
+        self._record(at.step, figures | {"tokens_per_second": step.tokens / max(now - start, 1e-9)})
+        return loss
 
-    def _check(self, loss: float) -> None:
-        start, depth = time.monotonic(), self.depth
-        acceptance = replay_acceptance(self._student, self._held_out, depth, self._device)
-        log.info(
-            "step %d: loss %.2f, held-out acceptance length %.3f", self.steps, loss, acceptance
-        )
-        if acceptance >= self.best:
-            self.best = acceptance
-            self._save()
-        self._check_seconds = time.monotonic() - start
+    def _check(self, done: float) -> None:
+        at, start = self.progress, self.clock.now()
+        with self.learner.gathered():
+            own = replay_acceptance(self.student, self.feed.held_out(), self.depth)
+            tokens, passes = map(sum, zip(*self.ranks.replicas.everyones(own), strict=True))
+            acceptance, at.checked = self.ranks.world.agree(tokens / max(passes, 1)), done
+            log.info("step %d: held-out acceptance length %.3f", at.step, acceptance)
+            better = acceptance >= at.best
+            if better:
+                self.ranks.lead(self.save_drafter)
+                at.best = acceptance
+        self._record(at.step, {"acceptance_length": acceptance, "seconds": self.clock.now()})
+        if better and at.step and done < 1:  # or a resumed run might replace it with a worse one
+            self._checkpoint()
+        self._check_seconds = self.clock.now() - start
+
+    def _checkpoint(self) -> None:
+        with self._saving:
+            self.progress.seconds, tensors = self.clock.now(), self.learner.state()
+            self.ranks.lead(lambda: save_checkpoint(self.folder.checkpoint, self.progress, tensors))

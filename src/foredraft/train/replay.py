@@ -1,29 +1,23 @@
-"""Acceptance length from stored features, without running the target."""
+"""Acceptance length from features, without running the target."""
 
-import torch
+from collections.abc import Iterable
 
-from foredraft.data.features import FeatureStore
+from foredraft.core.batch import Batch
 from foredraft.methods.interface import Student
 
-_ROWS = 2048
 
-
-def replay_acceptance(
-    student: Student, store: FeatureStore, depth: int, device: torch.device
-) -> float:
-    """What greedy decoding of the stored prompts would give with a chain of `depth` guesses."""
+def replay_acceptance(student: Student, batches: Iterable[Batch], depth: int) -> tuple[int, int]:
+    """The tokens and passes of decoding these answers greedily, with a chain of `depth` guesses."""
     tokens = passes = 0
-    for group in store.groups(_ROWS):
-        chains = student.replay(store.pack(group, device), depth).T.tolist()
-        for conversation in group:
-            answer, pending = conversation.answer, 0
-            while pending < len(answer) - 1:
-                ahead = answer[pending + 1 : pending + 1 + depth]
-                right = [
-                    guess == token for guess, token in zip(chains[pending], ahead, strict=False)
-                ]
+    for batch in batches:
+        chains = student.replay(batch, depth).T.tolist()
+        text = batch.next_tokens[batch.scored].tolist()
+        starts = (batch.offsets[batch.scored] == 0).nonzero()[:, 0].tolist()
+        for pending, end in zip(starts, [*starts[1:], len(text)], strict=True):
+            tokens += end - pending - 1
+            while pending < end - 1:
+                ahead = text[pending + 1 : min(end, pending + 1 + depth)]
+                right = [a == b for a, b in zip(chains[pending], ahead, strict=False)]
                 pending += 1 + [*right, False].index(False)
                 passes += 1
-            tokens += len(answer) - 1
-            chains = chains[len(answer) :]
-    return tokens / passes
+    return tokens, passes

@@ -1,31 +1,34 @@
 """From a target's name to a saved drafter."""
 
 import logging
-import time
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
-from foredraft.data.chat import Chat
-from foredraft.data.features import FeatureStore
-from foredraft.methods.registry import DEFAULT_METHOD, recipe_of
-from foredraft.methods.store import Provenance, check_output, save_drafter
-from foredraft.targets.interface import Target
-from foredraft.targets.source import Placement, TargetSource
-from foredraft.train.fit import Fit, batch_tokens
-from foredraft.train.options import Training
-from foredraft.train.prompts import PromptSupply
-from foredraft.train.writer import Writer
+from foredraft.core.team import everyone
+from foredraft.data.features import FeatureSet
+from foredraft.methods.store import Provenance, save_drafter
+from foredraft.train import sanity
+from foredraft.train.checkpoint import Progress, load_checkpoint
+from foredraft.train.clock import Clock
+from foredraft.train.collect import report
+from foredraft.train.dry_run import Needs, measure_needs
+from foredraft.train.feed import Feed
+from foredraft.train.fit import Fit
+from foredraft.train.folder import RunFolder, claimed, difference
+from foredraft.train.learner import Learner
+from foredraft.train.options import with_recipe
+from foredraft.train.plan import Given, Plan
+from foredraft.train.size import Size, check_room
 
 log = logging.getLogger(__name__)
 
-_WRITTEN_PROMPTS = 1000  # for --epochs with neither --data nor --limit
-_EPOCHS_FOR_STEPS = 3
+_ADJUSTABLE = ("learning_rate", "clip")  # so that a run that diverged can go on
 
 
 @dataclass(frozen=True)
@@ -37,105 +40,146 @@ class TrainResult:
     conversations: int  # trained on
     answer_tokens: int  # in those
     held_out_conversations: int
-    skipped: dict[str, int]  # prompts, by reason
+    skipped: dict[str, int]  # rows, by reason
     seconds: float
+    own_answers: bool = True  # whether the held-out answers are the target's, as in decoding
+    needs: Needs | None = None  # for a dry run, which fills in nothing else
 
 
-def train_drafter(
-    target: str | Path, out: str | Path, *, method: str = DEFAULT_METHOD, **options: Any
-) -> TrainResult:
+def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainResult:
     """Train a drafter for `target`, a folder or a hub id, and save it in the folder `out`.
 
     `options` are the flags of `foredraft train`, such as `minutes=30` or `data="prompts.jsonl"`.
+    Calling it again with the same ones goes on from the last checkpoint.
     """
-    start, folder = time.monotonic(), user_path(out)
-    placement, run = Placement.take(options), Training.take(options)
-    recipe = recipe_of(method, options)
-    check_output(folder, run.overwrite)
-    source = TargetSource(target, placement)
-    taps = recipe.prepare(source)
-    chat = Chat(source)
-    prompts = PromptSupply(chat, run, source.spec.context)
-    deadline = None if run.seconds is None else start + run.seconds
+    clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(options))
+    with everyone(given.placement.device) as world:
+        plan, run = Plan(target, given, world), given.training
+        finished = plan.ranks.lead(lambda: folder.check(plan.settings, run.overwrite))
+        if finished is not None:
+            log.info("This run has finished already; pass --overwrite to run it again.")
+            return TrainResult(folder.path, **finished)
+        progress = plan.ranks.lead(lambda: _resumed(plan, folder))
+        size = None
+        if not plan.manifest and not progress:
+            counting = run.dry_run or not run.seconds
+            size = plan.collector.size(plan.limit, counting, least=2)
+        if run.dry_run:
+            needs = measure_needs(plan, size, clock)
+            return TrainResult(folder.path, 0.0, 0, 0, 0, 0, 0, {}, clock.now(), needs=needs)
+        if size and not run.seconds:
+            needed, fix = size.bytes(plan.collector.manifest), "pass --features online"
+            plan.ranks.lead(lambda: check_room(folder.data, needed, given.data.disk_gb, fix))
 
-    with ExitStack() as stack:
-        # Held-out features keep every bit, so that their replay is exactly decoding.
-        held_out = stack.enter_context(closing(_new_store(folder, torch.float32)))
-        model = source.load()
-        # bf16 rather than fp16, which some models' residual streams overflow.
-        dtype = torch.float32 if model.dtype == torch.float32 else torch.bfloat16
-        training = stack.enter_context(closing(_new_store(folder, dtype)))
+        with claimed(folder.work, plan.ranks):
+            plan.ranks.lead(folder.begin)
+            stored = _conversations(plan, folder, size, clock)
+            clock.earlier = progress.seconds if progress else clock.earlier
+            result = _train(plan, stored, progress, folder, clock)
+        record = {k: v for k, v in asdict(result).items() if k not in ("folder", "needs")}
+        plan.ranks.lead(lambda: folder.finish(plan.settings, record))
+    return result
 
-        seconds = None if deadline is None else max(1e-9, deadline - time.monotonic())
-        Writer(model, taps, chat.end_tokens, prompts, run, training, held_out).write(
-            _prompt_limit(run, model), seconds and seconds * run.write_share
+
+def _resumed(plan: Plan, folder: RunFolder) -> Progress | None:
+    run, progress = plan.given.training, Progress.read(folder.checkpoint)
+    fixed = {name: value for name, value in plan.settings.items() if name not in _ADJUSTABLE}
+    if progress and (changed := difference(progress.settings, fixed)):
+        if not run.overwrite:
+            raise ForedraftError(
+                f"--out {folder.path} holds an unfinished run with {changed}; match that to go "
+                "on with it, give another folder, or pass --overwrite"
+            )
+        return None
+    return None if run.dry_run else progress
+
+
+def _conversations(plan: Plan, folder: RunFolder, size: Size | None, clock: Clock) -> FeatureSet:
+    """`size` is None for a run that is past writing them."""
+    if plan.manifest and plan.folder:
+        return FeatureSet(plan.folder, plan.manifest, plan.taps)
+    run, collector = plan.given.training, plan.collector
+    if size:
+        plan.ranks.lead(lambda: folder.checkpoint.unlink(missing_ok=True))
+    manifest = plan.ranks.lead(lambda: collector.resume(folder.data, run.overwrite))
+    clock.earlier = manifest.seconds
+
+    def until() -> float | None:
+        share, loading = plan.given.sources.write_share, clock.now() - clock.earlier
+        return run.seconds and share * run.seconds + (1 - share) * loading
+
+    if size:
+        collector.fill(folder.data, manifest, clock, plan.limit, size.rows, until)
+    return FeatureSet(folder.data, manifest)
+
+
+def _train(
+    plan: Plan, stored: FeatureSet, resumed: Progress | None, folder: RunFolder, clock: Clock
+) -> TrainResult:
+    given, ranks, spec, fingerprint = plan.given, plan.ranks, plan.source.spec, plan.fingerprint
+    if not len(stored.training):
+        fix = (
+            "raise --minutes" if given.training.seconds and not plan.manifest else "give more rows"
         )
-        answers = [token for each in training.conversations for token in each.answer]
-        _report_data(run, prompts, training, held_out, len(answers))
-
-        with torch.random.fork_rng(devices=[]):  # the caller's generator is left as it was
-            torch.default_generator.manual_seed(run.seed)
-            counts = torch.tensor(answers).bincount(minlength=model.spec.vocabulary)
-            student = recipe.student(source, model, counts)
-        provenance = Provenance(
-            method=method,
-            taps=taps,
-            target=str(target),
-            target_fingerprint=source.fingerprint,
-            max_trained_length=max(len(each.tokens) for each in training.conversations),
-        )
-
-        def save() -> None:
-            save_drafter(folder, *student.export(), provenance)
-
-        fit = Fit(student, model, run, training, held_out, save)
-        with torch.enable_grad():
-            fit.run(deadline)
-
-    return TrainResult(
-        folder=folder,
-        acceptance_length=fit.best,
-        depth=fit.depth,
-        steps=fit.steps,
-        conversations=len(training.conversations),
-        answer_tokens=len(answers),
-        held_out_conversations=len(held_out.conversations),
-        skipped=dict(prompts.skipped),
-        seconds=time.monotonic() - start,
-    )
-
-
-def _new_store(folder: Path, dtype: torch.dtype) -> FeatureStore:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return FeatureStore(folder, dtype)
-    except OSError as error:
+        raise ForedraftError(f"too few answers were written to hold one out and train; {fix}")
+    if resumed and resumed.data != stored.digest:
         raise ForedraftError(
-            f"cannot write in --out {folder} ({error.strerror}); give another folder"
-        ) from None
+            f"the conversations have changed since {folder.checkpoint} was saved; "
+            "restore them, or delete it to start again"
+        )
+    counts = stored.token_counts(spec.vocabulary)
+    report(stored, int(counts.sum()))
+    device = plan.ends.kernels.device
+    feed = Feed(stored, plan.features(stored), len(plan.taps), ranks, device)
+    if plan.foreign:
+        _check_features(plan, feed, folder.path)
 
-
-def _prompt_limit(run: Training, target: Target) -> int | None:
-    if run.limit or run.seconds:
-        return run.limit
-    if run.steps:
-        tokens = run.steps * batch_tokens(run, target.kernels.device)
-        return max(8, tokens // (_EPOCHS_FOR_STEPS * run.answer_tokens))
-    return None if run.data else _WRITTEN_PROMPTS
-
-
-def _report_data(
-    run: Training,
-    prompts: PromptSupply,
-    training: FeatureStore,
-    held_out: FeatureStore,
-    tokens: int,
-) -> None:
-    skipped = ", ".join(f"{count} {reason}" for reason, count in prompts.skipped.items()) or "none"
-    if not (training.conversations and held_out.conversations):
-        fix = "raise --minutes" if run.seconds else "give more prompts with --data or --limit"
-        raise ForedraftError(f"too few answers were written (prompts skipped: {skipped}); {fix}")
-    log.info(
-        "Wrote %d answers (%d tokens) to train on and %d to hold out. Prompts skipped: %s.",
-        *(len(training.conversations), tokens, len(held_out.conversations), skipped),
+    student = plan.student(counts)
+    learner = Learner(student, given.training, ranks, given.parallelism.fsdp, device)
+    progress = resumed or Progress(settings={}, batch_tokens=plan.batch_tokens, data=stored.digest)
+    progress.settings = plan.settings
+    if resumed:
+        load_checkpoint(folder.checkpoint, learner)
+        log.info("Going on from step %d, with %.1f minutes used.", resumed.step, clock.earlier / 60)
+    provenance = Provenance(
+        method=plan.method,
+        taps=plan.taps,
+        target=spec.name,
+        target_fingerprint=fingerprint,
+        max_trained_length=int(stored.lengths[stored.training].max()),
     )
+
+    def save() -> None:
+        save_drafter(folder.path, *student.export(), provenance)
+
+    usual = (1e-4 if student.pretrained else 1e-3) * min(1, 1024 / spec.shape.width)
+    rate, seed = given.training.learning_rate or usual, given.data.seed
+    fit = Fit(
+        student, learner, feed, given.training, progress, rate, seed, folder, ranks, clock, save
+    )
+    fit.run()
+    return TrainResult(
+        folder=folder.path,
+        acceptance_length=progress.best,
+        depth=fit.depth,
+        steps=progress.step,
+        conversations=len(stored.training),
+        answer_tokens=int(counts.sum()),
+        held_out_conversations=len(stored.held_out),
+        skipped=stored.manifest.skipped,
+        seconds=clock.now(),
+        own_answers=stored.manifest.own_held_out,
+    )
+
+
+def _check_features(plan: Plan, feed: Feed, folder: Path) -> None:
+    """On a first batch of its own, which is large enough to judge whatever the steps' size."""
+    stops, rounded = not plan.given.sources.ignore_sanity, feed.stored.manifest.storage == "int8"
+    check = sanity.SanityCheck(plan.ends, plan.taps, folder, stops, rounded)
+    first = np.random.default_rng(plan.given.data.seed).permutation(feed.stored.training)
+    if plan.ranks.replicas.leads:  # all of rank 0's team, which may fetch together
+        with closing(feed.batches(first, 4 * sanity.ROWS)) as batches:
+            batch = next(batches, None)
+    plan.ranks.lead(lambda: check.observe(batch) if batch else None)
+    if plan.ranks.world.agree(check.pending):
+        raise ForedraftError("no conversation's features could be fetched; check their source")

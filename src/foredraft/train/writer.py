@@ -1,118 +1,148 @@
 """The target answers the prompts, and the features are kept from those same passes."""
 
-import logging
-import math
-import time
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
-from foredraft.core.progress import progress_bar
+from foredraft.core.errors import ForedraftError
 from foredraft.core.sampling import Sampler, derive_seed
 from foredraft.core.span import Features
-from foredraft.data.chat import Encoded
-from foredraft.data.features import FeatureStore
+from foredraft.data.images import image_sources
+from foredraft.data.rows import Example
+from foredraft.data.samples import Conversation, key_of
 from foredraft.engine.loop import Loop
 from foredraft.engine.request import Request
 from foredraft.engine.slots import WarmSlots
-from foredraft.targets.interface import Target
-from foredraft.train.options import Training
-from foredraft.train.prompts import PromptSupply
+from foredraft.targets.interface import Media, Target
+from foredraft.train.tasks import Task, Tasks, Unusable
 
-log = logging.getLogger(__name__)
-
-_HOLD_OUT_EVERY, _HOLD_OUT_MOST = 20, 128
+_USER_TURN_TOKENS, _OPENING_TOKENS = 96, 24  # written with a chat template, and without one
 _SMALLEST_BATCH = 6
+
+
+@dataclass
+class Written:
+    """All of a row's conversations are stored together, so that a killed run has all or none."""
+
+    task: Task
+    results: list[tuple[Conversation, Features | None]] = field(default_factory=list)
+
+
+def prompt_request(tasks: Tasks, seed: int) -> Request:
+    """The target fills in a user's turn of its own template."""
+    opening, ends = tasks.chat.user_turn(tasks.options.chat_template_kwargs)
+    size = _USER_TURN_TOKENS if tasks.chat.has_template else _OPENING_TOKENS
+    # The template adds a few tokens after the turn.
+    limit = min(len(opening) + size, (len(opening) + tasks.longest_prompt) // 2)
+    if limit <= len(opening):
+        raise ForedraftError(
+            f"the chat template alone takes {len(opening)} tokens; raise --max-length"
+        )
+    return Request(list(opening), limit, Sampler(1.0, top_p=0.95, seed=seed), ends, features=[])
+
+
+def reading_request(conversation: Conversation, media: Callable[[], Media] | None) -> Request:
+    """It ends with its prefill, which gives the features."""
+    tokens = conversation.tokens
+    return Request(tokens[:-1], len(tokens), Sampler(), frozenset(), features=[], media=media)
 
 
 class Writer:
     def __init__(
-        self,
-        target: Target,
-        taps: tuple[int, ...],
-        end_tokens: frozenset[int],
-        prompts: PromptSupply,
-        options: Training,
-        training: FeatureStore,
-        held_out: FeatureStore,
+        self, target: Target | None, taps: tuple[int, ...], keeps_features: bool, tasks: Tasks
     ) -> None:
-        self._loop = Loop(target, WarmSlots(target), options.write_batch_size, taps=taps)
-        self._end_tokens, self._prompts, self._options = end_tokens, prompts, options
-        self._training, self._held_out = training, held_out
-        self._stores: dict[Request, FeatureStore] = {}  # for each answer under way
-        self._drawn = self._answers = self._finished_rows = self._answer_tokens = 0
+        """Without a target, it only passes on conversations that are given."""
+        batch = tasks.options.write_batch_size
+        self._loop = target and Loop(target, WarmSlots(target), batch, taps=taps)
+        self._tasks, self._keeps = tasks, keeps_features
+        self._jobs: dict[Request, Written] = {}
+        self._finished_rows = 0
 
-    def write(self, limit: int | None, seconds: float | None) -> None:
-        """Until `limit` prompts are answered, the time is up or the prompts run out."""
-        loop, start = self._loop, time.monotonic()
-        most, allowed = limit or math.inf, seconds or math.inf
-        with closing(loop), progress_bar("Writing ") as show:
-            while (elapsed := time.monotonic() - start) < allowed:
-                if self._training.full:
-                    log.warning("Features fill half of the disk's free space, so writing stops.")
-                    break
-                while self._drawn < most and self._has_room(elapsed, allowed) and self._draw():
-                    self._drawn += 1
-                if not (loop.waiting or loop.running):
-                    break
-                for request in loop.step():
-                    self._finish(request)
-                done = self._drawn - len(loop.waiting) - len(loop.running)
-                note = (
-                    f"{len(self._training.conversations):,} answers, {self._answer_tokens:,} tokens"
-                )
-                show(
-                    max(elapsed / allowed, done / min(most, self._prompts.available or most)), note
-                )
-            for request in loop.running:  # an answer that was cut short still teaches
-                if request in self._stores:
-                    self._finish(request)
+    def step(self, pending: Iterator[Task], elapsed: float, allowed: float) -> list[Written] | None:
+        """The rows that one pass finished, or None once there is no more work."""
+        while self._has_room(elapsed, allowed) and (task := next(pending, None)):
+            if task.media and not self._keeps:
+                raise ForedraftError("rows with images need --features stored; pass that")
+            if task.given and not self._keeps:
+                return [Written(task, [(each, None) for each in task.given])]
+            self._start(Written(task))
+        if not self._jobs:
+            return None
+        assert self._loop
+        return [job for request in self._loop.step() if (job := self._finish(request))]
+
+    def cut_short(self) -> list[Written]:
+        """An answer that the deadline ends still teaches."""
+        running = list(self._loop.running) if self._loop else []
+        answering = [r for r in running if self._jobs[r].task.prompt]
+        return [job for request in answering if (job := self._finish(request))]
 
     def _has_room(self, elapsed: float, allowed: float) -> bool:
         """Start no prompt whose prefill the deadline would waste."""
-        active = [*self._loop.running, *self._loop.waiting]
-        if len(active) >= self._options.write_batch_size:
+        options, jobs = self._tasks.options, self._jobs
+        if len(jobs) >= options.write_batch_size:
             return False
-        if len(active) < _SMALLEST_BATCH or allowed == math.inf:
+        if len(jobs) < _SMALLEST_BATCH or allowed == float("inf"):
             return True
-        rate = (self._finished_rows + sum(r.length for r in active)) / max(elapsed, 1e-9)
-        answer = self._options.answer_tokens
-        owed = sum(r.limit - r.length + answer * (r not in self._stores) for r in active)
+        rate = (self._finished_rows + sum(r.length for r in jobs)) / max(elapsed, 1e-9)
+        unanswered = sum(not (job.task.prompt or job.task.given) for job in jobs.values())
+        owed = sum(r.limit - r.length for r in jobs) + options.answer_tokens * unanswered
         return 0.8 * owed < rate * (allowed - elapsed)  # some end early
 
-    def _draw(self) -> bool:
-        drawn = self._prompts.next()
-        if isinstance(drawn, Request):
-            self._loop.waiting.append(drawn)
-        elif drawn:
-            self._answer(drawn)
-        return drawn is not None
-
-    def _answer(self, prompt: Encoded) -> None:
-        options, index = self._options, self._answers
-        self._answers += 1
-        turn, place = divmod(index, _HOLD_OUT_EVERY)
-        held_out = (place == 0 and turn < _HOLD_OUT_MOST) or self._lacks_held_out()
-        # Replaying a greedy chain on an answer matches decoding only if the answer is greedy too.
-        temperature = 0.0 if held_out else options.answer_temperature
-        sampler = Sampler(temperature, seed=derive_seed(options.seed, index))
-        limit = min(len(prompt.tokens) + options.answer_tokens, self._prompts.max_length)
-        request = Request(
-            prompt.tokens, limit, sampler, self._end_tokens, features=[], media=prompt.media
-        )
-        self._stores[request] = self._held_out if held_out else self._training
+    def _start(self, job: Written) -> None:
+        task, tasks, options = job.task, self._tasks, self._tasks.options
+        if task.given:
+            request = reading_request(task.given[len(job.results)], task.media)
+        elif task.prompt:
+            # Replaying a greedy chain matches decoding only on an answer that is greedy too.
+            temperature = 0.0 if task.held_out else options.answer_temperature
+            sampler = Sampler(temperature, seed=derive_seed(options.seed, task.origin))
+            tokens, media = task.prompt
+            limit = min(len(tokens) + options.answer_tokens, tasks.max_length)
+            request = Request(list(tokens), limit, sampler, tasks.chat.end_tokens, None, [], media)
+        else:
+            request = prompt_request(tasks, task.origin)
+        if request.media and not self._keeps:
+            raise ForedraftError("rows with images need --features stored; pass that")
+        assert self._loop
+        self._jobs[request] = job
         self._loop.waiting.append(request)
 
-    def _lacks_held_out(self) -> bool:
-        return not self._held_out.conversations and self._held_out not in self._stores.values()
-
-    def _finish(self, request: Request) -> None:
+    def _finish(self, request: Request) -> Written | None:
+        """The row, if it is done. Otherwise its next request has started."""
         self._finished_rows += request.length
-        store = self._stores.pop(request, None)
-        if store is None:
-            if prompt := self._prompts.written(request):
-                self._answer(prompt)
-        elif len(request.new_tokens) >= 2:  # the first token is never drafted
-            assert request.features
-            store.add(request.tokens, request.prompt_length, Features.join(request.features))
-            self._answer_tokens += len(request.new_tokens)
-        elif request.finish_reason:
-            self._prompts.skipped["with an empty answer"] += 1
+        job = self._jobs.pop(request)
+        try:
+            if self._record(job, request) and request.finish_reason:
+                self._start(job)
+                return None
+        except Unusable as reason:
+            if request.finish_reason:
+                self._tasks.skip(Unusable(reason.args[0]))
+        return job if job.results else None
+
+    def _record(self, job: Written, request: Request) -> bool:
+        """Whether the row has more to do."""
+        task, row, tasks = job.task, job.task.row, self._tasks
+        features = Features.join(request.features) if self._keeps and request.features else None
+        if task.given:
+            job.results.append((task.given[len(job.results)], features))
+            return len(job.results) < len(task.given)
+        text = tasks.chat.decode([t for t in request.new_tokens if t not in request.end_tokens])
+        if row is None:
+            if not text.strip():
+                raise Unusable("empty")
+            job.task = tasks.to_answer(task, Example(text.strip(), "a written prompt"))
+            return True
+        if len(request.new_tokens) < 2:  # the first token is never drafted
+            raise Unusable("with an empty answer")
+        size, tokens = request.prompt_length, request.tokens
+        key = key_of(tokens[:size], image_sources(row.prompt))
+        mask = [at >= size for at in range(len(tokens))]
+        job.results.append((Conversation(key, tokens, mask), features))
+        if not row.followups or not tasks.chat.has_template:
+            return False
+        turns = [{"role": "assistant", "content": text}]
+        turns += [{"role": "user", "content": row.followups[0]}]
+        later = replace(row, prompt=row.messages + turns, followups=row.followups[1:])
+        job.task = tasks.to_answer(task, later)
+        return True

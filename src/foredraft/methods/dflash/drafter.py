@@ -10,11 +10,12 @@ from foredraft.core.guess import Guess
 from foredraft.core.layout import Row, causal_rows
 from foredraft.core.span import Span
 from foredraft.methods.dflash import formats
+from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.interface import Drafter
 from foredraft.nn import weights
 from foredraft.nn.cache import Cache
-from foredraft.targets.interface import Target
+from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
 
@@ -72,8 +73,15 @@ class DFlashDrafter(Drafter):
 
 
 class SavedDFlash:
+    objective = BlockObjective
+
     def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
         self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
+        self.taps = self._config.taps
+
+    def student(self, target: Ends, objective: BlockObjective) -> DFlashStudent:
+        student = DFlashStudent(self._config, self._vocabulary, target, objective)
+        return student.start_from(self._stored)
 
     def load(self, target: Target) -> DFlashDrafter:
         with torch.device("meta"):

@@ -1,19 +1,19 @@
 """Training DFlash on blocks at random anchors."""
 
-import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from foredraft.core.span import Batch
+from foredraft.core.batch import Batch
 from foredraft.methods.dflash import formats
 from foredraft.methods.dflash.blocks import BlockAttend
 from foredraft.methods.dflash.config import DFlashConfig
 from foredraft.methods.dflash.model import DFlash
-from foredraft.methods.student import Objective, StepStudent, norm_gain
+from foredraft.methods.objective import Objective
+from foredraft.methods.student import StepStudent, norm_gain
 from foredraft.nn.losses import overlap
 from foredraft.targets.interface import Ends
 
@@ -33,12 +33,14 @@ class DFlashStudent(StepStudent):
     ) -> None:
         super().__init__(DFlash(config), vocabulary, target, objective)
         self.max_depth, self._blocks = config.depth, objective
-        self._generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
+
+    def start_anew(self) -> Self:
         self._borrow_head(self.model.lm_head)
-        self.model.norm.weight.data.copy_(norm_gain(target))
+        self.model.norm.weight.data.copy_(norm_gain(self._target))
         if self.model.markov_head is not None:
             self.model.markov_head.markov_w1.weight.data.normal_()
             self.model.markov_head.markov_w2.weight.data.zero_()
+        return self
 
     def unroll(self, model: DFlash, batch: Batch, steps: int) -> Tensor:
         return self._run(model, batch, batch.scored)[:steps]
@@ -49,24 +51,22 @@ class DFlashStudent(StepStudent):
 
     def head_parameters(self) -> list[Tensor]:
         heads = self.model.markov_head, self.model.confidence_head
-        return [p for head in heads if head is not None for p in head.parameters()]
+        own = [p for head in heads if head is not None for p in head.parameters()]
+        return super().head_parameters() + own
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
-        model, device = self.model, batch.next_tokens.device
-        # A conversation's last row has no later one to teach it.
-        last = batch.positions + 1 == torch.tensor(batch.lengths)[batch.conversations]
-        usable = batch.scored.cpu()[~last[batch.scored.cpu()]]
-        count = math.ceil(self._blocks.anchor_share * len(usable))
-        anchors = usable[torch.randperm(len(usable), generator=self._generator)[:count]].sort()[0]
+    def counts(self, batch: Batch, progress: float) -> Tensor:
+        return self._teachers(batch, self._anchors(batch))[1].sum(1)
+
+    def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
+        model, device, drawn = self.model, batch.next_tokens.device, self._anchors(batch)
+        anchors = batch.own_of(drawn)
         states = self._run(model, batch, anchors)
-
-        step = torch.arange(len(states))[:, None]
-        later = (anchors + step + 1).clamp(max=len(last) - 1)  # [K, anchors]: the teacher's rows
-        valid = (batch.positions[later] == batch.positions[anchors] + step + 1).to(device)
-        decayed = valid * self._objective.loss_decay ** step.to(device)
-        later = later.to(device)
-        teacher, previous = batch.features.final[later], batch.next_tokens[later - 1]
-        weighed = []
+        later, valid = self._teachers(batch, anchors)
+        valid &= torch.isin(anchors, drawn)
+        decay = self._objective.loss_decay ** torch.arange(len(states))
+        counts = self.counts(batch, progress) if counts is None else counts
+        decayed, valid = (valid * decay[:, None]).to(device), valid.to(device)
+        previous = batch.next_tokens[later - 1]
 
         def total(
             losses: Tensor,
@@ -84,22 +84,34 @@ class DFlashStudent(StepStudent):
                 odds = model.confidence(chunk.flatten(0, 1), previous[:, rows].flatten())
                 accepted = overlap(log_probs.detach(), wanted)
                 losses = losses + F.binary_cross_entropy_with_logits(
-                    odds.view_as(accepted), accepted.clamp(max=1), reduction="none"
+                    odds.float().view_as(accepted), accepted.clamp(max=1), reduction="none"
                 )
-            weighed.append(weights.sum())
             return (losses * weights).sum()
 
-        loss = self._distil(states, teacher, batch.next_tokens[later], previous, total)
-        return loss / sum(weighed) + self._feature_loss(states, teacher, decayed / decayed.sum())
+        loss = self._distil(states, batch, later, total)
+        loss = loss + self._feature_loss(states, batch.features.final[later].float(), decayed)
+        return loss / max(1.0, float((decay * counts).sum()))
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
 
+    def _anchors(self, batch: Batch) -> Tensor:
+        # An answer's last row has no later one to teach it.
+        usable = batch.offsets.roll(-1) > 0
+        return (usable & (batch.noise(0) < self._blocks.anchor_share)).nonzero()[:, 0]
+
+    def _teachers(self, batch: Batch, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """[K, anchors]: the row that teaches each slot, and whether it is of the same answer."""
+        ahead = torch.arange(1, self.model.config.depth + 1)[:, None]
+        later = (anchors + ahead).clamp(max=len(batch) - 1)
+        return later, batch.offsets[later] == batch.offsets[anchors] + ahead
+
     def _run(self, model: DFlash, batch: Batch, rows: Tensor) -> Tensor:
         """[depth, rows, H]"""
-        attend = BlockAttend(batch, rows.cpu(), model.config)
-        model.remember(attend, batch.features.taps)
-        embeds = self._target.embed(model.block_tokens(batch.next_tokens[rows])).float()
+        attend = BlockAttend(batch, rows, model.config)
+        model.remember(attend, batch.features.taps[batch.own].float())
+        embed = self._target.embed if model.embed_tokens is None else model.embed_tokens.rows
+        embeds = embed(model.block_tokens(batch.next_tokens[rows])).float()
         return model.guessing(model(attend, embeds)[0]).transpose(0, 1)
 
 

@@ -12,6 +12,7 @@ from foredraft.methods.dflash.config import DFlashConfig, spread_taps
 from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
 from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
+from foredraft.methods.objective import Vocabulary
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.student import require_one_width
 from foredraft.targets.interface import Ends, TargetSpec
@@ -20,7 +21,7 @@ from foredraft.targets.source import TargetSource
 log = logging.getLogger(__name__)
 
 
-class DFlashRecipe(Recipe, BlockObjective, Sizing):
+class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
     """DFlash, and DSpark's heads."""
 
     layers: int | None = Field(None, ge=1, le=16)
@@ -44,19 +45,26 @@ class DFlashRecipe(Recipe, BlockObjective, Sizing):
             raise ValueError("--sliding-window leaves no room for context; set it above the block")
         return self
 
+    @property
+    def reads_final_state(self) -> bool:
+        return super().reads_final_state or self.confidence_head
+
+    def default_taps(self, source: TargetSource) -> tuple[int, ...]:
+        return self._config(source, draft_vocabulary=1).taps
+
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
         require_one_width(source.spec, "DFlash")
         config = self._config(source, draft_vocabulary=1)
         if self.mask_token_id is None:
             log.info("The mask token is %d.", config.mask_token)
-        if self.draft_vocab_size != source.spec.vocabulary:
+        if not self.draft_vocab and self.draft_vocab_size != source.spec.vocabulary:
             log.info("To serve it in SGLang, pass --draft-vocab-size %d.", source.spec.vocabulary)
         return config.taps
 
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> DFlashStudent:
         ids = self.vocabulary(target.spec, token_counts)
-        return DFlashStudent(self._config(source, len(ids)), ids, target, self)
+        return DFlashStudent(self._config(source, len(ids)), ids, target, self).start_anew()
 
     def _config(self, source: TargetSource, draft_vocabulary: int) -> DFlashConfig:
         spec = source.spec

@@ -9,11 +9,12 @@ from torch import Tensor
 from foredraft.core.layout import Layout
 from foredraft.core.span import Features
 from foredraft.methods.eagle3 import formats
+from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.recurrent import RecurrentDrafter
 from foredraft.nn import weights
 from foredraft.nn.cache import Cache
-from foredraft.targets.interface import Target
+from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
 
@@ -39,8 +40,15 @@ class Eagle3Drafter(RecurrentDrafter):
 
 
 class SavedEagle3:
+    objective = Eagle3Objective
+
     def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
         self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
+        self.taps = self._config.taps
+
+    def student(self, target: Ends, objective: Eagle3Objective) -> Eagle3Student:
+        student = Eagle3Student(self._config, self._vocabulary, target, objective)
+        return student.start_from(self._stored)
 
     def load(self, target: Target) -> Eagle3Drafter:
         with torch.device("meta"):

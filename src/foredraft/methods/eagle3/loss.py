@@ -1,35 +1,45 @@
 """Training-time test: the drafter is unrolled on its own states, as decoding will run it."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import model_validator
 from torch import Tensor
 
-from foredraft.core.span import Batch
+from foredraft.core.batch import Batch
 from foredraft.methods.eagle3 import formats
 from foredraft.methods.eagle3.config import Eagle3Config
 from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.eagle3.model import Eagle3
-from foredraft.methods.student import StepStudent, Unrolling, norm_gain
+from foredraft.methods.objective import Unrolling
+from foredraft.methods.student import StepStudent, norm_gain
 from foredraft.nn.unroll import UnrolledAttend
 from foredraft.targets.interface import Ends
 
 
+class Eagle3Objective(Unrolling):
+    mix_hidden_states: bool = False
+    """Between steps keep no draft cache, and swap some inputs for the last step's outputs."""
+
+    @model_validator(mode="after")
+    def _has_steps(self) -> Self:
+        if self.mix_hidden_states and self.ttt_steps == 1:
+            raise ValueError("--mix-hidden-states acts between steps; raise --ttt-steps")
+        return self
+
+
 class Eagle3Student(StepStudent):
     def __init__(
-        self,
-        config: Eagle3Config,
-        vocabulary: Tensor,
-        target: Ends,
-        objective: Unrolling,
-        mixes: bool,
+        self, config: Eagle3Config, vocabulary: Tensor, target: Ends, objective: Eagle3Objective
     ) -> None:
         super().__init__(Eagle3(config), vocabulary, target, objective)
-        self._unrolling, self._mixes = objective, mixes
-        self._generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
-        model, width, gain = self.model, config.shape.width, norm_gain(target)
-        self._basis = None
+        self._unrolling = objective
+        self._basis: Tensor | None = None
+
+    def start_anew(self) -> Self:
+        model, target = self.model, self._target
+        width, gain = model.config.shape.width, norm_gain(target)
         if width == len(gain):
             self._borrow_head(model.lm_head)
             model.norm.weight.data.copy_(gain)
@@ -41,42 +51,41 @@ class Eagle3Student(StepStudent):
             table = target.embed(torch.arange(target.spec.vocabulary)).float()
             model.embed_tokens.requires_grad_(False)
             model.embed_tokens.weight.data = table @ _main_directions(table, width)
+        return self
 
     def steps(self, progress: float) -> int:
         return self._unrolling.steps(progress)
 
-    def head_parameters(self) -> list[Tensor]:
-        return [] if self._basis is None else [self.model.lm_head.weight]
-
     def unroll(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
-        attend, scored = UnrolledAttend(batch, model.config.head_rope), batch.scored
-        embeds = model.embedding(self._target.embed)(batch.next_tokens).float()
-        state, normed = model(attend, embeds, model.mix(batch.features.taps))
-        state, outputs, embeds = state[scored], [normed[scored]], embeds[scored]
+        attend, scored = UnrolledAttend(batch, model.config.head_rope), batch.own_of(batch.scored)
+        embed, among_own = model.embedding(self._target.embed), scored - batch.own.start
+        state = model.mix(batch.features.taps[batch.own].float())
+        state, normed = model(attend, embed(batch.next_tokens[batch.own]).float(), state)
+        state, outputs = state[among_own], [normed[among_own]]
         for step in range(1, steps):
-            # A row that runs off its conversation's end reads a stranger's token. No other row
-            # sees the result, and it is never scored.
-            state, normed = model(attend, embeds.roll(-step, 0), state)
+            state, normed = model(attend, embed(batch.tokens_after(scored, step)).float(), state)
             outputs.append(normed)
         return torch.stack(outputs)
 
-    def loss(self, batch: Batch, progress: float) -> Tensor:
-        unroll = self._unroll_mixed if self._mixes else self.unroll
-        return self._lined_up_loss(batch, unroll(self.model, batch, self.steps(progress)))
+    def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
+        if not self._unrolling.mix_hidden_states:
+            return super().loss(batch, progress, counts)
+        outputs = self._unroll_mixed(self.model, batch, self.steps(progress))
+        counts = self.counts(batch, progress) if counts is None else counts
+        return self._lined_up_loss(batch, outputs, counts, ahead=False)
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
 
     def _unroll_mixed(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
         """Each step is a plain causal pass, some of whose inputs are the last step's outputs."""
-        embeds = model.embedding(self._target.embed)(batch.next_tokens).float()
-        state, outputs = model.mix(batch.features.taps), []
+        embeds = model.embedding(self._target.embed)(batch.next_tokens[batch.own]).float()
+        state, outputs = model.mix(batch.features.taps[batch.own].float()), []
         for step in range(steps):
             output, normed = model(UnrolledAttend(batch, model.config.head_rope), embeds, state)
-            # Every step guesses the same tokens here, so undo the shift that lines up a deeper one.
-            outputs.append(normed[batch.scored].roll(-step, 0))
+            outputs.append(normed[batch.own_of(batch.scored) - batch.own.start])
             if step + 1 < steps:
-                state = mix_states(state, output, batch, step, self._generator)
+                state = mix_states(state, output, batch, step)
         return torch.stack(outputs)
 
     def _feature_loss(self, states: Tensor, teacher: Tensor, weights: Tensor) -> Tensor | float:

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.eagle3.config import Eagle3Config, default_taps
-from foredraft.methods.eagle3.loss import Eagle3Student
+from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
+from foredraft.methods.objective import Vocabulary
 from foredraft.methods.sizing import Sizing
-from foredraft.methods.student import Unrolling
 from foredraft.nn.latent import Latent
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends, TargetSpec
 from foredraft.targets.source import TargetSource
 
 
-class Eagle3Recipe(Recipe, Unrolling, Sizing):
+class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
     """EAGLE-3."""
 
     layers: int = Field(1, ge=1, le=16)
@@ -36,8 +36,6 @@ class Eagle3Recipe(Recipe, Unrolling, Sizing):
     """For mla. Default: 4 heads' worth."""
     eh_proj_before_attn: bool = False
     """Join embedding and state with a matrix, before plain layers. Only TensorRT-LLM reads it."""
-    mix_hidden_states: bool = False
-    """Between steps keep no draft cache, and swap some inputs for the last step's outputs."""
     fc_norm: bool = True
     """Norm each tap before mixing them (EAGLE-3.1)."""
     norm_output: bool = False
@@ -53,13 +51,14 @@ class Eagle3Recipe(Recipe, Unrolling, Sizing):
             raise ValueError("--norm-before-fc replaces the norm of each tap; add --no-fc-norm")
         if self.eh_proj_before_attn and self.norm_before_residual:
             raise ValueError("--eh-proj-before-attn has no --norm-before-residual; drop one")
-        if self.mix_hidden_states and self.ttt_steps == 1:
-            raise ValueError("--mix-hidden-states acts between steps; raise --ttt-steps")
         if self.decoder_type == "mla" and self.num_key_value_heads:
             raise ValueError("mla has a key for each head; drop --num-key-value-heads")
         if self.decoder_type != "mla" and (self.q_lora_rank, self.kv_lora_rank) != (None, None):
             raise ValueError("--q-lora-rank and --kv-lora-rank need --decoder-type mla; add it")
         return self
+
+    def default_taps(self, source: TargetSource) -> tuple[int, ...]:
+        return self._taps(source.spec)
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
@@ -68,7 +67,7 @@ class Eagle3Recipe(Recipe, Unrolling, Sizing):
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> Eagle3Student:
         ids = self.vocabulary(target.spec, token_counts)
         config = self._config(target.spec, len(ids))
-        return Eagle3Student(config, ids, target, self, self.mix_hidden_states)
+        return Eagle3Student(config, ids, target, self).start_anew()
 
     def _config(self, spec: TargetSpec, draft_vocabulary: int) -> Eagle3Config:
         widest = spec.end_widths[0]

@@ -10,9 +10,11 @@ from foredraft.core.guess import Guess
 from foredraft.core.span import Span
 from foredraft.methods.interface import Drafter
 from foredraft.methods.medusa import formats
+from foredraft.methods.medusa.loss import MedusaStudent
 from foredraft.methods.medusa.model import Medusa
+from foredraft.methods.objective import Objective
 from foredraft.nn import weights
-from foredraft.targets.interface import Target
+from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
 
@@ -42,8 +44,14 @@ class MedusaDrafter(Drafter):
 
 
 class SavedMedusa:
+    objective, taps = Objective, ()
+
     def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
         self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
+
+    def student(self, target: Ends, objective: Objective) -> MedusaStudent:
+        student = MedusaStudent(self._config, self._vocabulary, target, objective)
+        return student.start_from(self._stored)
 
     def load(self, target: Target) -> MedusaDrafter:
         with torch.device("meta"):

@@ -1,17 +1,18 @@
 """Training Medusa."""
 
 import logging
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 from torch import Tensor
 
-from foredraft.core.span import Batch
+from foredraft.core.batch import Batch
 from foredraft.methods.interface import Recipe
 from foredraft.methods.medusa import formats
 from foredraft.methods.medusa.config import MedusaConfig
 from foredraft.methods.medusa.model import Medusa
-from foredraft.methods.student import Objective, StepStudent
+from foredraft.methods.objective import Objective, Vocabulary
+from foredraft.methods.student import StepStudent
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
 
@@ -24,17 +25,20 @@ class MedusaStudent(StepStudent):
     ) -> None:
         super().__init__(Medusa(config), vocabulary, target, objective)
         self.max_depth = config.heads
-        # Each head starts as the target's own.
+
+    def start_anew(self) -> Self:
+        """Each head starts as the target's own."""
         for parameter in self.model.blocks.parameters():
             parameter.data.zero_()
         for head in self.model.lm_heads:
             head.weight.data.copy_(self._head.weight)
+        return self
 
     def steps(self, progress: float) -> int:
         return self.model.config.heads
 
     def unroll(self, model: Medusa, batch: Batch, steps: int) -> Tensor:
-        return model(batch.features.final[batch.scored])[:steps]
+        return model(batch.features.final[batch.own_of(batch.scored)].float())[:steps]
 
     def project(self, model: Medusa, states: Tensor, previous: Tensor) -> Tensor:
         return model.logits(states)
@@ -46,7 +50,7 @@ class MedusaStudent(StepStudent):
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
 
 
-class MedusaRecipe(Recipe, Objective):
+class MedusaRecipe(Recipe, Vocabulary):
     """Medusa."""
 
     heads: int = Field(3, ge=1, le=16)
@@ -62,4 +66,4 @@ class MedusaRecipe(Recipe, Objective):
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> MedusaStudent:
         ids = self.vocabulary(target.spec, token_counts)
         config = MedusaConfig(target.spec.end_widths[1], self.heads, self.blocks, len(ids))
-        return MedusaStudent(config, ids, target, self)
+        return MedusaStudent(config, ids, target, self).start_anew()

@@ -13,13 +13,15 @@ from foredraft.core.options import Options
 from foredraft.core.span import Features, Span
 from foredraft.methods.interface import Drafter
 from foredraft.methods.mtp import formats
+from foredraft.methods.mtp.loss import MtpStudent
 from foredraft.methods.mtp.model import Mtp
 from foredraft.methods.mtp.native import find_native, skeleton
+from foredraft.methods.objective import Unrolling
 from foredraft.methods.recurrent import RecurrentDrafter
 from foredraft.nn import weights
 from foredraft.nn.cache import Cache
 from foredraft.targets.borrowed import BorrowedLayer
-from foredraft.targets.interface import Target
+from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
 
@@ -145,6 +147,8 @@ class VanillaDrafter(Drafter):
 
 
 class SavedMtp:
+    objective, taps = Unrolling, ()
+
     def __init__(
         self, name: str, raw: Mapping[str, Any], source: TargetSource, options: MtpOptions
     ) -> None:
@@ -160,6 +164,10 @@ class SavedMtp:
             )
         self._config = native.config(size, 1 if self._mode == "eagle" else None)
         self._stored, self._vocabulary = native.tensors(self._config.modules), torch.arange(size)
+
+    def student(self, target: Ends, objective: Unrolling) -> MtpStudent:
+        model = skeleton(self._config, self._source).to_empty(device=target.kernels.device)
+        return MtpStudent(model, self._vocabulary, target, objective).start_from(self._stored)
 
     def load(self, target: Target) -> Drafter:
         model = skeleton(self._config, self._source)

@@ -5,24 +5,26 @@ module j-1's output on every row, as in DeepSeek's training.
 """
 
 import logging
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from foredraft.core.batch import Batch
 from foredraft.core.errors import ForedraftError
 from foredraft.core.options import flag
-from foredraft.core.span import Batch
 from foredraft.methods.interface import Recipe
 from foredraft.methods.mtp import formats
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.model import Mtp
 from foredraft.methods.mtp.native import find_native, skeleton
+from foredraft.methods.objective import Unrolling, Vocabulary
 from foredraft.methods.sizing import Sizing
-from foredraft.methods.student import StepStudent, Unrolling, norm_gain, require_one_width
+from foredraft.methods.student import StepStudent, norm_gain, require_one_width
 from foredraft.nn.unroll import UnrolledAttend
-from foredraft.nn.weights import checkpoint_tensors
+from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
 
@@ -32,35 +34,38 @@ log = logging.getLogger(__name__)
 class MtpStudent(StepStudent):
     def __init__(self, model: Mtp, vocabulary: Tensor, target: Ends, objective: Unrolling) -> None:
         super().__init__(model, vocabulary, target, objective)
-        self._unrolling, self.pretrained = objective, model.config.like_layer is not None
+        self._unrolling = objective
         self.max_depth = model.config.modules if model.config.modules > 1 else None
-        self._borrow_head(model.lm_head)
-        for module in () if self.pretrained else self.model.layers:
-            module.norm.weight.data.copy_(norm_gain(target))
+
+    def start_anew(self) -> Self:
+        self._borrow_head(self.model.lm_head)
+        for module in self.model.layers:
+            module.norm.weight.data.copy_(norm_gain(self._target))
+        return self
 
     def steps(self, progress: float) -> int:
         return self.max_depth or self._unrolling.steps(progress)
 
     def unroll(self, model: Mtp, batch: Batch, steps: int) -> Tensor:
-        embeds, state = self._target.embed(batch.next_tokens).float(), batch.features.final
-        attend, scored, outputs = UnrolledAttend(batch, model.rope), batch.scored, []
+        state, outputs = batch.features.final[batch.own].float(), []
+        attend, scored = UnrolledAttend(batch, model.rope), batch.own_of(batch.scored)
         for step in range(steps):
-            # A row that runs off its conversation's end reads a stranger's token. Only rows like it
-            # see the result, and none of them is scored.
-            if step == 0 or self.max_depth:
+            every_row = step == 0 or self.max_depth
+            tokens = batch.tokens_after(batch.own if every_row else scored, step)
+            embeds = self._target.embed(tokens).float()
+            if every_row:
                 attend, module = UnrolledAttend(batch, model.rope), model.layers[step]
-                (state,) = module(attend, embeds.roll(-step, 0), state, attend.positions(0))
-                outputs.append(state[scored])
+                (state,) = module(attend, embeds, state, attend.positions(0))
+                outputs.append(state[scored - batch.own.start])
             else:
-                inputs = embeds[scored].roll(-step, 0), outputs[-1], attend.positions(step)
-                outputs += module(attend, *inputs)
+                outputs += module(attend, embeds, outputs[-1], attend.positions(step))
         return torch.stack(outputs)
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
 
 
-class MtpRecipe(Recipe, Unrolling, Sizing):
+class MtpRecipe(Recipe, Unrolling, Vocabulary, Sizing):
     """MTP. A target's own modules are fine-tuned, and one that has none gets new ones."""
 
     modules: int | None = Field(None, ge=1, le=16)
@@ -100,11 +105,13 @@ class MtpRecipe(Recipe, Unrolling, Sizing):
         ids = self.vocabulary(spec, token_counts)
         if native is None:
             config = MtpConfig(*self.layer(spec), self.modules or 1, spec.vocabulary, len(ids))
-            return MtpStudent(Mtp(config, source.config), ids, target, self)
-        if not self.draft_vocab_size:  # pruning would lose guesses that the modules make already
+            return MtpStudent(Mtp(config, source.config), ids, target, self).start_anew()
+        # Pruning would lose guesses that the modules make already.
+        if not (self.draft_vocab_size or self.draft_vocab):
             ids = torch.arange(spec.vocabulary)
         model = skeleton(native.config(len(ids), self.modules), source)
-        ours = checkpoint_tensors(model.to_empty(device=target.kernels.device))
-        for name, stored in native.tensors(model.config.modules).items():
-            ours[name].copy_(stored.read())
-        return MtpStudent(model, ids, target, self)
+        stored = native.tensors(model.config.modules)
+        if model.lm_head is not None:
+            stored["lm_head.weight"] = Stored.of(Path(), "lm_head", target.head(ids).weight)
+        model.to_empty(device=target.kernels.device)
+        return MtpStudent(model, ids, target, self).start_from(stored)

@@ -1,0 +1,38 @@
+"""Store a model's features, to train on without running it again."""
+
+import argparse
+import shlex
+from typing import Any
+
+from foredraft.cli.flags import add_options, leads
+from foredraft.cli.train import add_common, output_of
+from foredraft.data.remote import Connection
+from foredraft.targets.source import Placement
+from foredraft.train.collect import Collecting, collect_features
+from foredraft.train.options import Data, Parallelism
+from foredraft.train.size import spelled
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser)
+    add_options(parser, Data)
+    add_options(parser, Collecting)
+    add_options(parser, Connection, only=["server_model", "server_timeout"])
+    add_options(parser, Parallelism, only=["tensor_parallel"])
+    add_options(parser, Placement)
+
+
+def run(target: str, **given: Any) -> None:
+    out, options = output_of(given)
+    result = collect_features(target, out, **options)
+    if not leads():
+        return
+    size = (
+        f"{result.conversations:,} conversations, {result.tokens:,} tokens, {spelled(result.bytes)}"
+    )
+    if options.get("dry_run"):
+        print(f"At most about {size}.")
+        return
+    skipped = ", ".join(f"{count} {why}" for why, count in result.skipped.items()) or "none"
+    command = ["foredraft", "train", target, "--data", out, "--out", "DIR"]
+    print(f"Stored {size}. Rows skipped: {skipped}.\nTrain with: {shlex.join(command)}")

@@ -1,0 +1,103 @@
+"""One safetensors file of conversations, written as they come and visible only once whole.
+
+`keys`, `origins` and `lengths` have an entry for each conversation, `tokens` and `mask` for each
+token, and `features` a row for all but a conversation's last: the taps, then the final state.
+"""
+
+import json
+import os
+from array import array
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foredraft.core.span import Features
+from foredraft.data.samples import Conversation
+
+Storage = Literal["float32", "bfloat16", "int8"]
+
+_HEADER = 1024  # bytes kept free, since the library's own writer wants every tensor in memory
+_BLOCK = 32  # 8-bit values that share a scale: few, because residual streams have huge outliers
+_TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "U8"}
+
+
+def row_bytes(width: int, storage: Storage) -> int:
+    if storage == "int8":
+        return -(-width // _BLOCK) * (_BLOCK + 2)
+    return width * getattr(torch, storage).itemsize
+
+
+def encode(rows: Tensor, storage: Storage) -> Tensor:
+    """An 8-bit row is its blocks of signed bytes, and then a bf16 scale for each."""
+    if storage != "int8":
+        return rows.to("cpu", getattr(torch, storage))
+    blocks = F.pad(rows.float(), (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    scales = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30).bfloat16()
+    values = (blocks / scales).round().clamp(-127, 127).to(torch.int8)
+    return torch.cat([x.flatten(1).view(torch.uint8) for x in (values, scales)], dim=1).cpu()
+
+
+def decode(rows: Tensor, width: int) -> Tensor:
+    if rows.dtype != torch.uint8:
+        return rows
+    values, scales = rows.tensor_split([width + -width % _BLOCK], dim=1)
+    blocks = values.view(torch.int8).unflatten(1, (-1, _BLOCK))
+    return (blocks * scales.view(torch.bfloat16).float()[..., None]).flatten(1)[:, :width]
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, split: str, storage: Storage, origin: int) -> None:
+        """The first row's `origin` names the file, which no other rank or run can then repeat."""
+        self.size, self._storage = 0, storage
+        self._path = folder / f"{split}-{origin:016x}.safetensors"
+        self._partial = folder / f".{self._path.name}.partial"
+        self._file = self._partial.open("wb")
+        self._file.seek(_HEADER)
+        self._shape = [0, 0]
+        self._lists = {"keys": array("q"), "origins": array("q"), "lengths": array("i")}
+        self._lists |= {"tokens": array("i"), "mask": array("B")}
+
+    def add(self, conversation: Conversation, features: Features | None, origin: int) -> None:
+        tokens = conversation.tokens
+        if features is not None:
+            assert len(features) == len(tokens) - 1
+            rows = encode(torch.cat([features.taps, features.final], dim=1), self._storage)
+            self.size += self._file.write(rows.view(torch.uint8).numpy().data)
+            self._shape = [self._shape[0] + len(rows), rows.shape[1]]
+        entries: Any = [conversation.key], [origin], [len(tokens)], tokens, conversation.mask
+        for held, values in zip(self._lists.values(), entries, strict=True):
+            held.extend(values)
+
+    @property
+    def full(self) -> bool:
+        return self.size >= 4 << 30 or len(self._lists["tokens"]) >= 1 << 21
+
+    def finish(self) -> None:
+        header, at = {}, self.size
+        kinds = {"q": "I64", "i": "I32", "B": "U8"}
+        for name, values in self._lists.items():
+            header[name] = (
+                kinds[values.typecode],
+                [len(values)],
+                [at, at + self._file.write(values)],
+            )
+            at = header[name][2][1]
+        header["features"] = _TYPES[self._storage], self._shape, [0, self.size]
+        names = "dtype", "shape", "data_offsets"
+        text = json.dumps({key: dict(zip(names, row, strict=True)) for key, row in header.items()})
+        self._file.seek(0)
+        self._file.write((_HEADER - 8).to_bytes(8, "little") + text.encode().ljust(_HEADER - 8))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._file.close()
+        self._partial.replace(self._path)
+
+    def discard(self) -> None:
+        self._partial.unlink(missing_ok=True)
+        try:
+            self._file.close()
+        except OSError:  # the disk is full, which is why it is being discarded
+            return

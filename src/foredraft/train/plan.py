@@ -1,0 +1,242 @@
+"""What a training run will do, worked out from its options before any slow work."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import user_path
+from foredraft.core.options import Options, flag
+from foredraft.core.team import Team
+from foredraft.data.dumps import Dumps, dump_files
+from foredraft.data.features import FeatureSet, Manifest, ends_fingerprint
+from foredraft.data.planes import Planes
+from foredraft.data.remote import Connection, Server, is_url
+from foredraft.data.samples import FeatureSource
+from foredraft.data.stream import Stream
+from foredraft.methods.interface import SavedStudent, Student
+from foredraft.methods.registry import DEFAULT_METHOD, RECIPES, recipe_of
+from foredraft.methods.store import identify, open_drafter
+from foredraft.targets.interface import Ends
+from foredraft.targets.source import Placement, TargetSource
+from foredraft.train.collect import Collector
+from foredraft.train.feed import Online, Shared
+from foredraft.train.folder import located
+from foredraft.train.metrics import check_trackers
+from foredraft.train.options import Data, Parallelism, Sources, Training
+from foredraft.train.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+_EPOCHS_FOR_STEPS = 3
+# These may change when a run is resumed.
+_INCIDENTAL = {"accumulate", "precision", "compile", "nvtx", "save_steps", "track", "overwrite"}
+_INCIDENTAL |= {"dry_run", "ignore_sanity", "max_bad_share", "write_batch_size", "disk_gb"}
+# These say how to make conversations, and so do not apply to features that exist.
+_FOR_ROWS = {"field", "answer_field", "answers", "answer_tokens", "answer_temperature", "prompts"}
+_FOR_ROWS |= {"features", "storage", "disk_gb", "write_batch_size"}
+
+
+@dataclass
+class Given:
+    """A run's options, each with its owner. `recipe` has those left for the method."""
+
+    placement: Placement
+    data: Data
+    sources: Sources
+    training: Training
+    parallelism: Parallelism
+    connection: Connection
+    method: str | None
+    recipe: dict[str, Any]
+
+    @classmethod
+    def parse(cls, options: dict[str, Any]) -> "Given":
+        kinds = Placement, Data, Sources, Training, Parallelism, Connection
+        taken: list[Any] = [kind.take(options) for kind in kinds]
+        return cls(*taken, options.pop("method", None), options)  # type: ignore[call-arg]
+
+
+class Plan:
+    def __init__(self, target: str | Path, given: Given, world: Team) -> None:
+        self.given, self.ranks = given, Ranks.of(world, given.parallelism)
+        check_trackers(given.training.track)
+        data, self._name = given.data.data, str(target)
+        folder = user_path(data) if data and user_path(data).is_dir() else None
+        self.manifest = folder and Manifest.read(folder)  # if `data` is a feature set
+        dumped = folder and not self.manifest and next(dump_files(folder), None)
+        self.folder, self.dumps = folder, Dumps(folder) if folder and dumped else None
+        self.streams = is_url(data)
+        self.foreign = bool(self.manifest or self.dumps or self.streams)
+        self._check_flags()
+        if not given.training.warm_start:
+            recipe_of(given.method or DEFAULT_METHOD, given.recipe)  # typos should not wait
+        self.source = TargetSource(target, given.placement)
+        if given.training.nvtx and self.source.device.type != "cuda":
+            raise ForedraftError(
+                "--nvtx marks work on a CUDA device, and this run has none; drop it"
+            )
+        self._choose_drafter()
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Those that decide the result."""
+        given, settings = self.given, {"the target": located(self._name), "method": self.method}
+        for options in (given.data, given.sources, given.training, self._objective):
+            settings |= options.model_dump(mode="json", exclude=_INCIDENTAL)
+        for name in ("data", "prompts", "warm_start", "answers"):  # a server may move
+            settings[name] = "a server" if is_url(settings[name]) else located(settings[name])
+        return settings | {"dtype": given.placement.dtype, "adapter": located(self._adapter)}
+
+    @cached_property
+    def collector(self) -> Collector:
+        given, answers = self.given, self.given.data.answers
+        server = None
+        if is_url(answers) or (self.streams and answers == "target"):
+            server = self._server(answers if is_url(answers) else given.data.data)
+        rows = self.dumps or (given.sources.prompts if self.streams else given.data.data)
+        stores = given.sources.features == "stored"
+        if given.sources.features == "auto" and not self.foreign:
+            # Where the target writes, features are free. On a CPU, making them again is too slow.
+            stores = answers == "target" or self.source.device.type == "cpu"
+            stores |= self.source.spec.sees_images
+        local = not self.foreign
+        return Collector(
+            self.source, rows, given.data, self.taps, stores, local, server, self.ranks
+        )
+
+    @cached_property
+    def ends(self) -> Ends:
+        if not self.foreign:
+            return self.collector.target
+        ends = self.source.load_ends()
+        if self.manifest and self.manifest.ends_fingerprint != ends_fingerprint(ends):
+            raise self._other_target()
+        return ends
+
+    @property
+    def fingerprint(self) -> str | None:
+        """None where it would take fetching weights that the run has no other use for."""
+        known = self.manifest and self.manifest.target_fingerprint
+        if self.foreign and not self.source.has_weights:
+            return known or None
+        if known and known != self.source.fingerprint:
+            raise self._other_target()
+        return self.source.fingerprint
+
+    @property
+    def batch_tokens(self) -> int:
+        training, each = self.given.training, 512 if self.source.device.type == "cpu" else 8192
+        return training.batch_tokens or each * training.accumulate * self.ranks.replicas.size
+
+    @cached_property
+    def limit(self) -> int | None:
+        """Of rows."""
+        data, training = self.given.data, self.given.training
+        if training.seconds or self.dumps or data.limit:
+            return data.limit
+        if not training.steps:
+            return self.collector.limit(None)
+        each = _EPOCHS_FOR_STEPS * data.answer_tokens
+        if data.answers == "data":  # these cost nothing to write, so each is used once
+            each = round(self.collector.size(None, counting=False, least=2).tokens_a_row)
+        return max(8, training.steps * self.batch_tokens // each)
+
+    def features(self, stored: FeatureSet) -> FeatureSource:
+        if not (self.dumps or self.streams):
+            return stored if stored.manifest.storage else Online(self.collector.target, self.taps)
+        needs_final = not self.taps or self._objective.reads_final_state
+        planes = Planes(self.ends, self.taps, self.given.sources.final_state, needs_final)
+        if self.taps:
+            log.info("These features name no layers; assuming taps %s.", list(self.taps))
+        if self.dumps:
+            self.dumps.planes = planes
+            return self.dumps
+        stream = Stream(self._server(self.given.data.data), planes, self.given.connection.prefetch)
+        return Shared(stream, self.ranks.context)
+
+    def student(self, token_counts: Tensor) -> Student:
+        ends = self.ends
+        with torch.random.fork_rng(devices=[]):  # the caller's generator is left as it was
+            torch.default_generator.manual_seed(self.given.data.seed)
+            if self._saved:
+                return self._saved.student(ends, self._objective)
+            return self._objective.student(self.source, ends, token_counts)
+
+    def _choose_drafter(self) -> None:
+        given, options, start = self.given, dict(self.given.recipe), self.given.training.warm_start
+        self._saved: SavedStudent | None = None
+        self._objective: Any
+        if start is None:
+            self.method = given.method or DEFAULT_METHOD
+            self._objective = recipe_of(self.method, options)
+            if self.manifest and self.manifest.taps and "taps" in RECIPES[self.method].model_fields:
+                usual = self._objective.taps or self._objective.default_taps(self.source)
+                if "taps" not in options and not set(usual) <= set(self.manifest.taps):
+                    self._objective = recipe_of(self.method, options | {"taps": self.manifest.taps})
+            self.taps = self._objective.prepare(self.source)
+        else:
+            self.method, ours = identify(start)
+            # Going on with a drafter for other weights is how one is fitted to a fine-tune.
+            saved = open_drafter(start, self.source, allow_other_target=None)
+            if not isinstance(saved, SavedStudent) or given.method not in (None, self.method):
+                raise ForedraftError(
+                    f"--warm-start {start} is of the method {self.method}, not "
+                    f"{given.method or 'one that is trained'}; give another, or drop --method"
+                )
+            fields = saved.objective.model_fields
+            for name in options.keys() - fields.keys():
+                raise ForedraftError(f"{flag(name)} does not apply to a warm start; drop it")
+            # Another trainer's states were never drawn toward the target's, and need not be.
+            usual = {"ttt_start": 0.0} | ({} if ours else {"feature_loss": 0.0})
+            usual = {name: value for name, value in usual.items() if name in fields}
+            self._saved, self._objective = saved, saved.objective.parse(usual | options)
+            self.taps = saved.taps
+        if self.manifest and not set(self.taps) <= set(self.manifest.taps):
+            raise ForedraftError(
+                f"{self.folder} has the taps {list(self.manifest.taps)}, and the drafter reads "
+                f"{list(self.taps)}; collect again with --taps {' '.join(map(str, self.taps))}"
+            )
+
+    def _check_flags(self) -> None:
+        given = self.given
+        named: set[str] = set()
+        for options in (given.data, given.sources):
+            named |= _changed(options)
+        unfit = {"prompts", "final_state"}
+        if self.streams:
+            unfit = {"features", "storage", "disk_gb"}
+        elif self.foreign:
+            own = {"limit", "max_length", "chat_template_kwargs", "final_state"}
+            unfit = _FOR_ROWS | (own if self.manifest else set())
+        if self.foreign and given.parallelism.tensor_parallel > 1:
+            raise ForedraftError("no target runs with this --data; use --context-parallel instead")
+        for name in sorted(named & unfit):
+            raise ForedraftError(f"{flag(name)} does not apply to this kind of --data; drop it")
+        if self.manifest and not self.manifest.storage:
+            raise ForedraftError(f"{self.folder} holds no features; make them with collect")
+        if self.manifest and not self.manifest.complete:
+            raise ForedraftError(f"{self.folder} is unfinished; run its collect command again")
+
+    def _server(self, url: str | None) -> Server:
+        return Server(str(url), self._name, self.given.connection)
+
+    @property
+    def _adapter(self) -> str | None:
+        return None if self.given.placement.adapter is None else str(self.given.placement.adapter)
+
+    def _other_target(self) -> ForedraftError:
+        assert self.manifest
+        return ForedraftError(
+            f"{self.folder} holds another target's features: those of {self.manifest.target}, "
+            f"whose weights differ from these; name that target, or collect again"
+        )
+
+
+def _changed(options: Options) -> set[str]:
+    return set(options.model_dump(exclude_defaults=True))

@@ -1,0 +1,154 @@
+"""Two ranks against one. Each launch runs many cases, since starting a rank takes seconds."""
+
+import json
+import os
+import signal
+from unittest import mock
+
+import pytest
+import ranks
+import tiny
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from foredraft import ForedraftError, collect_features, train_drafter
+from foredraft.core.stop import Stopped
+from foredraft.core.team import Team
+from foredraft.data.features import FeatureSet, Manifest
+from foredraft.nn import unroll
+from foredraft.nn.layers import LayerShape
+from foredraft.targets.sharded import Split
+from foredraft.train import learner
+from foredraft.train.optimizers import whole
+
+MODES = {
+    "ddp": {},
+    "ddp-accumulating": {"accumulate": 2},
+    "fsdp": {"fsdp": True, "accumulate": 2},
+    "context": {"context_parallel": 2},
+    "context-fsdp": {"context_parallel": 2, "fsdp": True},
+    "tensor": {"tensor_parallel": 2, "features": "online"},
+}
+DRAFTERS = {
+    "eagle3": {"layers": 2, "ttt_start": 0},
+    "eagle3-mixing": {"mix_hidden_states": True, "ttt_start": 0, "optimizer": "muon"},
+    "dflash": {"taps": (1, 3), "markov_rank": 4, "confidence_head": True, "sliding_window": 12},
+    "medusa": {},
+    "mtp": {"modules": 2},
+}
+CASES = [
+    (mode, name)
+    for mode in MODES
+    for name in DRAFTERS
+    if name.startswith("eagle3") or mode in ("fsdp", "context")
+]
+COMMON = {"answers": "data", "device": "cpu", "answer_tokens": 8, "batch_tokens": 90, "limit": 99}
+
+
+def run(folder, out, name, stop_after=None, **options):
+    """Each step's loss and gradients."""
+    steps, gradients = [], learner.Learner.gradients
+
+    def watched(self, *arguments):
+        loss = gradients(self, *arguments)
+        steps.append((loss, {key: whole(p.grad).clone() for key, p in self.parameters.items()}))
+        if len(steps) == stop_after and (not dist.is_initialized() or dist.get_rank() == 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return loss
+
+    options = COMMON | DRAFTERS[name] | {"steps": 5, "method": name.split("-")[0]} | options
+    with (
+        mock.patch.object(learner.Learner, "gradients", watched),
+        mock.patch.multiple(unroll, _QUERIES=8, _KEPT_CONTEXT=20),
+        mock.patch("foredraft.train.metrics._plot"),
+    ):
+        train_drafter(folder / "target", folder / out, data=folder / "rows.json", **options)
+    return steps
+
+
+def on_each_rank(folder):
+    for mode, name in CASES:
+        steps = run(folder, f"{mode}-{name}", name, **MODES[mode])
+        torch.save(steps, folder / f"{mode}-{name}-{dist.get_rank()}.pt")
+    run(folder, "begun-by-one", "eagle3", fsdp=True)
+    for out, options in (("begun-by-two", {"fsdp": True}), ("interrupted", {})):
+        with pytest.raises(Stopped):
+            run(folder, out, "eagle3", stop_after=3, **options)
+    assert len(run(folder, "interrupted", "eagle3")) == 2
+    for size in (1, 2):
+        rows = {"data": folder / "rows.json", "answer_tokens": 8, "tensor_parallel": size}
+        collect_features(folder / "target", folder / f"set-{size}", **rows)
+    train_drafter(folder / "target", folder / "offline", data=folder / "set-1", steps=1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parallel")
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 48}
+    sizes["intermediate_size"] = 91
+    tiny.make_target(folder / "target", attention_bias=True, mlp_bias=True, **sizes)
+
+    def chat(*turns):
+        return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
+
+    # Of odd lengths, with several answers. The long prompt leaves one rank nothing scored.
+    rows = [chat(f"q{n}", "an answer" * (1 + n % 3), "more?" * n, "yes, so") for n in range(7)]
+    (folder / "rows.json").write_text(json.dumps([*rows, chat("long " * 30, "ok")]))
+    with pytest.raises(Stopped):
+        run(folder, "begun-by-one", "eagle3", stop_after=2)
+    ranks.launch(on_each_rank, 2, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return {name: run(folder, f"alone-{name}", name) for name in DRAFTERS}
+
+
+@pytest.mark.parametrize(("mode", "name"), CASES)
+def test_two_ranks_have_one_ranks_losses_and_gradients(folder, alone, mode, name):
+    for rank in (0, 1):
+        steps = torch.load(folder / f"{mode}-{name}-{rank}.pt")
+        assert len(steps) == 5 and all(g.any() for g in steps[-1][1].values())
+        torch.testing.assert_close(steps, alone[name], atol=2e-4, rtol=1e-3)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def test_a_checkpoint_resumes_on_another_number_of_ranks(folder, alone):
+    steps = run(folder, "begun-by-two", "eagle3")
+    torch.testing.assert_close(steps, alone["eagle3"][3:], atol=2e-4, rtol=1e-3)
+    rows = (folder / "begun-by-one" / "metrics.jsonl").read_text().splitlines()
+    losses = [row["loss"] for row in map(json.loads, rows) if "loss" in row]
+    assert losses == pytest.approx([loss for loss, _ in alone["eagle3"]], rel=1e-4)
+
+
+def test_two_ranks_resume_bit_for_bit(folder):
+    resumed, straight = weights(folder / "interrupted"), weights(folder / "ddp-eagle3")
+    torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_ranks_collect_what_one_would(folder, size):
+    out = folder / f"one-{size}"
+    collect_features(folder / "target", out, data=folder / "rows.json", answer_tokens=8)
+    one, two = (FeatureSet(each, Manifest.read(each)) for each in (out, folder / f"set-{size}"))
+    assert one.digest == two.digest and two.written == 8
+    texts = [one.conversation(index) for index in range(8)]
+    assert texts == [two.conversation(index) for index in range(8)]
+    for a, b in zip(one.fetch(texts), two.fetch(texts), strict=True):
+        torch.testing.assert_close(vars(a.features), vars(b.features), atol=1e-3, rtol=1e-4)
+    assert json.loads((folder / "offline" / "hidden_state_sanity.json").read_text())["ok"]
+
+
+def test_more_ranks_than_kv_heads_share_them():
+    shape = LayerShape(width=8, mlp_width=9, heads=6, kv_heads=2, head_dim=2, eps=1)
+    splits = [Split(shape, Team(rank, 4), "it") for rank in range(4)]
+    heads = [(s._outputs["q_proj"].start // 2, s.shape.heads) for s in splits]
+    assert heads == [(0, 1), (1, 2), (3, 1), (4, 2)]
+    assert [s._outputs["k_proj"].start // 2 for s in splits] == [0, 0, 1, 1]
+    with pytest.raises(ForedraftError, match="cannot be split over 3"):
+        Split(shape, Team(0, 3), "it")

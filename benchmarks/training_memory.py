@@ -79,7 +79,9 @@ def by_data(target: Path, folder: Path) -> None:
         run = "--data", features, "--epochs", 1, "--ttt-steps", 1, "--ignore-sanity"
         training = peak_megabytes("train", target, "--out", folder / f"out-{count}", *run)
         stored = sum(file.stat().st_size for file in features.iterdir()) / 1e6
-        print(f"{count} rows, {stored:.0f} MB: collect {collecting:.0f} MB, train {training:.0f} MB")
+        print(
+            f"{count} rows, {stored:.0f} MB: collect {collecting:.0f} MB, train {training:.0f} MB"
+        )
 
 
 def main() -> None:

@@ -96,7 +96,7 @@ def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
         ("train {T} --out {T} --overwrite", "holds something else"),
         ("train {T} --out {P}", "is a file"),
         ("train {T} --out {P}/below", "cannot write"),
-        ("train {T} --out {tmp}/d --data {tmp}/empty.jsonl", "holds no prompts"),
+        ("train {T} --out {tmp}/d --data {tmp}/empty.jsonl", "has 0 usable prompts"),
         ("train {T} --out {tmp}/d --ttt-steps 0", "--ttt-steps"),
         ("train {T} --out {tmp}/d --minutes 1 --steps 5", "exclude each other"),
         ("train {T} --out {tmp}/d --taps 2 9", "from 0 to 4"),

@@ -6,8 +6,8 @@ import pytest
 import tiny
 
 from foredraft import ForedraftError
-from foredraft.data.chat import Chat
 from foredraft.core.team import SOLO
+from foredraft.data.chat import Chat
 from foredraft.data.masks import Masker
 from foredraft.data.rows import Columns, read_examples
 from foredraft.train.options import Data

@@ -54,7 +54,7 @@ def paper_logits(folder, model, tokens, row):
 def test_training_logits_are_the_papers(target, target_folder, tmp_path, options):
     student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3), **options)
     folder, model = tiny.save_student(student, target, tmp_path), tiny.reference(target_folder)
-    batch = tiny.packed(target, (1, 3), tmp_path)
+    batch = tiny.packed(target, (1, 3))
     trained = torch.cat([*student.logits(student.model, batch, student.max_depth)], dim=1)
     tokens, prompt = tiny.conversations()[0]
     for row in range(prompt - 1, len(tokens) - 5, 4):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from foredraft import Engine, ForedraftError, train_drafter
+from foredraft import DrafterModel, Engine, ForedraftError, train_drafter
 from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.store import open_drafter
 from foredraft.nn import unroll
@@ -200,10 +200,12 @@ def test_embeddings_in_place_of_ids(target, target_folder, tmp_path, variant):
         tiny.features_of(target, tokens, student.taps).taps,
         model.embedding(target.embed)(ids),
     )
-    by_ids = model.text_logits(taps, input_ids=ids, target_embedding=target.embed)
     folder = tiny.save_student(student, target, tmp_path)
+    standalone = DrafterModel.from_pretrained(folder)
+    by_ids = standalone(ids[None], taps[None]).logits[0]
     expected = paper_logits(folder, tiny.reference(target_folder), tokens, 20, 0)
     torch.testing.assert_close(by_ids[20], expected, atol=5e-4, rtol=1e-4)
     embeds[10] = 1  # no token's
-    changed = (model.text_logits(taps, inputs_embeds=embeds) - by_ids).abs().amax(1) > 1e-4
+    by_embeds = standalone(hidden_states=taps[None], inputs_embeds=embeds[None]).logits[0]
+    changed = (by_embeds - by_ids).abs().amax(1) > 1e-4
     assert not changed[:10].any() and changed[10]

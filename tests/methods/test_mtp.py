@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
-from foredraft import Engine, ForedraftError, train_drafter
+from foredraft import Engine, ForedraftError, export_drafter, train_drafter
 from foredraft.core.guess import Guess
 from foredraft.core.layout import causal_rows
 from foredraft.core.span import Span
@@ -220,3 +220,43 @@ def test_weights_that_are_not_understood_are_refused(change, message, tmp_path):
     tiny.edit_tensors(deepseek(tmp_path, 1), change)
     with pytest.raises(ForedraftError, match=message):
         Engine.load(tmp_path, "native")
+
+
+@pytest.mark.parametrize("family", ["deepseek", "qwen3.5"])
+def test_tuned_modules_go_back_into_the_targets_layout(family, tmp_path):
+    if family == "deepseek":
+        folder = deepseek(tmp_path / "target", 2)
+    else:
+        qwen_layout(folder := families.make(family, tmp_path / "target"), like=3)
+    target, before = tiny.load_target(folder), load_file(folder / "model.safetensors")
+    student = tiny.make_student(target, method="mtp", draft_vocab_size=None)
+    out = export_drafter(
+        tiny.save_student(student, target, tmp_path / "d"), tmp_path / "out", to="vllm"
+    )
+    after = load_file(out.folder / "model.safetensors")
+    assert {k: t.shape for k, t in after.items()} == {k: t.shape for k, t in before.items()}
+    changed = {key for key in after if not after[key].equal(before[key])}
+    assert changed and all(
+        key.startswith(("mtp.", "model.layers.4.", "model.layers.5.")) for key in changed
+    )
+    drafter = Engine.load(out.folder, "native", device="cpu")._runner.drafter
+    tiny.assert_decodes_as_trained(student, drafter, target)
+
+
+def test_speculators_layout(tmp_path):
+    qwen_layout(folder := families.make("qwen3.5", tmp_path / "target"), like=3)
+    names = {"fc": "input_proj", "norm": "final_layernorm", "layers.0": ""}
+    names |= {"pre_fc_norm_hidden": "hidden_layernorm", "pre_fc_norm_embedding": "token_layernorm"}
+    tensors = {
+        key.replace(f"mtp.{old}.", f"mtp_layers.0.{new}." if new else "mtp_layers.0."): tensor
+        for key, tensor in load_file(folder / "model.safetensors").items()
+        for old, new in names.items()
+        if key.startswith(f"mtp.{old}.")
+    }
+    (other := tmp_path / "d").mkdir()
+    torch.save(tensors, other / "pytorch_model.bin")
+    (other / "config.json").write_text('{"speculators_model_type": "mtp"}')
+    source = TargetSource(folder, Placement(device="cpu"))
+    ours, theirs = (open_drafter(name, source, False).stored for name in ("native", other))
+    assert ours.keys() == theirs.keys()
+    assert all(ours[key].read().equal(theirs[key].read()) for key in ours)

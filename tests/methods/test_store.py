@@ -21,7 +21,10 @@ def source(target_folder):
 
 def test_format_version_1(drafter_folder):
     """Users keep these files, and other engines read them: this layout may only ever grow."""
-    assert {path.name for path in drafter_folder.iterdir()} == {"config.json", "model.safetensors"}
+    assert {path.name for path in drafter_folder.iterdir()} == {
+        *("config.json", "model.safetensors"),
+        *("metrics.jsonl", "run.json", "training.png"),
+    }
     config = json.loads((drafter_folder / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLMEagle3"]
     assert (config[TAPS], config["eagle_config"][TAPS]) == ([0, 2, 4], [-1, 1, 3])
@@ -37,6 +40,7 @@ def test_format_version_1(drafter_folder):
         "target": "",
         "target_fingerprint": "",
         "max_trained_length": 0,
+        "chat_template_kwargs": {},
     }
     tensors = load_file(drafter_folder / "model.safetensors")
     layer = ["input_layernorm", "hidden_norm", "post_attention_layernorm"]
@@ -83,10 +87,11 @@ def test_bad_tensors_are_refused(source, drafter_folder, copy_of, change, messag
         ({"vocab_size": 300}, "made for another target"),
         ({TAPS: [2, 15, 27]}, "taps layers"),
         ({"fc_norm": False}, "nothing uses, fc_norm.0"),
-        ({"sliding_window": 16}, "sliding window"),
+        ({"layer_types": ["chunked_attention"]}, "layer_types"),
         ({"num_attention_heads": "many"}, "num_attention_heads"),
         ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm"),
-        ({"architectures": ["DominoDraftModel"]}, "not a drafter that foredraft reads"),
+        ({"architectures": ["DominoDraftModel"]}, "is Domino"),
+        ({"architectures": ["HydraDraftModel"]}, "not a drafter that foredraft reads"),
         ({"foredraft": {"format_version": 2}}, "upgrade foredraft"),
     ],
 )

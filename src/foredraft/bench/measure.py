@@ -14,6 +14,7 @@ from foredraft.core.options import Options
 from foredraft.core.progress import progress_bar
 from foredraft.data.chat import Prompt
 from foredraft.data.prompts import as_rows, read_prompts
+from foredraft.data.rows import Example
 from foredraft.engine.options import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Loading, Runner, Setup
@@ -31,6 +32,16 @@ class Selection(Options):
     """The field that holds the prompt, messages or token ids. Default: detected."""
 
 
+def select_prompts(
+    prompts: str | Path | Sequence[Prompt] | None, chosen: Selection
+) -> list[Example]:
+    if prompts is None or isinstance(prompts, str | Path):
+        return read_prompts(_BUILT_IN if prompts is None else prompts, chosen.limit, chosen.field)
+    if not prompts:
+        raise ForedraftError("the list of prompts is empty; give at least one")
+    return as_rows(prompts[: chosen.limit])
+
+
 def benchmark(
     target: str | Path,
     drafter: str | Path,
@@ -43,12 +54,7 @@ def benchmark(
     """
     loading, chosen = Loading.take(options), Selection.take(options)
     decoding = Decoding.parse(options)
-    if prompts is None or isinstance(prompts, str | Path):
-        rows = read_prompts(_BUILT_IN if prompts is None else prompts, chosen.limit, chosen.field)
-    else:
-        rows = as_rows(prompts[: chosen.limit])
-    if not rows:
-        raise ForedraftError("the list of prompts is empty; give at least one")
+    rows = select_prompts(prompts, chosen)
     setup = Setup(target, drafter, loading)
     plain, drafted = setup.requests(rows, decoding), setup.requests(rows, decoding)
     runner = setup.load()

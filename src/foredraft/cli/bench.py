@@ -8,13 +8,14 @@ from rich.console import Console
 
 from foredraft.bench.measure import Selection, benchmark
 from foredraft.bench.report import tables
-from foredraft.cli.flags import add_options
+from foredraft.cli.flags import add_options, add_target
 from foredraft.core.errors import ForedraftError
 from foredraft.engine.options import Decoding
 from foredraft.engine.runner import Loading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
     parser.add_argument(
         "--drafter",
         required=True,

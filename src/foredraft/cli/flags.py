@@ -28,6 +28,10 @@ def leads() -> bool:
     return not launched() or os.environ.get("RANK") == "0"
 
 
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="TARGET", help="a model's folder or hub id")
+
+
 def add_options(
     parser: argparse.ArgumentParser, options: type[Options], only: Container[str] | None = None
 ) -> None:

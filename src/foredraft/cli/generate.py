@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from foredraft.cli.flags import add_options
+from foredraft.cli.flags import add_options, add_target
 from foredraft.core.errors import ForedraftError
 from foredraft.data.images import with_images
 from foredraft.data.prompts import read_prompts
@@ -16,6 +16,7 @@ from foredraft.engine.runner import Loading, Setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
     parser.add_argument(
         "--drafter", metavar="D", help="a drafter's folder or hub id, suffix or native"
     )

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import torch
 
-from foredraft.cli import bench, collect, generate, train
+from foredraft.cli import bench, collect, doctor, export, generate, train
 from foredraft.cli.flags import Parser, leads
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.stop import Stopped
@@ -54,10 +54,9 @@ def _parser() -> Parser:
     parser = Parser(prog="foredraft", description="Faster decoding with the same output.")
     parser.add_argument("--version", action="version", version=version("foredraft"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, collect, generate, bench):
+    for module in (train, collect, generate, bench, export, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("target", metavar="TARGET", help="a model's folder or hub id")
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     return parser

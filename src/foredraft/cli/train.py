@@ -4,7 +4,7 @@ import argparse
 import shlex
 from typing import Any
 
-from foredraft.cli.flags import add_options, leads
+from foredraft.cli.flags import add_options, add_target, leads
 from foredraft.core.errors import ForedraftError
 from foredraft.data.remote import Connection
 from foredraft.methods.registry import DEFAULT_METHOD, RECIPES
@@ -14,6 +14,7 @@ from foredraft.train.run import train_drafter
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder, or a run to resume")
     parser.add_argument("--method", choices=RECIPES, help=f"(default: {DEFAULT_METHOD})")
     parser.add_argument("--config", metavar="FILE", help="YAML options, which flags override")

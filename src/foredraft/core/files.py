@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,11 @@ from foredraft.core.errors import ForedraftError, first_line
 def user_path(name: str | Path) -> Path:
     """With ~ expanded. Unlike `Path.expanduser`, an unknown user is left for `open` to report."""
     return Path(os.path.expanduser(name))
+
+
+def located(name: str | None) -> str | None:
+    """The same for one file, from whichever folder it is named."""
+    return str(user_path(name).resolve()) if name and user_path(name).exists() else name
 
 
 def locate(name: str | Path, patterns: Sequence[str], what: str) -> Path:
@@ -74,6 +80,31 @@ def write_json(path: Path, value: Any) -> None:
         raise ForedraftError(
             f"cannot write {path} ({error.strerror}); check the folder and its free space"
         ) from None
+
+
+def check_new_folder(folder: Path, option: str, originals: Iterable[str | Path] = ()) -> None:
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ForedraftError(f"{option} {folder} is not empty; give a new or empty folder")
+    for name in originals:
+        if folder.resolve().is_relative_to(user_path(name).resolve()):
+            raise ForedraftError(f"{option} {folder} lies inside {name}; give another folder")
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes the new or empty `folder` if all goes well."""
+    folder = folder.resolve()
+    partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        partial.replace(folder)
+    except OSError as error:
+        raise ForedraftError(
+            f"cannot write {folder} ({error.strerror}); check the folder and its free space"
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager

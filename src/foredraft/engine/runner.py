@@ -43,21 +43,21 @@ class Setup:
     """Everything that can be checked before the target's weights are read."""
 
     def __init__(self, target: str | Path, drafter: str | Path | None, loading: Loading) -> None:
-        self._source = TargetSource(target, loading)
-        self.chat = Chat(self._source)
+        self.source = TargetSource(target, loading)
+        self.chat = Chat(self.source)
         self.drafts = drafter is not None
-        self._saved = None
-        if drafter is not None and drafter != LOOKUP_NAME:
-            self._saved = open_drafter(drafter, self._source, loading.allow_other_target, loading)
+        self._saved, self._neural = None, drafter not in (None, LOOKUP_NAME)
+        if drafter is not None and self._neural:
+            self._saved = open_drafter(drafter, self.source, loading.allow_other_target, loading)
         else:
             options_for(None, loading)
 
     def requests(self, rows: Sequence[Example], options: Decoding) -> list[Request]:
         self._check_tree(options)
-        context, requests = self._source.spec.context, []
+        context, requests = self.source.spec.context, []
         markers = None
         if options.relaxed_thinking:
-            markers = think_tokens(options, self.chat, self._source.spec.vocabulary)
+            markers = think_tokens(options, self.chat, self.source.spec.vocabulary)
         for index, row in enumerate(rows):
             tokens, media = encode_prompt(row, self.chat, options.chat_template_kwargs)
             if len(tokens) >= context:
@@ -73,16 +73,17 @@ class Setup:
         return requests
 
     def load(self) -> "Runner":
-        target = self._source.load()
-        return Runner(self, target, self._saved.load(target) if self._saved else None)
+        target = self.source.load()
+        saved, self._saved = self._saved, None  # it may hold large, converted tensors
+        return Runner(self, target, saved.load(target) if saved else None)
 
     def _check_tree(self, options: Decoding) -> None:
         if not self.drafts:
             for name in options.drafting_flags:
                 raise ForedraftError(f"{name} was given but no drafter; add --drafter")
-        elif not self._saved and not options.suffix:
+        elif not self._neural and not options.suffix:
             raise ForedraftError(f"--no-suffix leaves --drafter {LOOKUP_NAME} nothing; drop one")
-        elif not self._saved and (options.tree or (options.width or 1) > 1):
+        elif not self._neural and (options.tree or (options.width or 1) > 1):
             raise ForedraftError(
                 f"--drafter {LOOKUP_NAME} guesses only a chain; size it with --depth or --nodes"
             )

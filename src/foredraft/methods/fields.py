@@ -1,6 +1,6 @@
 """What the methods' files have in common: Llama's size fields, and the draft vocabulary."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
@@ -9,12 +9,14 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.files import located
 from foredraft.core.options import describe
-from foredraft.methods.objective import ids_of
+from foredraft.methods.files import DrafterFiles
+from foredraft.methods.objective import ids_fit
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
-from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
+from foredraft.targets.source import TargetSource
 
 VOCABULARY_MAPS = ("d2t", "t2d")  # t2d says nothing that d2t does not
 
@@ -37,6 +39,9 @@ class LlamaFields(Fields):
     attention_bias: bool = False
     vocab_size: PositiveInt
     draft_vocab_size: PositiveInt | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: PositiveInt | None = None
+    taps: list[int] | None = None  # in our numbering; only --set gives it
 
     @property
     def shape(self) -> LayerShape:
@@ -49,6 +54,7 @@ class LlamaFields(Fields):
             head_dim=self.head_dim or self.hidden_size // heads,
             eps=self.rms_norm_eps,
             qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
         )
 
 
@@ -107,27 +113,81 @@ def check_given_taps(taps: tuple[int, ...], spec: TargetSpec) -> tuple[int, ...]
     return taps
 
 
-def check_saved_taps(name: str, taps: tuple[int, ...], spec: TargetSpec) -> tuple[int, ...]:
-    if not taps_fit(taps, spec.layers):
+def check_saved_taps(files: DrafterFiles, taps: Sequence[int], spec: TargetSpec) -> tuple[int, ...]:
+    if not taps_fit(tuple(sorted(taps)), spec.layers):
         raise ForedraftError(
-            f"drafter {name} taps layers {list(taps)}, which are not ascending within the "
-            f"{spec.layers} of {spec.name}; name the target that it was made for"
+            f"drafter {files.name} taps layers {list(taps)}, which are not distinct ones of the "
+            f"{spec.layers} of {spec.name}; name the target that it was made for, or --set taps"
         )
-    return taps
+    if list(taps) != sorted(taps):
+        files.complain(
+            "tap_order", f"taps layers {list(taps)}, which engines join in ascending order"
+        )
+    return tuple(sorted(taps))
 
 
-def read_vocabulary(name: str, stored: Mapping[str, Stored], size: int, spec: TargetSpec) -> Tensor:
+def read_rope(files: DrafterFiles) -> Rope:
+    rope, flat = Rope.from_config(files.config), files.config.get("rope_theta")
+    nested = (files.config.get(key) or {} for key in ("rope_parameters", "rope_scaling"))
+    if not flat and not any(section.get("rope_theta") for section in nested):
+        files.assume(f"it names no RoPE base, so that is taken to be {rope.rope_theta:.0f}")
+    elif flat and float(flat) != rope.rope_theta:
+        cause = f"has two RoPE bases, {rope.rope_theta:.0f} (which is used) and {float(flat):.0f}"
+        files.complain("rope_theta", cause, fatal=False)
+    return rope
+
+
+def read_vocabulary(files: DrafterFiles, size: int, spec: TargetSpec) -> Tensor:
     """The target's id for each of the head's `size` rows."""
-    owner = f"drafter {name}"
+    stored, ids = files.stored, torch.arange(size)
     if "d2t" not in stored:
-        if size != spec.vocabulary:
-            raise ForedraftError(
-                f"{owner} lacks the tensor d2t, which maps its vocabulary; restore it"
-            )
-        return torch.arange(size)
-    if stored["d2t"].shape != (size,):
-        raise ForedraftError(f"{owner} has a d2t that is not {size} integers; restore it")
-    return ids_of(owner, stored["d2t"].read(), spec)
+        if size != spec.vocabulary and not files.config_only:
+            files.complain("d2t", "lacks the tensor d2t, which maps its vocabulary")
+        return ids
+    if stored["d2t"].shape != (size,) or stored["d2t"].dtype:
+        raise ForedraftError(
+            f"drafter {files.name} has a d2t that is not {size} integers; restore it"
+        )
+    ids = ids + stored["d2t"].read()
+    if not ids_fit(ids, spec):
+        cause = "has a d2t that repeats a token or leaves the vocabulary (it must hold offsets)"
+        files.complain("d2t", cause)
+    elif "t2d" in stored and not stored["t2d"].read().nonzero()[:, 0].equal(ids.sort().values):
+        files.complain("d2t", "has a d2t (which is used) that disagrees with its t2d", fatal=False)
+    return ids.clamp(0, spec.vocabulary - 1)
+
+
+def write_windows(windows: Sequence[int | None]) -> dict[str, Any]:
+    return {
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in windows],
+        "sliding_window": max(filter(None, windows), default=None),
+        "use_sliding_window": any(windows),
+    }
+
+
+def as_speculator(
+    written: Mapping[str, Any], kind: str, depth: int, source: TargetSource, **own: Any
+) -> dict[str, Any]:
+    """Our config in the layout of the speculators library. `own` are the method's settings."""
+    keys = {*LlamaFields.model_fields, "max_position_embeddings", "use_sliding_window"}
+    keys |= {"model_type", "tie_word_embeddings", "rope_parameters", "rope_theta"}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": depth}
+    verifier = {"name_or_path": located(source.spec.name)}
+    return {
+        "speculators_model_type": kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": verifier | {"architectures": source.config.whole.architectures or []},
+        },
+        "transformer_layer_config": {
+            key: value for key, value in written.items() if key in keys - {"draft_vocab_size"}
+        },
+        "draft_vocab_size": written.get("draft_vocab_size", written["vocab_size"]),
+        "dtype": written["torch_dtype"],
+        **own,
+    }
 
 
 def write_vocabulary(ids: Tensor, spec: TargetSpec) -> dict[str, Tensor]:

@@ -1,8 +1,8 @@
 """What the engine and the trainer know of a drafting method."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -10,6 +10,7 @@ from foredraft.core.batch import Batch
 from foredraft.core.guess import Guess
 from foredraft.core.options import Options
 from foredraft.core.span import Span
+from foredraft.methods.files import DrafterFiles
 from foredraft.methods.objective import Objective
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
@@ -82,18 +83,6 @@ class Student(Protocol):
         """The contents of config.json and model.safetensors."""
 
 
-@runtime_checkable
-class SavedStudent(SavedDrafter, Protocol):
-    """The files of a drafter that can be trained further."""
-
-    objective: type[Objective]
-
-    @property
-    def taps(self) -> tuple[int, ...]: ...
-
-    def student(self, target: Ends, objective: Any) -> Student: ...
-
-
 class Recipe(Objective):
     """A method's training options."""
 
@@ -115,8 +104,10 @@ class Method:
     """The one object that a method's folder exposes."""
 
     name: str
-    recognizes: Callable[[str, Mapping[str, Any]], bool]  # a drafter's name and config
-    # Those two, the target, and the values of `options`.
-    open: Callable[[str, Mapping[str, Any], TargetSource, Any], SavedDrafter]
+    recognizes: Callable[[DrafterFiles], bool]
+    # Also takes the values of `options`. A drafter that was trained gives a `Network`.
+    open: Callable[[DrafterFiles, TargetSource, Any], SavedDrafter]
     recipe: type[Recipe] | None = None  # None if it is not trained
     options: type[Options] = Options  # for loading
+    # Its names in configs, by model type, if it stands alone as a transformers model.
+    architectures: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

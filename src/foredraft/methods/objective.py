@@ -74,12 +74,16 @@ class Vocabulary(Options):
         return commonest[: self.draft_vocab_size or usual].sort().values
 
 
+def ids_fit(ids: Tensor, spec: TargetSpec) -> bool:
+    return bool(ids.min() >= 0 and ids.max() < spec.vocabulary) and len(ids.unique()) == len(ids)
+
+
 def ids_of(owner: str, d2t: Tensor, spec: TargetSpec) -> Tensor:
     """The target's id for each row of a head."""
     if d2t.ndim != 1 or not len(d2t) or d2t.is_floating_point() or d2t.dtype == torch.bool:
         raise ForedraftError(f"{owner} has a d2t that is not a list of integers; restore it")
     ids = torch.arange(len(d2t)) + d2t
-    if ids.min() < 0 or ids.max() >= spec.vocabulary or len(ids.unique()) < len(ids):
+    if not ids_fit(ids, spec):
         raise ForedraftError(
             f"{owner} has a d2t that repeats a token or leaves the vocabulary; "
             "it must hold offsets, so that row i is token i + d2t[i]"

@@ -6,18 +6,24 @@ from typing import Any
 from foredraft.core.errors import ForedraftError
 from foredraft.core.options import Options, flag
 from foredraft.methods import assistant, dflash, eagle3, medusa, mtp, suffix
+from foredraft.methods.files import DrafterFiles, Overrides
 from foredraft.methods.interface import Method, Recipe
 
 # Any model could be an assistant, so that method is asked last.
 METHODS = [eagle3.METHOD, dflash.METHOD, medusa.METHOD, mtp.METHOD, assistant.METHOD]
 RECIPES = {method.name: method.recipe for method in METHODS if method.recipe}
+ARCHITECTURES = {
+    kind: [name for each in METHODS for name in each.architectures.get(kind, ())]
+    for method in METHODS
+    for kind in method.architectures
+}
 DEFAULT_METHOD = eagle3.METHOD.name
-LOOKUP_NAME, NATIVE_NAME = "suffix", mtp.NATIVE
-
+LOOKUP_NAME, NATIVE_NAME, NATIVE_METHOD = "suffix", mtp.NATIVE, mtp.METHOD
+open_native = mtp.open_native
 new_lookup, new_pool = suffix.SuffixLookup, suffix.Pool
 
 
-class MethodOptions(mtp.MtpOptions):
+class MethodOptions(mtp.MtpOptions, Overrides):
     """What the methods take when a drafter is loaded."""
 
 
@@ -30,23 +36,22 @@ def recipe_of(name: str, options: Mapping[str, Any]) -> Recipe:
     return RECIPES[name].parse(options)
 
 
-def method_of(name: str, config: Mapping[str, Any]) -> Method:
+def method_of(files: DrafterFiles) -> Method:
     for method in METHODS:
-        if method.recognizes(name, config):
+        if method.recognizes(files):
             return method
     raise ForedraftError(
-        f"{name} is not a drafter that foredraft reads (its architectures are "
-        f"{config.get('architectures')}); give one of type {', '.join(RECIPES)}, a smaller model, "
+        f"{files.name} is not a drafter that foredraft reads (its architectures are "
+        f"{files.kind.strip()}); give one of type {', '.join(RECIPES)}, a smaller model, "
         f"{NATIVE_NAME} or {LOOKUP_NAME}"
     )
 
 
-def options_for(method: Method | None, given: MethodOptions | None) -> Options:
+def options_for(method: Method | None, given: Options | None) -> Options:
     """A method's own share of the options. One that it would ignore is refused."""
     own = method.options if method else Options
-    values = (given or MethodOptions()).model_dump(
-        include=set(MethodOptions.model_fields), exclude_defaults=True
-    )
+    names = MethodOptions.model_fields.keys() - (Overrides.model_fields if method else ())
+    values = (given or MethodOptions()).model_dump(include=names, exclude_defaults=True)
     for option in values.keys() - own.model_fields.keys():
         raise ForedraftError(f"{flag(option)} does not apply to this drafter; drop it")
     return own.parse(values)

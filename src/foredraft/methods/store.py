@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,26 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.files import atomic, locate, read_json
+from foredraft.core.files import atomic, read_json
 from foredraft.core.options import describe
-from foredraft.methods.interface import SavedDrafter
-from foredraft.methods.registry import NATIVE_NAME, MethodOptions, method_of, options_for
+from foredraft.methods.files import CONFIG, DrafterFiles, Overrides
+from foredraft.methods.interface import Method, SavedDrafter
+from foredraft.methods.network import Network
+from foredraft.methods.registry import (
+    LOOKUP_NAME,
+    NATIVE_METHOD,
+    NATIVE_NAME,
+    RECIPES,
+    method_of,
+    open_native,
+    options_for,
+)
 from foredraft.nn.weights import SINGLE
 from foredraft.targets.source import TargetSource
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_CONFIG = "config.json"
 
 
 class Provenance(BaseModel):
@@ -31,23 +41,29 @@ class Provenance(BaseModel):
     taps: tuple[int, ...]
     target: str
     target_fingerprint: str | None  # None if it was trained without the target's layers at hand
-    max_trained_length: int
+    max_trained_length: int | None  # None if another tool trained it
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 def open_drafter(
     name: str | Path,
     source: TargetSource,
     allow_other_target: bool | None,
-    options: MethodOptions | None = None,
+    options: Overrides | None = None,
+    strict: bool = True,
 ) -> SavedDrafter:
     """Check a drafter against the target, without reading either's weights.
 
     With `allow_other_target` None, whose weights it was trained for is of no interest.
     """
-    config = _read_config(name)
-    made = _read_provenance(name, config["foredraft"]) if "foredraft" in config else None
-    method = method_of(str(name), config)
-    saved = method.open(str(name), config, source, options_for(method, options))
+    overrides = options.set if options else ()
+    if name == NATIVE_NAME:
+        return open_native(source, options_for(NATIVE_METHOD, options), overrides)
+    files = DrafterFiles(name, overrides, strict)
+    made, method = provenance_of(files), method_of(files)
+    saved = method.open(files, source, options_for(method, options))
+    for pair in overrides:
+        _check_effect(pair, overrides, saved, method)
     known = allow_other_target is not None and made and made.target_fingerprint
     if made and known and known != source.fingerprint:
         cause = f"drafter {name} was trained for {made.target}, whose weights differ from these"
@@ -59,17 +75,66 @@ def open_drafter(
     return saved
 
 
-def identify(name: str | Path) -> tuple[str, bool]:
+def open_network(
+    name: str | Path, source: TargetSource, options: Overrides, strict: bool = True
+) -> Network:
+    """A drafter with weights of its own, for whichever target weights it was trained."""
+    saved = None if name == LOOKUP_NAME else open_drafter(name, source, None, options, strict)
+    if not isinstance(saved, Network):
+        raise ForedraftError(f"{name} is not a trained drafter; give one of {', '.join(RECIPES)}")
+    return saved
+
+
+def identify(name: str | Path, options: Overrides) -> tuple[str, bool]:
     """A drafter's method, and whether foredraft trained it."""
-    config = _read_config(name)
-    return method_of(str(name), config).name, "foredraft" in config
+    if name == NATIVE_NAME:
+        return NATIVE_METHOD.name, False
+    files = DrafterFiles(name, options.set)
+    made = provenance_of(files)
+    return method_of(files).name, bool(made and made.max_trained_length is not None)
 
 
-def _read_config(name: str | Path) -> dict[str, Any]:
-    return {} if name == NATIVE_NAME else read_json(locate(name, [_CONFIG], "drafter") / _CONFIG)
+def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
+    """The one given, or else the one that the files name."""
+    made, raw = provenance_of(files), files.raw
+    verifier = (raw.get("speculators_config") or {}).get("verifier") or {}
+    named = given or (made and made.target) or verifier.get("name_or_path")
+    if not named:
+        raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
+    return named
 
 
-def _read_provenance(name: str | Path, section: Any) -> Provenance:
+def provenance_for(network: Network) -> Provenance:
+    """For writing it again."""
+    made = provenance_of(network.files)
+    return Provenance(
+        method=(method_of(network.files) if network.files.raw else NATIVE_METHOD).name,
+        taps=network.taps,
+        target=made.target if made else network.source.spec.name,
+        target_fingerprint=made.target_fingerprint if made else None,
+        max_trained_length=made.max_trained_length if made else None,
+        chat_template_kwargs=made.chat_template_kwargs if made else {},
+    )
+
+
+def _check_effect(pair: str, overrides: tuple[str, ...], saved: Any, method: Method) -> None:
+    """A misspelt key would otherwise pass for a change."""
+    if not isinstance(saved, Network):
+        raise ForedraftError(
+            f"--set does not apply to a drafter of the type {method.name}; drop it"
+        )
+    others = DrafterFiles(saved.files.name, [each for each in overrides if each != pair], False)
+    others.quiet = True
+    with suppress(ForedraftError):
+        without: Any = method.open(others, saved.source, method.options())
+        if without.config == saved.config and others.complaints == saved.files.complaints:
+            log.warning("--set %s changes nothing in this drafter; check its spelling.", pair)
+
+
+def provenance_of(files: DrafterFiles) -> Provenance | None:
+    if "foredraft" not in files.raw:
+        return None
+    name, section = files.name, files.raw["foredraft"]
     version = section.get("format_version") if isinstance(section, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ForedraftError(
@@ -80,7 +145,7 @@ def _read_provenance(name: str | Path, section: Any) -> Provenance:
         return Provenance.model_validate(section)
     except ValidationError as error:
         raise ForedraftError(
-            f"drafter {name} has a damaged foredraft section ({describe(error)}); restore {_CONFIG}"
+            f"drafter {name} has a damaged foredraft section ({describe(error)}); restore {CONFIG}"
         ) from None
 
 
@@ -94,7 +159,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
     if not held:
         return
     try:
-        ours = "foredraft" in read_json(folder / _CONFIG)
+        ours = "foredraft" in read_json(folder / CONFIG)
     except ForedraftError:
         ours = False
     if not ours:
@@ -113,7 +178,7 @@ def save_drafter(
     """Both files are written in full before either replaces what the folder held."""
     text = json.dumps(config | {"foredraft": provenance.model_dump()}, indent=2) + "\n"
     try:
-        with atomic(folder / SINGLE) as weights_path, atomic(folder / _CONFIG) as config_path:
+        with atomic(folder / SINGLE) as weights_path, atomic(folder / CONFIG) as config_path:
             config_path.write_text(text, encoding="utf-8")
             save_file(tensors, weights_path, metadata={"format": "pt"})
             shutil.copymode(config_path, weights_path)  # safetensors ignores the umask

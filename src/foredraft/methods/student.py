@@ -5,7 +5,7 @@ is taught the target's distribution at row t+k+1.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -17,7 +17,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.methods.objective import Objective
 from foredraft.nn.layers import MLP
 from foredraft.nn.losses import chunked, compare
-from foredraft.nn.weights import Stored, checkpoint_tensors
+from foredraft.nn.weights import checkpoint_tensors
 from foredraft.targets.interface import Ends, TargetSpec
 
 
@@ -49,10 +49,8 @@ class StepStudent:
         head = self.model.lm_head
         return [head.weight] if head is not None and head.weight.requires_grad else []
 
-    def start_from(self, stored: Mapping[str, Stored]) -> Self:
-        """Take a saved drafter's weights. What it has copied from the target stays frozen."""
-        for name, tensor in checkpoint_tensors(self.model).items():
-            tensor.copy_(stored[name].read())
+    def resumed(self) -> Self:
+        """For a saved drafter's weights. What it has copied from the target stays frozen."""
         head, table = (getattr(self.model, name, None) for name in ("lm_head", "embed_tokens"))
         same = head is not None and head.weight.shape == self._head.weight.shape
         if head is not None and same and head.weight.allclose(self._head.weight, rtol=2**-7):

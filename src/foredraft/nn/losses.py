@@ -61,9 +61,9 @@ def overlap(log_probs: Tensor, wanted: Tensor) -> Tensor:
     return log_probs.exp().minimum(wanted).sum(-1)
 
 
-def chunk_size(device: torch.device, vocabulary: int) -> int:
-    """In logits. A chunk should stay in a CPU's cache and fill a GPU, but each reads the head."""
-    return max(1 << 21 if device.type == "cpu" else 1 << 26, 96 * vocabulary)
+def chunk_size(device: torch.device) -> int:
+    """In logits. A chunk should stay in a CPU's cache, but fill a GPU."""
+    return 1 << 21 if device.type == "cpu" else 1 << 26
 
 
 def chunked(
@@ -78,7 +78,7 @@ def chunked(
     Each chunk's gradient is found at once, for the states and for the `parameters` that `loss_of`
     reads, so no logits are kept for later.
     """
-    chunk_logits = chunk_logits or chunk_size(states.device, vocabulary)
+    chunk_logits = chunk_logits or chunk_size(states.device)
     size = max(1, chunk_logits // (vocabulary * len(states)))
     total = states.new_zeros((), dtype=torch.float32)
     gradients = [torch.zeros_like(x) for x in (states, *parameters)]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from foredraft.core.batch import Batch
-from foredraft.kernels.operands import Attend, Heads
+from foredraft.kernels.operands import Heads
 from foredraft.kernels.twin import split_heads
 from foredraft.nn.rope import Rope
 
@@ -98,27 +98,11 @@ def attend_in_chunks(
     return torch.cat(outputs)
 
 
-def causal_attend(rope: Rope | None) -> Attend:
-    """For one whole text, with no cache."""
-
-    def attend(heads: Heads, qkv: Tensor) -> Tensor:
-        q, k, v = rotated(heads, qkv, rope, torch.arange(len(qkv)))
-        return attention(heads, q, k, v, _window(heads, q))
-
-    return attend
-
-
 def rotated(
     heads: Heads, qkv: Tensor, rope: Rope | None, positions: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     table = rope.table(heads.dim, positions).to(qkv.device) if rope else qkv[:, :0]
     return split_heads(heads, qkv, table)
-
-
-def _window(heads: Heads, q: Tensor) -> Tensor | None:
-    if not heads.window:
-        return None
-    return q.new_ones(len(q), len(q), dtype=torch.bool).tril().triu(1 - heads.window)
 
 
 def attention(heads: Heads, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -46,6 +46,12 @@ class Stored:
         # Opened for each tensor, so that the file's pages leave our memory along with it.
         with safe_open(self.file, "pt") as file:
             return file.get_slice(self.name)[rows]
+
+
+def has_weights(name: str | Path, what: str) -> bool:
+    """Under one of the names that `open_weights` knows."""
+    pairs = (SINGLE, INDEX), _PICKLED
+    return any((locate(name, pair, what) / file).exists() for pair in pairs for file in pair)
 
 
 def open_weights(
@@ -135,6 +141,13 @@ def load(
     for path, foreign in _foreign(model):
         names = foreign.layer.state_dict()
         foreign.install(kernels, {name: stored[f"{path}.{name}"].read() for name in names})
+
+
+def fill(model: nn.Module, stored: Mapping[str, Stored], device: torch.device) -> Any:
+    """A checked meta-device model, with ordinary fp32 parameters."""
+    for name, tensor in checkpoint_tensors(model.to_empty(device=device)).items():
+        tensor.copy_(stored[name].read())
+    return model
 
 
 def checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import user_path
+from foredraft.core.files import located, user_path
 from foredraft.core.options import Options
 from foredraft.core.team import SOLO, Team, everyone
 from foredraft.data.chat import Chat
@@ -23,7 +23,7 @@ from foredraft.targets.interface import Target
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train.clock import Clock
 from foredraft.train.fill import Filling
-from foredraft.train.folder import claimed, difference, located
+from foredraft.train.folder import claimed, difference
 from foredraft.train.options import Data, Parallelism, with_recipe
 from foredraft.train.ranks import Ranks
 from foredraft.train.size import Size, check_room, estimate, spelled

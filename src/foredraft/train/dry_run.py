@@ -86,8 +86,9 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
     memory["drafter"] = 4 * frozen + 16 * trained // (
         ranks.world.size if plan.given.parallelism.fsdp else 1
     )
-    logits = 24 * chunk_size(ends.kernels.device, 1)
-    memory["activations"] = max(0, kept) * tokens // len(batch) + logits
+    memory["activations"] = max(0, kept) * tokens // len(batch) + 24 * chunk_size(
+        ends.kernels.device
+    )
 
     rows, writing = size.rows or 0, per_row * (size.rows or 0) / ranks.writers.size
     if run.seconds:

@@ -10,6 +10,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
 from foredraft.core.stop import Stopped, deferred_signals
 from foredraft.methods.interface import Student
+from foredraft.methods.replay import replay_acceptance
 from foredraft.train.checkpoint import Progress, save_checkpoint
 from foredraft.train.clock import Clock, Saving
 from foredraft.train.feed import Feed, Step
@@ -19,7 +20,6 @@ from foredraft.train.metrics import Record, recording
 from foredraft.train.optimizers import learning_rate_scale
 from foredraft.train.options import Training
 from foredraft.train.ranks import Ranks
-from foredraft.train.replay import replay_acceptance
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import read_json, user_path, write_json
+from foredraft.core.files import read_json, write_json
 from foredraft.core.options import flag
 from foredraft.methods.store import check_output
 from foredraft.train.ranks import Ranks
@@ -71,8 +71,3 @@ def difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     for name in (name for name in new if name in old and old[name] != new[name]):
         return f"other {name[4:]}" if name.startswith("the ") else f"{flag(name)} {old[name]}"
     return ""
-
-
-def located(name: str | None) -> str | None:
-    """The same for one file, from whichever folder it is named."""
-    return str(user_path(name).resolve()) if name and user_path(name).exists() else name

@@ -13,6 +13,7 @@ from foredraft.core.options import Options
 from foredraft.data.planes import FinalState
 from foredraft.data.remote import is_url
 from foredraft.data.rows import Columns
+from foredraft.methods.files import Overrides
 
 DEFAULT_MINUTES = 10.0
 _BUDGETS = ("minutes", "steps", "epochs")
@@ -92,7 +93,7 @@ class Sources(Options):
     """Train even if the hidden-state check finds a fault."""
 
 
-class Training(Options):
+class Training(Overrides):
     """The run. With none of minutes, steps and epochs, it takes 10 minutes."""
 
     minutes: float | None = Field(None, gt=0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import user_path
+from foredraft.core.files import located, user_path
 from foredraft.core.options import Options, flag
 from foredraft.core.team import Team
 from foredraft.data.dumps import Dumps, dump_files
@@ -19,14 +19,14 @@ from foredraft.data.planes import Planes
 from foredraft.data.remote import Connection, Server, is_url
 from foredraft.data.samples import FeatureSource
 from foredraft.data.stream import Stream
-from foredraft.methods.interface import SavedStudent, Student
+from foredraft.methods.interface import Student
+from foredraft.methods.network import Network
 from foredraft.methods.registry import DEFAULT_METHOD, RECIPES, recipe_of
 from foredraft.methods.store import identify, open_drafter
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train.collect import Collector
 from foredraft.train.feed import Online, Shared
-from foredraft.train.folder import located
 from foredraft.train.metrics import check_trackers
 from foredraft.train.options import Data, Parallelism, Sources, Training
 from foredraft.train.ranks import Ranks
@@ -170,9 +170,11 @@ class Plan:
 
     def _choose_drafter(self) -> None:
         given, options, start = self.given, dict(self.given.recipe), self.given.training.warm_start
-        self._saved: SavedStudent | None = None
+        self._saved: Network | None = None
         self._objective: Any
         if start is None:
+            if given.training.set:
+                raise ForedraftError("--set changes a saved drafter; add --warm-start, or drop it")
             self.method = given.method or DEFAULT_METHOD
             self._objective = recipe_of(self.method, options)
             if self.manifest and self.manifest.taps and "taps" in RECIPES[self.method].model_fields:
@@ -181,10 +183,10 @@ class Plan:
                     self._objective = recipe_of(self.method, options | {"taps": self.manifest.taps})
             self.taps = self._objective.prepare(self.source)
         else:
-            self.method, ours = identify(start)
             # Going on with a drafter for other weights is how one is fitted to a fine-tune.
-            saved = open_drafter(start, self.source, allow_other_target=None)
-            if not isinstance(saved, SavedStudent) or given.method not in (None, self.method):
+            saved = open_drafter(start, self.source, None, given.training)
+            self.method, ours = identify(start, given.training)
+            if not isinstance(saved, Network) or given.method not in (None, self.method):
                 raise ForedraftError(
                     f"--warm-start {start} is of the method {self.method}, not "
                     f"{given.method or 'one that is trained'}; give another, or drop --method"

@@ -147,6 +147,7 @@ def _train(
         target=spec.name,
         target_fingerprint=fingerprint,
         max_trained_length=int(stored.lengths[stored.training].max()),
+        chat_template_kwargs=stored.manifest.settings.get("chat_template_kwargs", {}),
     )
 
     def save() -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +10,15 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.guess import Guess
 from foredraft.core.layout import Layout, Row, causal_rows
 from foredraft.core.span import Span
+from foredraft.methods.files import DrafterFiles
 from foredraft.methods.interface import Drafter
 from foredraft.targets.interface import Target
 from foredraft.targets.source import TargetSource
 
 
-def recognizes(name: str, config: Mapping[str, Any]) -> bool:
+def recognizes(files: DrafterFiles) -> bool:
     """Drafters often borrow a language model's type, but they say what else they are."""
+    config = files.raw
     marks = re.search("draft|eagle|dspark|medusa|speculat", " ".join(config).lower())
     names = re.search("Draft|Eagle|Spark|Medusa|Speculat", str(config.get("architectures")))
     return "model_type" in config and not marks and not names
@@ -70,7 +71,8 @@ class AssistantDrafter(Drafter):
 
 
 class SavedAssistant:
-    def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
+    def __init__(self, files: DrafterFiles, source: TargetSource, _: object) -> None:
+        name = files.name
         self._source = source.beside(name)
         ours, theirs = (
             {index: token for token, index in each.tokenizer.get_vocab().items()}

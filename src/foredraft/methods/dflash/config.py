@@ -18,6 +18,7 @@ class DFlashConfig:
     draft_vocabulary: int
     causal: tuple[int, ...] = ()  # the layers in which a slot sees only the slots before it
     own_embedding: bool = False
+    embedding_scale: float = 1.0
     own_head: bool = False  # even for a whole vocabulary
     sample_from_anchor: bool = False  # each slot guesses the next token, rather than its own
     markov_rank: int = 0  # of a term in the logits that depends on the token before

@@ -1,7 +1,6 @@
 """Decoding with DFlash. The cache holds the context; a block goes to scratch, past its end."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +8,10 @@ from torch import Tensor
 from foredraft.core.guess import Guess
 from foredraft.core.layout import Row, causal_rows
 from foredraft.core.span import Span
-from foredraft.methods.dflash import formats
-from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.interface import Drafter
-from foredraft.nn import weights
 from foredraft.nn.cache import Cache
-from foredraft.targets.interface import Ends, Target
-from foredraft.targets.source import TargetSource
+from foredraft.targets.interface import Target
 
 
 class DFlashDrafter(Drafter):
@@ -63,28 +58,9 @@ class DFlashDrafter(Drafter):
             last = start + config.block - 1
             for at in range(start, last + 1):
                 layout.append(Row(root.slot, at, (at,), ahead=last - at))
-        embed = self._target.embed if model.embed_tokens is None else model.embed_tokens.rows
-        embeds = embed(model.block_tokens(anchors))
+        embeds = model.blocks(anchors, self._target.embed)
         states = model.guessing(self._run(self._cache.attend(layout), embeds)[0]).clone()
         project = self._target.logits if model.lm_head is None else model.lm_head
         logits = project(states.flatten(0, 1).contiguous()).view(len(roots), config.depth, -1)
         for root, *block in zip(roots, states, logits, strict=True):
             root.given = block  # [depth, H] and [depth, Vd]
-
-
-class SavedDFlash:
-    objective = BlockObjective
-
-    def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
-        self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
-        self.taps = self._config.taps
-
-    def student(self, target: Ends, objective: BlockObjective) -> DFlashStudent:
-        student = DFlashStudent(self._config, self._vocabulary, target, objective)
-        return student.start_from(self._stored)
-
-    def load(self, target: Target) -> DFlashDrafter:
-        with torch.device("meta"):
-            model = DFlash(self._config)
-        weights.load(model, self._stored, target.kernels)
-        return DFlashDrafter(model, self._vocabulary, target)

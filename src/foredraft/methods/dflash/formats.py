@@ -4,32 +4,34 @@
 stand in `dflash_config` or at the top level, and each engine looks in only some places.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from foredraft.methods import fields
-from foredraft.methods.dflash.config import DFlashConfig
+from foredraft.methods.dflash.config import DFlashConfig, spread_taps
 from foredraft.methods.dflash.model import DFlash
-from foredraft.nn import weights
-from foredraft.nn.rope import Rope
+from foredraft.methods.files import DrafterFiles
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
 
-_DFLASH, _DSPARK = "DFlashDraftModel", "Qwen3DSparkModel"
+DFLASH, DSPARK = "DFlashDraftModel", "Qwen3DSparkModel"
+ARCHITECTURES = {"qwen3": (DFLASH, DSPARK, "DSparkDraftModel")}
+_VARIANTS = {"domino": "Domino", "dflash2": "DFlash 2", "dspine": "DSpine", "xpress": "XPress"}
+_VARIANTS |= {"lilicorr": "LiLiCorr"}
 
 
 class _File(fields.LlamaFields):
     block_size: int = Field(ge=2)
     mask_token_id: NonNegativeInt
-    target_layer_ids: list[int]
+    target_layer_ids: list[int] | None = None
+    aux_hidden_state_layer_ids: list[int] | None = None  # speculators', in our numbering
     num_target_layers: PositiveInt | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    sliding_window: PositiveInt | None = None
+    input_embedding_scale: PositiveFloat = 1.0
+    sliding_window_non_causal: bool | None = None
     use_swa: bool = False
     swa_window_size: PositiveInt | None = None
     is_causal: bool | None = None
@@ -39,27 +41,30 @@ class _File(fields.LlamaFields):
     markov_rank: NonNegativeInt = 0
     enable_confidence_head: bool = False
     # Variants that are not implemented.
-    attention_bias: Literal[False] = False
     projector_type: Literal["dspark"] | None = None
     markov_head_type: Literal["vanilla"] = "vanilla"
     confidence_head_with_markov: bool = True
     attention_sink_bias: Literal[False] = False
-    input_embedding_scale: Literal[1] = 1
+    rope_is_neox_style: Literal[True] = True
+    use_gemma_norm: Literal[False] = False
     output_multiplier: Literal[1] = 1
     is_neox_style: Literal[True] = True
     attention_value_scale: Literal[1] = 1
     conv_kernel_size: None = None
 
 
-def recognizes(name: str, config: Mapping[str, Any]) -> bool:
-    return config.get("architectures") in ([_DFLASH], [_DSPARK], ["DSparkDraftModel"])
+def recognizes(files: DrafterFiles) -> bool:
+    return any(name in files.kind.lower() for name in ("dflash", "dspark", *_VARIANTS))
 
 
-def read(
-    name: str, raw: Mapping[str, Any], spec: TargetSpec
-) -> tuple[DFlashConfig, dict[str, Stored], Tensor]:
+def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str, Stored], Tensor]:
+    name, raw = files.name, files.config
     with fields.reading(name):
-        file = _File.read({**raw, **(raw.get("dflash_config") or {})})
+        merged = {**raw, **(raw.get("dflash_config") or {})}
+        for key, variant in _VARIANTS.items():
+            if key in f"{files.kind} {merged.get('projector_type')}".lower():
+                raise files.refuse(variant)
+        file = _File.read(merged)
         windows, causal = _read_masks(file)
         if (
             file.enable_confidence_head
@@ -69,18 +74,23 @@ def read(
             raise ValueError("its confidence head ignores the Markov head")
         if file.mask_token_id >= file.vocab_size:
             raise ValueError("its mask token is outside the vocabulary")
-        stated = file.sample_from_anchor, file.shift_label, raw["architectures"] != [_DFLASH]
+        stated = file.shift_label if file.sample_from_anchor is None else file.sample_from_anchor
+        from_anchor = "dspark" in files.kind.lower() if stated is None else stated
+        if stated is None:
+            guessed = "the next token" if from_anchor else "its own token"
+            files.assume(f"each slot of a block is taken to guess {guessed}", notable=False)
         config = DFlashConfig(
             shape=replace(file.shape, qk_norm=True),
-            rope=Rope.from_config(raw),
+            rope=fields.read_rope(files),
             windows=windows,
-            taps=tuple(layer + 1 for layer in file.target_layer_ids),
+            taps=_read_taps(files, file, spec),
             block=file.block_size,
             mask_token=file.mask_token_id,
             vocabulary=file.vocab_size,
             draft_vocabulary=file.draft_vocab_size or file.vocab_size,
             causal=causal,
-            sample_from_anchor=next(each for each in stated if each is not None),
+            embedding_scale=file.input_embedding_scale,
+            sample_from_anchor=from_anchor,
             markov_rank=file.markov_rank,
             confidence=file.enable_confidence_head,
         )
@@ -92,25 +102,47 @@ def read(
         vocabulary=(file.vocab_size, spec.vocabulary),
         layer_count=(file.num_target_layers or spec.layers, spec.layers),
     )
-    fields.check_saved_taps(name, config.taps, spec)
-    stored = weights.open_weights(name, "drafter")
     config = replace(
-        config, own_embedding="embed_tokens.weight" in stored, own_head="lm_head.weight" in stored
+        config,
+        own_embedding="embed_tokens.weight" in files.stored,
+        own_head="lm_head.weight" in files.stored,
     )
     with torch.device("meta"):
-        weights.check(DFlash(config), stored, f"drafter {name}", extra=fields.VOCABULARY_MAPS)
-    return config, stored, fields.read_vocabulary(name, stored, config.draft_vocabulary, spec)
+        model = DFlash(config)
+    for part, own in (("embedding", model.embed_tokens), ("head", model.lm_head)):
+        if own is None:
+            files.assume(f"it has no {part}, so it uses the target's", notable=False)
+    stored = files.checked(model, files.stored, fields.VOCABULARY_MAPS)
+    return config, stored, fields.read_vocabulary(files, config.draft_vocabulary, spec)
+
+
+def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
+    entered, left = file.taps or file.aux_hidden_state_layer_ids, file.target_layer_ids or []
+    usual = spread_taps(file.num_hidden_layers, spec.layers)
+    taps = fields.check_saved_taps(files, entered or [n + 1 for n in left] or usual, spec)
+    if not entered and not left:
+        files.assume(f"it does not list its taps, so they are taken to be {list(taps)}")
+    elif not entered:
+        text = f"its target_layer_ids {left} are taken as outputs, so the taps are {list(taps)}"
+        files.assume(text, notable=False)
+        if (top := files.config.get("target_layer_ids") or left) != left:
+            cause = f"has two lists of target_layer_ids, {left} (which is used) and {top}"
+            files.complain("taps", cause, fatal=False)
+    return taps
 
 
 def _read_masks(file: _File) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
     """Each layer's window, and the causal layers. One typed as sliding is causal unless told."""
     kinds = file.layer_types or ["full_attention"] * file.num_hidden_layers
+    if len(kinds) != file.num_hidden_layers:
+        raise ValueError("its layer_types are not one for each layer")
     typed = [kind == "sliding_attention" for kind in kinds]
     sliding = typed if any(typed) else [file.use_swa] * len(kinds)
     window = file.swa_window_size or file.sliding_window
     if any(sliding) and not window:
         raise ValueError("it has sliding layers but no window")
     stated = file.causal if file.is_causal is None else file.is_causal
+    stated = False if stated is None and file.sliding_window_non_causal else stated
     causal = typed if stated is None else [stated] * len(kinds)
     windows = tuple(window if slides else None for slides in sliding)
     return windows, tuple(layer for layer, flag in enumerate(causal) if flag)
@@ -119,25 +151,27 @@ def _read_masks(file: _File) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
 def write(
     config: DFlashConfig, tensors: dict[str, Tensor], ids: Tensor, target: Ends
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    window, dspark = config.windows[0], bool(config.markov_rank or config.confidence)
-    both = {
+    windows, dspark = config.windows, bool(config.markov_rank or config.confidence)
+    both: dict[str, Any] = {
         "mask_token_id": config.mask_token,
         "target_layer_ids": [tap - 1 for tap in config.taps],
+        "sample_from_anchor": config.sample_from_anchor,
     }
+    if config.embedding_scale != 1:
+        both["input_embedding_scale"] = config.embedding_scale
+    nested = both | ({"use_swa": True, "swa_window_size": windows[0]} if all(windows) else {})
+    # Left unsaid, the sliding layers alone are causal.
+    if len(config.causal) in (0, len(windows)):
+        both["is_causal"] = nested["causal"] = bool(config.causal)
     written = {
-        "architectures": [_DSPARK if dspark else _DFLASH],
+        "architectures": [DSPARK if dspark else DFLASH],
         "model_type": "qwen3",
-        **fields.write_sizes(config.shape, config.rope, len(config.windows), target),
+        **fields.write_sizes(config.shape, config.rope, len(windows), target),
         "block_size": config.block,
         "num_target_layers": target.spec.layers,
-        "layer_types": ["sliding_attention" if w else "full_attention" for w in config.windows],
-        "sliding_window": window,
-        "use_sliding_window": bool(window),
-        "is_causal": False,
+        **fields.write_windows(windows),
         **both,
-        "dflash_config": both
-        | {"causal": False}
-        | ({"use_swa": True, "swa_window_size": window} if window else {}),
+        "dflash_config": nested,
     }
     if config.draft_vocabulary < config.vocabulary:
         written["draft_vocab_size"] = config.draft_vocabulary
@@ -145,7 +179,6 @@ def write(
         written |= {
             "markov_rank": config.markov_rank,
             "markov_head_type": "vanilla",
-            "sample_from_anchor": config.sample_from_anchor,
             "enable_confidence_head": config.confidence,
             "confidence_head_with_markov": config.markov_rank > 0,
         }

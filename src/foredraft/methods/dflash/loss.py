@@ -10,7 +10,6 @@ from torch import Tensor
 from foredraft.core.batch import Batch
 from foredraft.methods.dflash import formats
 from foredraft.methods.dflash.blocks import BlockAttend
-from foredraft.methods.dflash.config import DFlashConfig
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.objective import Objective
 from foredraft.methods.student import StepStudent, norm_gain
@@ -29,10 +28,10 @@ class BlockObjective(Objective):
 
 class DFlashStudent(StepStudent):
     def __init__(
-        self, config: DFlashConfig, vocabulary: Tensor, target: Ends, objective: BlockObjective
+        self, model: DFlash, vocabulary: Tensor, target: Ends, objective: BlockObjective
     ) -> None:
-        super().__init__(DFlash(config), vocabulary, target, objective)
-        self.max_depth, self._blocks = config.depth, objective
+        super().__init__(model, vocabulary, target, objective)
+        self.max_depth, self._blocks = model.config.depth, objective
 
     def start_anew(self) -> Self:
         self._borrow_head(self.model.lm_head)
@@ -110,8 +109,7 @@ class DFlashStudent(StepStudent):
         """[depth, rows, H]"""
         attend = BlockAttend(batch, rows, model.config)
         model.remember(attend, batch.features.taps[batch.own].float())
-        embed = self._target.embed if model.embed_tokens is None else model.embed_tokens.rows
-        embeds = embed(model.block_tokens(batch.next_tokens[rows])).float()
+        embeds = model.blocks(batch.next_tokens[rows], self._target.embed).float()
         return model.guessing(model(attend, embeds)[0]).transpose(0, 1)
 
 

@@ -1,10 +1,13 @@
 """The DFlash network, for training and decoding alike."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend
 from foredraft.methods.dflash.config import DFlashConfig
+from foredraft.nn.batched import BatchedAttend, Inputs
 from foredraft.nn.layers import Attention, DecoderLayer, Linear, RMSNorm
 
 
@@ -57,10 +60,34 @@ class DFlash(nn.Module):
             embeds = layer(embeds, attend)
         return (self.norm(embeds),)
 
-    def block_tokens(self, anchors: Tensor) -> Tensor:
-        blocks = anchors.new_full((len(anchors), self.config.block), self.config.mask_token)
-        blocks[:, 0] = anchors
-        return blocks.flatten()
+    def embedding(self, targets: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return targets if self.embed_tokens is None else self.embed_tokens.rows
+
+    def blocks(self, anchors: Tensor, targets: Callable[[Tensor], Tensor]) -> Tensor:
+        """The embeddings of each anchor's block, laid end to end."""
+        masks = anchors.new_full((anchors.shape[0], self.config.block - 1), self.config.mask_token)
+        embeds = self.embedding(targets)(torch.cat([anchors[:, None], masks], dim=1).flatten())
+        return embeds if self.config.embedding_scale == 1 else embeds * self.config.embedding_scale
+
+    def batched(self, given: Inputs) -> tuple[Tensor, Tensor]:
+        """Logits [B, depth, Vd] and states for the block after each text.
+
+        It needs its own ends. A Markov head goes on from each slot's best guess.
+        """
+        assert self.lm_head is not None and self.embed_tokens is not None
+        if given.embeds is not None or given.drafted is not None:
+            raise ValueError("DFlash takes only input_ids and the target's hidden states")
+        ids, taps, real, vocabulary = given.ids, given.taps, given.real, given.vocabulary
+        attend = BatchedAttend(self.config.rope, real)
+        self.remember(attend, taps.flatten(0, 1))
+        attend.start_block(self.config.block)
+        previous = ids.gather(1, real.long().cumsum(1).argmax(1, keepdim=True))[:, 0]
+        states = self.guessing(self(attend, self.blocks(previous, self.embed_tokens.rows))[0])
+        slots = []
+        for logits in self.lm_head(states).unbind(1):
+            slots.append(self.following(logits, previous))
+            previous = vocabulary[slots[-1].argmax(-1)]
+        return torch.stack(slots, dim=1), states
 
     def guessing(self, states: Tensor) -> Tensor:
         """[blocks * block, H] -> [blocks, depth, H]"""

@@ -10,6 +10,7 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.dflash.config import DFlashConfig, spread_taps
 from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
+from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
 from foredraft.methods.objective import Vocabulary
@@ -64,7 +65,7 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
 
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> DFlashStudent:
         ids = self.vocabulary(target.spec, token_counts)
-        return DFlashStudent(self._config(source, len(ids)), ids, target, self).start_anew()
+        return DFlashStudent(DFlash(self._config(source, len(ids))), ids, target, self).start_anew()
 
     def _config(self, source: TargetSource, draft_vocabulary: int) -> DFlashConfig:
         spec = source.spec

@@ -16,6 +16,7 @@ class Eagle3Config:
     target_width: int
     vocabulary: int
     draft_vocabulary: int
+    windows: tuple[int | None, ...]  # one for each layer
     own_embedding: bool = False
     latent: Latent | None = None  # MLA in place of Llama's attention
     eh_proj_before_attn: bool = False  # a matrix joins embedding and state, before plain layers

@@ -1,21 +1,14 @@
 """Decoding with EAGLE-3."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from foredraft.core.layout import Layout
 from foredraft.core.span import Features
-from foredraft.methods.eagle3 import formats
-from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.recurrent import RecurrentDrafter
-from foredraft.nn import weights
 from foredraft.nn.cache import Cache
-from foredraft.targets.interface import Ends, Target
-from foredraft.targets.source import TargetSource
+from foredraft.targets.interface import Target
 
 
 class Eagle3Drafter(RecurrentDrafter):
@@ -37,21 +30,3 @@ class Eagle3Drafter(RecurrentDrafter):
 
     def _logits(self, normed: Tensor) -> Tensor:
         return self._model.lm_head(normed)
-
-
-class SavedEagle3:
-    objective = Eagle3Objective
-
-    def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
-        self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
-        self.taps = self._config.taps
-
-    def student(self, target: Ends, objective: Eagle3Objective) -> Eagle3Student:
-        student = Eagle3Student(self._config, self._vocabulary, target, objective)
-        return student.start_from(self._stored)
-
-    def load(self, target: Target) -> Eagle3Drafter:
-        with torch.device("meta"):
-            model = Eagle3(self._config)
-        weights.load(model, self._stored, target.kernels)
-        return Eagle3Drafter(model, self._vocabulary, target)

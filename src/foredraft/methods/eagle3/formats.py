@@ -4,33 +4,29 @@ The top-level list of taps uses our numbering. The list inside `eagle_config` na
 a tap leaves, which is one lower. Each engine reads only one of them.
 """
 
-import logging
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from foredraft.core.errors import ForedraftError
 from foredraft.methods import fields
 from foredraft.methods.eagle3.config import Eagle3Config, default_taps
 from foredraft.methods.eagle3.model import Eagle3
-from foredraft.nn import weights
+from foredraft.methods.files import DrafterFiles
 from foredraft.nn.latent import Latent
-from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
 
-log = logging.getLogger(__name__)
-
-_LLAMA, _LATENT = "LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM"
-_ARCHITECTURES = (_LLAMA, "Eagle3LlamaForCausalLM", _LATENT, "Eagle3DeepseekV3ForCausalLM")
-_TAPS = "eagle_aux_hidden_state_layer_ids"
-_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-_TRAIN = "train an EAGLE-3 drafter with `foredraft train`"
+LLAMA, QWEN3 = "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM"
+LATENT = "Eagle3DeepseekV2ForCausalLM"
+ARCHITECTURES = {"llama": (LLAMA, "Eagle3LlamaForCausalLM"), "qwen3": (QWEN3,)}
+ARCHITECTURES |= {"deepseek_v3": (LATENT,)}
+TAPS = "eagle_aux_hidden_state_layer_ids"
+FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
+_NORMS = {"fc_norm": "fc_norm.", "norm_before_fc": "input_norm."}  # each flag's tensors
 
 
 class _Nested(BaseModel):
@@ -41,21 +37,22 @@ class _Nested(BaseModel):
     # Variants that are not implemented.
     use_input_layernorm_in_first_layer: Literal[True] = True
     use_last_layernorm: Literal[True] = True
+    use_mtp_layernorm: Literal[False] = False
 
 
 class _File(fields.LlamaFields):
     """The fields of config.json that change what the drafter computes, RoPE aside."""
 
     target_hidden_size: PositiveInt | None = None
-    sliding_window: int | None = None
     use_sliding_window: bool = True
-    fc_norm: bool = False
+    fc_norm: bool = Field(False, validation_alias=AliasChoices("fc_norm", "use_aux_norm"))
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     norm_output: bool = False
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
     eagle_config: _Nested = _Nested()
     llama_4_scaling: None = None
+    logit_scale: Literal[1] = 1
 
 
 class _LatentFile(fields.Fields):
@@ -66,68 +63,98 @@ class _LatentFile(fields.Fields):
     v_head_dim: PositiveInt
 
 
-def recognizes(name: str, config: Mapping[str, Any]) -> bool:
-    """EAGLE-1 too, so that it can be refused by name."""
-    names = config.get("architectures")
-    if any(names == [known] for known in _ARCHITECTURES) or _named_eagle1(config):
+def recognizes(files: DrafterFiles) -> bool:
+    """Its relatives too, so that they can be refused by name."""
+    config = files.config
+    if re.search("eagle", files.kind, re.IGNORECASE):
         return True
     # The original releases kept the target's class name. Only EAGLE-3 has a draft vocabulary.
     if "draft_vocab_size" in config:
-        return names == ["LlamaForCausalLM"]
-    shallow = config.get("num_hidden_layers") == 1 and str(names).endswith("ForCausalLM']")
-    return shallow and "fc.weight" in weights.open_weights(name, "drafter")
-
-
-def _named_eagle1(config: Mapping[str, Any]) -> bool:
-    named = re.search(r"(?<!P)Eagle(?!3)", str(config.get("architectures")))
-    return bool(named) or config.get("speculators_model_type") == "eagle"
+        return config.get("architectures") == ["LlamaForCausalLM"]
+    shallow = config.get("num_hidden_layers") == 1 and "ForCausalLM']" in files.kind
+    return shallow and (files.config_only or "fc.weight" in files.stored)
 
 
 def read(
-    name: str, raw: Mapping[str, Any], spec: TargetSpec
-) -> tuple[Eagle3Config, dict[str, Stored], Tensor]:
-    """The config, the checked tensors by our names, and the target's id for each head row."""
-    config = _read_config(name, raw, spec)
-    found = weights.open_weights(name, "drafter")
-    stored = dict(found)
-    for key in found:
+    files: DrafterFiles, spec: TargetSpec
+) -> tuple[Eagle3Config, dict[str, Stored], Tensor, tuple[str, ...]]:
+    """The config, the tensors by our names, each head row's token, and the borrowed tensors."""
+    config, stored = _read_config(files, spec), dict(files.stored)
+    for key in files.stored:
         ours = key.replace("midlayer.", "layers.0.")
         # Engines disagree on the name of an ordinary layer's first norm, so files may have both.
         first = "" if config.eh_proj_before_attn else "(?!0)"
         if re.fullmatch(rf"layers\.{first}\d+\.hidden_norm\.weight", ours):
             stored.setdefault(ours.replace("hidden_norm", "input_layernorm"), stored.pop(key))
-        elif ours not in found:
+        elif ours not in files.stored:
             stored[ours] = stored.pop(key)
-    config = replace(config, own_embedding="embed_tokens.weight" in stored)
+    narrow = files.config_only and config.shape.width != spec.end_widths[0]
+    config = replace(config, own_embedding=narrow or "embed_tokens.weight" in stored)
+    if "layers.0.self_attn.q_norm.weight" in stored:
+        config = replace(config, shape=replace(config.shape, qk_norm=True))
     if not config.own_embedding:
-        fields.check_sizes(name, spec, embedding_width=(config.shape.width, spec.end_widths[0]))
-    with torch.device("meta"):
-        weights.check(Eagle3(config), stored, f"drafter {name}", extra=fields.VOCABULARY_MAPS)
-    return config, stored, fields.read_vocabulary(name, stored, config.draft_vocabulary, spec)
-
-
-def _read_config(name: str, raw: Mapping[str, Any], spec: TargetSpec) -> Eagle3Config:
-    nested = raw.get("eagle_config") if isinstance(raw.get("eagle_config"), dict) else {}
-    assert nested is not None
-    original = "Eagle3" not in str(raw.get("architectures")) and "draft_vocab_size" not in raw
-    if original or _named_eagle1(raw) or nested.get("use_aux_hidden_state") is False:
-        raise ForedraftError(f"drafter {name} is EAGLE-1, which is not supported; {_TRAIN}")
-    if nested.get("parallel_draft_step") not in (None, 1):
-        raise ForedraftError(
-            f"drafter {name} has ModelOpt's parallel-draft heads, which are not supported; {_TRAIN}"
+        fields.check_sizes(
+            files.name, spec, embedding_width=(config.shape.width, spec.end_widths[0])
         )
-    with fields.reading(name):
-        file, rope, latent = _File.read(raw), Rope.from_config(raw), None
-        if file.sliding_window and file.use_sliding_window:
-            raise ValueError("it has a sliding window")
+        files.assume("it has no embedding, so it reads the target's raw one", notable=False)
+
+    held: dict[str, Any] = {}
+    for flag, prefix in () if files.config_only else _NORMS.items():
+        names = sorted(key for key in stored if key.startswith(prefix))
+        if names and not getattr(config, flag):
+            files.complain(flag, f"has a tensor that nothing uses, {names[0]}, as {flag} is off")
+        elif getattr(config, flag) and not names:
+            files.complain(flag, f"has {flag} on, but lacks its tensors")
+        held[flag] = bool(names)
+    with torch.device("meta"):
+        model = Eagle3(replace(config, **held))
+    whole = (config.draft_vocabulary, config.shape.width) == (spec.vocabulary, spec.end_widths[1])
+    borrowed = ("lm_head.weight",) * (whole and "lm_head.weight" not in stored)
+    if borrowed:
+        files.assume("it has no head, so it uses the target's")
+        del model.lm_head
+    stored = files.checked(model, stored, fields.VOCABULARY_MAPS)
+    return config, stored, fields.read_vocabulary(files, config.draft_vocabulary, spec), borrowed
+
+
+def _refuse_variants(files: DrafterFiles) -> None:
+    nested = files.config.get("eagle_config")
+    nested = nested if isinstance(nested, dict) else {}
+    if re.search("PEagle|peagle", files.kind) or "mask_hidden" in files.stored:
+        raise files.refuse("P-EAGLE")
+    named = re.search("eagle(?!3)", files.kind, re.IGNORECASE)
+    original = "agle3" not in files.kind and "draft_vocab_size" not in files.config
+    if named or original or nested.get("use_aux_hidden_state") is False:
+        raise files.refuse("EAGLE-1")
+    if nested.get("parallel_draft_step") not in (None, 1):
+        raise files.refuse("one with ModelOpt's parallel-draft heads")
+
+
+def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
+    _refuse_variants(files)
+    raw = files.config
+    with fields.reading(files.name):
+        file, rope, latent = _File.read(raw), fields.read_rope(files), None
+        slides = file.sliding_window and file.use_sliding_window
+        usual = ["sliding_attention" if slides else "full_attention"] * file.num_hidden_layers
+        kinds = file.layer_types or usual
+        windows = tuple(file.sliding_window if "sliding" in kind else None for kind in kinds)
+        if len(windows) != file.num_hidden_layers:
+            raise ValueError("its layer_types are not one for each layer")
         if raw.get("kv_lora_rank"):
             latent = Latent(**_LatentFile.read(raw).model_dump())
             file.head_dim, file.num_key_value_heads = latent.dim, None
-        shape = file.shape
+            if any(windows):
+                raise ValueError("it has a sliding window in latent attention")
+        qwen3 = "Qwen3" in files.kind or (bool(files.speculator) and raw["model_type"] == "qwen3")
+        shape = replace(file.shape, qk_norm=qwen3)
+    if files.speculator and "norm_before_residual" not in raw:
+        files.assume("norm_before_residual is taken to be on, as vLLM takes it in this layout")
+        file.norm_before_residual = True
 
     target_width = file.target_hidden_size or file.hidden_size
     fields.check_sizes(
-        name,
+        files.name,
         spec,
         width=(target_width, spec.shape.width),
         vocabulary=(file.vocab_size, spec.vocabulary),
@@ -136,10 +163,11 @@ def _read_config(name: str, raw: Mapping[str, Any], spec: TargetSpec) -> Eagle3C
         shape=shape,
         rope=rope,
         layers=file.num_hidden_layers,
-        taps=_read_taps(name, file, spec),
+        taps=_read_taps(files, file, spec),
         target_width=target_width,
         vocabulary=file.vocab_size,
         draft_vocabulary=file.draft_vocab_size or file.vocab_size,
+        windows=windows,
         latent=latent,
         eh_proj_before_attn=file.eagle_config.eh_proj_before_attn,
         fc_norm=file.fc_norm,
@@ -149,14 +177,22 @@ def _read_config(name: str, raw: Mapping[str, Any], spec: TargetSpec) -> Eagle3C
     )
 
 
-def _read_taps(name: str, file: _File, spec: TargetSpec) -> tuple[int, ...]:
-    top = tuple(file.eagle_aux_hidden_state_layer_ids or ())
-    nested = tuple(layer + 1 for layer in file.eagle_config.eagle_aux_hidden_state_layer_ids or ())
-    taps = fields.check_saved_taps(name, top or nested or default_taps(spec.layers), spec)
+def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
+    top, left = file.eagle_aux_hidden_state_layer_ids, getattr(file.eagle_config, TAPS) or []
+    nested = [layer + 1 for layer in left]
+    listed = file.taps or top or nested or default_taps(spec.layers)
+    taps = fields.check_saved_taps(files, listed, spec)
+    if file.taps:
+        return taps
     if not top and not nested:
-        log.warning("Drafter %s does not list its taps; assuming %s.", name, list(taps))
-    elif top and nested and top != nested:
-        log.warning("Drafter %s has two lists of taps that disagree; using %s.", name, list(taps))
+        files.assume(f"it does not list its taps, so they are taken to be {list(taps)}")
+    elif not top:
+        files.assume(f"eagle_config's {left} are taken as outputs, so the taps are {list(taps)}")
+    elif nested and top != nested:
+        cause = f"has two lists of taps that disagree, {top} (which is used) and {nested}"
+        files.complain("taps", cause, fatal=False)
+    elif not nested:
+        files.assume(f"its taps {top} are taken as the layers that they enter", notable=False)
     return taps
 
 
@@ -171,9 +207,8 @@ def write(
         tensors = {key.replace("layers.0.", "midlayer."): value for key, value in tensors.items()}
 
     rope = config.rope
-    if (
-        config.latent and rope.rope_type == "default"
-    ):  # vLLM's MLA needs YaRN; this one does nothing
+    # vLLM's MLA needs YaRN. This one does nothing.
+    if config.latent and rope.rope_type == "default":
         same = {"factor": 1.0, "original_max_position_embeddings": target.spec.context}
         rope = rope.model_copy(update={"rope_type": "yarn", **same})
     sizes = fields.write_sizes(config.shape, rope, config.layers, target)
@@ -185,12 +220,16 @@ def write(
         sizes["target_hidden_size"] = config.target_width
     if config.eh_proj_before_attn:
         nested["eh_proj_before_attn"] = True
+    if any(config.windows):
+        sizes |= fields.write_windows(config.windows)
+    kinds = (QWEN3, "qwen3") if config.shape.qk_norm else (LLAMA, "llama")
+    architecture, model_type = (LATENT, "deepseek_v3") if config.latent else kinds
     return {
-        "architectures": [_LATENT if config.latent else _LLAMA],
-        "model_type": "deepseek_v3" if config.latent else "llama",
+        "architectures": [architecture],
+        "model_type": model_type,
         **sizes,
         "draft_vocab_size": config.draft_vocabulary,
-        **{flag: getattr(config, flag) for flag in _FLAGS},
-        _TAPS: list(config.taps),
-        "eagle_config": nested | {_TAPS: [tap - 1 for tap in config.taps]},
+        **{flag: getattr(config, flag) for flag in FLAGS},
+        TAPS: list(config.taps),
+        "eagle_config": nested | {TAPS: [tap - 1 for tap in config.taps]},
     }, tensors | fields.write_vocabulary(ids, target.spec)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from foredraft.core.batch import Batch
 from foredraft.methods.eagle3 import formats
-from foredraft.methods.eagle3.config import Eagle3Config
 from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.objective import Unrolling
@@ -31,9 +30,9 @@ class Eagle3Objective(Unrolling):
 
 class Eagle3Student(StepStudent):
     def __init__(
-        self, config: Eagle3Config, vocabulary: Tensor, target: Ends, objective: Eagle3Objective
+        self, model: Eagle3, vocabulary: Tensor, target: Ends, objective: Eagle3Objective
     ) -> None:
-        super().__init__(Eagle3(config), vocabulary, target, objective)
+        super().__init__(model, vocabulary, target, objective)
         self._unrolling = objective
         self._basis: Tensor | None = None
 

@@ -7,15 +7,15 @@ from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3.config import Eagle3Config
+from foredraft.nn.batched import BatchedAttend, Inputs
 from foredraft.nn.latent import LatentAttention
 from foredraft.nn.layers import MLP, Attention, DecoderLayer, Linear, RMSNorm, norm_and_join
-from foredraft.nn.unroll import causal_attend
 
 
 def _attention(config: Eagle3Config, layer: int, inputs: int) -> nn.Module:
     if config.latent:
         return LatentAttention(config.shape, config.latent, config.rope, layer, inputs)
-    return Attention(config.shape, layer, inputs=inputs)
+    return Attention(config.shape, layer, config.windows[layer], inputs)
 
 
 class FirstLayer(nn.Module):
@@ -67,24 +67,16 @@ class Eagle3(nn.Module):
         # An image's placeholder may lie past the table.
         return targets if own is None else lambda ids: own.rows(ids.clamp(max=last))
 
-    def text_logits(
-        self,
-        taps: Tensor,
-        *,
-        input_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        target_embedding: Callable[[Tensor], Tensor] | None = None,
-    ) -> Tensor:
-        """[T, Vd], the first guess from each row of one text. The inputs are the next tokens."""
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("give either input_ids or inputs_embeds")
-        if inputs_embeds is None:
-            embed = target_embedding if self.embed_tokens is None else self.embed_tokens.rows
-            if embed is None or input_ids is None:
-                raise ValueError("this drafter has no embedding; give the target's")
-            inputs_embeds = embed(input_ids)
-        attend = causal_attend(self.config.head_rope)
-        return self.lm_head(self(attend, inputs_embeds, self.mix(taps))[1])
+    def batched(self, given: Inputs) -> tuple[Tensor, Tensor]:
+        """Logits [B, T, Vd] and states [B, T, H]. It needs its own embedding."""
+        assert self.embed_tokens is not None
+        taps, real, drafted = given.taps, given.real, given.drafted
+        embeds = self.embed_tokens.rows(given.ids) if given.embeds is None else given.embeds
+        states = self.mix(taps.flatten(0, 1)).unflatten(0, taps.shape[:2])
+        states = states if drafted is None else torch.cat([states, drafted], dim=1)
+        attend = BatchedAttend(self.config.head_rope, real)
+        states, normed = self(attend, embeds.flatten(0, 1), states.flatten(0, 1))
+        return self.lm_head(normed).unflatten(0, real.shape), states.unflatten(0, real.shape)
 
     def mix(self, taps: Tensor) -> Tensor:
         """The target's taps [T, taps * H] -> a state [T, H]. Fed-back states skip this."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.eagle3.config import Eagle3Config, default_taps
 from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
+from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
 from foredraft.methods.objective import Vocabulary
@@ -36,6 +37,8 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
     """For mla. Default: 4 heads' worth."""
     eh_proj_before_attn: bool = False
     """Join embedding and state with a matrix, before plain layers. Only TensorRT-LLM reads it."""
+    sliding_window: int | None = Field(None, ge=2)
+    """How many positions back it sees. Of the engines, only vLLM honours it."""
     fc_norm: bool = True
     """Norm each tap before mixing them (EAGLE-3.1)."""
     norm_output: bool = False
@@ -53,6 +56,8 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
             raise ValueError("--eh-proj-before-attn has no --norm-before-residual; drop one")
         if self.decoder_type == "mla" and self.num_key_value_heads:
             raise ValueError("mla has a key for each head; drop --num-key-value-heads")
+        if self.decoder_type == "mla" and self.sliding_window:
+            raise ValueError("mla has no --sliding-window; drop one")
         if self.decoder_type != "mla" and (self.q_lora_rank, self.kv_lora_rank) != (None, None):
             raise ValueError("--q-lora-rank and --kv-lora-rank need --decoder-type mla; add it")
         return self
@@ -67,7 +72,7 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> Eagle3Student:
         ids = self.vocabulary(target.spec, token_counts)
         config = self._config(target.spec, len(ids))
-        return Eagle3Student(config, ids, target, self).start_anew()
+        return Eagle3Student(Eagle3(config), ids, target, self).start_anew()
 
     def _config(self, spec: TargetSpec, draft_vocabulary: int) -> Eagle3Config:
         widest = spec.end_widths[0]
@@ -91,6 +96,7 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
             draft_vocabulary=draft_vocabulary,
             own_embedding=shape.width != widest,
             latent=latent,
+            windows=(self.sliding_window,) * self.layers,
             eh_proj_before_attn=self.eh_proj_before_attn,
             fc_norm=self.fc_norm,
             norm_before_fc=self.norm_before_fc,

@@ -7,4 +7,4 @@ from foredraft.methods.medusa.loss import MedusaRecipe
 
 __all__ = ["METHOD"]
 
-METHOD = Method("medusa", formats.recognizes, SavedMedusa, MedusaRecipe)
+METHOD = Method("medusa", formats.recognizes, SavedMedusa.open, MedusaRecipe)

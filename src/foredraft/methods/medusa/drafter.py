@@ -1,19 +1,20 @@
 """Decoding with Medusa. All guesses of one depth have the same children."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from foredraft.core.guess import Guess
 from foredraft.core.span import Span
+from foredraft.methods.files import DrafterFiles
 from foredraft.methods.interface import Drafter
 from foredraft.methods.medusa import formats
 from foredraft.methods.medusa.loss import MedusaStudent
 from foredraft.methods.medusa.model import Medusa
+from foredraft.methods.network import Contents, Network
 from foredraft.methods.objective import Objective
-from foredraft.nn import weights
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
@@ -43,18 +44,20 @@ class MedusaDrafter(Drafter):
         return torch.stack([guess.state[guess.depth] for guess in guesses])
 
 
-class SavedMedusa:
-    objective, taps = Objective, ()
+class SavedMedusa(Network):
+    @classmethod
+    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
+        return cls(files, source, *formats.read(files, source.spec))
 
-    def __init__(self, name: str, raw: Mapping[str, Any], source: TargetSource, _: object) -> None:
-        self._config, self._stored, self._vocabulary = formats.read(name, raw, source.spec)
-
-    def student(self, target: Ends, objective: Objective) -> MedusaStudent:
-        student = MedusaStudent(self._config, self._vocabulary, target, objective)
-        return student.start_from(self._stored)
+    def skeleton(self) -> Medusa:
+        with torch.device("meta"):
+            return Medusa(self.config)
 
     def load(self, target: Target) -> MedusaDrafter:
-        with torch.device("meta"):
-            model = Medusa(self._config)
-        weights.load(model, self._stored, target.kernels)
-        return MedusaDrafter(model, self._vocabulary, target)
+        return MedusaDrafter(self.for_decoding(target), self.vocabulary, target)
+
+    def student(self, target: Ends, objective: Objective) -> MedusaStudent:
+        return MedusaStudent(self.as_module(target), self.vocabulary, target, objective).resumed()
+
+    def write(self, target: Ends) -> Contents:
+        return formats.write(self.config, self.tensors(target), self.vocabulary, target)

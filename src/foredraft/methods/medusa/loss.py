@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 class MedusaStudent(StepStudent):
     def __init__(
-        self, config: MedusaConfig, vocabulary: Tensor, target: Ends, objective: Objective
+        self, model: Medusa, vocabulary: Tensor, target: Ends, objective: Objective
     ) -> None:
-        super().__init__(Medusa(config), vocabulary, target, objective)
-        self.max_depth = config.heads
+        super().__init__(model, vocabulary, target, objective)
+        self.max_depth = model.config.heads
 
     def start_anew(self) -> Self:
         """Each head starts as the target's own."""
@@ -66,4 +66,4 @@ class MedusaRecipe(Recipe, Vocabulary):
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> MedusaStudent:
         ids = self.vocabulary(target.spec, token_counts)
         config = MedusaConfig(target.spec.end_widths[1], self.heads, self.blocks, len(ids))
-        return MedusaStudent(config, ids, target, self).start_anew()
+        return MedusaStudent(Medusa(config), ids, target, self).start_anew()

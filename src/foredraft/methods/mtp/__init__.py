@@ -2,10 +2,10 @@
 
 from foredraft.methods.interface import Method
 from foredraft.methods.mtp import formats
-from foredraft.methods.mtp.drafter import MtpOptions, SavedMtp
 from foredraft.methods.mtp.loss import MtpRecipe
 from foredraft.methods.mtp.native import NATIVE
+from foredraft.methods.mtp.saved import MtpOptions, SavedMtp, open_native
 
-__all__ = ["METHOD", "NATIVE", "MtpOptions"]
+__all__ = ["METHOD", "NATIVE", "MtpOptions", "open_native"]
 
-METHOD = Method("mtp", formats.recognizes, SavedMtp, MtpRecipe, MtpOptions)
+METHOD = Method("mtp", formats.recognizes, SavedMtp.open, MtpRecipe, MtpOptions)

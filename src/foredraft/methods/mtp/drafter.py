@@ -1,36 +1,23 @@
 """Decoding with MTP modules, in either mode."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foredraft.core.errors import ForedraftError
 from foredraft.core.guess import Guess
 from foredraft.core.layout import Layout, Row, causal_rows
-from foredraft.core.options import Options
 from foredraft.core.span import Features, Span
 from foredraft.methods.interface import Drafter
-from foredraft.methods.mtp import formats
-from foredraft.methods.mtp.loss import MtpStudent
 from foredraft.methods.mtp.model import Mtp
-from foredraft.methods.mtp.native import find_native, skeleton
-from foredraft.methods.objective import Unrolling
 from foredraft.methods.recurrent import RecurrentDrafter
-from foredraft.nn import weights
 from foredraft.nn.cache import Cache
 from foredraft.targets.borrowed import BorrowedLayer
-from foredraft.targets.interface import Ends, Target
-from foredraft.targets.source import TargetSource
+from foredraft.targets.interface import Target
 
 
-class MtpOptions(Options):
-    mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
-    """vanilla runs module j at depth j; eagle reuses the first. auto is eagle for one module."""
-
-
-class _Stage:
+class Stage:
     """One module with its cache."""
 
     def __init__(self, model: Mtp, index: int, target: Target) -> None:
@@ -51,7 +38,7 @@ class _Stage:
 
 
 class EagleModeDrafter(RecurrentDrafter):
-    def __init__(self, stage: _Stage, vocabulary: Tensor, project: Callable[..., Tensor]) -> None:
+    def __init__(self, stage: Stage, vocabulary: Tensor, project: Callable[..., Tensor]) -> None:
         super().__init__(stage.cache)
         self.taps, self.vocabulary, self._stage, self._project = (), vocabulary, stage, project
 
@@ -79,7 +66,7 @@ class VanillaDrafter(Drafter):
     """
 
     def __init__(
-        self, stages: list[_Stage], vocabulary: Tensor, project: Callable[..., Tensor]
+        self, stages: list[Stage], vocabulary: Tensor, project: Callable[..., Tensor]
     ) -> None:
         self.taps, self.vocabulary, self.max_depth = (), vocabulary, len(stages)
         self._stages, self._project = stages, project
@@ -144,40 +131,3 @@ class VanillaDrafter(Drafter):
             torch.nn.functional.pad(part, (0, 0, len(ids) - len(part), 0))
             for part, (_, ids, _) in zip(parts, jobs, strict=True)
         ]
-
-
-class SavedMtp:
-    objective, taps = Unrolling, ()
-
-    def __init__(
-        self, name: str, raw: Mapping[str, Any], source: TargetSource, options: MtpOptions
-    ) -> None:
-        self._source, self._mode, size = source, options.mtp_mode, source.spec.vocabulary
-        if raw:
-            self._config, self._stored, self._vocabulary = formats.read(name, raw, source)
-            return
-        native = find_native(source)
-        if native is None:
-            raise ForedraftError(
-                f"{source.spec.name} has no MTP weights of its own; "
-                "train some with `foredraft train --method mtp`"
-            )
-        self._config = native.config(size, 1 if self._mode == "eagle" else None)
-        self._stored, self._vocabulary = native.tensors(self._config.modules), torch.arange(size)
-
-    def student(self, target: Ends, objective: Unrolling) -> MtpStudent:
-        model = skeleton(self._config, self._source).to_empty(device=target.kernels.device)
-        return MtpStudent(model, self._vocabulary, target, objective).start_from(self._stored)
-
-    def load(self, target: Target) -> Drafter:
-        model = skeleton(self._config, self._source)
-        weights.load(model, self._stored, target.kernels)
-        self._stored = {}  # a native module's converted tensors are large
-        ids = self._vocabulary.to(target.kernels.device, torch.int32)
-        project = target.logits if model.lm_head is None else model.lm_head
-        count = self._config.modules
-        if self._mode == "eagle" or (self._mode == "auto" and count == 1):
-            return EagleModeDrafter(_Stage(model, 0, target), ids, project)
-        return VanillaDrafter(
-            [_Stage(model, index, target) for index in range(count)], ids, project
-        )

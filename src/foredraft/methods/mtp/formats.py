@@ -1,21 +1,25 @@
 """Trained MTP modules on disk. No engine loads them apart from a target, so the layout is ours."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import NonNegativeInt
 from torch import Tensor
 
+from foredraft.core.errors import ForedraftError
 from foredraft.methods import fields
+from foredraft.methods.files import DrafterFiles
 from foredraft.methods.mtp.config import MtpConfig
-from foredraft.methods.mtp.native import NATIVE, skeleton
-from foredraft.nn import weights
-from foredraft.nn.rope import Rope
+from foredraft.methods.mtp.native import skeleton
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
 
 _ARCHITECTURE = "ForedraftMtpModel"
+_SPECULATOR = {"input_proj": "fc", "final_layernorm": "norm"}
+_SPECULATOR |= {
+    "hidden_layernorm": "pre_fc_norm_hidden",
+    "token_layernorm": "pre_fc_norm_embedding",
+}
 
 
 class _File(fields.LlamaFields):
@@ -24,25 +28,38 @@ class _File(fields.LlamaFields):
     like_target_layer: NonNegativeInt | None = None
 
 
-def recognizes(name: str, config: Mapping[str, Any]) -> bool:
-    return (name == NATIVE and not config) or config.get("architectures") == [_ARCHITECTURE]
+def recognizes(files: DrafterFiles) -> bool:
+    return files.speculator == "mtp" or files.raw.get("architectures") == [_ARCHITECTURE]
 
 
-def read(
-    name: str, raw: Mapping[str, Any], source: TargetSource
-) -> tuple[MtpConfig, dict[str, Stored], Tensor]:
-    spec = source.spec
+def from_speculator(files: DrafterFiles) -> dict[str, Stored]:
+    """Its tensors under the names that they had in the Qwen target."""
+    stored = {}
+    for key, tensor in files.stored.items():
+        part, _, rest = key.removeprefix("mtp_layers.0.").partition(".")
+        if key.startswith("mtp_layers.0."):
+            stored[f"mtp.{_SPECULATOR.get(part, f'layers.0.{part}')}.{rest}"] = tensor
+        elif part in ("embed_tokens", "lm_head"):
+            files.assume(f"its {key} is taken to be the target's")
+        else:
+            raise ForedraftError(
+                f"drafter {files.name} has a tensor that nothing uses, {key}; remove it"
+            )
+    return stored
+
+
+def read(files: DrafterFiles, source: TargetSource) -> tuple[MtpConfig, dict[str, Stored], Tensor]:
+    name, raw, spec = files.name, files.config, source.spec
     with fields.reading(name):
         file = _File.read(raw)
         if (file.like_target_layer or 0) >= spec.layers:
             raise ValueError(f"{spec.name} has no layer {file.like_target_layer}")
         sizes = file.num_hidden_layers, file.vocab_size, file.draft_vocab_size or file.vocab_size
-        config = MtpConfig(file.shape, Rope.from_config(raw), *sizes, file.like_target_layer)
+        config = MtpConfig(file.shape, fields.read_rope(files), *sizes, file.like_target_layer)
     widths = file.hidden_size, spec.end_widths[1]
     fields.check_sizes(name, spec, width=widths, vocabulary=(file.vocab_size, spec.vocabulary))
-    stored = weights.open_weights(name, "drafter")
-    weights.check(skeleton(config, source), stored, f"drafter {name}", fields.VOCABULARY_MAPS)
-    return config, stored, fields.read_vocabulary(name, stored, config.draft_vocabulary, spec)
+    stored = files.checked(skeleton(config, source), files.stored, fields.VOCABULARY_MAPS)
+    return config, stored, fields.read_vocabulary(files, config.draft_vocabulary, spec)
 
 
 def write(

@@ -24,7 +24,7 @@ from foredraft.methods.objective import Unrolling, Vocabulary
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.student import StepStudent, norm_gain, require_one_width
 from foredraft.nn.unroll import UnrolledAttend
-from foredraft.nn.weights import Stored
+from foredraft.nn.weights import Stored, fill
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
 
@@ -93,11 +93,7 @@ class MtpRecipe(Recipe, Unrolling, Vocabulary, Sizing):
         if modules > native.count:
             raise ForedraftError(f"{spec.name} has {native.count} MTP modules; lower --modules")
         native.tensors(modules)  # a fault in them should not wait for the data to be written
-        log.warning(
-            "Fine-tuning %d of the target's %d MTP modules. They are saved apart from it, where no "
-            "serving engine reads them.",
-            *(modules, native.count),
-        )
+        log.info("Fine-tuning %d of the target's %d MTP modules.", modules, native.count)
         return ()
 
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> MtpStudent:
@@ -113,5 +109,4 @@ class MtpRecipe(Recipe, Unrolling, Vocabulary, Sizing):
         stored = native.tensors(model.config.modules)
         if model.lm_head is not None:
             stored["lm_head.weight"] = Stored.of(Path(), "lm_head", target.head(ids).weight)
-        model.to_empty(device=target.kernels.device)
-        return MtpStudent(model, ids, target, self).start_from(stored)
+        return MtpStudent(fill(model, stored, target.kernels.device), ids, target, self).resumed()

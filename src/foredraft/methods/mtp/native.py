@@ -1,9 +1,11 @@
 """A target's own MTP weights, read from its shards, since transformers drops them on load."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
@@ -44,26 +46,62 @@ class NativeModules:
         wanted = {key: t for key, t in self.stored.items() if int(key.split(".")[1]) < modules}
         tensors = {key: self._read(key) for key in wanted if not key.endswith(_SCALE)}
         _fuse_experts(tensors)
-        if spec.family.startswith(("qwen3_next", "qwen3_5")):  # their norms multiply by 1 + weight
-            for key in tensors:
-                if re.fullmatch(r"layers\.\d+\.(enorm|hnorm|norm)\.weight", key):
-                    tensors[key] = 1 + tensors[key].float()
+        for key in filter(self._is_offset, tensors):
+            tensors[key] = 1 + tensors[key].float()
         file = next(iter(wanted.values())).file
         converted = {key: Stored.of(file, key, tensor) for key, tensor in tensors.items()}
         model = skeleton(self.config(spec.vocabulary, modules), self.source)
         weights.check(model, converted, f"the MTP module of {spec.name}")
         return converted
 
+    def restored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inverse of `tensors`: by the checkpoint's names, in its precision."""
+        written: dict[str, Tensor] = {}
+        for key, stored in self.stored.items():
+            expert = re.fullmatch(r"(.+experts)\.(\d+)\.(gate|up|down)_proj\.weight", key)
+            if key in tensors:
+                tensor = tensors[key].float() - int(self._is_offset(key))
+            elif expert and f"{expert[1]}.down_proj" in tensors:
+                gate_up, down = (tensors[f"{expert[1]}.{n}_proj"] for n in ("gate_up", "down"))
+                parts = *gate_up[int(expert[2])].chunk(2), down[int(expert[2])]
+                tensor = parts[_EXPERT.index(expert[3])].float()
+            else:  # a scale, or a module that was not trained
+                continue
+            dtype = stored.read(slice(1)).dtype
+            if scales := self.stored.get(key + _SCALE):
+                blocks = self._block_size()
+                peaks = F.max_pool2d(tensor.abs()[None], blocks, ceil_mode=True)[0]
+                written[scales.name] = peaks.clamp(min=1e-12) / torch.finfo(dtype).max
+                tensor = tensor / self._spread(written[scales.name], tensor)
+            tensor = tensor.to(dtype).contiguous()
+            if not written.setdefault(stored.name, tensor).float().equal(tensor.float()):
+                raise ForedraftError(
+                    f"the target's MTP modules share {stored.name}, and these have one each; "
+                    "train with --modules 1"
+                )
+        return written
+
+    def _is_offset(self, key: str) -> bool:
+        """Whether the checkpoint's norm multiplies by 1 + weight, where ours does not."""
+        ours = re.fullmatch(r"layers\.\d+\.(enorm|hnorm|norm)\.weight", key)
+        return bool(ours) and self.source.spec.family.startswith(("qwen3_next", "qwen3_5"))
+
     def _read(self, key: str) -> Tensor:
         tensor = self.stored[key].read()
         if key + _SCALE not in self.stored:
             return tensor
-        # FP8, with one scale for each block of the matrix.
-        method = getattr(self.source.config.whole, "quantization_config", None) or {}
-        scale = self.stored[key + _SCALE].read().float()
-        for dim, size in zip((-2, -1), method.get("weight_block_size") or (128, 128), strict=True):
-            scale = scale.repeat_interleave(size, dim).narrow(dim, 0, tensor.shape[dim])
+        scale = self._spread(self.stored[key + _SCALE].read().float(), tensor)
         return (tensor.float() * scale).to(self.source.checkpoint.dtype)
+
+    def _block_size(self) -> list[int]:
+        method = getattr(self.source.config.whole, "quantization_config", None) or {}
+        return list(method.get("weight_block_size") or (128, 128))
+
+    def _spread(self, scale: Tensor, matrix: Tensor) -> Tensor:
+        """FP8 has one scale for each block of a matrix."""
+        for dim, size in zip((-2, -1), self._block_size(), strict=True):
+            scale = scale.repeat_interleave(size, dim).narrow(dim, 0, matrix.shape[dim])
+        return scale
 
 
 def skeleton(config: MtpConfig, source: TargetSource) -> Mtp:
@@ -77,9 +115,11 @@ def skeleton(config: MtpConfig, source: TargetSource) -> Mtp:
         ) from None
 
 
-def find_native(source: TargetSource) -> NativeModules | None:
+def find_native(
+    source: TargetSource, stored: Mapping[str, Stored] | None = None
+) -> NativeModules | None:
     """None if the target has no MTP weights. Those in an unknown layout are refused."""
-    stored, depth = source.checkpoint.stored, source.spec.layers
+    stored, depth = stored or source.checkpoint.stored, source.spec.layers
     ours: dict[str, Stored] = {}
     shared: dict[str, Stored] = {}  # Qwen's modules have all but their layer in common
     for key, tensor in stored.items():

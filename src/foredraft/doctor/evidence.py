@@ -1,0 +1,109 @@
+"""The target's answers with their features, captured once, and how well a drafter guesses them."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from foredraft.core.span import Features
+from foredraft.data.samples import Conversation, Sample, pack
+from foredraft.engine.loop import Loop
+from foredraft.engine.request import Request
+from foredraft.engine.slots import Slots
+from foredraft.methods.network import Network
+from foredraft.methods.replay import Pass, replay_passes
+from foredraft.targets.interface import Target
+
+DEPTH = 3
+_FLOOR = -12.0  # nats, for a token that the drafter cannot guess
+_RUN = 8  # neighbouring rows are not independent, so they count as one
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Score:
+    likelihood: Tensor  # [scored rows]: of the true tokens, in nats, over a chain's depths
+    passes: list[Pass]
+
+    @property
+    def acceptance_length(self) -> float:
+        return sum(each.emitted for each in self.passes) / max(1, len(self.passes))
+
+    @property
+    def mean(self) -> float:
+        return float(self.likelihood.mean())
+
+    def beats(self, other: "Score", margin: float) -> bool:
+        """By the margin, and by more than luck."""
+        gains = torch.stack(
+            [run.mean() for run in (self.likelihood - other.likelihood).split(_RUN)]
+        )
+        luck = 3 * gains.std() / len(gains) ** 0.5 if len(gains) > 2 else torch.inf
+        return bool(gains.mean() > max(margin, luck))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    target: Target
+    taps: tuple[int, ...]
+    samples: Sequence[Sample]
+
+    @classmethod
+    def capture(cls, target: Target, requests: list[Request], taps: tuple[int, ...]) -> Self:
+        for request in requests:
+            request.features = []
+        with closing(Loop(target, Slots(target), _BATCH, taps=taps)) as loop:
+            loop.waiting += requests
+            while loop.waiting or loop.running:
+                loop.step()
+        samples = []
+        for request in (request for request in requests if len(request.new_tokens) > 1):
+            mask = [at >= request.prompt_length for at in range(len(request.tokens))]
+            features, request.features = Features.join(request.features or []), None
+            samples.append(Sample(Conversation(0, request.tokens, mask), features))
+        return cls(target, taps, samples)
+
+    def part(self, which: slice) -> Self:
+        return type(self)(self.target, self.taps, self.samples[which])
+
+    def glimpse(self, prompts: int, tokens: int) -> Self:
+        """The first answer tokens of the first prompts."""
+        samples = []
+        for each in self.samples[:prompts]:
+            text = each.conversation
+            end = min(len(text.tokens), text.mask.index(True) + tokens)
+            short = Conversation(0, text.tokens[:end], text.mask[:end])
+            samples.append(Sample(short, each.features[: end - 1]))
+        return type(self)(self.target, self.taps, samples)
+
+    @torch.no_grad()
+    def score(self, network: Network) -> Score:
+        student, device = (
+            network.student(self.target, network.objective()),
+            self.target.kernels.device,
+        )
+        depth = min(DEPTH, student.max_depth or DEPTH)
+        batch = pack([self._with_taps(each, network.taps) for each in self.samples], device)
+        columns = torch.full((self.target.spec.vocabulary,), -1, device=device)
+        columns[student.vocabulary] = torch.arange(len(student.vocabulary), device=device)
+        ahead = torch.arange(1, depth + 1)[:, None]
+        later = (batch.scored + ahead).clamp(max=len(batch) - 1)
+        valid = batch.offsets[later] == batch.offsets[batch.scored] + ahead
+        labels = columns[batch.next_tokens[later].clamp(max=len(columns) - 1)].split(128, dim=1)
+        found, guesses = [], []
+        for logits, label in zip(
+            student.logits(student.model, batch, depth, 128), labels, strict=True
+        ):
+            right = logits.gather(2, label.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
+            found.append(right.where(label >= 0, _FLOOR).nan_to_num(_FLOOR).clamp(min=_FLOOR).cpu())
+            guesses.append(student.vocabulary[logits.argmax(2)])
+        likelihood = (torch.cat(found, dim=1) * valid).mean(0)
+        return Score(likelihood, list(replay_passes(batch, torch.cat(guesses, dim=1))))
+
+    def _with_taps(self, sample: Sample, taps: tuple[int, ...]) -> Sample:
+        planes = sample.features.taps.unflatten(1, (len(self.taps), self.target.spec.shape.width))
+        picked = planes[:, [self.taps.index(tap) for tap in taps]].flatten(1)
+        return Sample(sample.conversation, Features(picked, sample.features.final))

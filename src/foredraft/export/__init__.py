@@ -1,0 +1,1 @@
+"""Handing a drafter to other programs."""

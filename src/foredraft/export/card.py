@@ -1,0 +1,62 @@
+"""The model card of an exported drafter. It has only figures that were measured."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from foredraft.core.files import read_json, user_path
+from foredraft.methods.network import ENGINES, Network
+from foredraft.methods.store import Provenance
+
+MEASURED: dict[str, Any] = {"depth": 3, "width": 1, "suffix": False}  # as other engines draft
+
+
+def write(
+    folder: Path,
+    network: Network,
+    made: Provenance,
+    engine: str,
+    command: str,
+    bench: Mapping[str, Any] | None,
+    changed: bool,
+) -> None:
+    target = network.source.spec.name
+    header: dict[str, Any] = {"tags": ["speculative-decoding", made.method, "foredraft"]}
+    header |= {} if user_path(target).exists() else {"base_model": target}
+    facts = {"Taps (the layers that they enter)": list(network.taps) or "none"}
+    facts |= {"Draft vocabulary": f"{len(network.vocabulary):,} tokens"}
+    if made.max_trained_length:
+        facts["Longest training text"] = f"{made.max_trained_length:,} tokens"
+    if rope := getattr(network.config, "rope", None):
+        facts["RoPE"] = f"{rope.rope_type}, base {rope.rope_theta:,.0f}"
+    lines = [
+        f"---\n{yaml.safe_dump(header)}---\n",
+        f"# {made.method} drafter for {target}\n",
+        f"It speeds that model up with the same output. For {ENGINES.get(engine, engine)}:\n",
+        f"```sh\n{command}\n```\n",
+        *(f"- {name}: {value}" for name, value in facts.items()),
+        "\n## Measured\n",
+        *(_figures(network, bench, changed) or ["Nothing has been measured."]),
+    ]
+    (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _figures(network: Network, bench: Mapping[str, Any] | None, changed: bool) -> list[str]:
+    lines, record = [], user_path(network.files.name) / "run.json"
+    if record.is_file() and (run := read_json(record).get("result")):
+        answers = "the target's answers" if run["own_answers"] else "the data's answers"
+        lines.append(
+            f"- In training{', before its config was changed' * changed}: an acceptance length of "
+            f"{run['acceptance_length']:.3f} for a chain of {run['depth']}, on {answers} to "
+            f"{run['held_out_conversations']} held-out prompts. It was trained for "
+            f"{run['steps']:,} steps on {run['answer_tokens']:,} answer tokens."
+        )
+    if bench and bench["acceptance_length"]:
+        lines.append(
+            f"- Decoding these files greedily in foredraft: an acceptance length of "
+            f"{bench['acceptance_length']:.3f} for a chain of up to {MEASURED['depth']}, on "
+            f"{bench['prompts']} prompts; {bench['identical']} gave plain decoding's tokens."
+        )
+    return lines

@@ -1,0 +1,134 @@
+"""EAGLE-3 and DFlash drafters as ordinary transformers models."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import user_path
+from foredraft.methods.files import DrafterFiles, Overrides
+from foredraft.methods.network import Network
+from foredraft.methods.registry import ARCHITECTURES
+from foredraft.methods.store import open_network, provenance_for, save_drafter, target_of
+from foredraft.nn.batched import Inputs
+from foredraft.nn.weights import Stored, checkpoint_tensors
+from foredraft.targets.interface import Ends
+from foredraft.targets.source import Placement, TargetSource
+
+
+@dataclass
+class DrafterOutput(ModelOutput):
+    logits: Tensor | None = None
+    last_hidden_state: Tensor | None = None
+
+
+class DrafterModel(transformers.PreTrainedModel):
+    """Column i of its logits is the target's token `vocabulary[i]`.
+
+    `taps` are the indices, in the target's `hidden_states`, of the states that it reads. What it
+    borrows from the target is frozen, and is not saved.
+    """
+
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self, config: Any, network: Network, ends: Ends) -> None:
+        super().__init__(config)
+        self._network, self._ends, self.taps = network, ends, network.taps
+        self.model, self.vocabulary = (
+            network.standalone(ends),
+            nn.Buffer(network.vocabulary.clone()),
+        )
+        for name in ("embed_tokens", "lm_head"):
+            getattr(self.model, name).requires_grad_(f"{name}.weight" in network.stored)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | Path,
+        *,
+        target: str | Path | None = None,
+        dtype: torch.dtype | str | None = None,
+        device_map: str | torch.device | None = None,
+        trust_remote_code: bool | None = None,
+        set: Any = (),
+        **others: Any,
+    ) -> Self:
+        """From a folder or hub id, in any layout that `--drafter` takes. The default is fp32."""
+        for key in others.keys() - {"config", "name_or_path", "adapter_kwargs"}:
+            if others[key] and not key.startswith("_"):
+                raise ForedraftError(f"a drafter's from_pretrained has no {key}; drop it")
+        overrides = Overrides.parse({"set": set})
+        files = DrafterFiles(name, overrides.set)
+        placement = Placement(device="cpu", trust_remote_code=bool(trust_remote_code))
+        source = TargetSource(target_of(files, target), placement)
+        network, ends = open_network(name, source, overrides), source.load_ends()
+        sizes = {key: value for key, value in files.config.items() if isinstance(value, int)}
+        model = cls(transformers.PreTrainedConfig(**sizes), network, ends)
+        if isinstance(dtype, str):
+            dtype = ends.dtype if dtype == "auto" else getattr(torch, dtype)
+        return model.to(device=device_map, dtype=dtype).eval()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        hidden_states: Tensor | tuple[Tensor, ...] | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        draft_states: Tensor | None = None,
+    ) -> DrafterOutput:
+        """Row t has the target's states at t and token t + 1, and guesses token t + 2.
+
+        `hidden_states` are all of the target's, or the taps side by side. EAGLE-3 gives logits for
+        every row, and takes its own `last_hidden_state` as `draft_states` for rows that follow the
+        target's. DFlash gives those of one block after the last row.
+        """
+        given = input_ids if inputs_embeds is None else inputs_embeds
+        if given is None or hidden_states is None or not (input_ids is None or given is input_ids):
+            raise ValueError("give hidden_states, and either input_ids or inputs_embeds")
+        if not isinstance(hidden_states, Tensor):
+            if self._ends.spec.layers in self.taps:
+                raise ValueError("transformers norms the last state; join the raw taps yourself")
+            hidden_states = torch.cat([hidden_states[tap] for tap in self.taps], dim=-1)
+        real = given.new_ones(given.shape[:2]) if attention_mask is None else attention_mask
+        taps = hidden_states.to(self.dtype)
+        inputs = Inputs(given, taps, real.bool(), self.vocabulary, inputs_embeds, draft_states)
+        return DrafterOutput(*self.model.batched(inputs))
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return nn.Embedding.from_pretrained(self.model.embed_tokens.weight)
+
+    def save_pretrained(self, save_directory: str | Path) -> None:
+        """In the layout that `foredraft train` writes."""
+        tensors = checkpoint_tensors(self.model).items()
+        stored = {key: Stored.of(Path(), key, t.to("cpu", self._ends.dtype)) for key, t in tensors}
+        network, folder = replace(self._network, stored=stored), user_path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        save_drafter(folder, *network.write(self._ends), provenance_for(network))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The files and the target are shared."""
+        memo |= {id(each): each for each in (self._network, self._ends)}
+        other = object.__new__(type(self))
+        other.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return other
+
+
+def register_auto_classes() -> None:
+    """Let `AutoModel` and `AutoModelForCausalLM` load drafters. Other models load as before.
+
+    A drafter's `model_type` is that of a language model, as the engines require. Where several
+    classes share a type, transformers picks the one that is named as the architecture.
+    """
+    for auto in (transformers.AutoModel, transformers.AutoModelForCausalLM):
+        for model_type, names in ARCHITECTURES.items():
+            config = transformers.CONFIG_MAPPING[model_type]
+            known = auto._model_mapping[config]
+            ours = (type(name, (DrafterModel,), {}) for name in names)
+            usual = known[0] if isinstance(known, tuple) else known
+            auto.register(config, (usual, *ours), exist_ok=True)

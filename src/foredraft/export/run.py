@@ -1,0 +1,145 @@
+"""Writing a drafter for an engine, and proving that what was written is the same drafter."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from foredraft.bench.measure import benchmark
+from foredraft.core.batch import Batch
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import atomic_folder, check_new_folder, user_path
+from foredraft.core.span import Features
+from foredraft.export import card, commands
+from foredraft.export.in_target import write_target
+from foredraft.export.program import write_program
+from foredraft.methods.files import DrafterFiles, Overrides
+from foredraft.methods.network import ENGINES, Network, Package
+from foredraft.methods.registry import NATIVE_NAME
+from foredraft.methods.store import open_network, provenance_for, save_drafter, target_of
+from foredraft.targets.interface import Ends
+from foredraft.targets.source import Placement, TargetSource
+
+log = logging.getLogger(__name__)
+
+PROGRAM = "torch-export"
+_ROWS = 48  # on which logits are compared
+
+
+class Exporting(Overrides):
+    """What to write."""
+
+    to: Literal["vllm", "sglang", "trtllm", "speculators", "llamacpp", "torch-export"]
+    """The program that will read it."""
+    target: str | Path | None = None
+    """The model that it drafts for. Default: the one that its files name."""
+    yarn_factor: float | None = Field(None, gt=1)
+    """Stretch its RoPE this much with YaRN. That changes short texts too, so measure it."""
+    yarn_original_length: int | None = Field(None, ge=1)
+    """The length that is stretched. Default: the longest that it was trained on."""
+    prompts: str | Path | None = None
+    """Measure it on these for the model card, which loads the whole target."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the target."""
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    folder: Path
+    command: str  # that serves or runs it
+
+
+def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> ExportResult:
+    """Write `drafter` into the new folder `out`. `options` are `foredraft export`'s flags."""
+    given, folder = Exporting.parse(options), user_path(out)
+    check_new_folder(folder, "--out", [drafter])
+    target = target_of(DrafterFiles(drafter, given.set), given.target)
+    placement = Placement(device="cpu", trust_remote_code=given.trust_remote_code)
+    source = TargetSource(target, placement)
+    network = _stretched(open_network(drafter, source, given), given)
+    ends, made = source.load_ends(), provenance_for(network)
+    if (
+        made.target_fingerprint
+        and source.has_weights
+        and made.target_fingerprint != source.fingerprint
+    ):
+        log.warning("It was trained for %s, whose weights differ from these.", made.target)
+
+    with atomic_folder(folder) as partial, torch.no_grad():
+        if given.to == PROGRAM:
+            command = write_program(network, ends, partial, folder)
+            measured: Any = target, drafter
+        else:
+            package = network.without_copies(ends).package(given.to, ends)
+            command = commands.write(given.to, package, str(target), partial, folder)
+            if package.in_target:
+                write_target(source, package.contents[1], partial)
+                source, measured = TargetSource(partial, placement), (partial, NATIVE_NAME)
+            else:
+                save_drafter(partial, *package.contents, made)
+                measured = target, partial
+            _verify(network, open_network(measured[1], source, Overrides()), package, given, ends)
+        figures = given.prompts and benchmark(
+            *measured,
+            given.prompts,
+            **card.MEASURED,
+            allow_other_target=True,
+            trust_remote_code=given.trust_remote_code,
+            set=given.set if given.to == PROGRAM else (),
+        )
+        changed = bool(given.set or given.yarn_factor)
+        card.write(partial, network, made, given.to, command, figures or None, changed)
+    return ExportResult(folder, command)
+
+
+def _stretched(network: Network, given: Exporting) -> Network:
+    if not given.yarn_factor:
+        if given.yarn_original_length:
+            raise ForedraftError("--yarn-original-length needs --yarn-factor; add it")
+        return network
+    rope = getattr(network.config, "rope", None)
+    if rope is None or rope.rope_type != "default" or getattr(network.config, "like_layer", None):
+        raise ForedraftError("this drafter has no plain RoPE of its own; drop --yarn-factor")
+    length = given.yarn_original_length or provenance_for(network).max_trained_length
+    if not length:
+        raise ForedraftError(
+            "its files do not say what it was trained on; add --yarn-original-length"
+        )
+    fields = {"factor": given.yarn_factor, "original_max_position_embeddings": length}
+    return network.changed(rope=rope.model_copy(update={"rope_type": "yarn", **fields}))
+
+
+def _verify(ours: Network, read: Network, package: Package, given: Exporting, ends: Ends) -> None:
+    for difference in read.differences(given.to, ends):
+        others = "train one without that, or choose another engine"
+        raise ours.unserved(given.to, difference, others)
+    if given.to == "speculators":  # which is served by vLLM
+        for difference in read.differences("vllm", ends):
+            log.warning("In this layout %s misreads it: %s.", ENGINES["vllm"], difference)
+    depth = 1 if package.in_target and ours.config != read.config else package.depth
+    expected, found = (_logits(each, ends, depth) for each in (ours, read))
+    # Back in a target, the weights are rounded as its own were.
+    allowed = 0.1 if package.in_target else 1e-4
+    same = expected.shape == found.shape and ours.vocabulary.equal(read.vocabulary)
+    if not same or not (expected - found).norm() <= allowed * expected.norm():
+        raise ForedraftError(
+            "the written drafter gives other logits, so it was removed; "
+            "check the original for weights that are not finite, or report this fault"
+        )
+    log.info("Reloaded it: its logits are the original's to a depth of %d.", depth)
+
+
+def _logits(network: Network, ends: Ends, depth: int) -> Tensor:
+    generator, spec = torch.Generator().manual_seed(0), ends.spec
+    widths = len(network.taps) * spec.shape.width, spec.end_widths[1]
+    features = Features(*(torch.randn(_ROWS, width, generator=generator) for width in widths))
+    tokens = torch.randint(spec.vocabulary, (_ROWS,), generator=generator)
+    batch = Batch(tokens, features, [_ROWS], torch.arange(_ROWS) >= _ROWS - 8)
+    student = network.student(ends, network.objective())
+    return torch.cat([*student.logits(student.model, batch, depth)], dim=1).nan_to_num(
+        neginf=0, nan=torch.nan
+    )

@@ -1,0 +1,50 @@
+"""How each engine reads a DFlash or DSpark drafter's files, from the source of its loader."""
+
+from dataclasses import replace
+from typing import Any
+
+from foredraft.methods.dflash.config import DFlashConfig
+from foredraft.methods.files import DrafterFiles
+
+
+def as_read_by(
+    engine: str, files: DrafterFiles, ours: DFlashConfig, same_embedding: bool
+) -> DFlashConfig | str:
+    raw, nested = files.config, files.config.get("dflash_config") or {}
+    dspark, every = "dspark" in files.kind.lower(), tuple(range(len(ours.windows)))
+    if reason := _refusal(engine, files, ours, dspark):
+        return reason
+    theirs: dict[str, Any] = {} if engine == "llamacpp" else {"embedding_scale": 1.0}
+    sliding = tuple(layer for layer in every if ours.windows[layer])
+    if files.speculator:
+        acausal = raw.get("sliding_window_non_causal", engine == "vllm")
+        theirs["causal"] = () if acausal else every if engine == "vllm" else sliding
+        return replace(ours, **theirs)
+
+    anchor = raw.get("sample_from_anchor", True) if dspark else False
+    if engine == "vllm":
+        theirs["taps"] = tuple(raw.get("eagle_aux_hidden_state_layer_ids") or ours.taps)
+        if not dspark:
+            anchor = nested.get("sample_from_anchor") or raw.get("sample_from_anchor")
+    if engine == "sglang" and raw.get("is_causal") is None:
+        theirs["causal"] = sliding
+    if engine == "trtllm":
+        theirs["windows"] = ours.windows if nested.get("use_swa") else (None,) * len(every)
+        theirs["causal"] = every if nested.get("causal") else ()
+    if engine in ("sglang", "trtllm") and not same_embedding:
+        theirs["own_embedding"] = False
+    return replace(ours, sample_from_anchor=bool(anchor), **theirs)
+
+
+def _refusal(engine: str, files: DrafterFiles, ours: DFlashConfig, dspark: bool) -> str | None:
+    whole_only = engine in ("sglang", "trtllm") or (engine == "llamacpp" and not dspark)
+    reasons = {
+        "it reads only its own layout": engine == "speculators" and not files.speculator,
+        "it does not read speculators' layout": files.speculator
+        and engine not in ("vllm", "speculators"),
+        f"it needs the whole vocabulary, which is --draft-vocab-size {ours.vocabulary}": whole_only
+        and ours.draft_vocabulary < ours.vocabulary,
+        "it would use the target's head in place of this drafter's": whole_only and ours.own_head,
+        "its DSpark needs a Markov head": dspark and not ours.markov_rank,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

@@ -1,0 +1,80 @@
+"""A saved DFlash or DSpark drafter."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from foredraft.methods import doubts, fields
+from foredraft.methods.dflash import engines, formats
+from foredraft.methods.dflash.config import spread_taps
+from foredraft.methods.dflash.drafter import DFlashDrafter
+from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
+from foredraft.methods.dflash.model import DFlash
+from foredraft.methods.files import DrafterFiles
+from foredraft.methods.network import Contents, Doubt, Network, Package
+from foredraft.targets.interface import Ends, Target
+from foredraft.targets.source import TargetSource
+
+_SPECULATOR = ("block_size", "mask_token_id", "sample_from_anchor", "markov_rank")
+_SPECULATOR_HEADS = ("markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+
+
+class SavedDFlash(Network):
+    objective = BlockObjective
+
+    @classmethod
+    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
+        return cls(files, source, *formats.read(files, source.spec))
+
+    def skeleton(self) -> DFlash:
+        with torch.device("meta"):
+            return DFlash(self.config)
+
+    def load(self, target: Target) -> DFlashDrafter:
+        return DFlashDrafter(self.for_decoding(target), self.vocabulary, target)
+
+    def student(self, target: Ends, objective: BlockObjective) -> DFlashStudent:
+        return DFlashStudent(self.as_module(target), self.vocabulary, target, objective).resumed()
+
+    def write(self, target: Ends) -> Contents:
+        return formats.write(self.config, self.tensors(target), self.vocabulary, target)
+
+    def package(self, engine: str, target: Ends) -> Package:
+        (config, tensors), depth = self.write(target), self.config.depth
+        kind = "dspark" if config["architectures"] == [formats.DSPARK] else "dflash"
+        if engine == "speculators":
+            own = {key: config[key] for key in (*_SPECULATOR, *_SPECULATOR_HEADS) if key in config}
+            own["architectures"] = ["DSparkDraftModel" if kind == "dspark" else formats.DFLASH]
+            own["aux_hidden_state_layer_ids"] = list(self.taps)
+            own["sliding_window_non_causal"] = not self.config.causal
+            config = fields.as_speculator(config, kind, depth, self.source, **own)
+        return Package((config, tensors), kind, depth)
+
+    def as_read_by(self, engine: str, target: Ends) -> Any:
+        same = self.embedding_scale(target) == 1
+        return engines.as_read_by(engine, self.files, self.config, same)
+
+    def standalone(self, target: Ends) -> DFlash:
+        borrowed = () if "lm_head.weight" in self.stored else ("lm_head.weight",)
+        whole = replace(self.with_embedding(target), borrowed=borrowed).changed(own_head=True)
+        return whole.as_module(target)
+
+    def doubts(self, target: Ends) -> list[Doubt]:
+        config, top = self.config, self.files.config.get("target_layer_ids") or ()
+        listed = [layer + 1 for layer in top], spread_taps(len(config.taps), target.spec.layers)
+        root = config.shape.width**0.5
+        scales = {
+            f"the embedding is scaled by {scale:.4g}": doubts.setting(embedding_scale=scale)
+            for scale in (1.0, root, 1 / root)
+            if scale != config.embedding_scale
+        }
+        every = tuple(range(len(config.windows)))
+        masks = {"a block sees itself both ways": (), "a block is causal": every}
+        causal = {text: doubts.setting(causal=c) for text, c in masks.items() if c != config.causal}
+        return [
+            doubts.flag(self, "sample_from_anchor"),
+            *doubts.shared_doubts(self, target, listed),
+            Doubt("embedding_scale", scales),
+            Doubt("is_causal", causal),
+        ]

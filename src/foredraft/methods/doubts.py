@@ -1,0 +1,120 @@
+"""The silent faults that several methods share, each as readings to try."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.methods.fields import taps_fit
+from foredraft.methods.network import Doubt, Network
+from foredraft.methods.objective import ids_fit
+from foredraft.nn.rope import Rope
+from foredraft.targets.interface import Ends
+
+_USUAL_BASES = (1e4, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
+
+
+def setting(**values: Any) -> Callable[[Network], Network]:
+    return lambda network: network.changed(**values)
+
+
+def flag(network: Network, name: str, field: str | None = None) -> Doubt:
+    other = not getattr(network.config, field or name)
+    return Doubt(name, {f"{name} is {str(other).lower()}": setting(**{field or name: other})})
+
+
+def shared_doubts(network: Network, target: Ends, listed: Iterable[Iterable[int]]) -> list[Doubt]:
+    """`listed` are other lists of taps that the files or the engines suggest."""
+    doubts = [_taps(network, listed), _tap_order(network), *rope_doubts(network)]
+    return [*doubts, vocabulary_doubt(network), _embedding(network, target)]
+
+
+def rope_doubts(network: Network) -> list[Doubt]:
+    own, source = network.config.rope, network.source
+
+    def rope(**fields: Any) -> Callable[[Network], Network]:
+        return lambda each: each.changed(rope=each.config.rope.model_copy(update=fields))
+
+    bases = source.spec.rope.rope_theta, network.files.config.get("rope_theta"), *_USUAL_BASES
+    bases = tuple(float(base) for base in bases if base and float(base) != own.rope_theta)
+    kinds = {"RoPE is not scaled": Rope(), "RoPE is the target's, unscaled": source.spec.rope}
+    with suppress(ValueError, TypeError):  # the target's may be of a kind that we lack
+        kinds["RoPE is scaled as the target's"] = Rope.from_config(source.config.text.to_dict())
+    scalings, seen = {}, [own.model_dump(exclude={"rope_theta"})]
+    for text, kind in kinds.items():
+        if (fields := kind.model_dump(exclude={"rope_theta"})) not in seen:
+            scalings[text] = rope(**fields)
+            seen.append(fields)
+    return [
+        Doubt("rope_theta", {f"the RoPE base is {b:.0f}": rope(rope_theta=b) for b in bases}),
+        Doubt("rope_scaling", scalings),
+    ]
+
+
+def vocabulary_doubt(network: Network) -> Doubt:
+    stored, spec = network.files.stored, network.source.spec
+    rows, maps = torch.arange(len(network.vocabulary)), dict[str, Tensor]()
+    if "d2t" in stored:
+        maps["d2t holds ids, not offsets"] = stored["d2t"].read().long()
+        maps["d2t had the row numbers taken off twice"] = stored["d2t"].read() + 2 * rows
+    if "t2d" in stored:
+        maps["t2d gives the head's rows"] = stored["t2d"].read().flatten().nonzero()[:, 0]
+    own = "d2t" in stored and ids_fit(stored["d2t"].read() + rows, spec)
+    readings = {
+        text: partial(replace, vocabulary=ids)
+        for text, ids in maps.items()
+        if len(ids) == len(rows) and ids_fit(ids, spec) and not ids.equal(network.vocabulary)
+    }
+    return Doubt("d2t", readings, own or len(rows) == spec.vocabulary)
+
+
+def _taps(network: Network, listed: Iterable[Iterable[int]]) -> Doubt:
+    own, made = network.taps, network.files.raw.get("foredraft") or {}
+    lists = [tuple(taps) for taps in (made.get("taps", ()), *listed)]
+    lists += [tuple(tap + shift for tap in own) for shift in (1, -1, 2, -2)]
+    for index, shift in itertools.product(range(len(own)), (1, -1)):
+        lists.append(tuple(tap + shift * (at == index) for at, tap in enumerate(own)))
+    layers = network.source.spec.layers
+    fitting = (t for t in lists if t != own and len(t) == len(own) and taps_fit(t, layers))
+    return Doubt("taps", {f"the taps are {list(taps)}": setting(taps=taps) for taps in fitting})
+
+
+def _tap_order(network: Network) -> Doubt:
+    """Engines join taps from shallow to deep, so another order must be mended in the weights."""
+    count = len(network.taps)
+    own = tuple(range(count))
+    orders = [own[::-1], own[1:] + own[:1], own[-1:] + own[:-1]]
+    for a, b in itertools.combinations(own, 2):
+        orders.append(tuple({a: b, b: a}.get(at, at) for at in own))
+
+    def reordered(order: tuple[int, ...], norms: bool, each: Network) -> Network:
+        def blocks(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor.chunk(count, -1)[at] for at in order], -1)
+
+        stored = dict(each.stored)
+        for name in stored.keys() & {"fc.weight", "input_norm.weight" * norms}:
+            stored[name] = stored[name].derived(blocks)
+        if norms and "fc_norm.0.weight" in stored:
+            moved = enumerate(each.stored[f"fc_norm.{at}.weight"] for at in order)
+            stored |= {f"fc_norm.{at}.weight": tensor for at, tensor in moved}
+        return replace(each, stored=stored)
+
+    readings = {}
+    for order in (order for order in dict.fromkeys(orders) if order != own):
+        text = f"from shallow to deep, the taps belong to blocks {list(order)} of fc"
+        readings[text] = partial(reordered, order, True)
+        if network.stored.keys() & {"fc_norm.0.weight", "input_norm.weight"}:
+            readings[f"{text}, but not of its norms"] = partial(reordered, order, False)
+    return Doubt("tap_order", readings)
+
+
+def _embedding(network: Network, target: Ends) -> Doubt:
+    fits = network.config.shape.width == target.spec.end_widths[0]
+    if not fits or network.embedding_scale(target) == 1:
+        return Doubt("embedding", {})
+    return Doubt("embedding", {"it reads the target's raw embedding": setting(own_embedding=False)})

@@ -1,0 +1,73 @@
+"""How each engine reads an EAGLE-3 drafter's files, from the source of its loader."""
+
+from dataclasses import replace
+from typing import Any
+
+from foredraft.methods.eagle3.config import Eagle3Config, default_taps
+from foredraft.methods.eagle3.formats import LATENT, LLAMA, TAPS
+from foredraft.methods.files import DrafterFiles
+from foredraft.methods.network import trtllm_settings
+from foredraft.targets.interface import TargetSpec
+
+_DEEPSEEK = ("deepseek", "kimi")
+
+
+def sglang_taps(listed: list[int], spec: TargetSpec) -> list[int]:
+    """For a DeepSeek target it adds 1 only to a list that starts with 1."""
+    as_given = spec.family.startswith(_DEEPSEEK) and listed[0] != 1
+    return listed if as_given else [layer + 1 for layer in listed]
+
+
+def as_read_by(
+    engine: str, files: DrafterFiles, ours: Eagle3Config, spec: TargetSpec, same_embedding: bool
+) -> Eagle3Config | str:
+    if reason := _refusal(engine, files, ours):
+        return reason
+    raw, nested = files.config, files.config.get("eagle_config") or {}
+    no_windows = (None,) * ours.layers
+    theirs: dict[str, Any] = {"windows": no_windows, "shape": replace(ours.shape, qk_norm=False)}
+    taps, output = raw.get(TAPS), bool(raw.get("norm_output"))
+    before_fc = nested.get("norm_before_fc", raw.get("norm_before_fc"))
+    if engine in ("vllm", "speculators"):
+        qwen3 = raw.get("model_type") == "qwen3" if files.speculator else "Qwen3" in files.kind
+        theirs["shape"] = replace(ours.shape, qk_norm=qwen3)
+        theirs["windows"] = ours.windows if raw.get("layer_types") else no_windows
+        before_fc = before_fc and not ours.latent
+    elif engine == "sglang":
+        taps = nested.get(TAPS) and sglang_taps(nested[TAPS], spec)
+        before_fc = before_fc and not ours.latent
+    elif engine == "trtllm":
+        taps = [layer + 1 for layer in trtllm_settings(files).get("eagle3_layers_to_capture", ())]
+        before_fc, output = nested.get("norm_before_fc") and not ours.fc_norm, ours.norm_output
+    else:
+        before_fc, output, theirs["fc_norm"] = raw.get("norm_before_fc"), False, False
+    if engine in ("sglang", "trtllm"):
+        theirs["norm_before_residual"] = False
+        if ours.shape.width == ours.target_width and not same_embedding:
+            theirs["own_embedding"] = False
+    if engine in ("sglang", "llamacpp"):
+        theirs["shape"] = replace(theirs["shape"], qkv_bias=False, out_bias=False)
+    taps = tuple(sorted(taps or default_taps(spec.layers)))
+    return replace(ours, taps=taps, norm_before_fc=bool(before_fc), norm_output=output, **theirs)
+
+
+def _refusal(engine: str, files: DrafterFiles, ours: Eagle3Config) -> str | None:
+    names = files.raw.get("architectures")
+    reasons = {
+        "it has no eh_proj_before_attn": ours.eh_proj_before_attn
+        and (engine != "trtllm" or len(ours.taps) == 1),
+        "it has no latent attention": ours.latent and engine in ("speculators", "llamacpp"),
+        "it reads only its own layout": engine == "speculators" and not files.speculator,
+        "it does not read speculators' layout": files.speculator and engine in ("sglang", "trtllm"),
+        "it takes one layer and three taps": engine == "llamacpp"
+        and (ours.layers, len(ours.taps)) != (1, 3),
+        "it needs draft_vocab_size": engine in ("llamacpp", "sglang")
+        and "draft_vocab_size" not in files.raw,
+        "its latent attention needs one layer and a query rank": engine == "sglang"
+        and ours.latent
+        and (ours.layers > 1 or not ours.latent.q_lora_rank),
+        f"it has no architecture {names}": engine == "sglang" and names not in ([LLAMA], [LATENT]),
+        "tie_word_embeddings makes it use the embedding as the head": engine == "sglang"
+        and files.config.get("tie_word_embeddings"),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

@@ -1,0 +1,75 @@
+"""A saved EAGLE-3 drafter."""
+
+from typing import Any, Self
+
+import torch
+
+from foredraft.methods import doubts, fields
+from foredraft.methods.eagle3 import engines, formats
+from foredraft.methods.eagle3.config import default_taps
+from foredraft.methods.eagle3.drafter import Eagle3Drafter
+from foredraft.methods.eagle3.formats import FLAGS, TAPS
+from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
+from foredraft.methods.eagle3.model import Eagle3
+from foredraft.methods.files import DrafterFiles
+from foredraft.methods.network import Contents, Doubt, Network, Package
+from foredraft.targets.interface import Ends, Target
+from foredraft.targets.source import TargetSource
+
+_DEPTH = 3
+
+
+class SavedEagle3(Network):
+    objective = Eagle3Objective
+
+    @classmethod
+    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
+        return cls(files, source, *formats.read(files, source.spec))
+
+    def skeleton(self) -> Eagle3:
+        with torch.device("meta"):
+            return Eagle3(self.config)
+
+    def load(self, target: Target) -> Eagle3Drafter:
+        return Eagle3Drafter(self.for_decoding(target), self.vocabulary, target)
+
+    def student(self, target: Ends, objective: Eagle3Objective) -> Eagle3Student:
+        return Eagle3Student(self.as_module(target), self.vocabulary, target, objective).resumed()
+
+    def write(self, target: Ends) -> Contents:
+        return formats.write(self.config, self.tensors(target), self.vocabulary, target)
+
+    def package(self, engine: str, target: Ends) -> Package:
+        config, tensors = self.write(target)
+        left = config["eagle_config"][TAPS]
+        if engine == "sglang" and engines.sglang_taps(left, target.spec) != config[TAPS]:
+            config["eagle_config"][TAPS] = config[TAPS]
+        if engine != "sglang" and not self.config.eh_proj_before_attn:
+            later = [f"layers.{n}.hidden_norm.weight" for n in range(1, self.config.layers)]
+            unread = [name.replace("hidden_norm", "input_layernorm") for name in later]
+            for name in unread if engine == "trtllm" else later:
+                del tensors[name]
+        if engine == "speculators":
+            ours = self.config
+            if ours.latent or ours.eh_proj_before_attn or ours.shape.width != ours.target_width:
+                raise self.unserved(engine, "it has no latent, eh_proj or narrow drafters")
+            own = {key: config[key] for key in (*FLAGS, TAPS)}
+            own["architectures"] = ["Eagle3DraftModel"]
+            config = fields.as_speculator(config, "eagle3", _DEPTH, self.source, **own)
+            tensors = {key.replace("midlayer.", "layers.0."): t for key, t in tensors.items()}
+        return Package((config, tensors), "eagle3", _DEPTH, {"eagle3_layers_to_capture": left})
+
+    def as_read_by(self, engine: str, target: Ends) -> Any:
+        same = self.embedding_scale(target) == 1
+        return engines.as_read_by(engine, self.files, self.config, target.spec, same)
+
+    def standalone(self, target: Ends) -> Eagle3:
+        return self.with_embedding(target).as_module(target)
+
+    def doubts(self, target: Ends) -> list[Doubt]:
+        left = (self.files.config.get("eagle_config") or {}).get(TAPS) or []
+        listed = [layer + 1 for layer in left], left, default_taps(target.spec.layers)
+        if self.embedding_scale(target) not in (1, None):  # a norm follows, which hides it
+            self.files.complaints["embedding"] = "its embedding is the target's, scaled"
+        flags = [doubts.flag(self, name) for name in FLAGS]
+        return [*flags, *doubts.shared_doubts(self, target, listed)]

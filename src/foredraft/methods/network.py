@@ -1,0 +1,171 @@
+"""A trained drafter's files, read and checked: what decoding, training, export and doctor share."""
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import yaml
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import user_path
+from foredraft.methods.files import DrafterFiles
+from foredraft.methods.objective import Objective
+from foredraft.nn import weights
+from foredraft.nn.weights import Stored
+from foredraft.targets.interface import Ends
+from foredraft.targets.source import TargetSource
+
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+ENGINES |= {"speculators": "speculators", "llamacpp": "llama.cpp"}
+TRTLLM_FILE = "speculative_config.yaml"
+
+Contents = tuple[dict[str, Any], dict[str, Tensor]]  # of config.json and model.safetensors
+
+
+def trtllm_settings(files: DrafterFiles) -> dict[str, Any]:
+    """Those that an export left beside the files. That engine reads its taps only from there."""
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        text = (user_path(files.name) / TRTLLM_FILE).read_bytes()
+        return dict(yaml.safe_load(text)["speculative_config"])
+    return {}
+
+
+@dataclass(frozen=True)
+class Package:
+    """What one engine needs to serve a drafter."""
+
+    contents: Contents
+    engine_method: str  # the method's name in vLLM, from which the other engines' follow
+    depth: int  # of the chain to draft
+    trtllm: dict[str, Any] = field(default_factory=dict)  # more of its `speculative_config`
+    in_target: bool = False  # the tensors replace some of the target's, and there is no config
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A setting that is known to go wrong silently, with its other readings."""
+
+    setting: str
+    readings: Mapping[str, Callable[[Any], Any]]  # by description: the network, so changed
+    possible: bool = True  # whether the files' own reading is
+
+
+@dataclass(frozen=True)
+class Network:
+    files: DrafterFiles
+    source: TargetSource
+    config: Any  # a frozen dataclass
+    stored: Mapping[str, Stored]  # by our names
+    vocabulary: Tensor  # the target's id for each row of the head
+    borrowed: tuple[str, ...] = ()  # heads that the files lack, and that are the target's
+
+    objective: ClassVar[type[Objective]] = Objective
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return getattr(self.config, "taps", ())
+
+    def skeleton(self) -> Any:
+        """The model, on the meta device."""
+        raise NotImplementedError
+
+    def load(self, target: Any) -> Any:
+        """Its `Drafter`."""
+        raise NotImplementedError
+
+    def student(self, target: Ends, objective: Any) -> Any:
+        """Its `Student`."""
+        raise NotImplementedError
+
+    def write(self, target: Ends) -> Contents:
+        """In our own layout."""
+        raise NotImplementedError
+
+    def package(self, engine: str, target: Ends) -> Package:
+        raise self.unserved(engine, "no current engine runs this method")
+
+    def as_read_by(self, engine: str, target: Ends) -> Any:
+        """The config that the engine would make of these files, or why it would not load them."""
+        return "it does not run this method"
+
+    def standalone(self, target: Ends) -> Any:
+        """A model with all that it borrows inside it, and a `batched` method."""
+        raise self.unserved("PyTorch", "only EAGLE-3 and DFlash stand alone")
+
+    def differences(self, engine: str, target: Ends) -> list[str]:
+        """Between the engine's reading of the files and ours."""
+        if isinstance(read := self.as_read_by(engine, target), str):
+            return [read]
+        ours, theirs = (
+            vars(each) | vars(getattr(each, "shape", each)) for each in (self.config, read)
+        )
+        return [
+            f"it takes {key} to be {json.dumps(theirs[key])}, not {json.dumps(value)}"
+            for key, value in ours.items()
+            if key != "shape" and theirs[key] != value
+        ]
+
+    def with_embedding(self, target: Ends) -> Self:
+        if self.config.own_embedding:
+            return self
+        table = target.embed(torch.arange(target.spec.vocabulary))
+        stored = {**self.stored, "embed_tokens.weight": Stored.of(Path(), "embed_tokens", table)}
+        return replace(self, stored=stored).changed(own_embedding=True)
+
+    def without_copies(self, target: Ends) -> Self:
+        """An embedding that is the target's need not be stored."""
+        copied = getattr(self.config, "own_embedding", False) and self.embedding_scale(target) == 1
+        return self.changed(own_embedding=False) if copied else self
+
+    def doubts(self, target: Ends) -> list[Doubt]:
+        return []
+
+    def changed(self, **settings: Any) -> Self:
+        return replace(self, config=replace(self.config, **settings))
+
+    def unserved(self, engine: str, reason: str, fix: str = "use it in foredraft") -> Exception:
+        return ForedraftError(
+            f"cannot export {self.files.name} for {ENGINES.get(engine, engine)}: {reason}; {fix}"
+        )
+
+    def filled(self, target: Ends) -> dict[str, Stored]:
+        """Exactly the model's tensors. Only a doctor's reading can lack a norm, which is then 1."""
+        stored = dict(self.stored)
+        if self.borrowed:
+            head = target.head(self.vocabulary).weight.to("cpu", target.dtype)
+            stored |= {name: Stored.of(Path(), name, head) for name in self.borrowed}
+        return {
+            name: stored.get(name) or Stored.of(Path(), name, torch.ones(like.shape))
+            for name, like in weights.checkpoint_tensors(self.skeleton()).items()
+        }
+
+    def tensors(self, target: Ends) -> dict[str, Tensor]:
+        return {name: each.read().clone() for name, each in self.filled(target).items()}
+
+    def for_decoding(self, target: Ends) -> Any:
+        weights.load(model := self.skeleton(), self.filled(target), target.kernels)
+        return model
+
+    def as_module(self, target: Ends) -> Any:
+        return weights.fill(self.skeleton(), self.filled(target), target.kernels.device)
+
+    def embedding_scale(self, target: Ends) -> float | None:
+        """Of its own embedding, if that is a multiple of the target's. It is 1 if it has none."""
+        own = self.stored.get("embed_tokens.weight")
+        if own is None or not self.config.own_embedding:
+            return 1.0
+        if own.shape[1] != target.spec.end_widths[0]:
+            return None
+        scale = 1.0
+        for start in range(0, own.shape[0], 8192):
+            ours = own.read(slice(start, start + 8192)).float()
+            theirs = target.embed(torch.arange(start, start + len(ours))).float().cpu()
+            scale = scale if start else float(ours.norm() / theirs.norm())
+            if not ours.allclose(scale * theirs, rtol=2**-7, atol=1e-6):
+                return None
+        return 1.0 if abs(scale - 1) < 2**-7 else scale

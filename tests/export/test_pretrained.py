@@ -1,0 +1,73 @@
+import copy
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, LlamaModel
+
+import foredraft
+
+CLOSE = {"atol": 5e-4, "rtol": 1e-4}
+TOKENS, PROMPT = tiny.conversations()[0]
+IDS = torch.tensor([TOKENS])
+
+
+@pytest.fixture(scope="module")
+def states(target_folder):
+    with torch.no_grad():
+        return tiny.reference(target_folder)(
+            IDS[:, :PROMPT], output_hidden_states=True
+        ).hidden_states
+
+
+def trained_logits(student, target):
+    return next(student.logits(student.model, tiny.packed(target, student.taps), 3))[:, 0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"layers": 2, "norm_output": True}, {"decoder_type": "mla"}]
+)
+@torch.no_grad()
+def test_eagle3_drafts_a_chain_from_transformers_states(options, target, states, tmp_path):
+    student = tiny.make_student(target, taps=(1, 2, 3), **options)
+    foredraft.register_auto_classes()
+    model = AutoModel.from_pretrained(tiny.save_student(student, target, tmp_path))
+    drafted = torch.zeros(1, 0, 56)
+    for depth, expected in enumerate(trained_logits(student, target)):
+        out = model(IDS[:, 1 : PROMPT + 1 + depth], states, draft_states=drafted)
+        torch.testing.assert_close(out.logits[0, -1], expected, **CLOSE)
+        drafted = torch.cat([drafted, out.last_hidden_state[:, -1:]], dim=1)
+
+
+@pytest.mark.parametrize("options", [{"draft_vocab_size": 260}, {"sliding_window": 9}])
+@torch.no_grad()
+def test_dflash_drafts_a_block_whatever_the_padding(options, target, states, tmp_path):
+    student = tiny.make_student(target, method="dflash", taps=(1, 3), **options)
+    foredraft.register_auto_classes()
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_student(student, target, tmp_path))
+
+    def padded(x):
+        return torch.cat([torch.cat([x[:, :4] * 0, x], 1), torch.cat([x, x[:, :4] * 0], 1)])
+
+    ids, real = IDS[:, 1 : PROMPT + 1], torch.ones(1, PROMPT)
+    logits = model(padded(ids), tuple(map(padded, states)), padded(real)).logits
+    torch.testing.assert_close(logits, trained_logits(student, target).expand(2, -1, -1), **CLOSE)
+
+
+def test_other_models_load_as_before(target_folder):
+    foredraft.register_auto_classes()
+    assert type(AutoModel.from_pretrained(target_folder)) is LlamaModel
+
+
+def test_it_trains_and_saves(target, states, tmp_path):
+    student = tiny.make_student(target, taps=(1, 2, 3))
+    first = foredraft.DrafterModel.from_pretrained(
+        tiny.save_student(student, target, tmp_path / "a")
+    )
+    model, ids = copy.deepcopy(first), IDS[:, 1 : PROMPT + 1]
+    model(ids, states).logits.square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model.save_pretrained(tmp_path / "b")
+    again = foredraft.DrafterModel.from_pretrained(tmp_path / "b")
+    torch.testing.assert_close(again(ids, states).logits, model(ids, states).logits)
+    assert not again(ids, states).logits.allclose(first(ids, states).logits, atol=1e-2)

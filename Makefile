@@ -3,7 +3,7 @@ VENV   ?= .venv
 MODEL  ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN    := $(VENV)/bin
 
-.PHONY: install test lint demo peers arm-check
+.PHONY: install test lint demo peers gpu-check arm-check
 
 install: $(VENV)/.installed
 
@@ -29,6 +29,12 @@ demo: install
 # What benchmarks/ compares against. llama.cpp is compiled for this processor, which takes minutes.
 peers: install
 	$(BIN)/pip install --quiet --constraint constraints.txt 'llama-cpp-python'
+
+# Needs CUDA with 48 GB or more, and downloads nothing.
+gpu-check: install
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA device")'
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 # Needs an x86 machine with AVX2, and Debian's gcc-aarch64-linux-gnu and qemu-user.
 CSRC  := src/foredraft/kernels/csrc

@@ -21,15 +21,21 @@ def main() -> None:
     parser.add_argument("drafter")
     parser.add_argument("--prompts")
     parser.add_argument("--pairs", type=int, default=8, help="how many to draw")
+    parser.add_argument("--only", default="", help="text that a single fault's name must have")
     args = parser.parse_args()
 
     table = foredraft.DrafterModel.from_pretrained(args.drafter, target=args.target)
     scaled = {"embed_tokens.weight": 24 * table.get_input_embeddings().weight.detach()}
     faults = FAULTS | {"embedding scaled": ("embedding", tensors(lambda _: scaled))}
-    faults["RoPE base 10,000"] = "rope_theta", rope(rope_theta=1e4)
-    pairs = [p for p in itertools.combinations(faults, 2) if faults[p[0]][0] != faults[p[1]][0]]
+    faults["RoPE base 10,000"] = "rope", rope(rope_theta=1e4)
+    pairs = list(itertools.combinations(faults, 2))
+    pairs.remove(("taps one too low", "taps one too high"))
     healthy = None
-    for names in [(), *((name,) for name in faults), *random.Random(0).sample(pairs, args.pairs)]:
+    for names in [
+        (),
+        *((name,) for name in faults if args.only in name),
+        *random.Random(0).sample(pairs, args.pairs),
+    ]:
         with tempfile.TemporaryDirectory() as scratch:
             folder = shutil.copytree(
                 args.drafter, Path(scratch) / "d", copy_function=shutil.copyfile

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from foredraft.data.prompts import read_prompts
 from foredraft.engine.options import Decoding
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "seed": 1}
 SETTINGS = [
@@ -32,7 +33,7 @@ def main() -> None:
     args = parser.parse_args()
 
     setup = Setup(args.target, args.drafter, Loading(device="cpu"))
-    runner, rows = setup.load(), read_prompts(args.prompts, args.limit)
+    runner, rows = Runner(setup), read_prompts(args.prompts, args.limit)
 
     def decode(settings: dict) -> list:
         options = Decoding.parse(settings)

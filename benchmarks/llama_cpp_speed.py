@@ -16,7 +16,8 @@ import torch
 
 from foredraft.data.prompts import read_prompts
 from foredraft.engine.options import Decoding
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 
 PAUSE = 0.05  # lets one engine's spinning threads sleep before the next engine is timed
 
@@ -47,7 +48,7 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     setup = Setup(args.target, args.drafter, Loading(device="cpu"))
-    runner, rows = setup.load(), read_prompts(args.prompts, args.limit)
+    runner, rows = Runner(setup), read_prompts(args.prompts, args.limit)
     ours = {"plain": Decoding(nodes=0), "drafted": Decoding()}
     context = max(request.limit for request in setup.requests(rows, ours["plain"]))
     threads = {"n_threads": args.threads, "n_threads_batch": args.threads}

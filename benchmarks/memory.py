@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from foredraft import Engine
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 from foredraft.nn.weights import open_weights
 
 
@@ -25,7 +26,7 @@ def main() -> None:
         t.file for name in (args.target, args.drafter) for t in open_weights(name, "").values()
     }
     before = megabytes("VmRSS")
-    engine = Engine(setup.load())
+    engine = Engine(Runner(setup))
     engine.generate("Why is the sky blue?")
     print(f"libraries and tokenizer  {before:5.0f} MB")
     print(f"weights on disk          {sum(file.stat().st_size for file in files) / 1e6:5.0f} MB")

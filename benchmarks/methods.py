@@ -12,7 +12,8 @@ from contextlib import closing
 from foredraft import train_drafter
 from foredraft.data.prompts import read_prompts
 from foredraft.engine.options import Decoding
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 
 NODES, LONG_MATCH = 8, 4
 SETTINGS = {
@@ -25,6 +26,8 @@ SETTINGS = {
 
 
 class Replacing:
+    resting = False
+
     def __init__(self, policy) -> None:
         self._policy = policy
 
@@ -51,9 +54,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             if drafter == "random":
                 train_drafter(args.target, folder, steps=1, limit=2, learning_rate=1e-12)
-            runner = Setup(
-                args.target, folder if drafter == "random" else drafter, Loading()
-            ).load()
+            runner = Runner(
+                Setup(args.target, folder if drafter == "random" else drafter, Loading())
+            )
         runs |= {(drafter, name): (runner, SETTINGS[name]) for name in settings.split(",")}
     runs = {("none", "plain"): (runner, {"nodes": 0})} | runs
 
@@ -65,7 +68,7 @@ def main() -> None:
             (request,) = runner.setup.requests([row], options)
             with closing(runner.loop(options)) as loop:
                 if key[1] == "replace":
-                    loop._proposer._policy = Replacing(loop._proposer._policy)
+                    loop.proposer.policy = Replacing(loop.proposer.policy)
                 loop.waiting.append(request)
                 while not request.finish_reason:
                     loop.step()

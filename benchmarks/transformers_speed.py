@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from foredraft import Engine
 from foredraft.data.prompts import encode_prompt, read_prompts
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.setup import Loading, Setup
 
 
 def main() -> None:

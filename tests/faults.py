@@ -52,9 +52,9 @@ FAULTS = {
     "norm_before_fc added": ("norm_before_fc", config(norm_before_fc=True)),
     "norm_before_residual added": ("norm_before_residual", config(norm_before_residual=True)),
     "norm_output added": ("norm_output", config(norm_output=True)),
-    "RoPE base 100": ("rope_theta", rope(rope_theta=100.0)),
+    "RoPE base 100": ("rope", rope(rope_theta=100.0)),
     "YaRN added": (
-        "rope_scaling",
+        "rope",
         rope(rope_type="yarn", factor=32.0, original_max_position_embeddings=64),
     ),
     "d2t as ids": ("d2t", tensors(_ids)),

@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from foredraft import Engine
+from foredraft import Engine, train_drafter
 from foredraft.core.batch import Batch
 from foredraft.core.guess import Guess
 from foredraft.core.layout import causal_rows
@@ -120,6 +120,13 @@ def save_student(student, target, folder):
     return folder
 
 
+def overfit(target_folder, out, **options):
+    """Train, and keep the last weights rather than those that are best on the held-out row."""
+    with mock.patch("foredraft.train.fit.replay_acceptance", return_value=(1, 1)):
+        settings = {"device": "cpu", "learning_rate": 0.01, **options}
+        return train_drafter(target_folder, out, **settings).folder
+
+
 def conversations():
     generator = torch.Generator().manual_seed(0)
     sizes = [(30, 11), (5, 1), (41, 30)]  # tokens, and how many are the prompt
@@ -187,7 +194,7 @@ def depths(engine, prompt, **options):
     """The depth of each pass's tree, and the new tokens."""
     runner, decoding = engine._runner, Decoding(**options)
     (request,) = runner.run(runner.setup.requests(as_rows([prompt]), decoding), decoding)
-    return [depth for depth, _ in request.passes], request.new_tokens
+    return [each.depth for each in request.passes], request.new_tokens
 
 
 def edit_json(path, drop=(), **changes):
@@ -235,7 +242,7 @@ class Scripted(Drafter):
 
 def engine_with(folder, drafter, **loading):
     saved = SimpleNamespace(load=lambda target: drafter)
-    with mock.patch("foredraft.engine.runner.open_drafter", return_value=saved):
+    with mock.patch("foredraft.engine.setup.open_drafter", return_value=saved):
         return Engine.load(folder, "scripted", device="cpu", **loading)
 
 

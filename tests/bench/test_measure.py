@@ -6,8 +6,9 @@ from foredraft import benchmark
 from foredraft.bench.ties import is_tie
 from foredraft.core.sampling import Sampler
 from foredraft.engine.request import Request
-from foredraft.engine.runner import Loading, Setup
-from foredraft.methods.eagle3.drafter import SavedEagle3
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
+from foredraft.methods.eagle3.saved import SavedEagle3
 
 PROMPT = list(range(10, 40))
 
@@ -40,7 +41,7 @@ def test_a_tie_is_told_from_a_fault(plain, target_folder, copy_of, kernels):
     (best,) = plain.generate(PROMPT, max_new_tokens=1).token_ids
     twin, other, folder = best + 1, best + 2, copy_of(target_folder)
     tiny.edit_tensors(folder, lambda t: t["lm_head.weight"][twin].copy_(t["lm_head.weight"][best]))
-    runner = Setup(folder, None, Loading(device="cpu", kernels=kernels)).load()
+    runner = Runner(Setup(folder, None, Loading(device="cpu", kernels=kernels)))
     a, b, c = (Request([*PROMPT, t], 99, Sampler(), frozenset()) for t in (best, twin, other))
     with torch.no_grad():
         # The native kernels never round differently, so there any difference is a fault.

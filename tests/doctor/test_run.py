@@ -6,7 +6,7 @@ import tiny
 import torch
 from faults import FAULTS, TAPS, config, rope, tensors
 
-from foredraft import Engine, ForedraftError, diagnose, train_drafter
+from foredraft import Engine, ForedraftError, diagnose
 from foredraft.cli.main import main
 
 PROMPTS = [f"{text} {n}" for n, text in enumerate(tiny.PROMPTS[:2] * 3)]
@@ -17,12 +17,10 @@ CHAIN = {"depth": 3, "width": 1, "suffix": False, "max_new_tokens": 40}
 def memorised(target_folder, folder, **options):
     """The first row is held out, so there is one more."""
     (folder / "rows.txt").write_text("\n".join(PROMPTS + [f"spare {n}" for n in range(2)]))
-    settings = {"steps": 140, "learning_rate": 0.01, "answer_tokens": 40, "ttt_start": 0}
+    settings = {"steps": 140, "answer_tokens": 40, "ttt_start": 0}
     settings |= {"data": folder / "rows.txt", "taps": (1, 2, 3), "draft_vocab_size": 200, **options}
     settings = {key: value for key, value in settings.items() if value is not None}
-    with pytest.MonkeyPatch.context() as patch:  # keep the last weights, not the best held out
-        patch.setattr("foredraft.train.fit.replay_acceptance", lambda *_: (1, 1))
-        return train_drafter(target_folder, folder / "out", device="cpu", **settings).folder
+    return tiny.overfit(target_folder, folder / "out", **settings)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +82,7 @@ def test_a_harmless_fault_is_reported_only_if_the_files_show_it(
     config(rope_theta=10000.0, **{TAPS: [3, 2, 1]})(folder)
     table = 7 * target.embed(torch.arange(tiny.VOCABULARY))
     tensors(lambda _: {"embed_tokens.weight": table})(folder)
-    assert found() == {"rope_theta", "tap_order", "taps", "embedding"}
+    assert found() == {"rope", "tap_order", "taps", "embedding"}
 
 
 def test_dflash_alignment_and_embedding_scale(target_folder, tmp_path):

@@ -1,4 +1,4 @@
-"""Run by vLLM's Python: TARGET SPECULATIVE_CONFIG PROMPTS. Prints the acceptance length last."""
+"""Run by vLLM's Python: OUT TARGET SPECULATIVE_CONFIG PROMPTS. Writes the acceptance length."""
 
 import json
 import os
@@ -11,11 +11,12 @@ os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobi
 if __name__ == "__main__":
     import vllm
 
-    target, speculation, prompts = sys.argv[1], *map(json.loads, sys.argv[2:])
+    out, target, speculation, prompts = *sys.argv[1:3], *map(json.loads, sys.argv[3:])
     settings = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True}
     engine = vllm.LLM(target, speculative_config=speculation, disable_log_stats=False, **settings)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     engine.chat(chats, vllm.SamplingParams(temperature=0, max_tokens=128))
     count = {metric.name: getattr(metric, "value", 0) for metric in engine.get_metrics()}
     accepted, passes = (count[f"vllm:spec_decode_num_{n}"] for n in ("accepted_tokens", "drafts"))
-    print(1 + accepted / passes)
+    with open(out, "w") as file:
+        print(1 + accepted / passes, file=file)

@@ -75,8 +75,9 @@ def test_vllm_accepts_as_much_as_we_do(method, engine, tmp_path):
     }
     if engine == "vllm":
         assert json.loads(shlex.split(result.command)[-1]) == speculation
-    command = [python, HERE / "in_vllm.py", target, json.dumps(speculation), json.dumps(prompts)]
-    theirs = float(subprocess.check_output(command, text=True).strip().splitlines()[-1])
+    command = [python, HERE / "in_vllm.py", tmp_path / "length", target]
+    subprocess.run([*command, json.dumps(speculation), json.dumps(prompts)], check=True)
+    theirs = float((tmp_path / "length").read_text())
     chain = {"depth": 3, "width": 1, "suffix": False, "batch_size": 4}
     done = foredraft.Engine.load(target, drafter).generate_batch(prompts, **chain)
     ours = sum(len(each.token_ids) - 1 for each in done) / sum(each.target_passes for each in done)

@@ -1,23 +1,25 @@
 """Plain and speculative runs of the same prompts, interleaved so that both meet the same noise."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
+from foredraft.bench.page import write_page
 from foredraft.bench.report import Pair, summarize
+from foredraft.bench.sweep import Sweep, best_settings, run_sweep
 from foredraft.bench.ties import is_tie
 from foredraft.core.errors import ForedraftError
+from foredraft.core.files import user_path
 from foredraft.core.options import Options
 from foredraft.core.progress import progress_bar
 from foredraft.data.chat import Prompt
 from foredraft.data.prompts import as_rows, read_prompts
 from foredraft.data.rows import Example
 from foredraft.engine.options import Decoding
-from foredraft.engine.request import Request
-from foredraft.engine.runner import Loading, Runner, Setup
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _WARM_UP_TOKENS = 8
@@ -52,34 +54,43 @@ def benchmark(
 
     `prompts` is a file or a list. Without it, a dozen built-in prompts are used.
     """
-    loading, chosen = Loading.take(options), Selection.take(options)
-    decoding = Decoding.parse(options)
-    rows = select_prompts(prompts, chosen)
+    loading, chosen, sweep = Loading.take(options), Selection.take(options), Sweep.take(options)
+    decoding, rows = Decoding.parse(options), select_prompts(prompts, chosen)
+    sweep.check(len(rows))
     setup = Setup(target, drafter, loading)
-    plain, drafted = setup.requests(rows, decoding), setup.requests(rows, decoding)
-    runner = setup.load()
+    setup.requests(rows, decoding)  # a bad prompt should not wait for the weights
+    runner = Runner(setup)
 
-    size = decoding.batch_size
+    def measure() -> dict[str, Any]:
+        pairs = _compare(runner, rows, decoding)
+        report = summarize(pairs)
+        report |= {"lossy": True} if decoding.relaxed_thinking else {}
+        if sweep.batch_sizes or sweep.depths:
+            report["sweep"] = run_sweep(runner, rows, decoding, sweep)
+            report["best"] = best_settings(report["sweep"], setup)
+        if sweep.report:
+            write_page(user_path(sweep.report), str(target), str(drafter), report, pairs)
+        return report
+
+    return runner.together(measure)
+
+
+def _compare(runner: Runner, rows: Sequence[Example], options: Decoding) -> list[Pair]:
+    setup = runner.setup
+    size = options.batch_size * setup.crew.replicas.size
+    plain, drafted = setup.requests(rows, options), setup.requests(rows, options)
     # The warm-up must leave nothing in the pool for the timed run to copy.
-    short = decoding.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS, "suffix_pool": None})
+    short = options.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS, "suffix_pool": None})
     with progress_bar("Decoding") as show:
         for drafting in (False, True):
-            _decode(runner, setup.requests(rows[:1], short), short, drafting)
+            runner.decode(setup.requests(rows[:1], short), short, drafting)
         for turn, start in enumerate(range(0, len(rows), size)):
             for drafting in (False, True) if turn % 2 else (True, False):
-                batch = (drafted if drafting else plain)[start : start + size]
-                _decode(runner, batch, decoding, drafting)
+                runner.decode(
+                    (drafted if drafting else plain)[start : start + size], options, drafting
+                )
             show((start + size) / len(rows), f"{min(start + size, len(rows))} prompts")
-
-    pairs = [
+    return [
         Pair(row.category, a, b, tie=a.tokens != b.tokens and is_tie(runner, a, b))
         for row, a, b in zip(rows, plain, drafted, strict=True)
     ]
-    return summarize(pairs) | ({"lossy": True} if decoding.relaxed_thinking else {})
-
-
-def _decode(runner: Runner, requests: list[Request], options: Decoding, drafting: bool) -> None:
-    with closing(runner.loop(options, drafting)) as loop:
-        loop.waiting += requests
-        while loop.waiting or loop.running:
-            loop.step()

@@ -33,13 +33,29 @@ def summarize(pairs: Sequence[Pair]) -> dict[str, Any]:
         "by_depth": [
             {
                 "depth": depth,
-                "proposed": (proposed := sum(deepest >= depth for deepest, _ in passes)),
-                "accepted": (accepted := sum(hits >= depth for _, hits in passes)),
+                "proposed": (proposed := sum(each.depth >= depth for each in passes)),
+                "accepted": (accepted := sum(each.accepted >= depth for each in passes)),
                 "rate": accepted / proposed,
             }
-            for depth in range(1, 1 + max((deepest for deepest, _ in passes), default=0))
+            for depth in range(1, 1 + max((each.depth for each in passes), default=0))
         ],
+        "by_position": _by_position([pair.drafted for pair in pairs]),
     }
+
+
+def _by_position(requests: Sequence[Request]) -> list[dict[str, Any]]:
+    """In bands of the context that double."""
+    bands: dict[int, list[int]] = {}
+    for request in requests:
+        position = request.prompt_length
+        for each in request.passes:
+            emitted = min(each.accepted + 1, len(request.tokens) - 1 - position)
+            bands.setdefault(max(64, 1 << position.bit_length()), []).append(emitted)
+            position += emitted
+    return [
+        {"below": below, "passes": len(emitted), "acceptance_length": mean(emitted)}
+        for below, emitted in sorted(bands.items())
+    ]
 
 
 def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
@@ -100,7 +116,23 @@ def tables(report: dict[str, Any]) -> Group:
         notes += f"\n{report['ties']} prompts differ only at a tie within rounding."
     if report.get("lossy"):
         notes += "\nLossy: relaxed acceptance was on, so the drafted text may differ."
-    return Group(depths, Text(notes), speed)
+    return Group(depths, Text(notes), speed, *(_sweep(report) if "sweep" in report else ()))
+
+
+def tree_name(depth: int | None) -> str:
+    return "as given" if depth is None else f"chain of {depth}" if depth else "plain"
+
+
+def _sweep(report: dict[str, Any]) -> list[Table | Text]:
+    table, lines = _table("Batch size", "Tree", "Tok/s", "Speed-up", "Acceptance"), []
+    for row in report["sweep"]:
+        figures = f"{row['tokens_per_second']:.1f}", f"{row['speedup']:.2f}x"
+        length = f"{row['acceptance_length']:.2f}"
+        table.add_row(str(row["batch_size"]), tree_name(row["depth"]), *figures, length)
+    for best in report["best"]:
+        lines.append(f"Best at batch size {best['batch_size']}:")
+        lines += [f"  {engine}: {flags}" for engine, flags in best["flags"].items()]
+    return [table, Text("\n".join(lines))]
 
 
 def _table(first: str, *others: str) -> Table:

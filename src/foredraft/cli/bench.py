@@ -8,10 +8,11 @@ from rich.console import Console
 
 from foredraft.bench.measure import Selection, benchmark
 from foredraft.bench.report import tables
-from foredraft.cli.flags import add_options, add_target
+from foredraft.bench.sweep import Sweep
+from foredraft.cli.flags import add_options, add_target, leads, with_ranks
 from foredraft.core.errors import ForedraftError
 from foredraft.engine.options import Decoding
-from foredraft.engine.runner import Loading
+from foredraft.engine.setup import Loading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-    for options in (Selection, Decoding, Loading):
+    for options in (Selection, Sweep, Decoding, Loading):
         add_options(parser, options)
 
 
 def run(target: str, drafter: str, as_json: bool = False, **options: Any) -> None:
-    report = benchmark(target, drafter, **options)
+    report = benchmark(target, drafter, **with_ranks(options))
+    if not leads():
+        return
     if as_json:
         print(json.dumps(report))
     else:

@@ -28,6 +28,15 @@ def leads() -> bool:
     return not launched() or os.environ.get("RANK") == "0"
 
 
+def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
+    """Under torchrun, an engine uses all ranks."""
+    return (
+        {"data_parallel": 1} | options
+        if launched() and "tensor_parallel" not in options
+        else options
+    )
+
+
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help="a model's folder or hub id")
 

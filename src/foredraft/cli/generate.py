@@ -5,14 +5,16 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from foredraft.cli.flags import add_options, add_target
+from foredraft.cli.flags import add_options, add_target, with_ranks
 from foredraft.core.errors import ForedraftError
 from foredraft.data.images import with_images
 from foredraft.data.prompts import read_prompts
 from foredraft.data.rows import Columns, Example
 from foredraft.engine.engine import Completion
 from foredraft.engine.options import Decoding
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.request import Request
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image", dest="images", action="append", metavar="FILE", help="goes before --prompt"
     )
     parser.add_argument("--json", dest="as_json", action="store_true", help="a line per prompt")
+    parser.add_argument(
+        "--colour", "--color", action="store_true", help="show accepted guesses in green"
+    )
     add_options(parser, Columns, only=["field"])
     add_options(parser, Decoding)
     add_options(parser, Loading)
@@ -40,8 +45,12 @@ def run(
     images: list[str] | None = None,
     field: str | None = None,
     as_json: bool = False,
+    colour: bool = False,
     **options: Any,
 ) -> None:
+    if colour and as_json:
+        raise ForedraftError("--colour is for a terminal, and --json for a program; drop one")
+    options = with_ranks(options)
     loading, decoding = Loading.take(options), Decoding.parse(options)
     if images and prompts is not None:
         raise ForedraftError('--image goes with --prompt; in a file, give each row an "image"')
@@ -49,16 +58,30 @@ def run(
     rows = [Example(single, "--prompt")] if prompts is None else read_prompts(prompts, None, field)
     setup = Setup(target, drafter, loading)
     requests = setup.requests(rows, decoding)
-    runner = setup.load()
+    runner = Runner(setup)
 
-    if len(requests) == 1 and not as_json:
-        for piece in runner.stream(requests[0], decoding):
-            print(piece, end="", flush=True)
+    def stream() -> None:
+        (request,), start = requests, 0
+        assert request.text
+        for _ in runner.steps(request, decoding):
+            piece = request.text.take()
+            shown = _coloured(request, start, start + len(piece)) if colour else piece
+            print(shown, end="", flush=True)
+            start += len(piece)
         print()
-        return
-    for row, request in zip(rows, runner.run(requests, decoding), strict=True):
-        completion = Completion.of(request)
-        fields, title = asdict(completion), row.where + " (lossy)" * completion.lossy
-        if not completion.lossy:
-            del fields["lossy"]
-        print(json.dumps(fields) if as_json else f"--- {title}\n{completion.text}", flush=True)
+
+    def each() -> None:
+        for row, request in zip(rows, runner.run(requests, decoding), strict=True):
+            completion = Completion.of(request)
+            fields, title = asdict(completion), row.where + " (lossy)" * completion.lossy
+            if not completion.lossy:
+                del fields["lossy"]
+            text = _coloured(request) if colour else completion.text
+            print(json.dumps(fields) if as_json else f"--- {title}\n{text}", flush=True)
+
+    runner.together(stream if len(requests) == 1 and not as_json else each)
+
+
+def _coloured(request: Request, start: int = 0, end: int | None = None) -> str:
+    pieces = request.pieces(start, end)
+    return "".join(f"\x1b[32m{text}\x1b[0m" if guessed else text for text, guessed in pieces)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import torch
 
-from foredraft.cli import bench, collect, doctor, export, generate, train
+from foredraft.cli import bench, collect, doctor, export, generate, serve, train
 from foredraft.cli.flags import Parser, leads
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.stop import Stopped
@@ -54,7 +54,7 @@ def _parser() -> Parser:
     parser = Parser(prog="foredraft", description="Faster decoding with the same output.")
     parser.add_argument("--version", action="version", version=version("foredraft"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, collect, generate, bench, export, doctor):
+    for module in (train, collect, generate, bench, export, doctor, serve):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)

@@ -27,9 +27,18 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits
 
 
+def noise_keys(seed: int, position: int) -> tuple[int, int]:
+    """Two int32 values."""
+    first, second = divmod(derive_seed(seed, position), 2**32)
+    return first - 2**31, second - 2**31
+
+
 def gumbel_noise(seed: int, position: int, ids: Tensor) -> Tensor:
     """Standard Gumbel noise for each of the int32 token `ids`."""
-    first, second = (half - 2**31 for half in divmod(derive_seed(seed, position), 2**32))
+    return keyed_noise(*noise_keys(seed, position), ids)
+
+
+def keyed_noise(first: int | Tensor, second: int | Tensor, ids: Tensor) -> Tensor:
     bits = _scramble(_scramble(ids ^ first).add_(second)) & 0x7FFFFFFF
     # The winning noise comes from draws near 0, where floats are dense enough for all 31 bits.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)

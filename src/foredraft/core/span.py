@@ -21,6 +21,10 @@ class Features:
     def __len__(self) -> int:
         return self.final.shape[0]
 
+    def copy(self) -> "Features":
+        """A view would keep all of a pass's rows alive."""
+        return Features(self.taps.clone(), self.final.clone())
+
     def take(self, rows: Sequence[int]) -> "Features":
         """Ascending rows. A run of neighbours, the usual case, needs no copy."""
         if rows[-1] - rows[0] + 1 == len(rows):

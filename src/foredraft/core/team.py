@@ -1,5 +1,6 @@
 """Processes that work together under torchrun. A process alone is a team of one."""
 
+import atexit
 import os
 import re
 from collections.abc import Iterator
@@ -128,6 +129,15 @@ def everyone(device: str) -> Iterator[Team]:
     finally:
         if ours and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def joined(device: str) -> Team:
+    """Like `everyone`, for the rest of the process's life."""
+    if launched() and not dist.is_initialized():
+        _join(device)
+        atexit.register(dist.destroy_process_group)
+    grouped = dist.is_available() and dist.is_initialized()
+    return Team(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if grouped else SOLO
 
 
 def _join(device: str) -> None:

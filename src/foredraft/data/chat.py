@@ -1,12 +1,15 @@
 """The target's tokenizer and chat template."""
 
+import inspect
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.images import Processor, as_parts, as_text, check_parts, image_sources
+from foredraft.data.text import TextStream
 from foredraft.targets.interface import Media
 from foredraft.targets.source import TargetSource
 from foredraft.targets.tokenizer import first_with
@@ -58,6 +61,9 @@ class Chat:
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def stream(self, stops: Sequence[str], special: bool = False) -> TextStream:
+        return TextStream(self.spell if special else self.decode, stops, special)
+
     def continuation(self, text: str) -> list[int]:
         """The tokens of text that follows other text, so with no space added before it."""
         start, both = (self.tokenize("\n" + each, special=False) for each in ("", text))
@@ -83,6 +89,44 @@ class Chat:
         added = len(tokens) - len(bare)
         before = next((n for n in range(added) if tokens[n : n + len(bare)] == bare), added)
         return [(0, 0)] * before + list(found) + [(len(text), len(text))] * (added - before)
+
+    @cached_property
+    def reserved_options(self) -> set[str]:
+        """Those that steer the rendering itself, rather than being the template's variables."""
+        named = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*named, "messages", "processor_kwargs", "images", "videos", "audio"}
+
+    def token_bytes(self, token: int) -> bytes:
+        """Also for a token that is only part of a character."""
+        text, name = self.spell([token]), self._tokenizer.convert_ids_to_tokens(token) or ""
+        if "\ufffd" not in text:
+            return (" " * (name.startswith("\u2581") and text[:1] != " ") + text).encode()
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        # Byte-level BPE spells each unprintable byte as the next character from 256 on.
+        moved = [b for b in range(256) if not chr(b).isprintable() or b == 32]
+        codes = [ord(each) for each in name]
+        if max(codes) >= 256 + len(moved):
+            return text.encode()
+        return bytes(code if code < 256 else moved[code - 256] for code in codes)
+
+    @cached_property
+    def response_template(self) -> dict[str, Any] | None:
+        """How transformers parses this model's replies, if it can."""
+        if own := getattr(self._tokenizer, "response_template", None):
+            return own
+        try:
+            from transformers.cli.serving.utils import get_response_template
+
+            return get_response_template(self._tokenizer, self._source.config.whole)
+        except (ImportError, AttributeError):  # older releases have none of their own
+            return None
+
+    def reply_parser(self, prompt: Sequence[int], tools: list[Any] | None) -> Any:
+        prefix = self.spell(prompt)
+        return self._tokenizer.get_response_parser(
+            self.response_template, prefix=prefix, tools=tools
+        )
 
     def token_id(self, token: str) -> int | None:
         ids = self.tokenize(token, special=False)

@@ -89,7 +89,7 @@ def _example(record: Record, names: tuple[str, ...], answer_field: str | None) -
     if listed and all(type(item) is int for item in listed):
         return replace(example, mask=_mask(fields, len(listed)))
     if listed and all(isinstance(item, dict) for item in listed):
-        messages = [_message(item) for item in listed]
+        messages = [read_message(item) for item in listed]
     elif listed and all(isinstance(item, str) and item.strip() for item in listed):
         messages, example = [_user(listed[0])], replace(example, followups=tuple(listed[1:]))
     elif isinstance(content, str) and content.strip():
@@ -142,11 +142,11 @@ def _answer(fields: dict[str, Any], wanted: str | None) -> list[dict[str, Any]]:
             return [{"role": "assistant", "content": str(value)}]
         if isinstance(value, list) and all(isinstance(item, dict) for item in value):
             with suppress(ValueError):  # such a field may hold anything, and may not be needed
-                return [_message(item) for item in value]
+                return [read_message(item) for item in value]
     return []
 
 
-def _message(item: Mapping[str, Any]) -> dict[str, Any]:
+def read_message(item: Mapping[str, Any]) -> dict[str, Any]:
     message = _lower(item)
     said = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
     if said not in _ROLES:

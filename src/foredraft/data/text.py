@@ -6,9 +6,13 @@ _CONTEXT = 4  # tokens decoded again, because a token's text can depend on those
 
 
 class TextStream:
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], special: bool = False
+    ) -> None:
+        self.special = special  # whether `decode` keeps special tokens
         self.text = ""  # up to the stop string, once one is found
-        self._decode, self._stops = decode, stops
+        self.ends: list[int] = []  # how much of the text each token had settled
+        self._decode, self.stops = decode, stops
         self._window: list[int] = []  # some tokens that are in `text`, then those that are not
         self._known = 0  # characters of the window's text that are in `text`
         self._taken = 0
@@ -20,6 +24,7 @@ class TextStream:
         decoded = self._decode(self._window)
         whole = decoded.rstrip("\ufffd")  # the rest of a split character may follow
         self._append(whole)
+        self.ends.append(len(self.text))
         if whole == decoded and len(self._window) > 2 * _CONTEXT:
             # A cut through a character, or one that leaves no text, would change what follows.
             tail = self._decode(self._window[-_CONTEXT:])
@@ -36,7 +41,7 @@ class TextStream:
         """The text since the last call, less any ending that may yet grow into a stop string."""
         end = len(self.text)
         if not self._closed:
-            starts = (stop[:size] for stop in self._stops for size in range(1, len(stop)))
+            starts = (stop[:size] for stop in self.stops for size in range(1, len(stop)))
             end -= max((len(start) for start in starts if self.text.endswith(start)), default=0)
         piece, self._taken = self.text[self._taken : end], end
         return piece
@@ -45,6 +50,6 @@ class TextStream:
         before = len(self.text)
         self.text += decoded[self._known :]
         self._known = max(self._known, len(decoded))
-        found = (self.text.find(stop, max(0, before + 1 - len(stop))) for stop in self._stops)
+        found = (self.text.find(stop, max(0, before + 1 - len(stop))) for stop in self.stops)
         if places := [place for place in found if place >= 0]:
             self.text, self._closed = self.text[: min(places)], True

@@ -17,7 +17,7 @@ from foredraft.data.rows import Example
 from foredraft.doctor.evidence import Evidence, Score
 from foredraft.doctor.search import Choices, Search
 from foredraft.engine.options import Decoding
-from foredraft.engine.runner import Loading, Setup
+from foredraft.engine.setup import Loading, Setup
 from foredraft.methods.files import Overrides
 from foredraft.methods.network import ENGINES, Network
 from foredraft.methods.store import open_network, provenance_for, provenance_of, save_drafter

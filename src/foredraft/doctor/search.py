@@ -93,12 +93,13 @@ class Search:
         # A glimpse is enough to drop most readings.
         least = self.score(others, glimpse).mean if doubt.readings and not shown else -float("inf")
         ranked = sorted(doubt.readings, key=lambda text: -score(text, glimpse).mean)[:_FINALISTS]
+        ranked += [*doubt.readings][:1]
         finalists = [t for t in doubt.readings if t in ranked and score(t, glimpse).mean > least]
         if not finalists:
             return {}
         # Of near equals the first listed wins, which has the most reason to be right.
         top = max(score(text, evidence).mean for text in finalists)
-        best = next(text for text in finalists if score(text, evidence).mean >= top - _TIE)
+        best = next(text for text in finalists if score(text, evidence).mean >= top - _MARGIN)
         own = self.score(others, evidence)
         wins = top > own.mean - _TIE if shown else score(best, evidence).beats(own, _MARGIN)
         return {doubt.setting: best} if wins or not doubt.possible else {}

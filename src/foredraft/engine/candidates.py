@@ -1,7 +1,7 @@
 """The pool of guesses for one step, from which a policy picks each request's tree."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,15 +30,19 @@ class Candidates:
         drafter: Drafter | None,
         token_ids: Sequence[int],
         lookup: Lookup | None,
-        odds: Odds,
+        odds: Mapping[bool, Odds],
         catch_up: Callable[[Sequence[Request]], None],
         chains: bool,
+        scratch: int,
+        other_rows: int,
     ) -> None:
         self.requests = {request.slot: request for request in requests}
         self.roots = [Guess(request.slot, request.tokens[-1]) for request in requests]
         self.drafter, self.chains = drafter, chains  # with `chains`, only a best child is offered
         self._kernels, self._token_ids, self._lookup = kernels, token_ids, lookup
+        self.other_rows = other_rows  # of prompts, in the same pass
         self._odds, self._catch_up = odds, catch_up
+        self._left = dict.fromkeys(self.requests, scratch)  # entries in the drafter's cache
 
     def can_expand(self, guess: Guess, parent: Guess | None) -> bool:
         return (
@@ -47,6 +51,7 @@ class Candidates:
             and guess.depth != self.drafter.max_depth
             and (parent is None or parent.ranked is not None)
             and guess.depth < self.requests[guess.slot].room
+            and self._left[guess.slot] > 0
         )
 
     def expand(self, guesses: Sequence[Guess], width: int) -> None:
@@ -65,6 +70,7 @@ class Candidates:
             )
         best = self._kernels.top_k(scores, min(width, len(self._token_ids)))
         for guess, columns, probabilities in zip(guesses, *best, strict=True):
+            self._left[guess.slot] -= 1
             guess.ranked = [self._token_ids[column] for column in columns]
             if guess.confidence is not None:
                 probabilities = [guess.confidence * each for each in probabilities]
@@ -130,9 +136,10 @@ class Candidates:
         rated: dict[int, float | None] = {**probabilities}
         if suggested is not None:
             rated.setdefault(suggested, 0.0 if probabilities else None)
+        odds = self._odds[self.requests[parent.slot].sampler.greedy]
         for token, probability in rated.items():
             if token not in parent.children:
                 parent.children[token] = Guess(parent.slot, token, parent.depth + 1, parent.match)
             child = parent.children[token]
             child.given = parent.state
-            self._odds.rate(child, probability, matched, token == suggested)
+            odds.rate(child, probability, matched, token == suggested)

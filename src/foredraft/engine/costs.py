@@ -9,6 +9,7 @@ import torch
 from foredraft.core.layout import Row, causal_rows
 from foredraft.core.tree import Tree
 from foredraft.engine.slots import Slots
+from foredraft.kernels.operands import BLOCK
 from foredraft.targets.interface import Target
 
 _ROWS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 18, 24, 36, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -52,7 +53,8 @@ def measure_costs(target: Target, slots: Slots) -> Costs:
         deadline = time.perf_counter() + _SECONDS
         seconds: dict[int, float] = {}
         for rows in _ROWS if target.branches else _CHAINS:
-            if rows >= target.spec.context and len(seconds) > 1:
+            room = min(target.spec.context, BLOCK * (slots.blocks or target.spec.context))
+            if rows >= room and len(seconds) > 1:
                 break
             seconds[rows] = one_pass(rows)
             if rows >= 12 and seconds[rows] > 2.5 * min(seconds.values()):

@@ -8,9 +8,11 @@ from typing import Any, Self
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat import Prompt
 from foredraft.data.prompts import as_rows
+from foredraft.engine import handover
 from foredraft.engine.options import Decoding
 from foredraft.engine.request import FinishReason, Request
-from foredraft.engine.runner import Loading, Runner, Setup
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class Engine:
     def load(cls, target: str | Path, drafter: str | Path | None = None, **options: Any) -> Self:
         """Each name is a folder or a hub id, and `drafter` may also be "suffix" or "native".
 
-        `options` are the loading flags of the command line, such as `device="cpu"`.
+        `options` are the loading flags of the command line, such as `device="cpu"`. With
+        `tensor_parallel` or `data_parallel`, every rank makes the same calls and gets the results.
         """
-        return cls(Setup(target, drafter, Loading.parse(options)).load())
+        return cls(Runner(Setup(target, drafter, Loading.parse(options))))
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """`prompt` is one user turn, a list of chat messages, or a list of token ids."""
@@ -56,10 +59,26 @@ class Engine:
             raise ForedraftError("generate_batch takes a list of prompts; for one, use generate")
         decoding = Decoding.parse(options)
         requests = self._runner.setup.requests(as_rows(prompts), decoding)
-        return [Completion.of(request) for request in self._runner.run(requests, decoding)]
+        done = self._runner.run(requests, decoding)
+        return self._runner.together(lambda: [Completion.of(request) for request in done])
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of text as they are decoded, which join up to what `generate` returns."""
+        if self._runner.setup.crew.world.size > 1:
+            raise ForedraftError("stream runs on one rank; use generate, or the server")
+        request, decoding = self._request(prompt, options)
+        text = request.text
+        assert text
+        return (piece for _ in self._runner.steps(request, decoding) if (piece := text.take()))
+
+    def prefill(self, prompt: Prompt, **options: Any) -> bytes:
+        """The request after its first token, with its options and both models' caches."""
+        return handover.prefill(self._runner, *self._request(prompt, options))
+
+    def resume(self, prefilled: bytes) -> Completion:
+        """Finish what `prefill` began, in any engine with the same target and drafter."""
+        return Completion.of(handover.resume(self._runner, prefilled))
+
+    def _request(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Request, Decoding]:
         decoding = Decoding.parse(options)
-        (request,) = self._runner.setup.requests(as_rows([prompt]), decoding)
-        return self._runner.stream(request, decoding)
+        return self._runner.setup.requests(as_rows([prompt]), decoding)[0], decoding

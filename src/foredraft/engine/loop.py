@@ -1,19 +1,31 @@
-"""The one decoding loop. Requests take a slot when one is free, and leave when they finish."""
+"""The one decoding loop. Requests join and leave at every step."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from foredraft.core.layout import causal_rows
 from foredraft.core.span import Features
 from foredraft.core.tree import Tree
 from foredraft.engine.proposer import Proposer
-from foredraft.engine.request import Request
+from foredraft.engine.request import Pass, Request
+from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.slots import Slots
 from foredraft.targets.interface import Target
+
+Chunk = tuple[Request, int]  # and how many rows of its prefill run now
+
+
+class WholeStep(Protocol):
+    """A faster way to decode some batches, on the device from end to end."""
+
+    def takes(self, requests: Sequence[Request]) -> bool: ...
+
+    def decode(self, requests: Sequence[Request]) -> list[Features]:
+        """Emit each request's tokens, commit them, and return their positions' features."""
 
 
 class Loop:
@@ -24,128 +36,125 @@ class Loop:
         batch_size: int,
         proposer: Proposer | None = None,
         taps: tuple[int, ...] = (),
-        prefill_rows: int | None = None,
+        keeps: int | None = 2,
+        whole_step: WholeStep | None = None,
     ) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self._target, self._slots, self._proposer = target, slots, proposer
-        # A target that runs one chain a pass gains nothing from a batch.
-        self._batch_size = batch_size if target.branches else 1
-        self._prefill_rows = prefill_rows or (512 if target.kernels.device.type == "cpu" else 2048)
-        self._taps = proposer.taps if proposer else taps
+        self.scheduler = Scheduler(target, slots, batch_size, proposer, keeps)
+        self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
+        self.cancel, self.close = self.scheduler.cancel, self.scheduler.close
+        self.proposer, self._target, self._whole_step = proposer, target, whole_step
+        self._prefill_rows = 512 if target.kernels.device.type == "cpu" else 2048
+        self._taps, self._turn = proposer.taps if proposer else taps, 0
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
-        """Run one target pass, and return the requests that it finished."""
-        while self.waiting and len(self.running) < self._batch_size:
-            self._slots.admit(self.waiting[0])
-            self.running.append(self.waiting.popleft())
-
-        start = time.perf_counter()
-        if prompts := [r for r in self.running if r.length < r.prompt_length]:
-            starting = [r for r in self.running if len(r.tokens) == r.prompt_length]
-            self._prefill(prompts)
-            self._target.kernels.synchronize()
-            for request in starting:
-                request.first_token_seconds += time.perf_counter() - start
+        """Advance the running requests, and return those that finished."""
+        self.scheduler.admit()
+        start, (decoding, chunks) = time.perf_counter(), self._plan()
+        starting = [request for request in self.running if not request.guessed]
+        rows = len(decoding)
+        if decoding and self._whole_step and self._whole_step.takes(decoding):
+            for request, features in zip(decoding, self._whole_step.decode(decoding), strict=True):
+                self._advance(request, features)
+            self._pass([], chunks)
         else:
-            self._decode(self.running)
-            share = (time.perf_counter() - start) / len(self.running)
-            for request in self.running:
-                request.decode_seconds += share
+            rows = self._pass(decoding, chunks)
+        if chunks:
+            self._target.kernels.synchronize()
+        seconds = time.perf_counter() - start
+        for request in starting:
+            request.first_token_seconds += seconds
+        for request in decoding:
+            request.decode_seconds += (
+                seconds * rows / (rows + sum(n for _, n in chunks)) / len(decoding)
+            )
 
         finished = [request for request in self.running if request.finish_reason]
         for request in finished:
-            self._release(request)
+            self.scheduler.finish(request)
         return finished
 
-    def close(self) -> None:
-        """Abandon whatever is unfinished, and free its slots."""
-        self.waiting.clear()
-        for request in list(self.running):
-            self._release(request)
+    def _plan(self) -> tuple[list[Request], list[Chunk]]:
+        """Prompts run in chunks, so that activations stay small and decoding never stalls long."""
+        requests, self._turn = self.running, self._turn + 1
+        if requests and not self._target.branches:  # it runs one chain a pass, so they take turns
+            requests = [requests[self._turn % len(requests)]]
+        # The tokens of an image may attend to each other, so such a prompt runs whole, and alone.
+        for request in (request for request in requests if request.media and not request.length):
+            return [], [(request, request.prompt_length)]
+        decoding = [request for request in requests if request.decoding]
+        left = {r: len(r.tokens) - r.length for r in requests if not r.decoding}
+        # The shortest go first, but the oldest is sure of a share.
+        room = self._prefill_rows // (2 if decoding else 1)
+        counts = {oldest: min(left[oldest], room // 4) for oldest in [*left][:1]}
+        for request in sorted(left, key=left.__getitem__):
+            others = sum(counts.values()) - counts.get(request, 0)
+            counts[request] = min(left[request], room - others)
+        return decoding, [(request, count) for request, count in counts.items() if count]
 
-    def _decode(self, requests: Sequence[Request]) -> None:
-        if self._proposer:
-            trees = self._proposer.propose(requests)
+    def _pass(self, decoding: Sequence[Request], chunks: Sequence[Chunk]) -> int:
+        """Verify the trees and run the chunks, rows end to end. Returns the trees' rows."""
+        if not decoding and not chunks:
+            return 0
+        if self.proposer and decoding:
+            trees = self.proposer.propose(decoding, sum(count for _, count in chunks))
         else:
-            trees = [Tree(request.tokens[-1:], [-1]) for request in requests]
-        pairs = list(zip(requests, trees, strict=True))
+            trees = [Tree(request.tokens[-1:], [-1]) for request in decoding]
+        pairs = list(zip(decoding, trees, strict=True))
         layout = [row for r, tree in pairs for row in tree.layout(r.slot, r.length)]
         tokens = [token for tree in trees for token in tree.tokens]
-        features = self._target.forward(tokens, layout, self._taps)
-        sample = self._sampler(features)
-
-        paths, first = [], 0
-        for request, tree in pairs:
-            path = []
-            for node, token in tree.walk(partial(sample, request, tree, first)):
-                path.append(node)
-                request.emit(token)
-                if request.finish_reason:
-                    break
-            paths.append((request.slot, request.length, path))
-            request.passes.append((tree.depth, tree.hits(path, request.tokens[-1])))
-            self._advance(request, features.take([first + node for node in path]))
-            first += len(tree.tokens)
-        self._target.commit(paths)
-
-    def _prefill(self, requests: Sequence[Request]) -> None:
-        """Run one chunk of prompt rows, so that activations stay small however long the prompts."""
-        chunks, layout = [], []
-        tokens: list[int] = []
-        rows_left, media = self._prefill_rows, None
-        # The tokens of an image may attend to each other, so such a prompt runs whole, and alone.
-        if seeing := next((request for request in requests if request.media), None):
-            assert seeing.media
-            requests, rows_left, media = [seeing], seeing.prompt_length, seeing.media()
-        for request in requests:
-            count = min(request.prompt_length - request.length, rows_left - len(tokens))
-            if count:
-                chunks.append((request, slice(len(tokens), len(tokens) + count)))
-                tokens += request.tokens[request.length : request.length + count]
-                layout += causal_rows(request.slot, request.length, count)
+        tree_rows, ends, media = len(tokens), {}, None
+        for request, count in chunks:
+            tokens += request.tokens[request.length : request.length + count]
+            layout += causal_rows(request.slot, request.length, count)
+            media = request.media() if request.media and not request.length else None
+            if request.length + count == len(request.tokens):
+                ends[request] = len(tokens) - 1
         features = self._target.forward(tokens, layout, self._taps, media)
 
-        ends = [(r, rows.stop - 1) for r, rows in chunks if _completes_prompt(r, rows)]
-        if ends:
-            sample = self._sampler(features.take([row for _, row in ends]))
-            for index, (request, _) in enumerate(ends):
-                request.emit(sample(request, None, index, 0))
-        for request, rows in chunks:
-            self._advance(request, features[rows])
-        if self._proposer:
-            self._proposer.catch_up([request for request, _ in chunks])
+        if sampled := [*range(tree_rows), *ends.values()]:
+            logits = self._target.logits(features.take(sampled).final)
+            best = self._target.kernels.argmax(logits)
+            self._accept(pairs, features, logits, best)
+            for row, request in enumerate(ends, start=tree_rows):
+                request.choose(logits[row], best[row], ())
+        first = tree_rows
+        for request, count in chunks:
+            self._advance(request, features[first : first + count])
+            first += count
+        if self.proposer and chunks:
+            self.proposer.prefilled([request for request, _ in chunks])
+        return tree_rows
 
-    def _sampler(self, features: Features) -> Callable[[Request, Tree | None, int, int], int]:
-        """(request, tree, its first row, node) -> the next token. Only walked rows draw noise."""
-        logits = self._target.logits(features.final)
-        best = self._target.kernels.argmax(logits)
-
-        def sample(request: Request, tree: Tree | None, first: int, node: int) -> int:
-            row, token = first + node, best[first + node]
-            if not request.sampler.greedy:
-                token = request.sampler.sample(logits[row], position=len(request.tokens))
-            if request.relaxed and tree:
-                guesses = tree.children(node)
-                return request.relaxed.choose(token, logits[row], guesses, request.end_tokens)
-            return token
-
-        return sample
+    def _accept(
+        self,
+        pairs: Sequence[tuple[Request, Tree]],
+        features: Features,
+        logits: Tensor,
+        best: list[int],
+    ) -> None:
+        """Walk each tree while a child holds the target's own sample, which is exact for any."""
+        paths, first = [], 0
+        for request, tree in pairs:
+            path, node = [], 0
+            while True:
+                path.append(node)
+                children = tree.children(node)
+                token = request.choose(logits[first + node], best[first + node], [*children])
+                if request.finish_reason or token not in children:
+                    break
+                node = children[token]
+            paths.append((request.slot, request.length, path))
+            accepted = len(path) - 1 + (token in children)
+            request.passes.append(Pass(tree.depth, accepted, len(tree.tokens) - 1))
+            self._advance(request, features.take([first + node for node in path]))
+            first += len(tree.tokens)
+        if paths:
+            self._target.commit(paths)
 
     def _advance(self, request: Request, committed: Features) -> None:
         if request.features is not None:
             request.features.append(committed)
-        if self._proposer:
-            self._proposer.observe(request, committed)
+        if self.proposer:
+            self.proposer.observe(request, committed)
         request.length += len(committed)
-
-    def _release(self, request: Request) -> None:
-        self.running.remove(request)
-        if self._proposer:
-            self._proposer.reset(request.slot)
-        self._slots.release(request)
-
-
-def _completes_prompt(request: Request, rows: slice) -> bool:
-    return request.length + rows.stop - rows.start == request.prompt_length

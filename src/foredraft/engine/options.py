@@ -1,11 +1,13 @@
 """What a user can ask of decoding."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from foredraft.core.options import Options, flag
 from foredraft.core.sampling import Sampler, derive_seed
+from foredraft.engine.penalties import Penalties
 
 MAX_NODES = 1024
 _SUFFIX = ("suffix_threshold", "suffix_pool")
@@ -24,12 +26,20 @@ class Decoding(Options):
     """Sample from the k likeliest tokens. 0 keeps all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability."""
+    repetition_penalty: float = Field(1.0, gt=0)
+    """Divides the positive logits, and multiplies the negative ones, of tokens in the text."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Taken off the logit of each token that the answer has."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """The same, for each time that it has it."""
     seed: int = 0
     """The same seed gives the same text, with any drafter or none."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """End the text before the first of these strings."""
     batch_size: int = Field(1, ge=1)
     """Prompts decoded together."""
+    share_prefixes: bool = True
+    """Compute once what prompts begin with alike. Timing can then reveal that they do."""
     depth: int | None = Field(None, ge=1, le=64)
     """Guesses along the tree's longest path."""
     width: int | None = Field(None, ge=1, le=64)
@@ -103,6 +113,17 @@ class Decoding(Options):
     @property
     def sized(self) -> bool:
         return (self.depth, self.width, self.nodes) != (None, None, None)
+
+    @property
+    def scratch(self) -> int:
+        """The most cache entries past its text that a step gives one request's guesses."""
+        depth = max([self.depth or 16, *(self.draft_schedule or {}).values()])
+        sizes = 2 * (self.nodes or 0), depth * (self.width or 4), 2 * len(self.tree or ())
+        return 32 + max(sizes)
+
+    def penalties(self, bias: Mapping[int, float] | None = None) -> Penalties:
+        weights = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        return Penalties(*weights, bias or {})
 
     def sampler(self, index: int) -> Sampler:
         """Each prompt has a seed of its own, so its text does not depend on the batch."""

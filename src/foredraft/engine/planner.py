@@ -4,12 +4,14 @@ Time has a price in tokens, which is the rate that decoding has been reaching. A
 and the drafter run once more, only if the tokens expected from it exceed that price.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice, takewhile
 from time import perf_counter
 
 from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidate, Candidates
+from foredraft.engine.proposer import Policy
 
 _DEPTH = 16
 _NODES = 64  # for each request
@@ -18,9 +20,9 @@ _RETRY_SHARE = 0.015  # of the time, at most: catching up may cost many steps
 _SMOOTHING = 0.03
 
 
-class Planner:
+class Planner(Policy):
     def __init__(self, costs: Callable[[int], float], chains: bool = False) -> None:
-        self._costs = costs  # seconds for a target pass, by rows
+        self._measured = self._costs = costs  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
         self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
         # Running means:
@@ -29,9 +31,13 @@ class Planner:
         self._draft_costs, self._passes = {True: 0.1, False: 0.1}, {True: 0, False: 0}
         self._child_chances = [0.6 * 0.3**rank for rank in range(self._width)]
         self._idle_steps, self._credit = 0, 0.0  # seconds that retries may yet take
+        self._unpaid_steps = 0  # since the drafter last paid
 
     def choose(self, pool: Candidates) -> list[Guess]:
-        batch = len(pool.roots)
+        batch, measured, beside = len(pool.roots), self._measured, pool.other_rows
+        # Beside a prompt's rows, a guess costs what one more of those does.
+        spent = measured(batch + beside) - measured(batch)
+        self._costs = lambda rows: measured(rows + beside) - spent
         plain = self._costs(batch)
         price = batch * self._tokens / (self._time * plain)  # tokens per second
         # A guess below this cannot pay for even the cheapest further row.
@@ -40,21 +46,26 @@ class Planner:
         floor = max(0.01, min(floor, price * (self._costs(batch + 12) - plain) / 12))
 
         def best() -> list[Candidate]:
-            ranked = islice(pool.best_first(pool.roots, _DEPTH), _NODES * batch)
-            return list(takewhile(lambda candidate: candidate.reach > floor, ranked))
+            ranked, taken = pool.best_first(pool.roots, _DEPTH), Counter[int]()
+            kept = []
+            for candidate in islice(takewhile(lambda c: c.reach > floor, ranked), _NODES * batch):
+                taken[candidate.guess.slot] += 1
+                kept += [candidate] * (taken[candidate.guess.slot] <= _NODES)
+            return kept
 
         drafting, candidates = 0.0, best()
         frontier = [(1.0, root) for root in pool.roots if pool.can_expand(root, None)]
-        self._idle_steps += 1
+        self._idle_steps, self._unpaid_steps = self._idle_steps + 1, self._unpaid_steps + 1
         self._credit = min(self._credit + _RETRY_SHARE * plain, plain)
         while frontier:
             roots = frontier[0][1].depth == 0
-            cost = self._draft_costs[roots] * self._costs(len(frontier))
+            cost = self._draft_costs[roots] * measured(len(frontier))
             assert pool.drafter
             levels = (pool.drafter.max_depth or 1) if roots and pool.drafter.parallel else 1
             pays = self._gain(candidates, frontier, levels, batch, price, floor) >= price * cost
             if not pays and (self._idle_steps < _RETRY_EVERY or self._credit < 0):
                 break
+            self._unpaid_steps *= not pays
             seconds = self._expand(pool, [guess for _, guess in frontier], roots)
             self._credit -= 0 if pays else seconds
             drafting, candidates, self._idle_steps = drafting + cost, best(), 0
@@ -66,6 +77,7 @@ class Planner:
                 and pool.can_expand(guess, parent)
             ][: self._width * batch]
 
+        self.resting = self._unpaid_steps > 2
         reaches = [candidate.reach for candidate in candidates]
         _, count = self._best_cut(reaches, batch, price)
         self._tokens += _SMOOTHING * (1 + sum(reaches[:count]) / batch - self._tokens)
@@ -107,7 +119,7 @@ class Planner:
         self._passes[roots] += 1
         weight = max(_SMOOTHING, 1 / (2 + self._passes[roots] / 2))
         # Capped, so that one stall or one long catch-up cannot switch drafting off.
-        cost = min(seconds / self._costs(len(guesses)), 3 * usual)
+        cost = min(seconds / self._measured(len(guesses)), 3 * usual)
         self._draft_costs[roots] += weight * (cost - usual)
         weight = max(_SMOOTHING, 1 / (8 + sum(self._passes.values())))
         for guess in guesses:

@@ -1,6 +1,7 @@
 """The drafting side of the loop: keeps the drafter and the lookup informed, and asks for trees."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from foredraft.core.guess import Guess
@@ -12,13 +13,24 @@ from foredraft.engine.request import Request
 from foredraft.methods.interface import Drafter, Lookup
 from foredraft.targets.interface import Target
 
-_BACKLOG = 256  # passes that a request may go without the drafter hearing of them
+_BACKLOG = 1024  # positions of a request that the drafter may not have heard of
 _ROWS = 512  # of one request, in one pass of the drafter
 
 
 class Policy(Protocol):
+    resting: bool = False  # whether it has no use for the drafter for now
+
     def choose(self, pool: Candidates) -> list[Guess]:
         """Grow the pool, and return the guesses to verify, each after its parent."""
+
+
+@dataclass
+class _Slot:
+    heard: int = 0  # positions that the drafter knows
+    unheard: list[Features] = field(default_factory=list)  # those that follow
+    read: int = 0  # tokens that the lookup knows
+    match: Any = None
+    root: Guess | None = None
 
 
 class Proposer:
@@ -30,63 +42,114 @@ class Proposer:
         drafter: Drafter | None,
         lookup: Lookup | None,
         policy: Policy,
-        learning: Odds | None = None,
+        scratch: int,
+        learning: Mapping[bool, Odds] | None = None,
     ) -> None:
-        self.taps = drafter.taps if drafter else ()
-        self._target, self._drafter, self._lookup = target, drafter, lookup
-        self._policy, self._learning, self._odds = policy, learning, learning or Odds()
+        """`learning` has odds to calibrate, for greedy requests and for the others."""
+        self.taps, self.forks = (drafter.taps, drafter.forks) if drafter else ((), True)
+        self.drafter, self.policy, self.scratch = drafter, policy, scratch
+        self._target, self._lookup, self._learns = target, lookup, learning is not None
+        self._odds = learning or dict.fromkeys((True, False), Odds())
         self._token_ids: list[int] = drafter.vocabulary.tolist() if drafter else []
-        self._unheard: dict[int, list[Features]] = {}
-        self._matches: dict[int, Any] = {}
-        self._roots: dict[int, Guess] = {}
+        self._slots: dict[int, _Slot] = {}
 
-    def propose(self, requests: Sequence[Request]) -> list[Tree]:
-        if self.taps:  # it is these that would fill memory
-            self.catch_up([r for r in requests if len(self._unheard.get(r.slot, ())) >= _BACKLOG])
-        pool = Candidates(
-            requests,
-            self._target.kernels,
-            self._drafter,
-            self._token_ids,
-            self._lookup,
-            self._odds,
-            self.catch_up,
-            chains=not self._target.branches,
-        )
+    def propose(self, requests: Sequence[Request], other_rows: int = 0) -> list[Tree]:
+        self.trim(requests)
+        pool = self._pool(requests, other_rows)
         for root in pool.roots:
-            root.match, root.matched = self._matches.get(root.slot), True
-            self._roots[root.slot] = root
-        return pool.trees(self._policy.choose(pool))
+            self._slots[root.slot].root = root
+        return pool.trees(self.policy.choose(pool))
+
+    def looked_up(self, requests: Sequence[Request], depth: int) -> list[list[Guess]]:
+        """Each request's chain from the lookup alone."""
+        pool, chains = self._pool(requests, 0), []
+        for guess in pool.roots:
+            chains.append(chain := list[Guess]())
+            while len(chain) < depth and (child := pool.suggested(guess)):
+                chain.append(guess := child)
+        return chains
 
     def observe(self, request: Request, features: Features) -> None:
         """Hear of the positions from `request.length` on, whose next tokens are now known."""
-        slot, start = request.slot, request.length
+        held, start = self._slots.setdefault(request.slot, _Slot()), request.length
         end = start + 1 + len(features)
-        if self._drafter:
-            self._unheard.setdefault(slot, []).append(features)
+        if self.drafter:
+            held.unheard.append(features)
         if self._lookup:
-            unread = request.tokens[start + 1 if start else 0 : end]
-            self._matches[slot] = self._lookup.extend(slot, unread)
-        if (root := self._roots.pop(slot, None)) and self._learning:
-            self._learning.learn(root, request.tokens[start + 1 : end])
+            held.match = self._lookup.extend(request.slot, request.tokens[held.read : end])
+            held.read = end
+        if held.root and self._learns:
+            self._odds[request.sampler.greedy].learn(held.root, request.tokens[start + 1 : end])
+        held.root = None
 
-    def catch_up(self, requests: Sequence[Request]) -> None:
+    def prefilled(self, requests: Sequence[Request]) -> None:
+        if self.policy.resting:
+            self.trim(requests)
+        else:
+            self.catch_up(requests, but=1)
+
+    def trim(self, requests: Sequence[Request]) -> None:
+        """Features that wait would fill memory."""
+        self.catch_up([r for r in requests if r.length - self._slots[r.slot].heard > _BACKLOG], 1)
+
+    def catch_up(self, requests: Sequence[Request], but: int = 0) -> None:
+        """The drafter finds a root's guesses as it hears its last position, so that may wait."""
         spans = {}
+        for request in requests if self.drafter else ():
+            held = self._slots[request.slot]
+            if (count := request.length - but - held.heard) <= 0:
+                continue
+            features, start = Features.join(held.unheard), held.heard
+            held.heard, held.unheard = start + count, [features[count:].copy()] if but else []
+            while count > _ROWS and self.drafter:  # after a long rest
+                self.drafter.observe(
+                    {request.slot: Span.cut(request.tokens, start, features[:_ROWS])}
+                )
+                start, count, features = start + _ROWS, count - _ROWS, features[_ROWS:]
+            spans[request.slot] = Span.cut(request.tokens, start, features[:count])
+        if spans and self.drafter:
+            self.drafter.observe(spans)
+
+    def take_unheard(self, requests: Sequence[Request], most: int) -> list[Features]:
+        """For a caller that tells the drafter itself."""
+        self.catch_up([r for r in requests if r.length - self._slots[r.slot].heard > most], but=1)
+        taken = []
         for request in requests:
-            if unheard := self._unheard.pop(request.slot, None):
-                features = Features.join(unheard)
-                start = request.length - len(features)
-                while len(features) > _ROWS and self._drafter:  # after a long rest
-                    part = Span.cut(request.tokens, start, features[:_ROWS])
-                    self._drafter.observe({request.slot: part})
-                    start, features = start + _ROWS, features[_ROWS:]
-                spans[request.slot] = Span.cut(request.tokens, start, features)
-        if spans and self._drafter:
-            self._drafter.observe(spans)
+            held = self._slots[request.slot]
+            taken.append(Features.join(held.unheard))
+            held.heard, held.unheard = request.length, []
+        return taken
+
+    def fork(self, donor: Request, request: Request) -> None:
+        theirs, length = self._slots[donor.slot], request.length
+        ours = self._slots[request.slot] = _Slot(min(theirs.heard, length))
+        if self.drafter:
+            for cache in self.drafter.caches:
+                cache.fork(donor.slot, request.slot, ours.heard)
+            if ours.heard < length:
+                ours.unheard = [Features.join(theirs.unheard)[: length - ours.heard]]
+
+    def finish(self, slot: int) -> None:
+        if self._lookup:
+            self._lookup.reset(slot)
 
     def reset(self, slot: int) -> None:
-        for held in (self._unheard, self._matches, self._roots):
-            held.pop(slot, None)
-        for source in (self._drafter, self._lookup):
-            if source:
-                source.reset(slot)
+        self.finish(slot)
+        self._slots.pop(slot, None)
+        if self.drafter:
+            self.drafter.reset(slot)
+
+    def adopt(self, request: Request, last: Features) -> None:
+        """For a request whose drafter's caches have all but its last position."""
+        request.length -= 1
+        self._slots[request.slot] = _Slot(request.length)
+        self.observe(request, last)
+        request.length += 1
+
+    def _pool(self, requests: Sequence[Request], other_rows: int) -> Candidates:
+        sources = self._target.kernels, self.drafter, self._token_ids, self._lookup, self._odds
+        limits = not self._target.branches, self.scratch, other_rows
+        pool = Candidates(requests, *sources, self.catch_up, *limits)
+        for root in pool.roots:
+            root.match, root.matched = self._slots[root.slot].match, True
+        return pool

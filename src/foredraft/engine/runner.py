@@ -1,106 +1,76 @@
 """Wiring a target, a drafter and the user's options into a loop."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, cached_property
-from pathlib import Path
+from typing import Any, TypeVar
 
 from foredraft.core.errors import ForedraftError
-from foredraft.data.chat import Chat
-from foredraft.data.prompts import encode_prompt
-from foredraft.data.rows import Example
-from foredraft.data.text import TextStream
 from foredraft.engine.costs import measure_costs
+from foredraft.engine.fixed.decoder import FixedDecoder, Graphs
+from foredraft.engine.fleet import Fleet, Replica
 from foredraft.engine.loop import Loop
 from foredraft.engine.odds import Odds
 from foredraft.engine.options import Decoding
 from foredraft.engine.planner import Planner
 from foredraft.engine.proposer import Policy, Proposer
-from foredraft.engine.relaxed import Relaxed, think_tokens
 from foredraft.engine.request import Request
+from foredraft.engine.setup import Setup
 from foredraft.engine.shapes import BestFirstTree, DynamicTree, Scheduled, StaticTree
 from foredraft.engine.slots import Slots
-from foredraft.methods.interface import Drafter
-from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, new_lookup, new_pool, options_for
-from foredraft.methods.store import open_drafter
+from foredraft.kernels.operands import BLOCK
+from foredraft.methods.registry import new_lookup, new_pool
+from foredraft.targets.dense import DenseTarget
 from foredraft.targets.interface import Target
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.led import Led
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _RELAXED_DEPTH = 3
 
 
-class Loading(Placement, MethodOptions):
-    """Where and how the target runs."""
-
-    allow_other_target: bool = False
-    """Use a drafter that was trained for other weights of the same shape, such as a fine-tune."""
-
-
-class Setup:
-    """Everything that can be checked before the target's weights are read."""
-
-    def __init__(self, target: str | Path, drafter: str | Path | None, loading: Loading) -> None:
-        self.source = TargetSource(target, loading)
-        self.chat = Chat(self.source)
-        self.drafts = drafter is not None
-        self._saved, self._neural = None, drafter not in (None, LOOKUP_NAME)
-        if drafter is not None and self._neural:
-            self._saved = open_drafter(drafter, self.source, loading.allow_other_target, loading)
-        else:
-            options_for(None, loading)
-
-    def requests(self, rows: Sequence[Example], options: Decoding) -> list[Request]:
-        self._check_tree(options)
-        context, requests = self.source.spec.context, []
-        markers = None
-        if options.relaxed_thinking:
-            markers = think_tokens(options, self.chat, self.source.spec.vocabulary)
-        for index, row in enumerate(rows):
-            tokens, media = encode_prompt(row, self.chat, options.chat_template_kwargs)
-            if len(tokens) >= context:
-                raise ForedraftError(
-                    f"{row.where} has {len(tokens)} tokens, which leaves no room in the model's "
-                    f"context of {context}; shorten it"
-                )
-            limit = min(context, len(tokens) + options.max_new_tokens)
-            text = TextStream(self.chat.decode, options.stop)
-            sampler, ends = options.sampler(index), self.chat.end_tokens
-            relaxed = markers and Relaxed(options.relaxed_top_k, options.relaxed_delta, *markers)
-            requests.append(Request(tokens, limit, sampler, ends, text, None, media, relaxed))
-        return requests
-
-    def load(self) -> "Runner":
-        target = self.source.load()
-        saved, self._saved = self._saved, None  # it may hold large, converted tensors
-        return Runner(self, target, saved.load(target) if saved else None)
-
-    def _check_tree(self, options: Decoding) -> None:
-        if not self.drafts:
-            for name in options.drafting_flags:
-                raise ForedraftError(f"{name} was given but no drafter; add --drafter")
-        elif not self._neural and not options.suffix:
-            raise ForedraftError(f"--no-suffix leaves --drafter {LOOKUP_NAME} nothing; drop one")
-        elif not self._neural and (options.tree or (options.width or 1) > 1):
-            raise ForedraftError(
-                f"--drafter {LOOKUP_NAME} guesses only a chain; size it with --depth or --nodes"
-            )
-
-
 class Runner:
-    def __init__(self, setup: Setup, target: Target, drafter: Drafter | None) -> None:
-        self.setup, self.target, self.drafter = setup, target, drafter
-        self.slots = Slots(target)
-        self._odds: dict[bool, Odds] = {}  # greedy and sampled guesses are calibrated apart
+    def __init__(self, setup: Setup) -> None:
+        """This reads the weights."""
+        team, saved, setup.saved = setup.crew.target, setup.saved, None  # it may hold large tensors
+        target: Any = setup.source.load(team)
+        self.drafter = saved.load(target) if saved and team.leads else None
+        self.target: Target = Led(target, team) if team.size > 1 and team.leads else target
+        self.setup, self.slots = setup, Slots(self.target, self.drafter)
+        self._graphs = self._make_graphs()
+        self._odds = {True: Odds(), False: Odds()}  # greedy and sampled guesses differ
         self._pools = cache(new_pool)  # by size; they outlive a call
         self._warn = cache(log.warning)  # each only once
+        if setup.loading.cache_gb:
+            self.bound(1e9 * setup.loading.cache_gb)
 
-    def loop(self, options: Decoding, drafting: bool = True) -> Loop:
+    def bound(self, size: float) -> None:
+        """Keep the caches within this many bytes. Every rank calls it."""
+        crew = self.setup.crew
+        blocks = int(size / (self.slots.token_bytes or 1)) // BLOCK
+        blocks = min(crew.world.everyones(blocks))
+        self.setup.capacity = (blocks - bool(self._graphs)) * BLOCK  # one is for padding
+        if crew.target.leads:
+            self.slots.bound(blocks)
+
+    def together(self, work: Callable[[], _T]) -> _T:
+        """Loops are used inside this, so that any other ranks take their part."""
+        return self.setup.crew.together(work, self.target, self._replica)
+
+    def loop(self, options: Decoding, drafting: bool = True, keeps: int = 2) -> Loop | Fleet:
+        replicas = self.setup.crew.replicas
+        if replicas.size == 1:
+            return self.local_loop(options, drafting, keeps)
+        return Fleet(self._replica(options, drafting, keeps), replicas, options, drafting, keeps)
+
+    def local_loop(self, options: Decoding, drafting: bool = True, keeps: int = 2) -> Loop:
         drafting = drafting and self.setup.drafts and options.nodes != 0
         proposer = self._proposer(options) if drafting else None
-        return Loop(self.target, self.slots, options.batch_size, proposer)
+        whole = FixedDecoder(self._graphs, proposer, options.suffix) if self._graphs else None
+        kept = keeps if options.share_prefixes else None
+        return Loop(self.target, self.slots, options.batch_size, proposer, (), kept, whole)
 
     def run(self, requests: Sequence[Request], options: Decoding) -> Iterator[Request]:
         """Yield the requests in order, each as soon as it is finished."""
@@ -111,14 +81,44 @@ class Runner:
                     loop.step()
                 yield request
 
-    def stream(self, request: Request, options: Decoding) -> Iterator[str]:
-        assert request.text
+    def decode(self, requests: Sequence[Request], options: Decoding, drafting: bool) -> None:
+        with closing(self.loop(options, drafting)) as loop:
+            loop.waiting += requests
+            while loop.waiting or loop.running:
+                loop.step()
+
+    def steps(self, request: Request, options: Decoding) -> Iterator[None]:
         with closing(self.loop(options)) as loop:
             loop.waiting.append(request)
             while not request.finish_reason:
                 loop.step()
-                if piece := request.text.take():
-                    yield piece
+                yield
+
+    def _replica(self, options: Decoding, drafting: bool, keeps: int) -> Replica:
+        return Replica(self.local_loop(options, drafting, keeps), self.setup.chat)
+
+    def _make_graphs(self) -> Graphs | None:
+        loading, target, drafter = self.setup.loading, self.target, self.drafter
+        asked = loading.graphs == "on" or loading.compile
+        if loading.graphs == "off" and asked:
+            raise ForedraftError("--compile applies to what --graphs off turns off; drop one")
+        if not asked and (loading.graphs == "off" or target.kernels.device.type != "cuda"):
+            return None
+        obstacles = {
+            "the target is split over ranks": self.setup.crew.target.size > 1,
+            "the target is not on the dense tier": not isinstance(target, DenseTarget),
+            "the native kernels replay passes already": target.kernels.exact,
+            "this kind of drafter has no fixed step": drafter and not drafter.fixed,
+        }
+        for reason in (reason for reason, holds in obstacles.items() if holds):
+            if asked:
+                raise ForedraftError(
+                    f"there are no graphs, as {reason}; drop --graphs and --compile"
+                )
+            log.info("No CUDA graphs, since %s.", reason)
+            return None
+        assert isinstance(target, DenseTarget)
+        return Graphs(target, drafter, loading.compile, self.slots.take())
 
     def _proposer(self, options: Decoding) -> Proposer:
         lookup = None
@@ -133,13 +133,11 @@ class Runner:
             )
         sources = self.target, self.drafter, lookup
         if options.tree or options.sized or options.draft_schedule:
-            return Proposer(*sources, self._shape(options))
-        if (
-            options.relaxed_thinking
-        ):  # the text now depends on the tree, so the clock must not pick it
-            return Proposer(*sources, DynamicTree(_RELAXED_DEPTH, 1, None))
-        odds = self._odds.setdefault(options.sampler(0).greedy, Odds())
-        return Proposer(*sources, self._planner, learning=odds)
+            return Proposer(*sources, self._shape(options), options.scratch)
+        # The text now depends on the tree, so the clock must not pick it.
+        if options.relaxed_thinking:
+            return Proposer(*sources, DynamicTree(_RELAXED_DEPTH, 1, None), options.scratch)
+        return Proposer(*sources, self._planner, options.scratch, self._odds)
 
     def _shape(self, options: Decoding) -> Policy:
         drafter, schedule = self.drafter, options.draft_schedule or {}

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Mapping
 from itertools import islice
+from typing import NamedTuple
 
 from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidates
@@ -13,7 +14,13 @@ _CHILDREN = 64  # of a guess in a best-first tree, or a large one would take qua
 _MERGE_ABOVE = 0.25  # the least chance for which a lookup guess is added to a static tree
 
 
-class DynamicTree:
+class Size(NamedTuple):
+    depth: int
+    width: int
+    nodes: int
+
+
+class DynamicTree(Policy):
     """EAGLE-2's rule: expand the `width` likeliest guesses of each depth, keep the best `nodes`."""
 
     def __init__(self, depth: int | None, width: int | None, nodes: int | None) -> None:
@@ -21,6 +28,7 @@ class DynamicTree:
         self._depth = depth or (nodes if nodes and self._width == 1 else 6)
         self._nodes = min(self._depth * self._width, MAX_NODES) if nodes is None else nodes
         self._depth = min(self._depth, self._nodes)
+        self.size = Size(self._depth, self._width, self._nodes)
 
     def choose(self, pool: Candidates) -> list[Guess]:
         frontiers = [[(1.0, root)] for root in pool.roots]
@@ -42,12 +50,13 @@ class DynamicTree:
         return heapq.nlargest(self._width, children, key=lambda pair: pair[0])
 
 
-class BestFirstTree:
+class BestFirstTree(Policy):
     """The likeliest `nodes` of all the paths, for a drafter whose deeper guesses cost nothing."""
 
     def __init__(self, depth: int | None, nodes: int | None) -> None:
         self._nodes = nodes or min(4 * (depth or 6), MAX_NODES)
         self._depth = depth or self._nodes
+        self.size = Size(self._depth, min(self._nodes, _CHILDREN), self._nodes)
 
     def choose(self, pool: Candidates) -> list[Guess]:
         guesses, best = [root for root in pool.roots if pool.can_expand(root, None)], None
@@ -63,18 +72,22 @@ class BestFirstTree:
         return [candidate.guess for candidate in best]
 
 
-class Scheduled:
+class Scheduled(Policy):
     """The policy of the first batch size that is not below the step's, and above all none."""
 
     def __init__(self, policies: Mapping[int, Policy | None]) -> None:
         self._policies = sorted(policies.items())
 
     def choose(self, pool: Candidates) -> list[Guess]:
-        policy = next((each for size, each in self._policies if size >= len(pool.roots)), None)
+        policy = self.at(len(pool.roots))
+        self.resting = policy is None
         return policy.choose(pool) if policy else []
 
+    def at(self, batch: int) -> Policy | None:
+        return next((each for size, each in self._policies if size >= batch), None)
 
-class StaticTree:
+
+class StaticTree(Policy):
     """A path of ranks names each guess: [1, 0] is the best child of the root's second best."""
 
     def __init__(self, paths: list[list[int]]) -> None:

@@ -1,17 +1,51 @@
-"""Places in the target's cache, shared by every loop that runs on it."""
+"""Places in the caches, shared by every loop that runs on one target, and their budget."""
 
 import heapq
+from collections.abc import Iterable
 
-from foredraft.core.span import Features
-from foredraft.engine.request import Request
+from foredraft.core.errors import ForedraftError
+from foredraft.kernels.operands import BLOCK
+from foredraft.methods.interface import Drafter
 from foredraft.targets.interface import Target
 
 
 class Slots:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
+        self._target, self._drafts = target, drafter.caches if drafter else ()
+        self._caches = [*target.caches, *self._drafts]
         self._free: list[int] = []
         self._count = 0
+        self.blocks: int | None = None  # in each cache, if they are bounded
+
+    @property
+    def taken(self) -> int:
+        return self._count - len(self._free)
+
+    @property
+    def token_bytes(self) -> float:
+        return sum(cache.block_bytes for cache in self._caches) / BLOCK
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(cache.used * cache.block_bytes for cache in self._caches)
+
+    def bound(self, blocks: int) -> None:
+        if not self._target.caches:
+            raise ForedraftError("the opaque tier's cache has no budget; drop --cache-gb")
+        self.blocks = blocks
+        self._target.reserve(self.blocks)
+        for cache in self._drafts:
+            cache.reserve(self.blocks)
+
+    def fit(self, wanted: Iterable[tuple[int, int]]) -> bool:
+        """Whether each (slot, entries) can be had at once."""
+        if self.blocks is None:
+            return True
+        sizes = [(slot, -(-entries // BLOCK)) for slot, entries in wanted]
+        return all(
+            cache.used + sum(max(0, size - cache.held(slot)) for slot, size in sizes) <= self.blocks
+            for cache in self._caches
+        )
 
     def take(self) -> int:
         if self._free:
@@ -22,43 +56,3 @@ class Slots:
     def give_back(self, slot: int) -> None:
         self._target.reset(slot)
         heapq.heappush(self._free, slot)
-
-    def admit(self, request: Request) -> None:
-        request.slot = self.take()
-
-    def release(self, request: Request) -> None:
-        self.give_back(request.slot)
-
-
-class WarmSlots(Slots):
-    """A request takes over the finished one that began most like it, and skips their shared start.
-
-    For requests that keep their features, in a loop with no drafter, which would miss that start.
-    """
-
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self._finished: list[Request] = []
-
-    def admit(self, request: Request) -> None:
-        if not self._finished:
-            super().admit(request)
-            return
-        donor = max(self._finished, key=lambda other: _shared(other, request))
-        self._finished.remove(donor)
-        assert donor.features
-        request.slot, request.length = donor.slot, _shared(donor, request)
-        request.features = [Features.join(donor.features)[: request.length]]
-        if donor.media or request.media:
-            self._target.reset(request.slot)
-
-    def release(self, request: Request) -> None:
-        self._finished.append(request)
-
-
-def _shared(donor: Request, request: Request) -> int:
-    """The prompt's last token is always run, for its logits."""
-    if donor.media or request.media:  # different images have the same tokens
-        return 0
-    most = min(donor.length, request.prompt_length - 1)
-    return next((at for at in range(most) if donor.tokens[at] != request.tokens[at]), most)

@@ -72,10 +72,11 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
     with atomic_folder(folder) as partial, torch.no_grad():
         if given.to == PROGRAM:
             command = write_program(network, ends, partial, folder)
-            measured: Any = target, drafter
+            measured: tuple[str | Path, str | Path] = target, drafter
         else:
             package = network.without_copies(ends).package(given.to, ends)
-            command = commands.write(given.to, package, str(target), partial, folder)
+            method = str(network.engine_method)
+            command = commands.write(given.to, method, package, str(target), partial, folder)
             if package.in_target:
                 write_target(source, package.contents[1], partial)
                 source, measured = TargetSource(partial, placement), (partial, NATIVE_NAME)

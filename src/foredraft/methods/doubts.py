@@ -30,30 +30,27 @@ def flag(network: Network, name: str, field: str | None = None) -> Doubt:
 
 def shared_doubts(network: Network, target: Ends, listed: Iterable[Iterable[int]]) -> list[Doubt]:
     """`listed` are other lists of taps that the files or the engines suggest."""
-    doubts = [_taps(network, listed), _tap_order(network), *rope_doubts(network)]
+    doubts = [_taps(network, listed), _tap_order(network), rope_doubt(network)]
     return [*doubts, vocabulary_doubt(network), _embedding(network, target)]
 
 
-def rope_doubts(network: Network) -> list[Doubt]:
+def rope_doubt(network: Network) -> Doubt:
+    """Base and scaling are tried together, since a wrong one can partly make up for the other."""
     own, source = network.config.rope, network.source
-
-    def rope(**fields: Any) -> Callable[[Network], Network]:
-        return lambda each: each.changed(rope=each.config.rope.model_copy(update=fields))
-
-    bases = source.spec.rope.rope_theta, network.files.config.get("rope_theta"), *_USUAL_BASES
-    bases = tuple(float(base) for base in bases if base and float(base) != own.rope_theta)
-    kinds = {"RoPE is not scaled": Rope(), "RoPE is the target's, unscaled": source.spec.rope}
+    kinds = {
+        "scaled as now": own,
+        "unscaled": Rope(),
+        "as the target's, unscaled": source.spec.rope,
+    }
     with suppress(ValueError, TypeError):  # the target's may be of a kind that we lack
-        kinds["RoPE is scaled as the target's"] = Rope.from_config(source.config.text.to_dict())
-    scalings, seen = {}, [own.model_dump(exclude={"rope_theta"})]
-    for text, kind in kinds.items():
-        if (fields := kind.model_dump(exclude={"rope_theta"})) not in seen:
-            scalings[text] = rope(**fields)
-            seen.append(fields)
-    return [
-        Doubt("rope_theta", {f"the RoPE base is {b:.0f}": rope(rope_theta=b) for b in bases}),
-        Doubt("rope_scaling", scalings),
-    ]
+        kinds["scaled as the target's"] = Rope.from_config(source.config.text.to_dict())
+    flat = network.files.config.get("rope_theta") or own.rope_theta
+    texts = {own: ""}
+    for base in (source.spec.rope.rope_theta, own.rope_theta, flat, *_USUAL_BASES):
+        for text, kind in [*kinds.items()][1:] + [*kinds.items()][:1]:
+            rope = kind.model_copy(update={"rope_theta": float(base)})
+            texts.setdefault(rope, f"its RoPE has the base {float(base):.0f}, {text}")
+    return Doubt("rope", {text: setting(rope=rope) for rope, text in texts.items() if text})
 
 
 def vocabulary_doubt(network: Network) -> Doubt:

@@ -133,7 +133,7 @@ def read_rope(files: DrafterFiles) -> Rope:
         files.assume(f"it names no RoPE base, so that is taken to be {rope.rope_theta:.0f}")
     elif flat and float(flat) != rope.rope_theta:
         cause = f"has two RoPE bases, {rope.rope_theta:.0f} (which is used) and {float(flat):.0f}"
-        files.complain("rope_theta", cause, fatal=False)
+        files.complain("rope", cause, fatal=False)
     return rope
 
 

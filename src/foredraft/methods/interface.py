@@ -2,18 +2,43 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from foredraft.core.batch import Batch
 from foredraft.core.guess import Guess
 from foredraft.core.options import Options
-from foredraft.core.span import Span
+from foredraft.core.span import Features, Span
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.objective import Objective
+from foredraft.nn.cache import Cache
+from foredraft.nn.fixed import Window
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
+
+
+class Heard(NamedTuple):
+    """Each of B requests' last committed positions, padded to R rows."""
+
+    window: Window | None  # of the drafter's cache
+    starts: Tensor  # [B]
+    counts: Tensor  # [B]
+    features: Features  # [B * R]
+    next_tokens: Tensor  # [B, R]
+
+    def last(self, rows: Tensor) -> Tensor:
+        """[B * R, ...] -> [B, ...]"""
+        batch, size = self.next_tokens.shape
+        return rows[torch.arange(batch, device=rows.device) * size + self.counts - 1]
+
+
+class Growth(NamedTuple):
+    logits: Tensor  # [B, Vd]
+    states: Tensor  # [B, any]: what each guess hands to its children
+    # (attend, depth, tokens [B * W], their parents' states) -> their own logits and states
+    extend: Callable[[Any, int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Drafter(Protocol):
@@ -23,6 +48,9 @@ class Drafter(Protocol):
     vocabulary: Tensor  # [Vd] int32: the target's id for each column of `expand`
     max_depth: int | None = None  # of its guesses
     parallel: bool = False  # whether the root's pass does the work for every depth
+    caches: Sequence[Cache] = ()
+    forks: bool = True  # whether a slot's caches are all that it needs to go on from a position
+    fixed: bool = False  # whether it has `begin`
 
     def reset(self, slot: int) -> None: ...
 
@@ -34,6 +62,18 @@ class Drafter(Protocol):
 
         Either all are roots, or all are children of guesses that were expanded before.
         """
+
+    def begin(self, heard: Heard) -> "Growth":
+        """`observe`, and `expand` for the roots, in fixed shapes and with no host transfer."""
+        raise TypeError("this drafter has no fixed step")
+
+    def carried(self, slot: int) -> dict[int, Tensor]:
+        """What else a slot needs, if it does not fork."""
+        return {}
+
+    def carry(self, slot: int, carried: Mapping[int, Tensor]) -> None:
+        """The inverse of `carried`."""
+        assert not carried
 
 
 class Lookup(Protocol):

@@ -1,5 +1,6 @@
 """A trained drafter's files, read and checked: what decoding, training, export and doctor share."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -40,7 +41,6 @@ class Package:
     """What one engine needs to serve a drafter."""
 
     contents: Contents
-    engine_method: str  # the method's name in vLLM, from which the other engines' follow
     depth: int  # of the chain to draft
     trtllm: dict[str, Any] = field(default_factory=dict)  # more of its `speculative_config`
     in_target: bool = False  # the tensors replace some of the target's, and there is no config
@@ -69,6 +69,18 @@ class Network:
     @property
     def taps(self) -> tuple[int, ...]:
         return getattr(self.config, "taps", ())
+
+    @property
+    def engine_method(self) -> str | None:
+        """Its name in vLLM, from which the other engines' follow. None if they do not run it."""
+        return None
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.config).encode())
+        for name in sorted(self.stored)[:: len(self.stored) // 8 + 1]:
+            digest.update(self.stored[name].read(slice(8)).float().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def skeleton(self) -> Any:
         """The model, on the meta device."""
@@ -113,7 +125,7 @@ class Network:
     def with_embedding(self, target: Ends) -> Self:
         if self.config.own_embedding:
             return self
-        table = target.embed(torch.arange(target.spec.vocabulary))
+        table = target.embed(torch.arange(target.spec.vocabulary)).to("cpu", target.dtype)
         stored = {**self.stored, "embed_tokens.weight": Stored.of(Path(), "embed_tokens", table)}
         return replace(self, stored=stored).changed(own_embedding=True)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from foredraft.core.guess import Guess
 from foredraft.core.layout import Layout, Row, causal_rows
 from foredraft.core.span import Features, Span
-from foredraft.methods.interface import Drafter
+from foredraft.kernels.operands import Attend
+from foredraft.methods.interface import Drafter, Growth, Heard
 from foredraft.nn.cache import Cache
 
 
@@ -24,7 +25,7 @@ class _Expanded(NamedTuple):
 
 class RecurrentDrafter(Drafter):
     def __init__(self, cache: Cache) -> None:
-        self._cache = cache
+        self._cache, self.caches, self.fixed = cache, [cache], True
         self._roots: dict[int, tuple[_Expanded, Tensor]] = {}  # with the head's input
         self._scratch: dict[int, int] = {}  # each slot's next free entry
 
@@ -38,7 +39,7 @@ class RecurrentDrafter(Drafter):
         layout = [row for slot, s in spans.items() for row in causal_rows(slot, s.start, len(s))]
         tokens = [token for span in spans.values() for token in span.next_tokens]
         features = Features.join([span.features for span in spans.values()])
-        states, normed = self._run(layout, tokens, self._first_state(features))
+        states, normed = self._run_rows(layout, tokens, self._first_state(features))
         end = 0
         for slot, span in spans.items():
             end += len(span)
@@ -57,16 +58,30 @@ class RecurrentDrafter(Drafter):
             layout.append(guess.given.row.child(self._scratch[guess.slot]))
             self._scratch[guess.slot] += 1
         given = join([guess.given.state for guess in guesses])
-        states, normed = self._run(layout, [guess.token for guess in guesses], given)
+        states, normed = self._run_rows(layout, [guess.token for guess in guesses], given)
         states = states.clone()
         for index, guess in enumerate(guesses):
             guess.state = _Expanded(layout[index], states[index : index + 1])
         return self._logits(normed)
 
+    def begin(self, heard: Heard) -> Growth:
+        def extend(attend: Attend, _: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+            states, normed = self._run(attend, ids, given)
+            return self._logits(normed), states
+
+        assert heard.window is not None
+        attend = heard.window.run(heard.starts, heard.next_tokens.shape[1])
+        first = self._first_state(heard.features)
+        states, normed = self._run(attend, heard.next_tokens.flatten(), first)
+        return Growth(self._logits(heard.last(normed)), heard.last(states), extend)
+
+    def _run_rows(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+        return self._run(self._cache.attend(layout), torch.tensor(tokens), states)
+
     def _first_state(self, features: Features) -> Tensor:
         raise NotImplementedError
 
-    def _run(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+    def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
         """The next states and the head's inputs, which last only until the next run."""
         raise NotImplementedError
 

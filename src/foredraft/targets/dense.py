@@ -23,7 +23,7 @@ from foredraft.nn.losses import Head
 from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.config import ModelConfig
-from foredraft.targets.interface import Media, TargetSpec, Unfit
+from foredraft.targets.interface import Cached, Media, TargetSpec, Unfit
 from foredraft.targets.sharded import Split
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -137,7 +137,7 @@ def _tie(stored: dict[str, Stored]) -> bool:
     return True
 
 
-class DenseTarget:
+class DenseTarget(Cached):
     branches = True
 
     def __init__(
@@ -182,16 +182,23 @@ class DenseTarget:
         media: Media | None = None,
     ) -> Features:
         assert not media
+        return self.run(self._cache.attend(layout), torch.tensor(tokens), taps)
+
+    def run(self, attend: Attend, ids: Tensor, taps: tuple[int, ...]) -> Features:
         if taps not in self._stacks:
             self._stacks[taps] = (
                 partial(self._split.run, self._decoder, taps=taps)
                 if self._split
                 else self.kernels.compile(partial(self._decoder, taps=taps))
             )
-        x = self.embed(torch.tensor(tokens))
-        final, *tapped = self._stacks[taps](self._cache.attend(layout), x)
+        x = self.embed(ids)
+        final, *tapped = self._stacks[taps](attend, x)
         # Copied, because a compiled stack reuses its outputs.
         return Features(torch.cat(tapped, dim=1) if taps else x[:, :0], final.clone())
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        return [self._cache]
 
     def logits(self, final: Tensor) -> Tensor:
         return self._decoder.lm_head(final)

@@ -86,6 +86,10 @@ class HookedTarget(StockTarget):
         with hooked(self._configs, attention, real_masks=bool(media)):
             return self._stock.run(inputs, taps)[0]
 
+    @property
+    def caches(self) -> Sequence[Cache]:
+        return list(self._caches.values())
+
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
         paths = list(paths)
         for cache in self._caches.values():

@@ -10,6 +10,7 @@ from torch import Tensor
 from foredraft.core.layout import Layout
 from foredraft.core.span import Features
 from foredraft.kernels.twin import Kernels
+from foredraft.nn.cache import Cache
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.losses import Head
 from foredraft.nn.rope import Rope
@@ -73,3 +74,29 @@ class Target(Ends, Protocol):
         """For each (slot, length, path), keep the path's nodes of the tree that was just run."""
 
     def reset(self, slot: int) -> None: ...
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        """None on a tier that keeps transformers' own, which can be neither shared nor bounded."""
+
+    def fork(self, source: int, slot: int, length: int) -> None:
+        """Start an empty slot with another's first positions."""
+
+    def reserve(self, blocks: int) -> None:
+        """Give each cache this many blocks, for good."""
+
+
+class Cached:
+    """The part of a `Target` that follows from its caches."""
+
+    @property
+    def caches(self) -> Sequence[Cache]:
+        return ()
+
+    def fork(self, source: int, slot: int, length: int) -> None:
+        for cache in self.caches:
+            cache.fork(source, slot, length)
+
+    def reserve(self, blocks: int) -> None:
+        for cache in self.caches:
+            cache.reserve(blocks)

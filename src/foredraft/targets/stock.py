@@ -15,7 +15,7 @@ from foredraft.kernels.twin import Kernels
 from foredraft.nn.losses import Head
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.ends import StockEnds
-from foredraft.targets.interface import Media, TargetSpec, Unfit
+from foredraft.targets.interface import Cached, Media, TargetSpec, Unfit
 from foredraft.targets.parts import find_parts
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
@@ -123,7 +123,7 @@ class Stock:
         return self.kernels.place(state.mean(1))
 
 
-class StockTarget:
+class StockTarget(Cached):
     """What the hooked and opaque tiers share."""
 
     exact = False  # PyTorch rounds by the number of rows

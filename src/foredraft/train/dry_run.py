@@ -119,7 +119,7 @@ def _made_up(length: int, prompt: int, plan: Plan) -> Sample:
 def _target_seconds(target: Target, batch: int) -> tuple[float, float]:
     """For a token that is read, and for one that is written."""
     prompt = min(max(2, 128 // batch), target.spec.context - 6)
-    with closing(Loop(target, Slots(target), batch)) as loop:
+    with closing(Loop(target, Slots(target), batch if target.branches else 1, keeps=None)) as loop:
         loop.waiting += [
             Request([0] * prompt, prompt + 5, Sampler(), frozenset()) for _ in range(batch)
         ]

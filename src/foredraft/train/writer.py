@@ -11,7 +11,7 @@ from foredraft.data.rows import Example
 from foredraft.data.samples import Conversation, key_of
 from foredraft.engine.loop import Loop
 from foredraft.engine.request import Request
-from foredraft.engine.slots import WarmSlots
+from foredraft.engine.slots import Slots
 from foredraft.targets.interface import Media, Target
 from foredraft.train.tasks import Task, Tasks, Unusable
 
@@ -52,7 +52,9 @@ class Writer:
     ) -> None:
         """Without a target, it only passes on conversations that are given."""
         batch = tasks.options.write_batch_size
-        self._loop = target and Loop(target, WarmSlots(target), batch, taps=taps)
+        self._loop = target and Loop(
+            target, Slots(target), batch if target.branches else 1, taps=taps
+        )
         self._tasks, self._keeps = tasks, keeps_features
         self._jobs: dict[Request, Written] = {}
         self._finished_rows = 0

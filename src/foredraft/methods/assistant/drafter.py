@@ -27,7 +27,7 @@ def recognizes(files: DrafterFiles) -> bool:
 class AssistantDrafter(Drafter):
     def __init__(self, model: Target, target: Target) -> None:
         self._model, self._size = model, min(model.spec.vocabulary, target.spec.vocabulary)
-        self.taps = ()
+        self.taps, self.caches = (), model.caches
         self.vocabulary = torch.arange(self._size, dtype=torch.int32, device=target.kernels.device)
         self._roots: dict[int, tuple[Row, Tensor]] = {}  # what its children see; its final state
         self._scratch: dict[int, int] = {}  # each slot's next free entry

@@ -8,14 +8,15 @@ from torch import Tensor
 from foredraft.core.guess import Guess
 from foredraft.core.layout import Row, causal_rows
 from foredraft.core.span import Span
+from foredraft.kernels.operands import Attend
 from foredraft.methods.dflash.model import DFlash
-from foredraft.methods.interface import Drafter
+from foredraft.methods.interface import Drafter, Growth, Heard
 from foredraft.nn.cache import Cache
 from foredraft.targets.interface import Target
 
 
 class DFlashDrafter(Drafter):
-    parallel = True
+    parallel = fixed = True
 
     def __init__(self, model: DFlash, vocabulary: Tensor, target: Target) -> None:
         config, kernels = model.config, target.kernels
@@ -25,6 +26,7 @@ class DFlashDrafter(Drafter):
         self._remember, self._run = kernels.compile(model.remember), kernels.compile(model)
         sizes = len(config.windows), config.shape.kv_heads, config.shape.head_dim
         self._cache = Cache(kernels, *sizes, config.rope)
+        self.caches = [self._cache]
         self._lengths: dict[int, int] = {}
 
     def reset(self, slot: int) -> None:
@@ -51,16 +53,36 @@ class DFlashDrafter(Drafter):
         logits = torch.stack([guess.state[1][guess.depth] for guess in guesses])
         return model.following(logits, tokens)
 
+    def begin(self, heard: Heard) -> Growth:
+        model, window = self._model, heard.window
+        assert window is not None
+        model.remember(window.run(heard.starts, heard.next_tokens.shape[1]), heard.features.taps)
+        attend = window.run(heard.starts + heard.counts, model.config.block, causal=False)
+        anchors = heard.last(heard.next_tokens.flatten())
+        logits = self._blocks(attend, anchors)[1]
+
+        def extend(_: object, depth: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+            rows = logits[:, depth].repeat_interleave(len(ids) // len(logits), dim=0)
+            return model.following(rows, ids), given
+
+        return Growth(model.following(logits[:, 0], anchors), logits[:, 0, :1], extend)
+
+    def _blocks(self, attend: Attend, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """[blocks, depth, H] and [blocks, depth, Vd]"""
+        model = self._model
+        states = model.guessing(
+            self._run(attend, model.blocks(anchors, self._target.embed))[0]
+        ).clone()
+        project = self._target.logits if model.lm_head is None else model.lm_head
+        return states, project(states.flatten(0, 1).contiguous()).unflatten(0, states.shape[:2])
+
     def _run_blocks(self, roots: Sequence[Guess], anchors: Tensor) -> None:
-        model, config, layout = self._model, self._model.config, []
+        config, layout = self._model.config, []
         for root in roots:
             start = self._lengths[root.slot]
             last = start + config.block - 1
             for at in range(start, last + 1):
                 layout.append(Row(root.slot, at, (at,), ahead=last - at))
-        embeds = model.blocks(anchors, self._target.embed)
-        states = model.guessing(self._run(self._cache.attend(layout), embeds)[0]).clone()
-        project = self._target.logits if model.lm_head is None else model.lm_head
-        logits = project(states.flatten(0, 1).contiguous()).view(len(roots), config.depth, -1)
+        states, logits = self._blocks(self._cache.attend(layout), anchors)
         for root, *block in zip(roots, states, logits, strict=True):
             root.given = block  # [depth, H] and [depth, Vd]

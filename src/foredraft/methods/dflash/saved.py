@@ -27,6 +27,10 @@ class SavedDFlash(Network):
     def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
         return cls(files, source, *formats.read(files, source.spec))
 
+    @property
+    def engine_method(self) -> str:
+        return "dspark" if self.config.markov_rank or self.config.confidence else "dflash"
+
     def skeleton(self) -> DFlash:
         with torch.device("meta"):
             return DFlash(self.config)
@@ -42,14 +46,14 @@ class SavedDFlash(Network):
 
     def package(self, engine: str, target: Ends) -> Package:
         (config, tensors), depth = self.write(target), self.config.depth
-        kind = "dspark" if config["architectures"] == [formats.DSPARK] else "dflash"
+        kind = self.engine_method
         if engine == "speculators":
             own = {key: config[key] for key in (*_SPECULATOR, *_SPECULATOR_HEADS) if key in config}
             own["architectures"] = ["DSparkDraftModel" if kind == "dspark" else formats.DFLASH]
             own["aux_hidden_state_layer_ids"] = list(self.taps)
             own["sliding_window_non_causal"] = not self.config.causal
             config = fields.as_speculator(config, kind, depth, self.source, **own)
-        return Package((config, tensors), kind, depth)
+        return Package((config, tensors), depth)
 
     def as_read_by(self, engine: str, target: Ends) -> Any:
         same = self.embedding_scale(target) == 1

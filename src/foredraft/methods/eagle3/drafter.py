@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from foredraft.core.layout import Layout
 from foredraft.core.span import Features
+from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.recurrent import RecurrentDrafter
 from foredraft.nn.cache import Cache
@@ -25,8 +25,8 @@ class Eagle3Drafter(RecurrentDrafter):
     def _first_state(self, features: Features) -> Tensor:
         return self._model.mix(features.taps)
 
-    def _run(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
-        return self._stack(self._cache.attend(layout), self._embed(torch.tensor(tokens)), states)
+    def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
+        return self._stack(attend, self._embed(ids), states)
 
     def _logits(self, normed: Tensor) -> Tensor:
         return self._model.lm_head(normed)

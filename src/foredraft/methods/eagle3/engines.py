@@ -58,6 +58,7 @@ def _refusal(engine: str, files: DrafterFiles, ours: Eagle3Config) -> str | None
         and (engine != "trtllm" or len(ours.taps) == 1),
         "it has no latent attention": ours.latent and engine in ("speculators", "llamacpp"),
         "it reads only its own layout": engine == "speculators" and not files.speculator,
+        "it needs the embedding in the files": engine == "speculators" and not ours.own_embedding,
         "it does not read speculators' layout": files.speculator and engine in ("sglang", "trtllm"),
         "it takes one layer and three taps": engine == "llamacpp"
         and (ours.layers, len(ours.taps)) != (1, 3),

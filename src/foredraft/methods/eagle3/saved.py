@@ -20,7 +20,7 @@ _DEPTH = 3
 
 
 class SavedEagle3(Network):
-    objective = Eagle3Objective
+    objective, engine_method = Eagle3Objective, "eagle3"
 
     @classmethod
     def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
@@ -40,7 +40,9 @@ class SavedEagle3(Network):
         return formats.write(self.config, self.tensors(target), self.vocabulary, target)
 
     def package(self, engine: str, target: Ends) -> Package:
-        config, tensors = self.write(target)
+        # speculators leaves a missing embedding unset, where the others take the target's.
+        whole = self.with_embedding(target) if engine == "speculators" else self
+        config, tensors = whole.write(target)
         left = config["eagle_config"][TAPS]
         if engine == "sglang" and engines.sglang_taps(left, target.spec) != config[TAPS]:
             config["eagle_config"][TAPS] = config[TAPS]
@@ -57,7 +59,7 @@ class SavedEagle3(Network):
             own["architectures"] = ["Eagle3DraftModel"]
             config = fields.as_speculator(config, "eagle3", _DEPTH, self.source, **own)
             tensors = {key.replace("midlayer.", "layers.0."): t for key, t in tensors.items()}
-        return Package((config, tensors), "eagle3", _DEPTH, {"eagle3_layers_to_capture": left})
+        return Package((config, tensors), _DEPTH, {"eagle3_layers_to_capture": left})
 
     def as_read_by(self, engine: str, target: Ends) -> Any:
         same = self.embedding_scale(target) == 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from foredraft.core.guess import Guess
 from foredraft.core.span import Span
 from foredraft.methods.files import DrafterFiles
-from foredraft.methods.interface import Drafter
+from foredraft.methods.interface import Drafter, Growth, Heard
 from foredraft.methods.medusa import formats
 from foredraft.methods.medusa.loss import MedusaStudent
 from foredraft.methods.medusa.model import Medusa
@@ -20,7 +20,7 @@ from foredraft.targets.source import TargetSource
 
 
 class MedusaDrafter(Drafter):
-    parallel = True
+    parallel = fixed = True
 
     def __init__(self, model: Medusa, vocabulary: Tensor, target: Target) -> None:
         self.taps, self.max_depth = (), model.config.heads
@@ -42,6 +42,14 @@ class MedusaDrafter(Drafter):
         for guess in guesses:
             guess.state = guess.given
         return torch.stack([guess.state[guess.depth] for guess in guesses])
+
+    def begin(self, heard: Heard) -> Growth:
+        logits = self._model.logits(self._model(heard.last(heard.features.final)))
+
+        def extend(_: object, depth: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+            return logits[depth].repeat_interleave(len(ids) // logits.shape[1], dim=0), given
+
+        return Growth(logits[0], logits[0, :, :1], extend)
 
 
 class SavedMedusa(Network):

@@ -9,6 +9,7 @@ from torch import Tensor
 from foredraft.core.guess import Guess
 from foredraft.core.layout import Layout, Row, causal_rows
 from foredraft.core.span import Features, Span
+from foredraft.kernels.operands import Attend
 from foredraft.methods.interface import Drafter
 from foredraft.methods.mtp.model import Mtp
 from foredraft.methods.recurrent import RecurrentDrafter
@@ -22,31 +23,38 @@ class Stage:
 
     def __init__(self, model: Mtp, index: int, target: Target) -> None:
         module, kernels, shape = model.layers[index], target.kernels, model.config.shape
-        self._target, self._borrowed = target, isinstance(module.block, BorrowedLayer)
+        self._target, self.borrowed = target, isinstance(module.block, BorrowedLayer)
         sizes = shape.kv_heads, shape.head_dim
         if isinstance(module.block, BorrowedLayer):
             heads = module.block.heads(kernels.place(torch.ones(1, shape.width)))
             sizes = heads.kv, heads.dim
-        self._stack = module if self._borrowed else kernels.compile(module)
+        self._stack = module if self.borrowed else kernels.compile(module)
         self.cache = Cache(kernels, 1, *sizes, model.rope)
 
     def __call__(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
-        inputs = [self._target.embed(torch.tensor(tokens)), states.contiguous()]
-        if self._borrowed:
-            inputs.append(torch.tensor([row.position for row in layout]))
-        return self._stack(self.cache.attend(layout), *inputs)[0].clone()
+        positions = [torch.tensor([row.position for row in layout])] if self.borrowed else []
+        return self.run(self.cache.attend(layout), torch.tensor(tokens), states, *positions)
+
+    def run(self, attend: Attend, ids: Tensor, states: Tensor, *positions: Tensor) -> Tensor:
+        return self._stack(attend, self._target.embed(ids), states.contiguous(), *positions)[
+            0
+        ].clone()
 
 
 class EagleModeDrafter(RecurrentDrafter):
     def __init__(self, stage: Stage, vocabulary: Tensor, project: Callable[..., Tensor]) -> None:
         super().__init__(stage.cache)
         self.taps, self.vocabulary, self._stage, self._project = (), vocabulary, stage, project
+        self.fixed = not stage.borrowed
 
     def _first_state(self, features: Features) -> Tensor:
         return features.final
 
-    def _run(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+    def _run_rows(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
         return (self._stage(layout, tokens, states),) * 2
+
+    def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
+        return (self._stage.run(attend, ids, states),) * 2
 
     def _logits(self, normed: Tensor) -> Tensor:
         return self._project(normed)
@@ -70,6 +78,7 @@ class VanillaDrafter(Drafter):
     ) -> None:
         self.taps, self.vocabulary, self.max_depth = (), vocabulary, len(stages)
         self._stages, self._project = stages, project
+        self.caches, self.forks = [stage.cache for stage in stages], False
         self._lengths: dict[int, int] = {}
         self._settled: dict[tuple[int, int], Tensor] = {}  # by slot and module: its last such row
         self._scratch: dict[int, int] = {}  # entries that this step's guesses have taken
@@ -79,6 +88,12 @@ class VanillaDrafter(Drafter):
         for index, stage in enumerate(self._stages):
             stage.cache.reset(slot)
             self._settled.pop((slot, index), None)
+
+    def carried(self, slot: int) -> dict[int, Tensor]:
+        return {index: row for (owner, index), row in self._settled.items() if owner == slot}
+
+    def carry(self, slot: int, carried: Mapping[int, Tensor]) -> None:
+        self._settled |= {(slot, index): row for index, row in carried.items()}
 
     def observe(self, spans: Mapping[int, Span]) -> None:
         inputs = [span.features.final for span in spans.values()]

@@ -52,6 +52,10 @@ class SavedMtp(Network):
         tensors = native.tensors(config.modules)
         return cls(files, source, config, tensors, torch.arange(size), mode=options.mtp_mode)
 
+    @property
+    def engine_method(self) -> str | None:
+        return None if self.config.like_layer is None else "mtp"
+
     def skeleton(self) -> Mtp:
         return skeleton(self.config, self.source)
 
@@ -79,14 +83,14 @@ class SavedMtp(Network):
             reason = "engines use the target's whole head"
             raise self.unserved(engine, reason, "train it without a draft vocabulary")
         depth = self.config.modules if self.config.modules > 1 or native.count > 1 else 3
-        return Package(({}, native.restored(self.tensors(target))), "mtp", depth, in_target=True)
+        return Package(({}, native.restored(self.tensors(target))), depth, in_target=True)
 
     def as_read_by(self, engine: str, target: Ends) -> Any:
         inside = self.files.name == self.source.spec.name and engine != "speculators"
         return self.config if inside else "it reads MTP modules only from a target's shards"
 
     def doubts(self, target: Ends) -> list[Doubt]:
-        own = doubts.rope_doubts(self) if self.config.like_layer is None else []
+        own = [doubts.rope_doubt(self)] if self.config.like_layer is None else []
         return [*own, doubts.vocabulary_doubt(self)] if "d2t" in self.stored else own
 
 

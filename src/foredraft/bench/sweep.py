@@ -1,0 +1,106 @@
+"""Speed-up by load and draft length, and the best settings in each engine's words."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import user_path
+from foredraft.core.options import Options
+from foredraft.core.progress import progress_bar
+from foredraft.data.rows import Example
+from foredraft.engine.options import Decoding
+from foredraft.engine.request import Request
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Setup
+from foredraft.methods.registry import NATIVE_NAME
+from foredraft.methods.serving import engine_flags, trtllm_config
+
+_TREE = {"depth", "width", "nodes", "tree", "draft_schedule", "suffix", "suffix_threshold"}
+
+
+class Sweep(Options):
+    """Further runs, and a report."""
+
+    batch_sizes: tuple[PositiveInt, ...] = ()
+    """Also measure at each of these."""
+    depths: tuple[Annotated[int, Field(ge=1, le=64)], ...] = ()
+    """Also measure chains of these lengths, as other engines draft them."""
+    report: Path | None = None
+    """Write an HTML page with plots here."""
+
+    def check(self, prompts: int) -> None:
+        if max(self.batch_sizes, default=0) > prompts:
+            raise ForedraftError(f"{prompts} prompts cannot fill --batch-sizes; give more")
+        path = self.report and user_path(self.report)
+        if path and (path.suffix not in (".html", ".htm") or not path.parent.is_dir()):
+            raise ForedraftError(
+                f"--report {path} is no .html file in a folder that exists; mend it"
+            )
+
+
+def run_sweep(
+    runner: Runner, rows: Sequence[Example], options: Decoding, sweep: Sweep
+) -> list[dict[str, Any]]:
+    """A row's `depth` is None for the tree that the flags give, and 0 for plain decoding."""
+    sizes, found = sorted({*sweep.batch_sizes}) or [options.batch_size], []
+    given = options.model_dump(exclude_unset=True, exclude={"suffix_pool"})
+    common = {name: value for name, value in given.items() if name not in _TREE}
+    chain = {"width": 1, "suffix": runner.drafter is None}
+    settings: dict[int | None, dict[str, Any]] = {0: common, None: given}
+    settings |= {depth: common | chain | {"depth": depth} for depth in sorted({*sweep.depths})}
+    with progress_bar("Sweeping") as show:
+        for at, size in enumerate(sizes):
+            done: dict[int | None, list[Request]] = {depth: [] for depth in settings}
+            together = min(len(rows), size * runner.setup.crew.replicas.size)
+            for turn, end in enumerate(range(together, len(rows) + 1, together)):
+                for depth in [*settings][:: -1 if turn % 2 else 1]:
+                    decoding = Decoding.parse(settings[depth] | {"batch_size": size})
+                    requests = runner.setup.requests(rows[end - together : end], decoding)
+                    runner.decode(requests, decoding, drafting=depth != 0)
+                    done[depth] += requests
+                show((at + end / len(rows)) / len(sizes), f"batch size {size}")
+            found += [_row(size, depth, requests, done[0]) for depth, requests in done.items()]
+    return found
+
+
+def _row(
+    size: int, depth: int | None, requests: list[Request], plain: list[Request]
+) -> dict[str, Any]:
+    def tokens(side: list[Request]) -> int:
+        return sum(len(request.new_tokens) - 1 for request in side)
+
+    if not tokens(plain) or not tokens(requests):
+        raise ForedraftError("no answer went past its first token; raise --max-new-tokens")
+    ours, base = (tokens(side) / sum(r.decode_seconds for r in side) for side in (requests, plain))
+    return {
+        "batch_size": size,
+        "depth": depth,
+        "tokens_per_second": ours,
+        "speedup": ours / base,
+        "acceptance_length": tokens(requests) / sum(len(r.passes) for r in requests),
+    }
+
+
+def best_settings(sweep: Sequence[Mapping[str, Any]], setup: Setup) -> list[dict[str, Any]]:
+    """For each batch size. Other engines get the best chain, and nothing if none pays."""
+    best, method = [], setup.engine_method
+    drafter = None if setup.drafter_name == NATIVE_NAME else setup.drafter_name
+    for size in dict.fromkeys(row["batch_size"] for row in sweep):
+        rows = sorted((r for r in sweep if r["batch_size"] == size), key=lambda r: -r["speedup"])
+        ours = rows[0]["depth"]
+        depth = next(row["depth"] for row in rows if row["depth"] is not None)
+        chain = f"--depth {ours} --width 1" + " --no-suffix" * (setup.drafter_name != "suffix")
+        flags = {"foredraft": "as given" if ours is None else chain if ours else "--nodes 0"}
+        if method and depth:
+            for engine in ("vllm", "sglang", "llamacpp"):
+                flags[engine] = shlex.join(engine_flags(engine, method, depth, drafter))
+            flags["trtllm"] = (
+                f"speculative_config: {json.dumps(trtllm_config(method, depth, drafter))}"
+            )
+        best.append({"batch_size": size, "speedup": rows[0]["speedup"], "flags": flags})
+    return best

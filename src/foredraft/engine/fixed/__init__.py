@@ -1,0 +1,1 @@
+"""A whole step in fixed shapes, with one transfer each way, so that a GPU can replay it."""

@@ -1,0 +1,124 @@
+"""Which requests have slots: admission, shared prefixes, and giving way when the cache is full."""
+
+from bisect import bisect_left
+from collections import deque
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.span import Features
+from foredraft.engine.proposer import Proposer
+from foredraft.engine.request import Request
+from foredraft.engine.slots import Slots
+from foredraft.kernels.operands import BLOCK
+from foredraft.targets.interface import Target
+
+_WORTH_COPYING, _WORTH_WAITING = 4, 16  # shared tokens
+
+
+class Scheduler:
+    def __init__(
+        self, target: Target, slots: Slots, size: int, proposer: Proposer | None, keeps: int | None
+    ) -> None:
+        """`keeps` finished requests stay in the cache for their prefixes. None shares none."""
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # the oldest first
+        self.preemptions = 0
+        self._kept: list[Request] = []  # the least recently used first
+        self._target, self._slots, self._size, self._proposer = target, slots, size, proposer
+        self._shares = (
+            keeps is not None and bool(target.caches) and (not proposer or proposer.forks)
+        )
+        self._keeps = (keeps or 0) * self._shares
+        self._scratch = proposer.scratch if proposer else 0
+
+    def admit(self) -> None:
+        """Afterwards the running requests have room for their texts and for one step's guesses."""
+        while not self._slots.fit(map(self._wants, self.running)):
+            if not self._evict():
+                self._preempt(self.running[-1])
+        while self.waiting and len(self.running) < self._size and self._start(self.waiting[0]):
+            self.running.append(self.waiting.popleft())
+
+    def finish(self, request: Request) -> None:
+        self.running.remove(request)
+        self._kept.append(request)
+        if self._proposer:
+            self._proposer.finish(request.slot)
+        if len(self._kept) > self._keeps:
+            self._evict()
+
+    def cancel(self, request: Request) -> None:
+        if request in self.running:
+            self.finish(request)
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def close(self) -> None:
+        self.waiting.clear()
+        self._kept += self.running
+        self.running.clear()
+        while self._evict():
+            pass
+
+    def _start(self, request: Request) -> bool:
+        while True:
+            alike = {other: _common(other, request) for other in self._donors(request)}
+            donor = max(alike, key=lambda other: min(alike[other], other.length), default=None)
+            shared = min(alike[donor], donor.length) if donor else 0
+            if any(size >= shared + _WORTH_WAITING for size in alike.values()):
+                return False  # another is computing those tokens now
+            own = -1, self._wants(request)[1] - shared // BLOCK * BLOCK
+            if self._slots.fit([*map(self._wants, self.running), own]):
+                break
+            if not self._evict():
+                if not self.running:
+                    raise ForedraftError("a request does not fit the cache; raise --cache-gb")
+                return False
+        request.slot = self._slots.take()
+        if donor and shared >= _WORTH_COPYING:
+            self._fork(donor, request, shared)
+        return True
+
+    def _donors(self, request: Request) -> list[Request]:
+        if not self._shares or request.media:  # different images have the same tokens
+            return []
+        others = (other for other in (*self._kept, *self.running) if not other.media)
+        return [other for other in others if request.features is None or other.features is not None]
+
+    def _fork(self, donor: Request, request: Request, length: int) -> None:
+        self._target.fork(donor.slot, request.slot, length)
+        request.length = length
+        request.cached = request.cached if request.guessed else length
+        if request.features is not None and donor.features:
+            request.features[:] = [Features.join(donor.features)[:length]]
+        if self._proposer:
+            self._proposer.fork(donor, request)
+        if donor in self._kept:
+            self._kept.append(self._kept.pop(self._kept.index(donor)))
+
+    def _wants(self, request: Request) -> tuple[int, int]:
+        return request.slot, len(request.tokens) + self._scratch
+
+    def _evict(self) -> bool:
+        if self._kept:
+            self._free(self._kept.pop(0))
+            return True
+        return False
+
+    def _preempt(self, request: Request) -> None:
+        """It goes on later from its text, which is cheaper than moving its cache out and in."""
+        self.running.remove(request)
+        self._free(request)
+        request.length, request.features = 0, None if request.features is None else []
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _free(self, request: Request) -> None:
+        if self._proposer:
+            self._proposer.reset(request.slot)
+        self._slots.give_back(request.slot)
+
+
+def _common(a: Request, b: Request) -> int:
+    """Positions that are the same in both, with their next tokens, which a drafter reads."""
+    sizes = range(1, min(len(a.tokens), len(b.tokens)) + 1)
+    return max(0, bisect_left(sizes, True, key=lambda n: a.tokens[:n] != b.tokens[:n]) - 1)

@@ -1,0 +1,91 @@
+"""Several ranks, and requests that change engines, against one engine alone."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import ranks
+import tiny
+import torch.distributed as dist
+
+import foredraft
+from foredraft import Engine, ForedraftError
+
+TREE = {"depth": 3, "width": 2, "max_new_tokens": 12}
+# The second leaves a replica idle throughout, and the third lets each choose its own depth.
+RUNS = [
+    (tiny.PROMPTS, TREE | {"batch_size": 2}),
+    (tiny.PROMPTS[:1], TREE | {"temperature": 0.8, "stop": "zz"}),
+    (tiny.PROMPTS[:3], {"max_new_tokens": 12}),
+]
+
+
+@pytest.fixture(scope="module")
+def drafters(target_folder, drafter_folder, prompts_file, tmp_path_factory):
+    found = {"eagle3": drafter_folder}
+    options = {"data": prompts_file, "steps": 40, "answer_tokens": 16}
+    kinds = {"mtp": {}, "vanilla": {"modules": 2}, "dflash": {"method": "dflash"}}
+    for name, own in kinds.items():
+        found[name] = out = tmp_path_factory.mktemp(name)
+        tiny.overfit(target_folder, out, **{"method": "mtp", **options, **own})
+    return found
+
+
+def results(engine):
+    done = [[asdict(each) for each in engine.generate_batch(p, **options)] for p, options in RUNS]
+    return [*done[:2], [each["token_ids"] for each in done[2]]]
+
+
+def decode(folder, target, *drafters):
+    found = {}
+    for mode in ("tensor_parallel", "data_parallel"):
+        for drafter in drafters:
+            engine = Engine.load(target, drafter, cache_gb=0.001, **{mode: 2})
+            found[f"{mode} {drafter}"] = results(engine)
+        with pytest.raises(ForedraftError, match="planted"):
+            engine._runner.together(planted)
+        report = foredraft.benchmark(target, drafters[0], tiny.PROMPTS, **TREE, **{mode: 2})
+        assert report["identical"] == 5
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(found))
+
+
+def planted():
+    raise ForedraftError("planted")
+
+
+def test_two_ranks_give_one_ranks_tokens_and_acceptance(target_folder, drafters, tmp_path):
+    names = drafters["eagle3"], drafters["mtp"]
+    ranks.launch(decode, 2, tmp_path, target_folder, *names)
+    alone = {name: results(Engine.load(target_folder, name)) for name in names}
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        modes = "tensor_parallel", "data_parallel"
+        assert found == {f"{mode} {name}": alone[name] for mode in modes for name in names}
+
+
+def test_parallelism_without_ranks_is_refused(target_folder):
+    with pytest.raises(ForedraftError, match="torchrun"):
+        Engine.load(target_folder, tensor_parallel=2)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "mtp", "vanilla", "dflash", "assistant", "suffix"])
+def test_a_handed_over_request_goes_on_as_one_that_stayed(name, target_folder, drafters):
+    drafter = drafters.get(name, target_folder if name == "assistant" else name)
+    first, second = (Engine.load(target_folder, drafter) for _ in range(2))
+    tree, accepted = TREE | ({"width": 1} if name == "suffix" else {"suffix": False}), 0
+    for prompt in (*tiny.PROMPTS, [7]):
+        for options in (tree, tree | {"temperature": 0.3, "seed": 4}, {"max_new_tokens": 1}):
+            moved = second.resume(first.prefill(prompt, **options))
+            assert moved == first.generate(prompt, **options)
+            accepted += len(moved.token_ids) - 1 - moved.target_passes
+    assert accepted > (0 if name == "suffix" else 20)
+    assert first._runner.slots.taken == second._runner.slots.taken == 0
+
+
+def test_a_handover_to_another_engine_or_of_rubbish_is_refused(target_folder, drafters):
+    data = Engine.load(target_folder, drafters["eagle3"]).prefill("hi")
+    other = Engine.load(target_folder, drafters["mtp"])
+    with pytest.raises(ForedraftError, match="another drafter"):
+        other.resume(data)
+    with pytest.raises(ForedraftError, match="no prefilled request"):
+        other.resume(data[:-9])

@@ -1,0 +1,161 @@
+"""Requests that join, leave, share prefixes and give way, against the same requests alone."""
+
+import random
+from contextlib import closing
+
+import pytest
+import tiny
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from foredraft import Engine, ForedraftError
+from foredraft.data.prompts import as_rows
+from foredraft.engine import planner, runner
+from foredraft.engine.costs import Costs
+from foredraft.engine.options import Decoding
+
+START = list(range(10, 80))
+TREE = {"depth": 3, "width": 2, "nodes": 5}
+
+
+def request(engine, prompt, **options):
+    return engine._runner.setup.requests(as_rows([prompt]), Decoding(**options))[0]
+
+
+def finish(loop):
+    while loop.waiting or loop.running:
+        loop.step()
+
+
+@pytest.mark.parametrize("tokens", [None, 448])
+@pytest.mark.parametrize("tree", [{}, TREE])
+def test_any_traffic_gives_each_request_its_solo_answer(
+    tokens, tree, plain, target_folder, drafter_folder
+):
+    engine, generator = Engine.load(target_folder, drafter_folder), random.Random(0)
+    slots = engine._runner.slots
+    if tokens:
+        engine._runner.bound(tokens * slots.token_bytes)
+    sent, cancelled = {}, set()
+    with closing(engine._runner.loop(Decoding(batch_size=6, **tree), keeps=8)) as loop:
+        for seed in range(30):
+            prompt = START[: generator.randint(1, 70)] + [seed + 4] * generator.randint(0, 40)
+            options = {"max_new_tokens": generator.randint(1, 90), "seed": seed}
+            options |= generator.choice([{}, {"temperature": 0.8}, {"frequency_penalty": 1}])
+            sent[new := request(engine, prompt, **options)] = prompt, options
+            loop.waiting.append(new)
+            for _ in range(generator.randint(0, 6)):
+                loop.step()
+                assert not tokens or slots.used_bytes <= tokens * slots.token_bytes
+            if seed % 5 == 0 and loop.running:
+                cancelled.add(victim := generator.choice(loop.running))
+                loop.cancel(victim)
+        finish(loop)
+    assert (loop.scheduler.preemptions > 0) == bool(tokens)
+    assert (slots.taken, slots.used_bytes) == (0, 0) and sum(r.cached for r in sent) > 200
+    for each in sent.keys() - cancelled:
+        assert each.new_tokens == plain.generate(sent[each][0], **sent[each][1]).token_ids
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash", "mtp", "assistant"])
+@pytest.mark.parametrize("shared", [20, 32, 33, 70])
+def test_a_prefix_is_computed_once_and_drafts_as_if_it_were_not(
+    method, shared, target, target_folder, tmp_path, monkeypatch
+):
+    drafter = target_folder
+    if method != "assistant":
+        drafter = tiny.save_student(tiny.make_student(target, method=method), target, tmp_path)
+    engine = Engine.load(target_folder, drafter)
+    ours, rows, logits = engine._runner, {"target": 0, "drafter": 0}, []
+    forward, observe, expand = ours.target.forward, ours.drafter.observe, ours.drafter.expand
+
+    def counted(tokens, layout, *rest):
+        rows["target"] += sum(row.position < shared - 1 for row in layout)
+        return forward(tokens, layout, *rest)
+
+    def heard(spans):
+        rows["drafter"] += sum(len(range(s.start, shared - 1)[: len(s)]) for s in spans.values())
+        observe(spans)
+
+    monkeypatch.setattr(ours.target, "forward", counted)
+    monkeypatch.setattr(ours.drafter, "observe", heard)
+    monkeypatch.setattr(ours.drafter, "expand", lambda g: logits.append(expand(g)) or logits[-1])
+    prompts, seen = [START[:shared] + [n] * 3 for n in (4, 5, 6)], {}
+    for shares, batch in ((False, 1), (True, 1), (True, 3)):
+        rows.update(target=0, drafter=0)
+        engine.generate_batch(
+            prompts, max_new_tokens=9, share_prefixes=shares, batch_size=batch, **TREE
+        )
+        assert set(rows.values()) == {(shared - 1) * (1 if shares else 3)}
+        seen[shares, batch] = sorted(tuple(row.tolist()) for each in logits for row in each)
+        logits.clear()
+    assert seen[False, 1] == seen[True, 1] == seen[True, 3]
+
+
+@pytest.mark.parametrize("tier", ["dense", "opaque"])
+def test_a_short_request_sent_late_finishes_before_a_long_one(tier, tmp_path):
+    engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=4096), tier=tier)
+    early = [request(engine, START), request(engine, START[::-1] * 40, max_new_tokens=2)]
+    with closing(engine._runner.loop(Decoding(batch_size=3))) as loop:
+        loop.waiting += early
+        loop.step()
+        loop.waiting.append(late := request(engine, [5, 6], max_new_tokens=2))
+        while not late.finish_reason:
+            loop.step()
+    assert not any(each.finish_reason for each in early) and early[0].new_tokens
+
+
+def test_the_budget_falls_to_none_under_load_and_comes_back(
+    target_folder, drafter_folder, monkeypatch
+):
+    monkeypatch.setattr(
+        runner, "measure_costs", lambda *_: Costs({1: 1.0, 6: 1.0, 7: 2.0, 99: 94.0})
+    )
+    monkeypatch.setattr(planner, "perf_counter", lambda: 0.0)
+    engine = Engine.load(target_folder, drafter_folder)
+    lasting = request(engine, tiny.PROMPTS[1], max_new_tokens=70)
+    with closing(engine._runner.loop(Decoding(batch_size=32, suffix=False))) as loop:
+        loop.waiting += [
+            lasting,
+            *(request(engine, [n, 9], max_new_tokens=30) for n in range(4, 35)),
+        ]
+        finish(loop)
+    guesses = [each.guesses for each in lasting.passes]
+    assert not any(guesses[5:20]) and all(guesses[-8:-1])
+
+
+def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatch):
+    class SureOfTheFirst(tiny.Scripted):
+        def observe(self, spans):
+            super().observe({slot: span for slot, span in spans.items() if slot == 0})
+
+        def expand(self, guesses):
+            return super().expand(guesses) * torch.tensor([[g.slot == 0] for g in guesses])
+
+    costs = Costs({1: 1.0, 5: 1.0, 6: 3.0, 99: 300.0})
+    monkeypatch.setattr(runner, "measure_costs", lambda *_: costs)
+    monkeypatch.setattr(planner, "perf_counter", lambda: 0.0)
+    text = START + plain.generate(START, max_new_tokens=41).token_ids
+    engine = tiny.engine_with(target_folder, SureOfTheFirst(text))
+    known, strange = (request(engine, p, max_new_tokens=41) for p in (START, START[::-1]))
+    engine._runner.decode([known, strange], Decoding(batch_size=2, suffix=False), drafting=True)
+    assert [each.guesses for each in known.passes[:8]] == [3] * 8
+    assert not any(each.guesses for each in strange.passes)
+
+
+def test_penalties_are_transformers_and_openais(target_folder, drafter_folder):
+    engine, model = Engine.load(target_folder, drafter_folder), tiny.reference(target_folder)
+    prompt, weights = START[:9], {"repetition_penalty": 1.3, "presence_penalty": -0.9}
+    found = engine.generate(prompt, max_new_tokens=40, frequency_penalty=0.2, **weights, **TREE)
+    ids = torch.tensor([prompt])
+    for token in found.token_ids:
+        logits = RepetitionPenaltyLogitsProcessor(1.3)(ids, model(ids).logits[:, -1].detach())[0]
+        counts = ids[0, 9:].bincount(minlength=len(logits))
+        assert token == (logits + 0.9 * (counts > 0) - 0.2 * counts).argmax()
+        ids = torch.cat([ids, torch.tensor([[token]])], dim=1)
+    assert found.token_ids != engine.generate(prompt, max_new_tokens=40).token_ids
+
+
+def test_a_prompt_that_the_cache_cannot_hold_is_refused(target_folder):
+    with pytest.raises(ForedraftError, match="raise --cache-gb"):
+        Engine.load(target_folder, cache_gb=3e-4).generate(START * 3)

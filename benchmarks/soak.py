@@ -1,4 +1,4 @@
-"""Many clients for some minutes, some of them rude. Every valid request must get its solo answer."""
+"""Many clients for some minutes, some of them rude. Each valid request must get its solo answer."""
 
 import argparse
 import json

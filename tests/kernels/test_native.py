@@ -8,6 +8,7 @@ import torch
 
 from foredraft.core.layout import causal_rows
 from foredraft.core.tree import Tree
+from foredraft.kernels import _cpu
 from foredraft.kernels.choose import choose_kernels
 from foredraft.kernels.operands import Heads
 from foredraft.nn.cache import Cache
@@ -17,7 +18,7 @@ CPU = torch.device("cpu")
 TWIN = choose_kernels(CPU, torch.float32, "torch")
 
 
-@pytest.fixture(params=["auto", "portable"])
+@pytest.fixture(params=["auto", "portable", *["avx2"] * (_cpu.best_level() > 1)])
 def native(request):
     kernels = choose_kernels(CPU, torch.float32, request.param)
     assert kernels.name.startswith("native")

@@ -33,11 +33,11 @@ def _usable(name: str) -> torch.device:
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
-    """The fastest ops for weights of `dtype`, unless `wanted` is "portable" or "torch"."""
+    """The fastest ops for weights of `dtype`, unless `wanted` is "avx2", "portable" or "torch"."""
     built = importlib.util.find_spec("foredraft.kernels._cpu") is not None
-    if wanted == "portable" and not (built and device.type == "cpu"):
+    if wanted in ("avx2", "portable") and not (built and device.type == "cpu"):
         raise ForedraftError(
-            "--kernels portable needs --device cpu and an install made with a C compiler"
+            f"--kernels {wanted} needs --device cpu and an install made with a C compiler"
         )
     if device.type != "cpu":
         return Kernels(device, dtype)
@@ -53,4 +53,6 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
     # torch is loaded by now, so the extension binds to its OpenMP runtime and shares its threads.
     from foredraft.kernels import _cpu, native
 
-    return native.NativeKernels(avx2=wanted == "auto" and _cpu.has_avx2())
+    if wanted == "avx2" and not _cpu.best_level():
+        raise ForedraftError("this processor has no AVX2; drop --kernels")
+    return native.NativeKernels({"portable": 0, "avx2": 1}.get(wanted, _cpu.best_level()))

@@ -18,18 +18,19 @@ from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 from foredraft.kernels.packing import Arena, Packed, pack
 from foredraft.kernels.twin import Kernels, Stack
 
+LEVELS = ("portable", "AVX2", "AVX-512")
 _TAPE_ROWS = 32  # above this, Python's share of a pass is too small to matter
 
 
 class NativeKernels(Kernels):
     exact = True
 
-    def __init__(self, avx2: bool) -> None:
-        name = f"native {'AVX2' if avx2 else 'portable'}"
+    def __init__(self, level: int) -> None:
+        name = f"native {LEVELS[level]}"
         if not _cpu.has_threads():
             name += " (one thread: built without OpenMP)"
         super().__init__(torch.device("cpu"), torch.float32, name)
-        self._avx2 = avx2
+        self._level = level
         self._arena = Arena()
         self._recording: _Tape | None = None
 
@@ -148,7 +149,7 @@ class NativeKernels(Kernels):
             self._run(ops, rows, paging)
 
     def _run(self, ops: bytes, rows: int, paging: tuple[int, ...] = ()) -> None:
-        _cpu.run(self._avx2, ops, rows, torch.get_num_threads(), *paging)
+        _cpu.run(self._level, ops, rows, torch.get_num_threads(), *paging)
 
 
 class _Tape:

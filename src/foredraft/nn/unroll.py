@@ -81,7 +81,9 @@ def attend_in_chunks(
     def run(chunk: Tensor, first: int, *parts: Tensor) -> Tensor:
         end, positions = int(chunk[-1]) + 1, batch.positions[chunk]
         seen = mask(positions.to(q.device), batch.positions[first:end].to(q.device))
-        keys, values = (torch.cat([context[n][first:end], *parts[1 + n :: 2]]) for n in (0, 1))
+        # Without a product, each part's gradient would be a view that keeps the context's alive.
+        own = [part * 1 for part in parts[1:]]
+        keys, values = (torch.cat([context[n][first:end], *own[n::2]]) for n in (0, 1))
         return attention(heads, parts[0], keys, values, seen)
 
     counts = batch.conversations[rows].unique_consecutive(return_counts=True)[1].tolist()

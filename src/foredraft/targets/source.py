@@ -34,8 +34,8 @@ class Placement(Options):
     """A torch device; auto is CUDA if present. all, or cuda:0,cuda:1, spreads it over GPUs."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Precision of the target's weights. auto keeps the checkpoint's."""
-    kernels: Literal["auto", "portable", "torch"] = "auto"
-    """On a CPU: the fastest native kernels, the portable ones, or plain PyTorch."""
+    kernels: Literal["auto", "avx2", "portable", "torch"] = "auto"
+    """On a CPU: the fastest native kernels, those for AVX2, the portable ones, or plain PyTorch."""
     tier: Literal["auto", "dense", "hooked", "opaque"] = "auto"
     """How the target is run. auto takes the first that gives transformers' logits."""
     adapter: str | Path | None = None

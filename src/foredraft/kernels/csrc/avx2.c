@@ -1,7 +1,7 @@
 /* The kernels for AVX2 with FMA and F16C. module.c calls them only where the processor has all. */
 #include "ops.h"
 
-#ifdef HAVE_AVX2
+#ifdef HAVE_X86
 #include "system.h"
 
 #ifdef __clang__

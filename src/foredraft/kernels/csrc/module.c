@@ -7,7 +7,7 @@
 
 #include "ops.h"
 
-#ifdef HAVE_AVX2
+#ifdef HAVE_X86
 #include <cpuid.h>
 #endif
 
@@ -56,19 +56,19 @@ static PyObject *gather(PyObject *self, PyObject *args) {
     ENCODE(op, "(O&iiin)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
 }
 
-/* run(avx2, ops, rows, threads[, the rest of a Pass]) */
+/* run(level, ops, rows, threads[, the rest of a Pass]) */
 static PyObject *run(PyObject *self, PyObject *args) {
     Pass p = {0};
     const char *bytes;
     Py_ssize_t size;
-    int avx2, status;
-    if (!PyArg_ParseTuple(args, "py#ii|O&O&O&O&O&O&iiii", &avx2, &bytes, &size, &p.rows, &p.threads,
+    int level, status;
+    if (!PyArg_ParseTuple(args, "iy#ii|O&O&O&O&O&O&iiii", &level, &bytes, &size, &p.rows, &p.threads,
                           AT(p.layout), AT(p.branches), AT(p.tables), AT(p.rope), AT(p.keys),
                           AT(p.values), &p.table_stride, &p.blocks, &p.extent, &p.rotary))
         return NULL;
     int (*kernels)(const Op *, int, const Pass *) = run_portable;
-#ifdef HAVE_AVX2
-    if (avx2) kernels = run_avx2;
+#ifdef HAVE_X86
+    if (level) kernels = level == 1 ? run_avx2 : run_avx512;
 #endif
     Py_BEGIN_ALLOW_THREADS
     status = kernels((const Op *)bytes, (int)(size / sizeof(Op)), &p);
@@ -77,13 +77,17 @@ static PyObject *run(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *has_avx2(PyObject *self, PyObject *unused) {
-#ifdef HAVE_AVX2
+/* The best that this processor runs: 0 is portable, 1 is AVX2 and 2 is AVX-512. */
+static PyObject *best_level(PyObject *self, PyObject *unused) {
+#ifdef HAVE_X86
     unsigned a, b, c, d;
-    return PyBool_FromLong(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C));
+    const int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                     __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    const int avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                       __builtin_cpu_supports("avx512vl");
+    return PyLong_FromLong(avx2 + (avx2 && avx512));
 #else
-    Py_RETURN_FALSE;
+    return PyLong_FromLong(0);
 #endif
 }
 
@@ -99,7 +103,8 @@ static PyMethodDef functions[] = {
     {"linear", linear, METH_VARARGS},       {"norm", norm, METH_VARARGS},
     {"attention", attention, METH_VARARGS}, {"top_k", top_k, METH_VARARGS},
     {"gather", gather, METH_VARARGS},       {"run", run, METH_VARARGS},
-    {"has_avx2", has_avx2, METH_NOARGS},    {"has_threads", has_threads, METH_NOARGS},
+    {"best_level", best_level, METH_NOARGS},
+    {"has_threads", has_threads, METH_NOARGS},
     {NULL},
 };
 

@@ -104,6 +104,7 @@ typedef struct {
 int run_portable(const Op *ops, int count, const Pass *pass);
 
 #if defined(__x86_64__)
-#define HAVE_AVX2 1
+#define HAVE_X86 1
 int run_avx2(const Op *ops, int count, const Pass *pass);
+int run_avx512(const Op *ops, int count, const Pass *pass);
 #endif

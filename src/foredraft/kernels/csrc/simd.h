@@ -9,7 +9,9 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-#ifdef USE_AVX2
+#if defined(USE_AVX512)
+enum { LANES = 16 };
+#elif defined(USE_AVX2)
 enum { LANES = 8 };
 #else
 enum { LANES = 4 };
@@ -39,7 +41,9 @@ INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
 
 /* Fusing is spelled out, and turned off in the compiler, so that every tile rounds alike. */
 INLINE vec madd(vec a, vec b, vec c) {
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(USE_AVX2)
     return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
     return vfmaq_f32(c, a, b);
@@ -49,7 +53,9 @@ INLINE vec madd(vec a, vec b, vec c) {
 }
 
 INLINE vec load_f16(const char *from) {
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
+#elif defined(USE_AVX2)
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
 #elif defined(__aarch64__)
     return vcvt_f32_f16(vld1_f16((const float16_t *)from));
@@ -73,6 +79,12 @@ INLINE ptrdiff_t strip_bytes(const Matrix *w) {
 /* Widen the PANEL weights that one input has in one panel. */
 INLINE void load_panel(int dtype, const char *from, vec *to) {
     if (dtype == BF16) {
+#ifdef USE_AVX512
+        /* Both halves get all eight words. One then keeps their low columns, and one their high. */
+        const __m512i pairs = _mm512_broadcast_i32x8(_mm256_loadu_si256((const __m256i *)from));
+        const ivec word = {0, 4, 8, 12, 0, 4, 8, 12, 2, 6, 10, 14, 2, 6, 10, 14};
+        to[0] = (vec)_mm512_shuffle_epi8(pairs, (__m512i)(word * 0x01010000 + 0x01008080));
+#endif
         UNROLL for (int v = 0; v < PANEL_VECS / 2; v++) {
             uvec pairs = (uvec)load(from + v * sizeof(vec));
             to[v] = (vec)(pairs << 16);

@@ -143,6 +143,58 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
     assert not any(each.guesses for each in strange.passes)
 
 
+def test_a_prompt_dropped_in_prefill_does_not_hold_up_its_retry(tmp_path):
+    engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=2048))
+    first, again = (request(engine, START * 12, max_new_tokens=1) for _ in range(2))
+    with closing(engine._runner.loop(Decoding())) as loop:
+        loop.waiting.append(first)
+        loop.step()
+        loop.cancel(first)
+        loop.waiting.append(again)
+        assert loop.step() == [again] and again.cached == first.length
+
+
+@pytest.mark.parametrize("graphs", ["off", "on"])
+def test_twins_that_give_way_to_each_other(graphs, plain, target_folder, drafter_folder):
+    engine = Engine.load(
+        target_folder, drafter_folder, device="cpu", kernels="torch", graphs=graphs
+    )
+    engine._runner.bound(384 * engine._runner.slots.token_bytes)
+    found = engine.generate_batch([START[:20]] * 2, max_new_tokens=150, batch_size=2, **TREE)
+    assert {each.text for each in found} == {plain.generate(START[:20], max_new_tokens=150).text}
+
+
+def test_a_prefix_that_the_resting_drafter_never_heard_stays_in_budget(tmp_path):
+    folder = tiny.make_target(tmp_path / "t", max_position_embeddings=2048)
+    target = tiny.load_target(folder)
+    drafter = tiny.save_student(tiny.make_student(target), target, tmp_path / "d")
+    engine = Engine.load(folder, drafter, device="cpu")
+    engine._runner.bound(1100 * engine._runner.slots.token_bytes)
+    prefix, options = (START * 9)[:600], Decoding(batch_size=4, draft_schedule={1: 2})
+    waves = [[[5], [6]], [prefix], [[7]], [[*prefix, 8], [*prefix, 9]]]
+    with closing(engine._runner.loop(options, keeps=8)) as loop:
+        for number, wave in enumerate(waves):
+            sent = [request(engine, prompt, max_new_tokens=12) for prompt in wave]
+            loop.waiting += sent
+            finish(loop) if number else [loop.step() for _ in range(3)]
+    assert [each.cached for each in sent] == [599, 599]
+
+
+@pytest.mark.parametrize("extreme", [{"top_p": 1e-50}, {"temperature": 1e39, "top_k": 2}])
+def test_sampling_settings_beyond_fp32(extreme, plain):
+    options = {"temperature": 1.0, "max_new_tokens": 3} | extreme
+    assert len(plain.generate(START, **options).token_ids) == 3
+
+
+def test_long_chunks_beside_trees_on_the_pytorch_kernels(target_folder, drafter_folder, plain):
+    engine = Engine.load(target_folder, drafter_folder, device="cpu", kernels="torch")
+    prompts = [[5], START * 3, [6, 7], START[::-1] * 3, (START[9:] * 3)]
+    found = engine.generate_batch(prompts, max_new_tokens=9, batch_size=4, **TREE)
+    assert [c.text for c in found] == [
+        c.text for c in plain.generate_batch(prompts, max_new_tokens=9)
+    ]
+
+
 def test_penalties_are_transformers_and_openais(target_folder, drafter_folder):
     engine, model = Engine.load(target_folder, drafter_folder), tiny.reference(target_folder)
     prompt, weights = START[:9], {"repetition_penalty": 1.3, "presence_penalty": -0.9}

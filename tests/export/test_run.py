@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from foredraft import Engine, ForedraftError, export_drafter
 from foredraft.cli.main import main
 from foredraft.methods import fields
+from foredraft.methods.eagle3.engines import sglang_taps
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 PLAIN = {"fc_norm": False, "taps": (1, 2, 4)}
@@ -99,6 +101,25 @@ def test_what_an_engine_would_ignore_is_refused(options, engine, message, saved,
 )
 def test_variants_go_to_the_engines_that_have_them(options, engine, saved, tmp_path):
     assert config_of(export_drafter(saved(**options), tmp_path / "out", to=engine))["foredraft"]
+
+
+def test_a_shuffled_vocabulary_is_sorted(saved, tmp_path):
+    def shuffle(tensors):
+        tensors["lm_head.weight"] = tensors["lm_head.weight"][order]
+        tensors["d2t"] = order - torch.arange(tiny.VOCABULARY)
+
+    folder, order = saved(draft_vocab_size=tiny.VOCABULARY), torch.randperm(tiny.VOCABULARY)
+    head = load_file(folder / "model.safetensors")["lm_head.weight"].clone()
+    tiny.edit_tensors(folder, shuffle)
+    written = load_file(
+        export_drafter(folder, tmp_path / "out", to="vllm").folder / "model.safetensors"
+    )
+    assert "d2t" not in written and written["lm_head.weight"].equal(head)
+
+
+def test_sglang_takes_a_deepseek_targets_list_as_it_stands(target):
+    spec = replace(target.spec, family="glm4_moe_lite")
+    assert [sglang_taps(each, spec) for each in ([1, 5], [2, 5])] == [[2, 6], [2, 5]]
 
 
 def test_a_writer_that_loses_something_is_caught(saved, tmp_path, monkeypatch):

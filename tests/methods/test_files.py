@@ -115,3 +115,10 @@ def test_megatron_is_refused_by_name(target_folder, tmp_path):
     (tmp_path / "iter_0000100").mkdir()
     with pytest.raises(ForedraftError, match="Megatron"):
         Engine.load(target_folder, tmp_path)
+
+
+def test_a_mask_embedding_is_not_dropped_silently(target, tmp_path):
+    folder = tiny.save_student(tiny.make_student(target, method="dflash"), target, tmp_path)
+    torch.save({}, folder / "mask_embedding.pt")
+    with pytest.raises(ForedraftError, match="mask_embedding"):
+        Engine.load(target.spec.name, folder)

@@ -114,3 +114,11 @@ def test_a_drafter_is_replaced_only_on_request(target_folder, drafter_folder, co
     assert weights.read_bytes() == before
     train_drafter(target_folder, weights.parent, steps=1, overwrite=True, **QUICK)
     assert weights.read_bytes() != before
+
+
+@pytest.mark.parametrize("name", ["unfinished/notes.txt", "unfinished/.lock"])
+def test_a_folder_that_only_looks_like_a_run_is_left_alone(name, target_folder, copy_of):
+    (folder := copy_of(target_folder)).joinpath("unfinished").mkdir()
+    (folder / name).touch()
+    with pytest.raises(ForedraftError, match="holds something else"):
+        train_drafter(target_folder, folder, steps=1)

@@ -28,6 +28,8 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
             loop.step()
     assert probe.features
     logits = target.logits(probe.features[-1].final[-1:])[0].float()
+    if plain.penalties:
+        logits = plain.penalties.apply(logits, start, plain.prompt_length)
     rounding = max(1e-4, 4 * torch.finfo(target.kernels.dtype).eps * float(logits.abs().max()))
 
     def wins_if_favoured(token: int) -> bool:

@@ -131,7 +131,12 @@ def _table(file: IO[str], name: str, columns: Collection[str]) -> Iterator[tuple
         return
     at, delimiter, header = _find_header(head, name, columns)
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    rows = csv.reader(itertools.chain(head[at + 1 :], lines), delimiter=delimiter, strict=True)
+    rows = csv.reader(
+        itertools.chain(head[at + 1 :], lines),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=True,
+    )
     while True:
         place = f"line {at + 2 + rows.line_num}"
         try:

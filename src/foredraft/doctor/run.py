@@ -100,7 +100,7 @@ def diagnose(
         if impossible - {*choices}:
             raise ForedraftError(f"drafter {drafter} has lost its vocabulary map; restore its d2t")
         with atomic_folder(user_path(given.fix)) as folder:
-            save_drafter(folder, *best.without_copies(model).write(model), provenance_for(best))
+            save_drafter(folder, *best.tidied(model).write(model), provenance_for(best))
     return {
         "acceptance_length": own.acceptance_length,
         "findings": findings,

@@ -127,4 +127,5 @@ class Decoding(Options):
 
     def sampler(self, index: int) -> Sampler:
         """Each prompt has a seed of its own, so its text does not depend on the batch."""
-        return Sampler(self.temperature, self.top_k, self.top_p, derive_seed(self.seed, index))
+        temperature, top_p = min(self.temperature, 1e30), max(self.top_p, 1e-30)  # as fp32 holds
+        return Sampler(temperature, self.top_k, top_p, derive_seed(self.seed, index))

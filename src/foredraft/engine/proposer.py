@@ -121,13 +121,10 @@ class Proposer:
         return taken
 
     def fork(self, donor: Request, request: Request) -> None:
-        theirs, length = self._slots[donor.slot], request.length
-        ours = self._slots[request.slot] = _Slot(min(theirs.heard, length))
-        if self.drafter:
-            for cache in self.drafter.caches:
-                cache.fork(donor.slot, request.slot, ours.heard)
-            if ours.heard < length:
-                ours.unheard = [Features.join(theirs.unheard)[: length - ours.heard]]
+        self.catch_up([donor], but=donor.length - request.length)
+        self._slots[request.slot] = _Slot(request.length)
+        for cache in self.drafter.caches if self.drafter else ():
+            cache.fork(donor.slot, request.slot, request.length)
 
     def finish(self, slot: int) -> None:
         if self._lookup:

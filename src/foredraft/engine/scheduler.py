@@ -64,10 +64,13 @@ class Scheduler:
             alike = {other: _common(other, request) for other in self._donors(request)}
             donor = max(alike, key=lambda other: min(alike[other], other.length), default=None)
             shared = min(alike[donor], donor.length) if donor else 0
-            if any(size >= shared + _WORTH_WAITING for size in alike.values()):
+            if any(alike.get(other, 0) >= shared + _WORTH_WAITING for other in self.running):
                 return False  # another is computing those tokens now
-            own = -1, self._wants(request)[1] - shared // BLOCK * BLOCK
-            if self._slots.fit([*map(self._wants, self.running), own]):
+            wanted = dict(map(self._wants, self.running))
+            wanted[-1] = self._wants(request)[1] - shared // BLOCK * BLOCK
+            if donor:  # whose drafter may have yet to hear of them
+                wanted.setdefault(donor.slot, shared + 1)
+            if self._slots.fit(wanted.items()):
                 break
             if not self._evict():
                 if not self.running:
@@ -118,7 +121,13 @@ class Scheduler:
         self._slots.give_back(request.slot)
 
 
-def _common(a: Request, b: Request) -> int:
-    """Positions that are the same in both, with their next tokens, which a drafter reads."""
-    sizes = range(1, min(len(a.tokens), len(b.tokens)) + 1)
-    return max(0, bisect_left(sizes, True, key=lambda n: a.tokens[:n] != b.tokens[:n]) - 1)
+def _common(donor: Request, request: Request) -> int:
+    """Positions that are the same in both, with their next tokens, which a drafter reads.
+
+    One is always left to prefill, which is what prepares the drafter for a request.
+    """
+    most = min(len(donor.tokens), len(request.tokens) - bool(request.guessed))
+    sizes = range(1, most + 1)
+    return max(
+        0, bisect_left(sizes, True, key=lambda n: donor.tokens[:n] != request.tokens[:n]) - 1
+    )

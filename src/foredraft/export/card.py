@@ -38,17 +38,20 @@ def write(
         f"```sh\n{command}\n```\n",
         *(f"- {name}: {value}" for name, value in facts.items()),
         "\n## Measured\n",
-        *(_figures(network, bench, changed) or ["Nothing has been measured."]),
+        *(_figures(network, made, bench, changed) or ["Nothing has been measured."]),
     ]
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def _figures(network: Network, bench: Mapping[str, Any] | None, changed: bool) -> list[str]:
+def _figures(
+    network: Network, made: Provenance, bench: Mapping[str, Any] | None, changed: bool
+) -> list[str]:
     lines, record = [], user_path(network.files.name) / "run.json"
-    if record.is_file() and (run := read_json(record).get("result")):
+    if made.max_trained_length and record.is_file() and (run := read_json(record).get("result")):
         answers = "the target's answers" if run["own_answers"] else "the data's answers"
         lines.append(
-            f"- In training{', before its config was changed' * changed}: an acceptance length of "
+            f"- In training for {made.target}{', before its config was changed' * changed}: "
+            "an acceptance length of "
             f"{run['acceptance_length']:.3f} for a chain of {run['depth']}, on {answers} to "
             f"{run['held_out_conversations']} held-out prompts. It was trained for "
             f"{run['steps']:,} steps on {run['answer_tokens']:,} answer tokens."

@@ -15,7 +15,13 @@ from foredraft.core.files import user_path
 from foredraft.methods.files import DrafterFiles, Overrides
 from foredraft.methods.network import Network
 from foredraft.methods.registry import ARCHITECTURES
-from foredraft.methods.store import open_network, provenance_for, save_drafter, target_of
+from foredraft.methods.store import (
+    check_output,
+    open_network,
+    provenance_for,
+    save_drafter,
+    target_of,
+)
 from foredraft.nn.batched import Inputs
 from foredraft.nn.weights import Stored, checkpoint_tensors
 from foredraft.targets.interface import Ends
@@ -108,6 +114,7 @@ class DrafterModel(transformers.PreTrainedModel):
         tensors = checkpoint_tensors(self.model).items()
         stored = {key: Stored.of(Path(), key, t.to("cpu", self._ends.dtype)) for key, t in tensors}
         network, folder = replace(self._network, stored=stored), user_path(save_directory)
+        check_output(folder, overwrite=True)
         folder.mkdir(parents=True, exist_ok=True)
         save_drafter(folder, *network.write(self._ends), provenance_for(network))
 

@@ -74,7 +74,7 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
             command = write_program(network, ends, partial, folder)
             measured: tuple[str | Path, str | Path] = target, drafter
         else:
-            package = network.without_copies(ends).package(given.to, ends)
+            package = network.tidied(ends).package(given.to, ends)
             method = str(network.engine_method)
             command = commands.write(given.to, method, package, str(target), partial, folder)
             if package.in_target:
@@ -125,7 +125,7 @@ def _verify(ours: Network, read: Network, package: Package, given: Exporting, en
     expected, found = (_logits(each, ends, depth) for each in (ours, read))
     # Back in a target, the weights are rounded as its own were.
     allowed = 0.1 if package.in_target else 1e-4
-    same = expected.shape == found.shape and ours.vocabulary.equal(read.vocabulary)
+    same = expected.shape == found.shape and ours.vocabulary.sort().values.equal(read.vocabulary)
     if not same or not (expected - found).norm() <= allowed * expected.norm():
         raise ForedraftError(
             "the written drafter gives other logits, so it was removed; "
@@ -141,6 +141,5 @@ def _logits(network: Network, ends: Ends, depth: int) -> Tensor:
     tokens = torch.randint(spec.vocabulary, (_ROWS,), generator=generator)
     batch = Batch(tokens, features, [_ROWS], torch.arange(_ROWS) >= _ROWS - 8)
     student = network.student(ends, network.objective())
-    return torch.cat([*student.logits(student.model, batch, depth)], dim=1).nan_to_num(
-        neginf=0, nan=torch.nan
-    )
+    logits = torch.cat([*student.logits(student.model, batch, depth)], dim=1)
+    return logits[..., network.vocabulary.argsort()].nan_to_num(neginf=0, nan=torch.nan)

@@ -15,6 +15,8 @@ from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 # (attend, *inputs) -> outputs, where every tensor has one row for each token.
 Stack = Callable[..., tuple[Tensor, ...]]
 
+_PADDED_ROWS = 65  # the largest default tree
+
 
 class Kernels:
     """The ops for one device. `dtype` is that of activations and caches."""
@@ -116,48 +118,63 @@ def masked_attention(heads: Heads, q: Tensor, k: Tensor, v: Tensor, seen: Tensor
 
 
 class _PagedAttend:
-    """Pads the rows to [slots, most rows of a slot] for one fused attention call per layer."""
+    """One fused call a layer for all the trees, and one for each long chunk of a prompt."""
 
     def __init__(self, pages: Pages, layout: Layout) -> None:
         self.pages, self.layout = pages, layout
         by_slot: dict[int, list[int]] = defaultdict(list)
         for index, row in enumerate(layout):
             by_slot[row.slot].append(index)
-        width = max(map(len, by_slot.values()))
-        # Padding repeats a real row, so that no row of the mask is empty.
-        self.grid = np.array([rows + rows[:1] * (width - len(rows)) for rows in by_slot.values()])
+        short = [rows for rows in by_slot.values() if len(rows) <= _PADDED_ROWS]
+        long = [[rows] for rows in by_slot.values() if len(rows) > _PADDED_ROWS]
+        self.groups = [_Group(pages, layout, slots) for slots in (short, *long) if slots]
+        padded = np.concatenate([group.grid.ravel() for group in self.groups])
         entries = np.array([row.branch[-1] for row in layout])
-        self.extent = (int(entries.max()) // BLOCK + 1) * BLOCK
-
-        def tensor(values: Any) -> Tensor:
-            return torch.as_tensor(values, dtype=torch.long, device=pages.keys.device)
-
-        self.pad = tensor(self.grid)
-        self.unpad = tensor(np.unique(self.grid, return_index=True)[1])
-        self.read_blocks = tensor(pages.tables[list(by_slot), : self.extent // BLOCK])
-        self.write_blocks = tensor(pages.tables[[row.slot for row in layout], entries // BLOCK])
-        self.write_offsets = tensor(entries % BLOCK)
-        self.rope = pages.rope[tensor([row.position for row in layout])]
-        self.masks: dict[tuple[int | None, bool, bool], Tensor] = {}
+        self.unpad = _indices(np.unique(padded, return_index=True)[1], pages)
+        blocks = pages.tables[[row.slot for row in layout], entries // BLOCK]
+        self.writes = _indices(blocks, pages), _indices(entries % BLOCK, pages)
+        self.rope = pages.rope[_indices([row.position for row in layout], pages)]
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
         q, k, v = split_heads(heads, qkv, self.rope)
-        stored = []
-        for storage, new in ((self.pages.keys, k), (self.pages.values, v)):
-            layer = storage[heads.layer]
-            layer[:, self.write_blocks, self.write_offsets] = new.transpose(0, 1)
-            stored.append(layer[:, self.read_blocks].flatten(2, 3).transpose(0, 1))
-        if (kind := (heads.window, heads.chunked, heads.causal)) not in self.masks:
-            self.masks[kind] = self._mask(heads)
-        out = masked_attention(heads, q[self.pad], stored[0], stored[1], self.masks[kind])
-        return out.flatten(2).flatten(0, 1)[self.unpad]
+        stored = self.pages.keys[heads.layer], self.pages.values[heads.layer]
+        for layer, new in zip(stored, (k, v), strict=True):
+            layer[:, self.writes[0], self.writes[1]] = new.transpose(0, 1)
+        outs = [group(heads, q, *stored) for group in self.groups]
+        return (outs[0] if len(outs) == 1 else torch.cat(outs))[self.unpad]
 
-    def _mask(self, heads: Heads) -> Tensor:
-        seen = np.zeros((len(self.layout), self.extent), dtype=bool)
-        for index, row in enumerate(self.layout):
+
+class _Group:
+    """Some slots' rows, padded to [slots, most rows of a slot]."""
+
+    def __init__(self, pages: Pages, layout: Layout, slots: list[list[int]]) -> None:
+        width = max(map(len, slots))
+        # Padding repeats a real row, so that no row of the mask is empty.
+        self.grid = np.array([rows + rows[:1] * (width - len(rows)) for rows in slots])
+        self.rows = [layout[index] for index in self.grid.ravel()]
+        blocks = max(row.branch[-1] for row in self.rows) // BLOCK + 1
+        self.pad = _indices(self.grid, pages)
+        self.blocks = _indices(
+            pages.tables[[layout[rows[0]].slot for rows in slots], :blocks], pages
+        )
+        self.masks: dict[tuple[int | None, bool, bool], Tensor] = {}
+
+    def __call__(self, heads: Heads, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        k, v = (layer[:, self.blocks].flatten(2, 3).transpose(0, 1) for layer in (keys, values))
+        if (kind := (heads.window, heads.chunked, heads.causal)) not in self.masks:
+            self.masks[kind] = self._mask(heads, k.shape[2]).to(q.device)
+        return masked_attention(heads, q[self.pad], k, v, self.masks[kind]).flatten(2).flatten(0, 1)
+
+    def _mask(self, heads: Heads, extent: int) -> Tensor:
+        seen = np.zeros((len(self.rows), extent), dtype=bool)
+        for index, row in enumerate(self.rows):
             first = heads.horizon(row.position)
             seen[index, first : row.prefix] = True
             seen[index, list(row.branch[max(0, first - row.prefix) :])] = True
             if not heads.causal:
                 seen[index, row.branch[-1] : row.branch[-1] + 1 + row.ahead] = True
-        return torch.from_numpy(seen[self.grid][:, None]).to(self.pages.keys.device)
+        return torch.from_numpy(seen).unflatten(0, self.grid.shape)[:, None]
+
+
+def _indices(values: Any, pages: Pages) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.long, device=pages.keys.device)

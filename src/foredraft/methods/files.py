@@ -101,6 +101,9 @@ class DrafterFiles:
             raise self._megatron()
         return {_WRAPPER.sub("", key): tensor for key, tensor in found.items()}
 
+    def has(self, file: str) -> bool:
+        return not self.config_only and (locate(self.name, [file], "drafter") / file).exists()
+
     def checked(
         self, model: nn.Module, stored: Mapping[str, Stored], extra: Collection[str] = ()
     ) -> dict[str, Stored]:
@@ -118,7 +121,7 @@ class DrafterFiles:
 
     def _read(self) -> dict[str, Any]:
         path = user_path(self.name)
-        if path.is_file() and path.suffix == ".json":
+        if path.is_file() and path.suffix.lower() == ".json":
             return read_json(path)
         folder = locate(self.name, [CONFIG, _MEGATRON_FILES[0]], "drafter")
         if any(any(folder.glob(pattern)) for pattern in _MEGATRON_FILES):

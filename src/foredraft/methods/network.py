@@ -113,6 +113,9 @@ class Network:
         """Between the engine's reading of the files and ours."""
         if isinstance(read := self.as_read_by(engine, target), str):
             return [read]
+        whole = len(self.vocabulary) == target.spec.vocabulary
+        if engine == "vllm" and whole and (self.vocabulary.diff() < 0).any():
+            return ["it ignores the d2t of a whole vocabulary"]
         ours, theirs = (
             vars(each) | vars(getattr(each, "shape", each)) for each in (self.config, read)
         )
@@ -129,10 +132,15 @@ class Network:
         stored = {**self.stored, "embed_tokens.weight": Stored.of(Path(), "embed_tokens", table)}
         return replace(self, stored=stored).changed(own_embedding=True)
 
-    def without_copies(self, target: Ends) -> Self:
-        """An embedding that is the target's need not be stored."""
+    def tidied(self, target: Ends) -> Self:
+        """Without a copy of the target's embedding, and with the head's rows in the ids' order."""
+        ids, order = self.vocabulary.sort()
+        stored = dict(self.stored)
+        for name in stored.keys() & {"lm_head.weight", "markov_head.markov_w2.weight"}:
+            stored[name] = stored[name].derived(lambda rows: rows[order])
+        tidy = self if "token_map" in stored else replace(self, stored=stored, vocabulary=ids)
         copied = getattr(self.config, "own_embedding", False) and self.embedding_scale(target) == 1
-        return self.changed(own_embedding=False) if copied else self
+        return tidy.changed(own_embedding=False) if copied else tidy
 
     def doubts(self, target: Ends) -> list[Doubt]:
         return []

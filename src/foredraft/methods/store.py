@@ -97,8 +97,9 @@ def identify(name: str | Path, options: Overrides) -> tuple[str, bool]:
 def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
     """The one given, or else the one that the files name."""
     made, raw = provenance_of(files), files.raw
-    verifier = (raw.get("speculators_config") or {}).get("verifier") or {}
-    named = given or (made and made.target) or verifier.get("name_or_path")
+    named = given or (made and made.target)
+    with suppress(KeyError, TypeError):
+        named = named or raw["speculators_config"]["verifier"]["name_or_path"]
     if not named:
         raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
     return named
@@ -155,7 +156,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise ForedraftError(f"--out {folder} is a file; give a new or empty folder")
-    held = sorted(path.name for path in folder.iterdir() if path.suffix != ".partial")
+    held = sorted(path.name for path in folder.iterdir() if _holds_something(path))
     if not held:
         return
     try:
@@ -170,6 +171,12 @@ def check_output(folder: Path, overwrite: bool) -> None:
         raise ForedraftError(
             f"--out {folder} already holds a drafter; give another folder, or pass --overwrite"
         )
+
+
+def _holds_something(path: Path) -> bool:
+    """What a run that was killed at its very start leaves does not count."""
+    begun = path.name == "unfinished" and path.is_dir() and not any(path.glob("[!.]*"))
+    return path.suffix != ".partial" and not begun
 
 
 def save_drafter(

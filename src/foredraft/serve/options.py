@@ -36,7 +36,9 @@ class Serving(Options):
 
 _RENAMED = {
     **dict.fromkeys(("model", "speculative_model", "speculative_model_dir"), "drafter"),
-    **dict.fromkeys(("num_speculative_tokens", "max_draft_len"), "depth"),
+    **dict.fromkeys(
+        ("num_nextn_predict_layers", "num_speculative_tokens", "max_draft_len"), "depth"
+    ),
     "max_total_draft_tokens": "nodes",
     "dynamic_tree_max_topK": "width",
     "eagle_choices": "tree",
@@ -86,6 +88,8 @@ def translate(given: str) -> dict[str, Any]:
         ours |= {} if "tree" in ours else {"width": 1}
     if ours.keys() & {"tree", "draft_schedule"}:
         ours.pop("depth", None)
+    if config.get("draft_tensor_parallel_size") == 1:
+        del config["draft_tensor_parallel_size"]
     for key in sorted(config.keys() - _WITHOUT_EFFECT):
         raise ForedraftError(f"--speculative-config has {key}, which foredraft lacks; remove it")
     return ours

@@ -26,7 +26,15 @@ class RunFolder:
     def check(self, settings: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
         """The result, if this very run has finished here."""
         if self.work.is_dir():
-            return None
+            ours = (self.data, self.checkpoint, self.work / ".lock")
+            for path in self.work.iterdir():
+                if path not in ours and path.suffix != ".partial":
+                    raise ForedraftError(
+                        f"--out {self.path} holds something else ({path.relative_to(self.path)}); "
+                        "give a new or empty folder"
+                    )
+            if self.data.is_dir():
+                return None
         record = read_json(self._record) if self._record.is_file() else {}
         if record.get("settings") == settings and not overwrite:
             shutil.rmtree(self._trash, ignore_errors=True)

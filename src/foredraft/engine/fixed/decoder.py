@@ -45,7 +45,7 @@ class Graphs:
     _pool: Any = None
 
     def get(self, step: FixedStep, inputs: list[Any]) -> Graph:
-        storage = tuple(x.data_ptr() for pages in step.pages for x in (pages.keys, pages.rope))
+        storage = tuple(len(x) for p in step.pages for x in (p.keys[0, 0], p.rope))
         if storage[: len(self._storage)] != self._storage[: len(storage)]:  # a cache has grown
             self._captured, self._storage, self._pool = {}, (), None
         self._storage = max(storage, self._storage, key=len)

@@ -8,7 +8,7 @@ from foredraft.methods.files import DrafterFiles
 
 
 def as_read_by(
-    engine: str, files: DrafterFiles, ours: DFlashConfig, same_embedding: bool
+    engine: str, files: DrafterFiles, ours: DFlashConfig, family: str, same_embedding: bool
 ) -> DFlashConfig | str:
     raw, nested = files.config, files.config.get("dflash_config") or {}
     dspark, every = "dspark" in files.kind.lower(), tuple(range(len(ours.windows)))
@@ -16,6 +16,11 @@ def as_read_by(
         return reason
     theirs: dict[str, Any] = {} if engine == "llamacpp" else {"embedding_scale": 1.0}
     sliding = tuple(layer for layer in every if ours.windows[layer])
+    if engine in ("sglang", "trtllm", "speculators") and not same_embedding:
+        theirs["own_embedding"] = False
+    if engine == "llamacpp" and family.startswith("gemma"):
+        stated = {**raw, **nested}.get("input_embedding_scale")
+        theirs["embedding_scale"] = stated or ours.shape.width**0.5
     if files.speculator:
         acausal = raw.get("sliding_window_non_causal", engine == "vllm")
         theirs["causal"] = () if acausal else every if engine == "vllm" else sliding
@@ -31,8 +36,8 @@ def as_read_by(
     if engine == "trtllm":
         theirs["windows"] = ours.windows if nested.get("use_swa") else (None,) * len(every)
         theirs["causal"] = every if nested.get("causal") else ()
-    if engine in ("sglang", "trtllm") and not same_embedding:
-        theirs["own_embedding"] = False
+    if engine == "llamacpp":  # one flag serves all layers
+        theirs["causal"] = every if raw.get("is_causal") or nested.get("causal") else ()
     return replace(ours, sample_from_anchor=bool(anchor), **theirs)
 
 
@@ -41,10 +46,11 @@ def _refusal(engine: str, files: DrafterFiles, ours: DFlashConfig, dspark: bool)
     reasons = {
         "it reads only its own layout": engine == "speculators" and not files.speculator,
         "it does not read speculators' layout": files.speculator
-        and engine not in ("vllm", "speculators"),
+        and (engine == "trtllm" or (engine in ("sglang", "llamacpp") and not dspark)),
         f"it needs the whole vocabulary, which is --draft-vocab-size {ours.vocabulary}": whole_only
         and ours.draft_vocabulary < ours.vocabulary,
-        "it would use the target's head in place of this drafter's": whole_only and ours.own_head,
+        "it would use the target's head in place of this drafter's": ours.own_head
+        and (whole_only or (engine == "speculators" and ours.draft_vocabulary == ours.vocabulary)),
         "its DSpark needs a Markov head": dspark and not ours.markov_rank,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -64,6 +64,8 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
         for key, variant in _VARIANTS.items():
             if key in f"{files.kind} {merged.get('projector_type')}".lower():
                 raise files.refuse(variant)
+        if files.has("mask_embedding.pt"):
+            raise files.refuse("one with a mask embedding of its own (mask_embedding.pt)")
         file = _File.read(merged)
         windows, causal = _read_masks(file)
         if (
@@ -156,9 +158,8 @@ def write(
         "mask_token_id": config.mask_token,
         "target_layer_ids": [tap - 1 for tap in config.taps],
         "sample_from_anchor": config.sample_from_anchor,
+        "input_embedding_scale": config.embedding_scale,  # or llama.cpp assumes Gemma's
     }
-    if config.embedding_scale != 1:
-        both["input_embedding_scale"] = config.embedding_scale
     nested = both | ({"use_swa": True, "swa_window_size": windows[0]} if all(windows) else {})
     # Left unsaid, the sliding layers alone are causal.
     if len(config.causal) in (0, len(windows)):

@@ -57,7 +57,7 @@ class SavedDFlash(Network):
 
     def as_read_by(self, engine: str, target: Ends) -> Any:
         same = self.embedding_scale(target) == 1
-        return engines.as_read_by(engine, self.files, self.config, same)
+        return engines.as_read_by(engine, self.files, self.config, target.spec.family, same)
 
     def standalone(self, target: Ends) -> DFlash:
         borrowed = () if "lm_head.weight" in self.stored else ("lm_head.weight",)

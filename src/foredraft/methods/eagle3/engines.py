@@ -9,11 +9,18 @@ from foredraft.methods.files import DrafterFiles
 from foredraft.methods.network import trtllm_settings
 from foredraft.targets.interface import TargetSpec
 
-_DEEPSEEK = ("deepseek", "kimi")
+_DEEPSEEK = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "kimi_k2",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "mistral_large",
+)
 
 
 def sglang_taps(listed: list[int], spec: TargetSpec) -> list[int]:
-    """For a DeepSeek target it adds 1 only to a list that starts with 1."""
+    """For a target that it builds like DeepSeek, it adds 1 only to a list that starts with 1."""
     as_given = spec.family.startswith(_DEEPSEEK) and listed[0] != 1
     return listed if as_given else [layer + 1 for layer in listed]
 
@@ -47,6 +54,8 @@ def as_read_by(
             theirs["own_embedding"] = False
     if engine in ("sglang", "llamacpp"):
         theirs["shape"] = replace(theirs["shape"], qkv_bias=False, out_bias=False)
+    if engine != "sglang" and not raw.get("fc_norm"):  # only it knows the flag's older name
+        theirs["fc_norm"] = False
     taps = tuple(sorted(taps or default_taps(spec.layers)))
     return replace(ours, taps=taps, norm_before_fc=bool(before_fc), norm_output=output, **theirs)
 
@@ -57,6 +66,12 @@ def _refusal(engine: str, files: DrafterFiles, ours: Eagle3Config) -> str | None
         "it has no eh_proj_before_attn": ours.eh_proj_before_attn
         and (engine != "trtllm" or len(ours.taps) == 1),
         "it has no latent attention": ours.latent and engine in ("speculators", "llamacpp"),
+        "it takes only one of fc_norm and norm_before_fc": engine == "speculators"
+        and ours.fc_norm
+        and ours.norm_before_fc,
+        "it borrows the target's head only where draft_vocab_size is null": engine == "sglang"
+        and files.raw.get("draft_vocab_size")
+        and "lm_head.weight" not in files.stored,
         "it reads only its own layout": engine == "speculators" and not files.speculator,
         "it needs the embedding in the files": engine == "speculators" and not ours.own_embedding,
         "it does not read speculators' layout": files.speculator and engine in ("sglang", "trtllm"),

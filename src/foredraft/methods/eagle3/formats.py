@@ -82,6 +82,8 @@ def read(
     config, stored = _read_config(files, spec), dict(files.stored)
     for key in files.stored:
         ours = key.replace("midlayer.", "layers.0.")
+        for index, old in enumerate(("aux_norm_low.", "aux_norm_mid.", "aux_norm_high.")):
+            ours = ours.replace(old, f"fc_norm.{index}.")
         # Engines disagree on the name of an ordinary layer's first norm, so files may have both.
         first = "" if config.eh_proj_before_attn else "(?!0)"
         if re.fullmatch(rf"layers\.{first}\d+\.hidden_norm\.weight", ours):
@@ -146,11 +148,18 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
             file.head_dim, file.num_key_value_heads = latent.dim, None
             if any(windows):
                 raise ValueError("it has a sliding window in latent attention")
-        qwen3 = "Qwen3" in files.kind or (bool(files.speculator) and raw["model_type"] == "qwen3")
+        qwen3 = "Qwen3" in files.kind or (
+            bool(files.speculator) and raw.get("model_type") == "qwen3"
+        )
         shape = replace(file.shape, qk_norm=qwen3)
     if files.speculator and "norm_before_residual" not in raw:
         files.assume("norm_before_residual is taken to be on, as vLLM takes it in this layout")
         file.norm_before_residual = True
+    if file.norm_output and not files.speculator and "foredraft" not in raw:
+        files.assume(
+            "norm_output is taken to norm the fed-back state, as engines take it; SpecForge does "
+            "not train so, and its drafters want --set norm_output=false"
+        )
 
     target_width = file.target_hidden_size or file.hidden_size
     fields.check_sizes(

@@ -80,10 +80,11 @@ class Eagle3(nn.Module):
 
     def mix(self, taps: Tensor) -> Tensor:
         """The target's taps [T, taps * H] -> a state [T, H]. Fed-back states skip this."""
-        if self.config.fc_norm:
-            parts = taps.chunk(len(self.fc_norm), dim=1)
-            taps = norm_and_join(*zip(parts, self.fc_norm, strict=True))  # type: ignore[arg-type]
-        return self.fc(taps, self.input_norm)
+        if not self.config.fc_norm:
+            return self.fc(taps, self.input_norm)
+        taps = taps if self.input_norm is None else self.input_norm(taps)
+        parts = taps.chunk(len(self.fc_norm), dim=1)
+        return self.fc(norm_and_join(*zip(parts, self.fc_norm, strict=True)))  # type: ignore[arg-type]
 
     def forward(self, attend: Attend, embeds: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """From token t+1 and the state at t: the state for the next step, and the head's input."""

@@ -50,6 +50,17 @@ def test_text_that_the_locale_cannot_encode_is_escaped(run, plain, monkeypatch):
     assert sys.stdout.buffer.getvalue() == text.encode("ascii", "backslashreplace")
 
 
+def test_help_needs_no_pytorch():
+    code = "import sys; sys.modules['torch'] = None; from foredraft.cli.main import main; main()"
+    assert b"doctor" in subprocess.check_output([sys.executable, "-c", code, "--help"])
+
+
+@pytest.mark.parametrize("command", ["train", "collect", "export", "doctor", "serve"])
+def test_each_command_has_its_help(command, run):
+    with pytest.raises(SystemExit, match="0"):
+        run(f"{command} --help")
+
+
 def test_train_then_bench(run):
     status, out, _ = run("train {T} --out {tmp}/d --steps 2 --taps 1 2 --layers 2 --no-fc-norm")
     assert status == 0 and "acceptance length" in out

@@ -78,7 +78,7 @@ def test_a_handed_over_request_goes_on_as_one_that_stayed(name, target_folder, d
             moved = second.resume(first.prefill(prompt, **options))
             assert moved == first.generate(prompt, **options)
             accepted += len(moved.token_ids) - 1 - moved.target_passes
-    assert accepted > (0 if name == "suffix" else 20)
+    assert accepted > (0 if name == "suffix" else 10)
     assert first._runner.slots.taken == second._runner.slots.taken == 0
 
 

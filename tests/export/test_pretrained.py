@@ -3,7 +3,7 @@ import copy
 import pytest
 import tiny
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, LlamaModel
+from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaModel
 
 import foredraft
 
@@ -57,6 +57,7 @@ def test_dflash_drafts_a_block_whatever_the_padding(options, target, states, tmp
 def test_other_models_load_as_before(target_folder):
     foredraft.register_auto_classes()
     assert type(AutoModel.from_pretrained(target_folder)) is LlamaModel
+    assert type(AutoModel.from_config(LlamaConfig(**tiny.SIZES))) is LlamaModel
 
 
 def test_it_trains_and_saves(target, states, tmp_path):

@@ -126,7 +126,9 @@ def test_other_trainers_settings_are_honoured(target_folder, tmp_path, written, 
     target = source.load()
     student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3))
     folder = tiny.save_student(student, target, tmp_path)
-    tiny.edit_json(folder / "config.json", drop=["is_causal", "dflash_config"])
+    tiny.edit_json(
+        folder / "config.json", drop=["is_causal", "dflash_config", "sample_from_anchor"]
+    )
     tiny.edit_json(folder / "config.json", **written)
     table = target.embed(torch.arange(tiny.VOCABULARY))
     tiny.edit_tensors(folder, lambda tensors: tensors.update({"embed_tokens.weight": table}))

@@ -1,4 +1,4 @@
-"""Measure a drafter's speed-up, and check that the output is unchanged."""
+"""`foredraft bench`."""
 
 import argparse
 import json

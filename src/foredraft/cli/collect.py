@@ -1,4 +1,4 @@
-"""Store a model's features, to train on without running it again."""
+"""`foredraft collect`."""
 
 import argparse
 import shlex

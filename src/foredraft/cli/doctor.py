@@ -1,4 +1,4 @@
-"""Find out why a drafter's guesses are not accepted, and repair it."""
+"""`foredraft doctor`."""
 
 import argparse
 import json

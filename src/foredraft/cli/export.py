@@ -1,4 +1,4 @@
-"""Write a drafter for another engine, and print the command that serves it."""
+"""`foredraft export`."""
 
 import argparse
 from typing import Any

@@ -6,21 +6,11 @@ import os
 import types
 from collections.abc import Container
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.errors import first_line
 from foredraft.core.options import Options, flag
 from foredraft.core.team import launched
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        # A flag that is not given is left out, so that its class supplies the default. Prefixes
-        # are off because any later flag could make one ambiguous.
-        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **settings)
-
-    def error(self, message: str) -> NoReturn:
-        raise ForedraftError(f"{message}; see `{self.prog} --help`")
 
 
 def leads() -> bool:

@@ -1,4 +1,4 @@
-"""Generate text, with a drafter or without."""
+"""`foredraft generate`."""
 
 import argparse
 import json

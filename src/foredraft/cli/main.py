@@ -1,19 +1,27 @@
 """The entry point, and the one place where an error becomes a line and an exit status."""
 
+import importlib
 import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any
 
-import torch
-
-from foredraft.cli import bench, collect, doctor, export, generate, serve, train
-from foredraft.cli.flags import Parser, leads
+from foredraft.cli.parser import Parser
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.stop import Stopped
 
+# Only the command that is named gets imported, since PyTorch takes seconds.
+_COMMANDS = {
+    "train": "Train a drafter for a model.",
+    "collect": "Store a model's features, to train on without running it again.",
+    "generate": "Generate text, with a drafter or without.",
+    "bench": "Measure a drafter's speed-up, and check that the output is unchanged.",
+    "export": "Write a drafter for another engine, and print the command that serves it.",
+    "doctor": "Find out why a drafter's guesses are not accepted, and repair it.",
+    "serve": "Serve a model over OpenAI's API.",
+}
 _LESS_MEMORY = "use smaller batches, or spread the target over GPUs with --device all"
 
 
@@ -25,22 +33,17 @@ class _ToStderr(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("foredraft"), _ToStderr()
-    log.setLevel(logging.INFO if leads() else logging.WARNING)
     log.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        arguments = vars(_parser().parse_args(argv))
-        arguments.pop("run")(**arguments)
+        words = list(sys.argv[1:] if argv is None else argv)
+        _run(vars(_parser(words[:1]).parse_args(words)), log)
         sys.stdout.flush()
     except ForedraftError as error:
         return _fail(str(error), 2)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        return _fail(f"out of memory ({first_line(error):.100}); {_LESS_MEMORY}", 2)
-    except Stopped as stopped:
-        return _fail(str(stopped), stopped.status)
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+    except KeyboardInterrupt as stop:  # a job that has saved its work says so
+        return _fail(str(stop) or "interrupted", getattr(stop, "status", 130))
     except BrokenPipeError:
         # The reader has left. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -50,15 +53,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> Parser:
+def _run(arguments: dict[str, Any], log: logging.Logger) -> None:
+    import torch
+
+    from foredraft.cli.flags import leads
+
+    log.setLevel(logging.INFO if leads() else logging.WARNING)
+    try:
+        arguments.pop("run")(**arguments)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise ForedraftError(f"out of memory ({first_line(error):.100}); {_LESS_MEMORY}") from None
+
+
+def _parser(named: Sequence[str]) -> Parser:
     parser = Parser(prog="foredraft", description="Faster decoding with the same output.")
     parser.add_argument("--version", action="version", version=version("foredraft"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, collect, generate, bench, export, doctor, serve):
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(run=module.run)
-        module.add_arguments(command)
+    for name, text in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        if name in named:
+            module = importlib.import_module(f"foredraft.cli.{name}")
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
     return parser
 
 

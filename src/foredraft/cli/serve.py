@@ -1,4 +1,4 @@
-"""Serve a model over OpenAI's API."""
+"""`foredraft serve`."""
 
 import argparse
 from typing import Any

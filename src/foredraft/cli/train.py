@@ -1,4 +1,4 @@
-"""Train a drafter for a model."""
+"""`foredraft train`."""
 
 import argparse
 import shlex

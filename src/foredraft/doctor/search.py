@@ -97,9 +97,14 @@ class Search:
         finalists = [t for t in doubt.readings if t in ranked and score(t, glimpse).mean > least]
         if not finalists:
             return {}
-        # Of near equals the first listed wins, which has the most reason to be right.
-        top = max(score(text, evidence).mean for text in finalists)
-        best = next(text for text in finalists if score(text, evidence).mean >= top - _MARGIN)
+        # The first reading has most reason to be right, so another must clearly beat it.
+        best, first = (
+            max(finalists, key=lambda t: score(t, evidence).mean),
+            next(iter(doubt.readings)),
+        )
+        if first in finalists and not score(best, evidence).beats(score(first, evidence), _MARGIN):
+            best = first
+        top = score(best, evidence).mean
         own = self.score(others, evidence)
         wins = top > own.mean - _TIE if shown else score(best, evidence).beats(own, _MARGIN)
         return {doubt.setting: best} if wins or not doubt.possible else {}

@@ -117,6 +117,7 @@ class Loop:
             best = self._target.kernels.argmax(logits)
             self._accept(pairs, features, logits, best)
             for row, request in enumerate(ends, start=tree_rows):
+                request.passes += [Pass(0, 0, 0)] * bool(request.guessed)  # it had given way
                 request.choose(logits[row], best[row], ())
         first = tree_rows
         for request, count in chunks:

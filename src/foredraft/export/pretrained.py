@@ -127,15 +127,24 @@ class DrafterModel(transformers.PreTrainedModel):
 
 
 def register_auto_classes() -> None:
-    """Let `AutoModel` and `AutoModelForCausalLM` load drafters. Other models load as before.
-
-    A drafter's `model_type` is that of a language model, as the engines require. Where several
-    classes share a type, transformers picks the one that is named as the architecture.
-    """
+    """Let `AutoModel` and `AutoModelForCausalLM` load drafters. Other models load as before."""
     for auto in (transformers.AutoModel, transformers.AutoModelForCausalLM):
         for model_type, names in ARCHITECTURES.items():
             config = transformers.CONFIG_MAPPING[model_type]
-            known = auto._model_mapping[config]
-            ours = (type(name, (DrafterModel,), {}) for name in names)
-            usual = known[0] if isinstance(known, tuple) else known
-            auto.register(config, (usual, *ours), exist_ok=True)
+            if not hasattr(usual := auto._model_mapping[config], "_drafters"):
+                auto.register(config, _dispatching(usual, names), exist_ok=True)
+
+
+def _dispatching(usual: Any, names: list[str]) -> type:
+    """A drafter's `model_type` is a language model's, as engines require, so its name must tell."""
+
+    def from_pretrained(*arguments: Any, config: Any = None, **options: Any) -> Any:
+        drafts = set(getattr(config, "architectures", None) or ()) & set(names)
+        return (DrafterModel if drafts else usual).from_pretrained(
+            *arguments, config=config, **options
+        )
+
+    members = {"from_pretrained": staticmethod(from_pretrained), "_from_config": usual._from_config}
+    return type(
+        usual.__name__, (usual,), members | {"_drafters": names, "__module__": usual.__module__}
+    )

@@ -54,6 +54,21 @@ def test_tokens_and_acceptance_are_the_host_loops(drafter, device, target_folder
     assert engines[1]._runner._graphs._captured
 
 
+def test_every_guess_is_the_host_loops(drafter, target_folder, monkeypatch):
+    """Acceptance hardly notices a fault in the deeper, less likely guesses."""
+    trees = [], []
+    for engine, seen in zip(both(target_folder, drafter, "cpu"), trees, strict=True):
+        target = engine._runner.target
+
+        def run(attend, ids, taps, seen=seen, run=target.run):
+            seen.append(sorted(ids.tolist()))
+            return run(attend, ids, taps)
+
+        monkeypatch.setattr(target, "run", run)
+        engine.generate(list(range(20, 50)), max_new_tokens=40, **TREE | {"nodes": 21})
+    assert trees[0][:9] == trees[1][:9] and len(trees[0][8]) == 22
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["trained", "suffix", None])
 def test_the_default_tree_under_a_budget_changes_no_token(

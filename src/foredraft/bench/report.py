@@ -120,7 +120,7 @@ def tables(report: dict[str, Any]) -> Group:
 
 
 def tree_name(depth: int | None) -> str:
-    return "as given" if depth is None else f"chain of {depth}" if depth else "plain"
+    return "foredraft's tree" if depth is None else f"chain of {depth}" if depth else "plain"
 
 
 def _sweep(report: dict[str, Any]) -> list[Table | Text]:
@@ -132,7 +132,7 @@ def _sweep(report: dict[str, Any]) -> list[Table | Text]:
     for best in report["best"]:
         lines.append(f"Best at batch size {best['batch_size']}:")
         lines += [f"  {engine}: {flags}" for engine, flags in best["flags"].items()]
-    return [table, Text("\n".join(lines))]
+    return [table, Text("\n".join(lines), no_wrap=True, overflow="ignore")]
 
 
 def _table(first: str, *others: str) -> Table:

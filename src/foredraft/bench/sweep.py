@@ -95,7 +95,7 @@ def best_settings(sweep: Sequence[Mapping[str, Any]], setup: Setup) -> list[dict
         ours = rows[0]["depth"]
         depth = next(row["depth"] for row in rows if row["depth"] is not None)
         chain = f"--depth {ours} --width 1" + " --no-suffix" * (setup.drafter_name != "suffix")
-        flags = {"foredraft": "as given" if ours is None else chain if ours else "--nodes 0"}
+        flags = {"foredraft": "(no change)" if ours is None else chain if ours else "--nodes 0"}
         if method and depth:
             for engine in ("vllm", "sglang", "llamacpp"):
                 flags[engine] = shlex.join(engine_flags(engine, method, depth, drafter))

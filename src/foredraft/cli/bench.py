@@ -36,7 +36,7 @@ def run(target: str, drafter: str, as_json: bool = False, **options: Any) -> Non
     if as_json:
         print(json.dumps(report))
     else:
-        Console().print(tables(report))
+        Console().print(tables(report), crop=False)
     faults = report["prompts"] - report["identical"] - report["ties"]
     if faults and not report.get("lossy"):
         raise ForedraftError(

@@ -12,6 +12,7 @@ from contextlib import closing
 from foredraft import train_drafter
 from foredraft.data.prompts import read_prompts
 from foredraft.engine.options import Decoding
+from foredraft.engine.proposer import Policy
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Loading, Setup
 
@@ -25,9 +26,7 @@ SETTINGS = {
 }
 
 
-class Replacing:
-    resting = False
-
+class Replacing(Policy):
     def __init__(self, policy) -> None:
         self._policy = policy
 

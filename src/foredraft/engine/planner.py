@@ -17,6 +17,7 @@ _DEPTH = 16
 _NODES = 64  # for each request
 _RETRY_EVERY = 16  # steps, after which a drafter that stopped paying is tried again
 _RETRY_SHARE = 0.015  # of the time, at most: catching up may cost many steps
+_HOPELESS = 0.9  # a chance that so few guesses have that looking for them costs more
 _SMOOTHING = 0.03
 
 
@@ -33,17 +34,17 @@ class Planner(Policy):
         self._idle_steps, self._credit = 0, 0.0  # seconds that retries may yet take
         self._unpaid_steps = 0  # since the drafter last paid
 
+    def sits_out(self, batch: int, other_rows: int) -> bool:
+        if self._prices(batch, other_rows)[2] < _HOPELESS:
+            return False
+        self.resting = True
+        self._tokens += _SMOOTHING * (1 - self._tokens)
+        self._time += _SMOOTHING * (1 - self._time)
+        return True
+
     def choose(self, pool: Candidates) -> list[Guess]:
-        batch, measured, beside = len(pool.roots), self._measured, pool.other_rows
-        # Beside a prompt's rows, a guess costs what one more of those does.
-        spent = measured(batch + beside) - measured(batch)
-        self._costs = lambda rows: measured(rows + beside) - spent
-        plain = self._costs(batch)
-        price = batch * self._tokens / (self._time * plain)  # tokens per second
-        # A guess below this cannot pay for even the cheapest further row.
-        spans = range(1, 7)
-        floor = price * min((self._costs(batch + n) - plain) / n for n in spans)
-        floor = max(0.01, min(floor, price * (self._costs(batch + 12) - plain) / 12))
+        batch, measured = len(pool.roots), self._measured
+        plain, price, floor = self._prices(batch, pool.other_rows)
 
         def best() -> list[Candidate]:
             ranked, taken = pool.best_first(pool.roots, _DEPTH), Counter[int]()
@@ -83,6 +84,16 @@ class Planner(Policy):
         self._tokens += _SMOOTHING * (1 + sum(reaches[:count]) / batch - self._tokens)
         self._time += _SMOOTHING * ((self._costs(batch + count) + drafting) / plain - self._time)
         return [candidate.guess for candidate in candidates[:count]]
+
+    def _prices(self, batch: int, beside: int) -> tuple[float, float, float]:
+        """A plain step's seconds, tokens a second, and the least chance that can pay for a row."""
+        # Beside a prompt's rows, a guess costs what one more of those does.
+        spent = self._measured(batch + beside) - self._measured(batch)
+        self._costs = lambda rows: self._measured(rows + beside) - spent
+        plain = self._costs(batch)
+        price = batch * self._tokens / (self._time * plain)
+        cheapest = min((self._costs(batch + n) - plain) / n for n in (1, 2, 3, 4, 5, 6, 12))
+        return plain, price, max(0.01, price * cheapest)
 
     def _best_cut(self, reaches: Iterable[float], batch: int, price: float) -> tuple[float, int]:
         """The best profit from verifying the first few of these guesses, and how many that is."""

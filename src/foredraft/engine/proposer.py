@@ -20,6 +20,10 @@ _ROWS = 512  # of one request, in one pass of the drafter
 class Policy(Protocol):
     resting: bool = False  # whether it has no use for the drafter for now
 
+    def sits_out(self, batch: int, other_rows: int) -> bool:
+        """Whether it would choose nothing, whatever the pool held."""
+        return False
+
     def choose(self, pool: Candidates) -> list[Guess]:
         """Grow the pool, and return the guesses to verify, each after its parent."""
 
@@ -34,7 +38,7 @@ class _Slot:
 
 
 class Proposer:
-    """The drafter hears of committed positions only when it is next used, so idling is cheap."""
+    """The drafter and the lookup catch up only when they are next used, so idling is cheap."""
 
     def __init__(
         self,
@@ -55,6 +59,8 @@ class Proposer:
 
     def propose(self, requests: Sequence[Request], other_rows: int = 0) -> list[Tree]:
         self.trim(requests)
+        if self.policy.sits_out(len(requests), other_rows):
+            return [Tree(request.tokens[-1:], [-1]) for request in requests]
         pool = self._pool(requests, other_rows)
         for root in pool.roots:
             self._slots[root.slot].root = root
@@ -75,9 +81,8 @@ class Proposer:
         end = start + 1 + len(features)
         if self.drafter:
             held.unheard.append(features)
-        if self._lookup:
-            held.match = self._lookup.extend(request.slot, request.tokens[held.read : end])
-            held.read = end
+        if self._lookup and self._lookup.pools:  # it must have the whole text when that ends
+            self._read(request, end)
         if held.root and self._learns:
             self._odds[request.sampler.greedy].learn(held.root, request.tokens[start + 1 : end])
         held.root = None
@@ -148,5 +153,13 @@ class Proposer:
         limits = not self._target.branches, self.scratch, other_rows
         pool = Candidates(requests, *sources, self.catch_up, *limits)
         for root in pool.roots:
-            root.match, root.matched = self._slots[root.slot].match, True
+            request = pool.requests[root.slot]
+            root.match, root.matched = self._read(request, len(request.tokens)), True
         return pool
+
+    def _read(self, request: Request, end: int) -> Any:
+        held = self._slots[request.slot]
+        if self._lookup and held.read < end:
+            held.match = self._lookup.extend(request.slot, request.tokens[held.read : end])
+            held.read = end
+        return held.match

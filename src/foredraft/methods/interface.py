@@ -79,6 +79,8 @@ class Drafter(Protocol):
 class Lookup(Protocol):
     """Guesses from the text itself. A match is a place in the text that a path also leads to."""
 
+    pools: bool  # whether it keeps the texts of finished requests
+
     def reset(self, slot: int) -> None: ...
 
     def extend(self, slot: int, tokens: Sequence[int]) -> Any:

@@ -1,5 +1,6 @@
 """Starting the server, and stopping it once its requests are done."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -59,6 +60,9 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
             runner.bound(_usual_budget(runner, defaults))
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
+        # A full collection would otherwise walk all of transformers, and stall every request.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         stops = stack.enter_context(_signals())  # other ranks wait for rank 0 to drain
         runner.together(lambda: _run(runner, serving, defaults, listener, traffic, stops))
 

@@ -21,7 +21,7 @@ class _Slot:
 
 class SuffixLookup:
     def __init__(self, threshold: int = 1, pool: Pool | None = None) -> None:
-        self._threshold, self._pool = threshold, pool
+        self._threshold, self._pool, self.pools = threshold, pool, pool is not None
         self._slots: dict[int, _Slot] = {}
 
     def reset(self, slot: int) -> None:

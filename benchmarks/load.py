@@ -1,6 +1,7 @@
 """The server's loop under load, with a drafter and without, in alternating slices of time.
 
-It is concurrency.py without HTTP. Slices this short let both sides meet the same noise.
+It is concurrency.py without HTTP. With short slices and one copy of the weights, both sides meet
+the same noise.
 """
 
 import argparse
@@ -17,12 +18,9 @@ SLICE = 0.25  # seconds
 
 
 class Side:
-    def __init__(self, target: str, drafter: str | None) -> None:
-        self.runner, self.options = (
-            Runner(Setup(target, drafter, Loading())),
-            Decoding(batch_size=32),
-        )
-        self.loop = self.runner.loop(self.options, keeps=64)
+    def __init__(self, runner: Runner, drafting: bool) -> None:
+        self.runner, self.options = runner, Decoding(batch_size=32)
+        self.loop = runner.loop(self.options, drafting)
 
     def start(self, prompts: list[str]) -> None:
         self.requests = self.runner.setup.requests(as_rows(prompts), self.options)
@@ -55,7 +53,13 @@ def main() -> None:
 
     prompts = [row.prompt for row in read_prompts(args.prompts)]
     numbered = (f"{n}. {prompts[n % len(prompts)]}" for n in range(10**6))
-    plain, drafted = sides = [Side(args.target, drafter) for drafter in (None, args.drafter)]
+    runner = Runner(Setup(args.target, args.drafter, Loading()))
+    # The cache's growth and first use would be charged to whichever side came to it first.
+    runner.bound(40_000 * runner.slots.token_bytes)
+    for pages in (cache.pages(()) for cache in runner.target.caches):
+        pages.keys.zero_()
+        pages.values.zero_()
+    plain, drafted = sides = [Side(runner, drafting) for drafting in (False, True)]
     gc.freeze()  # as the server does
     for clients in args.clients:
         batch = [next(numbered) for _ in range(max(24, 3 * clients))]

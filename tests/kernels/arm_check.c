@@ -22,6 +22,11 @@ static float *floats(int count) {
 
 static Matrix matrix(int dtype) {
     uint16_t *data = (uint16_t *)floats(WIDTH * OUTPUTS);
+    if (dtype == I8) { /* any byte but -128, on scales like those weights */
+        for (int i = 0; i < WIDTH * OUTPUTS; i++) ((int8_t *)data)[i] = next() % 255 - 127;
+        return (Matrix){(const char *)data, I8, WIDTH, STRIPS, WIDTH * OUTPUTS / (2 * PHASES),
+                        matrix(BF16).data};
+    }
     if (dtype != F32) /* a random sign and mantissa, on an exponent near 1/8 */
         for (int i = 0; i < WIDTH * OUTPUTS; i++)
             data[i] = dtype == BF16 ? (next() & 0x807f) | 0x3e00 : (next() & 0x83ff) | 0x3000;
@@ -37,7 +42,7 @@ static void print_hash(const float *values, int count) {
 
 int main(void) {
     float *x = floats(ROWS * WIDTH), *out = floats(ROWS * OUTPUTS), *mixed = floats(ROWS * WIDTH);
-    for (int dtype = F32; dtype <= F16; dtype++)
+    for (int dtype = F32; dtype <= I8; dtype++)
         for (int rows = 1; rows <= 7; rows++) {
             Op op = {LINEAR, .linear = {matrix(dtype), x, NULL, floats(OUTPUTS), NULL, out,
                                         OUTPUTS >> rows % 2, rows % 2}};

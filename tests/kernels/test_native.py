@@ -61,6 +61,47 @@ def test_gather_returns_the_rows_that_were_packed(native, dtype):
         native.gather(packed, torch.tensor([70]))
 
 
+def in_groups(x, scale_dtype):
+    """Rounded to 255 levels, each 64 columns on a scale of their own."""
+    parts = []
+    for part in x.float().split(64, dim=1):
+        scale = (part.abs().amax(1, keepdim=True) / 127).to(scale_dtype).float()
+        parts.append((part / scale).nan_to_num().round().clamp(-127, 127) * scale)
+    return torch.cat(parts, dim=1)
+
+
+def test_8_bit_linear_is_the_product_of_rounded_operands_and_ignores_other_rows(native):
+    rng, rounding = random.Random(0), native.in_8_bits()
+    for rows in [*range(1, 15), 130]:
+        inputs, outputs = rng.choice([1, 7, 64, 200, 1030]), rng.choice([1, 17, 32, 100])
+        gated = rng.random() < 0.5
+        weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).bfloat16()
+        # Whole levels, so that no value lies on the edge between two. Some rows are all extremes.
+        levels = torch.randint(-127, 128, (rows, inputs)).float()
+        levels[:, ::64], levels[1::3], levels[2::5], weight[1::4] = 127, -127, 0, -0.1
+        scales = torch.rand(rows, inputs // 64 + 1).repeat_interleave(64, 1)[:, :inputs] / 40
+        x = (levels - 0.3 * levels.sign() * (levels.abs() < 127)) * scales
+        bias, norm = torch.randn(len(weight)), new_norm(inputs)
+        packed = rounding.pack(weight, bias, gated)
+
+        torch.set_num_threads(rng.randint(1, 3))
+        out = native.linear(x, packed, None, None)
+        matrix = in_groups(weight, torch.bfloat16), bias, gated
+        expected = TWIN.linear(levels * scales, matrix, None, None)
+        torch.testing.assert_close(out, expected, atol=1e-3, rtol=1e-4)
+        normed = native.linear(x, packed, norm, None)
+        assert torch.equal(normed, native.linear(native.norm([(x, norm)]), packed, None, None))
+        torch.set_num_threads(1)
+        alone = [native.linear(row[None], packed, None, None) for row in x]
+        assert torch.equal(out, torch.cat(alone))
+
+
+def test_8_bit_gather_returns_the_rounded_rows(native):
+    weight, ids = torch.randn(70, 150) * torch.logspace(-3, 3, 70)[:, None], torch.randperm(70)
+    packed = native.in_8_bits().pack(weight, None, False)
+    assert torch.equal(native.gather(packed, ids), in_groups(weight, torch.bfloat16)[ids])
+
+
 def test_norm_joins_strided_parts(native):
     x = torch.randn(5, 50)
     parts = [(x[:, 20:], new_norm(30)), (x[:, :11], new_norm(11))]

@@ -7,7 +7,7 @@ import torch
 from foredraft import Engine, ForedraftError, benchmark, train_drafter
 from foredraft.methods import registry
 from foredraft.methods.store import open_drafter
-from foredraft.nn import unroll
+from foredraft.nn import losses, unroll
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train import fit
 
@@ -45,6 +45,19 @@ def test_the_saved_drafter_decodes_the_logits_that_it_trained(
     assert drafter.vocabulary.tolist() == student.vocabulary.tolist()
     assert drafter.max_depth == student.max_depth
     tiny.assert_decodes_as_trained(student, drafter, target)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_large_vocabulary_changes_no_gradient(name, target, monkeypatch):
+    student = tiny.make_student(target, method=name.split("-")[0], **VARIANTS[name])
+    taps = getattr(student.model.config, "taps", ())
+    batch, found = tiny.packed(target, taps), []
+    trained = [each for each in student.model.parameters() if each.requires_grad]
+    for size in (1 << 21, 1 << 12):
+        monkeypatch.setattr(losses, "chunk_size", lambda _, size=size: size)
+        loss = student.loss(batch, 1.0)
+        found.append([loss, *torch.autograd.grad(loss, trained, materialize_grads=True)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foredraft.nn.losses import chunked, token_losses
+from foredraft.nn.losses import chunked, tiled_cross_entropy, token_losses
 
 
 def inputs(tokens, vocabulary):
@@ -27,6 +27,18 @@ def test_chunks_give_the_plain_loss_and_gradients():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [5, 300])
+def test_tiles_give_the_plain_loss_and_gradient(rows):
+    torch.manual_seed(0)
+    states, teacher = torch.randn(3, rows, 8, requires_grad=True), torch.randn(rows, 8)
+    head, weights = torch.randn(2500, 8) + 3, torch.rand(3, rows) / rows
+    wanted = (teacher @ head.T).softmax(-1)
+    expected = -((wanted * (states @ head.T).log_softmax(-1)).sum(-1) * weights).sum()
+    loss = tiled_cross_entropy(states, teacher, head, weights)
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(2 * x, states) for x in (loss, expected)))
+
+
 def test_no_tensor_is_near_tokens_by_vocabulary():
     sizes = []
 
@@ -39,6 +51,7 @@ def test_no_tensor_is_near_tokens_by_vocabulary():
     loss_of, states, head = inputs(128, 150_000)
     with Watch():
         chunked(loss_of, states, [head], len(head)).backward()
+        tiled_cross_entropy(states, states[0], head, torch.ones(3, 128)).backward()
     assert 150_000 <= max(sizes) < 128 * 150_000 / 10
 
 

@@ -64,7 +64,7 @@ def benchmark(
     def measure() -> dict[str, Any]:
         pairs = _compare(runner, rows, decoding)
         report = summarize(pairs)
-        report |= {"lossy": True} if decoding.relaxed_thinking else {}
+        report |= {"lossy": True} if setup.lossy(decoding) else {}
         if sweep.batch_sizes or sweep.depths:
             report["sweep"] = run_sweep(runner, rows, decoding, sweep)
             report["best"] = best_settings(report["sweep"], setup)

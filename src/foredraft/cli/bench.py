@@ -38,7 +38,7 @@ def run(target: str, drafter: str, as_json: bool = False, **options: Any) -> Non
     else:
         Console().print(tables(report), crop=False)
     faults = report["prompts"] - report["identical"] - report["ties"]
-    if faults and not report.get("lossy"):
+    if faults and not options.get("relaxed_thinking"):
         raise ForedraftError(
             f"{faults} prompts gave other tokens than plain decoding, beyond any rounding tie; "
             "this is a fault in foredraft, so please report it"

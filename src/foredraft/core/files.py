@@ -107,6 +107,11 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def is_leftover(path: Path) -> bool:
+    """Of a write that was killed: ours, or the safetensors library's own temporary file."""
+    return path.suffix == ".partial" or path.name.startswith(".tmp")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a name to write to. `path` is replaced only once all of it is on disk."""

@@ -21,12 +21,12 @@ class Completion:
     token_ids: list[int]  # the new tokens, with the end token if it was reached
     finish_reason: FinishReason
     target_passes: int  # after prefill
-    lossy: bool = False  # whether relaxed acceptance was on, so the text may not be the target's
+    lossy: bool = False  # after relaxed acceptance or 8-bit weights, the text may not be the target's
 
     @classmethod
     def of(cls, request: Request) -> Self:
         assert request.text and request.finish_reason
-        text, passes, lossy = request.text.text, len(request.passes), bool(request.relaxed)
+        text, passes, lossy = request.text.text, len(request.passes), request.lossy
         return cls(text, request.new_tokens, request.finish_reason, passes, lossy)
 
 

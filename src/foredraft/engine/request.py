@@ -42,6 +42,7 @@ class Request:
     media: Callable[[], Media] | None = None  # for a prompt with images
     relaxed: Relaxed | None = None
     penalties: Penalties | None = None
+    lossy: bool = False
     top_logprobs: int | None = None  # given a number, each new token's go to `logprobs`
 
     slot: int = -1

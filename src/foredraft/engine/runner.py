@@ -39,6 +39,8 @@ class Runner:
         self.drafter = saved.load(target) if saved and team.leads else None
         self.target: Target = Led(target, team) if team.size > 1 and team.leads else target
         self.setup, self.slots = setup, Slots(self.target, self.drafter)
+        if setup.loading.quantize == "all":
+            log.warning("8-bit weights are lossy: the text may differ from the original target's.")
         self._graphs = self._make_graphs()
         self._odds = {True: Odds(), False: Odds()}  # greedy and sampled guesses differ
         self._pools = cache(new_pool)  # by size; they outlive a call

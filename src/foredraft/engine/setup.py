@@ -19,7 +19,7 @@ from foredraft.methods.interface import SavedDrafter
 from foredraft.methods.network import Network
 from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, options_for
 from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.source import Placement, Quantize, TargetSource
 
 
 class Loading(Placement, MethodOptions):
@@ -27,6 +27,8 @@ class Loading(Placement, MethodOptions):
 
     allow_other_target: bool = False
     """Use a drafter that was trained for other weights of the same shape, such as a fine-tune."""
+    quantize: Quantize = "none"
+    """8-bit weights on a CPU: the drafter's, which changes no text, or all, which is lossy."""
     cache_gb: float | None = Field(None, gt=0)
     """The most that keys and values may take, on each rank. Default: no bound, except in serve."""
     graphs: Literal["auto", "on", "off"] = "auto"
@@ -42,7 +44,7 @@ class Loading(Placement, MethodOptions):
 class Setup:
     def __init__(self, target: str | Path, drafter: str | Path | None, loading: Loading) -> None:
         self.crew = Crew.join(loading.device, loading.tensor_parallel, loading.data_parallel)
-        self.loading, self.source = loading, TargetSource(target, loading)
+        self.loading, self.source = loading, TargetSource(target, loading, loading.quantize)
         self.chat, self.drafter_name = Chat(self.source), None if drafter is None else str(drafter)
         self.drafts, self._neural = drafter is not None, drafter not in (None, LOOKUP_NAME)
         self.capacity: int | None = None  # in tokens, once the cache is bounded
@@ -57,7 +59,12 @@ class Setup:
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
-        return {"target": self.source.fingerprint, "drafter": self._drafter_identity}
+        target = self.source.fingerprint + " in 8 bits" * (self.loading.quantize == "all")
+        return {"target": target, "drafter": self._drafter_identity}
+
+    def lossy(self, options: Decoding) -> bool:
+        """Whether the text may differ from that of the target as it was published."""
+        return options.relaxed_thinking or self.loading.quantize == "all"
 
     def context(self, options: Decoding) -> int:
         """The longest text."""
@@ -87,6 +94,7 @@ class Setup:
             request = Request(
                 tokens, limit, sampler, self.chat.end_tokens, text, None, media, relaxed
             )
+            request.lossy = self.lossy(options)
             request.penalties = options.penalties() or None
             requests.append(request)
         return requests

@@ -3,6 +3,7 @@
 C sees only addresses, so every shape and stride that it relies on is checked here.
 """
 
+import copy
 import weakref
 from array import array
 from collections import defaultdict
@@ -30,12 +31,17 @@ class NativeKernels(Kernels):
         if not _cpu.has_threads():
             name += " (one thread: built without OpenMP)"
         super().__init__(torch.device("cpu"), torch.float32, name)
-        self._level = level
+        self._level, self._int8 = level, False
         self._arena = Arena()
-        self._recording: _Tape | None = None
+        self._recording: list[_Tape] = []  # empty, or the one; shared with `in_8_bits`
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Packed:
-        return pack(weight, bias, gated, self._arena)
+        return pack(weight, bias, gated, self._int8, self._arena)
+
+    def in_8_bits(self) -> Kernels:
+        other = copy.copy(self)
+        other._int8 = True
+        return other
 
     def linear(
         self, x: Tensor, matrix: Packed, norm: Norm | None, residual: Tensor | None
@@ -129,22 +135,22 @@ class NativeKernels(Kernels):
         return replay
 
     def _record(self, stack: Stack, attend: Attend, inputs: Sequence[Tensor]) -> "_Tape":
-        tape = self._recording = _Tape()
+        self._recording.append(tape := _Tape())
         try:
             tape.inputs = [tape.new(tensor.shape[1]) for tensor in inputs]
             tape.outputs = stack(attend, *tape.inputs)
         finally:
-            self._recording = None
+            self._recording.clear()
         return tape
 
     def _new(self, rows: int, width: int) -> Tensor:
         if self._recording:
-            return self._recording.new(width)
+            return self._recording[0].new(width)
         return torch.empty(rows, width, dtype=torch.float32)
 
     def _launch(self, ops: bytes, rows: int, paging: tuple[int, ...] = ()) -> None:
         if self._recording:
-            self._recording.ops += ops
+            self._recording[0].ops += ops
         else:
             self._run(ops, rows, paging)
 

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-PANEL, PHASES = 16, 4
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+PANEL, PHASES, GROUP = 16, 4, 64
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}  # four of 8 bits
+_ROUNDED_AT_ONCE = 1 << 20  # weights
 _HUGE_PAGE = 2 << 20
 
 
@@ -37,7 +38,8 @@ class Arena:
 
 @dataclass(frozen=True)
 class Packed:
-    planes: Tensor  # in the checkpoint's own precision
+    planes: Tensor  # in the checkpoint's own precision, unless it has scales
+    scales: Tensor | None
     bias: Tensor | None  # [strips, 2, PANEL] fp32
     inputs: int
     outputs: int
@@ -45,15 +47,18 @@ class Packed:
     fields: tuple[int, ...]  # the C struct
 
 
-def pack(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) -> Packed:
-    outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
-    if inputs % PHASES:
+def pack(weight: Tensor, bias: Tensor | None, gated: bool, int8: bool, arena: Arena) -> Packed:
+    outputs, inputs, scales = len(weight) // (2 if gated else 1), weight.shape[1], None
+    if int8:
+        parts = map(round_groups, weight.split(max(1, _ROUNDED_AT_ONCE // inputs)))
+        values, steps = map(torch.cat, zip(*parts, strict=True))
+        weight = values.view(torch.int32)
+        scales = _paired(_in_strips(steps, gated).permute(0, 3, 1, 2)).contiguous()
+    elif inputs % PHASES:
         weight = F.pad(weight, (0, -inputs % PHASES))
     # [2, PHASES, strips, inputs / PHASES, PANEL]
     source = _in_strips(weight, gated).unflatten(3, (-1, PHASES)).permute(1, 4, 0, 3, 2)
-    if weight.dtype == torch.bfloat16:
-        # Columns j and j + 8 share a word, so one shift and one mask widen all sixteen.
-        source = source.unflatten(4, (2, 8)).transpose(4, 5)
+    source = _paired(source) if weight.dtype == torch.bfloat16 else source
 
     # Planes start an eighth of a page apart, or their streams would fight over cache sets.
     size = source[0, 0].numel()
@@ -64,7 +69,21 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) -> Pack
         bias = _in_strips(bias.float()[:, None], gated).flatten().clone()
     strips, plane_bytes = source.shape[2], stride * weight.itemsize
     fields = (planes.data_ptr(), _DTYPES[weight.dtype], inputs, strips, plane_bytes)
-    return Packed(planes, bias, inputs, outputs, gated, fields)
+    address = 0 if scales is None else scales.data_ptr()
+    return Packed(planes, scales, bias, inputs, outputs, gated, (*fields, address))
+
+
+def round_groups(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Values from -127 to 127, with rows padded to whole groups, and each group's bf16 scale."""
+    groups = F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    scales = (groups.abs().amax(2, keepdim=True) / 127).clamp_(min=1e-30).bfloat16()
+    values = (groups / scales).round_().clamp_(-127, 127).to(torch.int8)
+    return values.flatten(1).contiguous(), scales[..., 0]
+
+
+def _paired(panels: Tensor) -> Tensor:
+    """bf16 columns j and j + 8 share a word, so one shift and one mask widen all sixteen."""
+    return panels.unflatten(-1, (2, 8)).transpose(-2, -1)
 
 
 def _in_strips(weight: Tensor, gated: bool) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 
@@ -29,6 +30,12 @@ class Kernels:
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Any:
         """A matrix [outputs, inputs] and its bias, in the form that `linear` and `gather` read."""
         return self.place(weight), None if bias is None else self.place(bias), gated
+
+    def in_8_bits(self) -> "Kernels":
+        """The same ops, whose `pack` rounds a matrix to 8 bits, as its matmul does each row."""
+        raise ForedraftError(
+            "--quantize needs the native CPU kernels; drop it, or give a quantised checkpoint"
+        )
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)

@@ -168,7 +168,8 @@ class Network:
         return {name: each.read().clone() for name, each in self.filled(target).items()}
 
     def for_decoding(self, target: Ends) -> Any:
-        weights.load(model := self.skeleton(), self.filled(target), target.kernels)
+        kernels = target.kernels if self.source.quantize == "none" else target.kernels.in_8_bits()
+        weights.load(model := self.skeleton(), self.filled(target), kernels)
         return model
 
     def as_module(self, target: Ends) -> Any:

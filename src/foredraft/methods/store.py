@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.files import atomic, read_json
+from foredraft.core.files import atomic, is_leftover, read_json
 from foredraft.core.options import describe
 from foredraft.methods.files import CONFIG, DrafterFiles, Overrides
 from foredraft.methods.interface import Method, SavedDrafter
@@ -176,7 +176,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
 def _holds_something(path: Path) -> bool:
     """What a run that was killed at its very start leaves does not count."""
     begun = path.name == "unfinished" and path.is_dir() and not any(path.glob("[!.]*"))
-    return path.suffix != ".partial" and not begun
+    return not is_leftover(path) and not begun
 
 
 def save_drafter(

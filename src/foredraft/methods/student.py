@@ -16,7 +16,7 @@ from foredraft.core.batch import Batch
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.objective import Objective
 from foredraft.nn.layers import MLP
-from foredraft.nn.losses import chunked, compare
+from foredraft.nn.losses import chunked, compare, tiled_cross_entropy, wants_tiles
 from foredraft.nn.weights import checkpoint_tensors
 from foredraft.targets.interface import Ends, TargetSpec
 
@@ -104,9 +104,23 @@ class StepStudent:
         valid = (own[places] == sources) & (batch.offsets[rows] > step)
         weights = valid * self._objective.loss_decay**step / counts[:, None].clamp(min=1)
         states, weights = outputs[step, places], weights.to(outputs.device)
-        return self._distil(
-            states, batch, rows[None], lambda losses, at, *_: (losses * weights[:, at]).sum()
-        ) + self._feature_loss(states, batch.features.final[rows].float(), weights)
+        final, head = batch.features.final[rows].float(), self._head.weight
+        if self._shares_head(batch) and wants_tiles(len(head), head.device):
+            teacher = final * self._objective.teacher_sharpness
+            loss = tiled_cross_entropy(states, teacher, head, weights)
+        else:
+            loss = self._distil(
+                states, batch, rows[None], lambda losses, at, *_: (losses * weights[:, at]).sum()
+            )
+        return loss + self._feature_loss(states, final, weights)
+
+    def _shares_head(self, batch: Batch) -> bool:
+        """Whether the loss is a cross-entropy in which one plain matrix gives all logits."""
+        head = self._head
+        plain = head.bias is None and head.offset is None and not head.cap
+        return (
+            plain and self._objective.loss == "kl" and batch.logits is None
+        ) and not self.head_parameters()
 
     def _distil(
         self, states: Tensor, batch: Batch, rows: Tensor, total: Callable[..., Tensor]

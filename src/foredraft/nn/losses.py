@@ -11,6 +11,8 @@ from torch import Tensor
 Loss = Literal["kl", "argmax", "hard", "lk-alpha", "lk-lambda"]
 
 _LK_ETA = 3.0
+_FULL_SPEED = 128  # rows, below which a matmul waits for its weights
+_TILE = 1024  # rows of a head
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,42 @@ def chunked(
             gradient += part
         total += loss.detach()
     return _Known.apply(total, gradients, states, *parameters)
+
+
+def wants_tiles(vocabulary: int, device: torch.device) -> bool:
+    """Whether `chunked` could take only a few rows at a time."""
+    return chunk_size(device) < _FULL_SPEED * vocabulary
+
+
+def tiled_cross_entropy(states: Tensor, teacher: Tensor, head: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of the "kl" loss, where both sides go through one frozen `head` [V, H].
+
+    `states` is [K, R, H], `teacher` [R, H] and `weights` [K, R]. The gradient is the difference
+    between the head's mean rows under the two distributions, and those add up tile by tile.
+    """
+    with torch.no_grad():
+        rows = torch.cat([teacher[None], states]).float()
+        parts = rows.flatten(0, 1).split(chunk_size(rows.device) // (2 * _TILE))
+        totals, means = zip(*(_mean_rows(part, head) for part in parts), strict=True)
+        total, mean = torch.cat(totals).view(rows.shape[:2]), torch.cat(means).view(rows.shape)
+        losses = total[1:] - (rows[1:] * mean[0]).sum(-1)
+        gradient = ((mean[1:] - mean[0]) * weights[..., None]).to(states.dtype)
+    return _Known.apply((losses * weights).sum(), [gradient], states)
+
+
+def _mean_rows(states: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+    """Each state's log-sum-exp [N] and its softmax's mean row [N, H], for the centred head."""
+    centre = head.mean(0)  # it changes no softmax, and would swamp 16-bit sums
+    peak = states.new_full((len(states), 1), -torch.inf)
+    total, mean = torch.zeros_like(peak), torch.zeros_like(states)
+    for tile in head.split(_TILE):
+        tile = tile - centre
+        logits = F.linear(states, tile).float()
+        higher = peak.maximum(logits.amax(1, keepdim=True))
+        shares, fade, peak = logits.sub_(higher).exp_(), (peak - higher).exp(), higher
+        total = total * fade + shares.sum(1, keepdim=True)
+        mean.mul_(fade).add_(shares @ tile)
+    return (peak + total.log())[:, 0], mean / total
 
 
 class _Known(torch.autograd.Function):

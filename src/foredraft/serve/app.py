@@ -110,7 +110,7 @@ class Service:
         kind = "chat.completion" + ".chunk" * body.stream if chats else "text_completion"
         head: Json = {"id": f"{'chat' * chats}cmpl-{secrets.token_hex(12)}", "object": kind}
         head |= {"created": int(time.time()), "model": self.name}
-        head |= {"lossy": True} if self.defaults.relaxed_thinking else {}
+        head |= {"lossy": True} if self.setup.lossy(self.defaults) else {}
 
         async def stream() -> AsyncIterator[str]:
             try:

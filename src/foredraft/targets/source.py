@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
+Quantize = Literal["none", "drafter", "all"]
+
 
 class Placement(Options):
     """Where and how the target runs."""
@@ -47,7 +49,8 @@ class Placement(Options):
 class TargetSource:
     """Making one reads the config; `fingerprint` fetches the weights; `load` reads them."""
 
-    def __init__(self, name: str | Path, placement: Placement) -> None:
+    def __init__(self, name: str | Path, placement: Placement, quantize: Quantize = "none") -> None:
+        self.quantize = quantize
         self._placement, self._devices = placement, choose_devices(placement.device)
         self.trusted = placement.trust_remote_code
         patterns = [*_SMALL_FILES, *["*.py"] * self.trusted]
@@ -67,9 +70,10 @@ class TargetSource:
         return self._devices[0]
 
     def beside(self, name: str | Path) -> "TargetSource":
-        """Another model, to run on this one's first device."""
+        """Another model, to draft on this one's first device."""
         own = {"device": str(self._devices[0]), "tier": "auto", "adapter": None}
-        return TargetSource(name, self._placement.model_copy(update=own))
+        placement = self._placement.model_copy(update=own)
+        return TargetSource(name, placement, "none" if self.quantize == "none" else "all")
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -97,11 +101,14 @@ class TargetSource:
         """Given a team, its members each hold a part of the layers, and run them in step."""
         dtype = self.dtype
         kernels = self._kernels(dtype)
-        places = self._devices, self._adapter, team
+        rounded = None if self.quantize == "none" else kernels.in_8_bits()
+        rounded = rounded if self.quantize == "all" else None
+        places = self._devices, self._adapter, team, rounded
         tiers = Tiers(self.config, self.spec, self.checkpoint, kernels, dtype, *places)
         with quiet(), torch.no_grad():
             target, how = tiers.choose(self._placement.tier)
         weights = "quantised" if self.config.quantised else str(dtype).removeprefix("torch.")
+        weights = "8-bit" if rounded else weights
         devices = ", ".join(map(str, self._devices))
         log.info(
             "%s (%s, %s weights on %s, kernels: %s): %s",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -36,6 +36,7 @@ class Tiers:
     devices: Sequence[torch.device]
     adapter: Path | None
     team: Team
+    rounded: Kernels | None  # if given, the tier that passes the check is loaded again on these
 
     def choose(self, wanted: str) -> tuple[Target, str]:
         """The target, and a few words on which tier it is and why."""
@@ -74,16 +75,20 @@ class Tiers:
             raise Unfit("it has an adapter" if self.adapter else "it is spread over several GPUs")
         weights = DenseWeights(config, self.checkpoint.stored, self.spec.name)
         layers = min(_CHECKED_LAYERS, self.spec.layers)
-        probe = self._load_stock(layers)[1]
-        target = DenseTarget(self.spec, weights, self.kernels, self.dtype, self.team)
-        probe.check(target.first_layers(layers))
+        probe = self._probed(layers)[1]
+        target = DenseTarget(self.spec, weights, self.rounded or self.kernels, self.dtype, self.team)
+        if self.rounded:
+            weights.config = replace(weights.config, windows=config.windows[:layers])
+            probe.check(DenseTarget(self.spec, weights, self.kernels, self.dtype, self.team))
+        else:
+            probe.check(target.first_layers(layers))
         return target, ""
 
     def _hooked(self) -> tuple[Target, str]:
         stock, probe = self._stock
         with _ruling_out("its forward fails with our attention"):
             probe.check(target := HookedTarget(stock))
-        return target, ""
+        return HookedTarget(self._load_stock(self.rounded)) if self.rounded else target, ""
 
     def _opaque(self) -> tuple[Target, str]:
         stock, probe = self._stock
@@ -95,26 +100,29 @@ class Tiers:
             except Unfit:
                 if rollback is Rollback.RERUN:
                     raise
+        target = OpaqueTarget(self._load_stock(self.rounded), rollback) if self.rounded else target
         return target, f" (one chain at a time, undone by {rollback.value})"
 
     @cached_property
     def _stock(self) -> tuple[Stock, Probe]:
-        return self._load_stock()
+        return self._probed()
 
-    def _load_stock(self, layers: int | None = None) -> tuple[Stock, Probe]:
-        model = load_model(
-            self.config,
-            self.checkpoint,
-            self.kernels,
-            self.dtype,
-            self.devices,
-            self.adapter,
-            layers,
-        )
+    def _probed(self, layers: int | None = None) -> tuple[Stock, Probe]:
+        stock = self._load_stock(self.kernels, layers)
+        with self._refusing():
+            return stock, Probe(stock)
+
+    def _load_stock(self, kernels: Kernels, layers: int | None = None) -> Stock:
+        places = self.devices, self.adapter
+        model = load_model(self.config, self.checkpoint, kernels, self.dtype, *places, layers)
+        with self._refusing():
+            return Stock(model, self.config, self.spec, kernels, self.dtype)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
             with _ruling_out("its forward fails on plain text"):
-                stock = Stock(model, self.config, self.spec, self.kernels, self.dtype)
-                return stock, Probe(stock)
+                yield
         except Unfit as reason:  # with no reference, no tier can be admitted
             raise self.config.refusal(str(reason)) from None
 

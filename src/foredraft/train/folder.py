@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import read_json, write_json
+from foredraft.core.files import is_leftover, read_json, write_json
 from foredraft.core.options import flag
 from foredraft.methods.store import check_output
 from foredraft.train.ranks import Ranks
@@ -28,7 +28,7 @@ class RunFolder:
         if self.work.is_dir():
             ours = (self.data, self.checkpoint, self.work / ".lock")
             for path in self.work.iterdir():
-                if path not in ours and path.suffix != ".partial":
+                if path not in ours and not is_leftover(path):
                     raise ForedraftError(
                         f"--out {self.path} holds something else ({path.relative_to(self.path)}); "
                         "give a new or empty folder"

@@ -32,7 +32,7 @@ class Learner:
         self, student: Student, options: Training, ranks: Ranks, fsdp: bool, device: torch.device
     ) -> None:
         self._student, self._options, self._ranks, self._device = student, options, ranks, device
-        fast = _fast_at_bf16(device)
+        fast = _fast_at_bf16(device, student.model)
         self._half = fast if options.precision == "auto" else options.precision == "bfloat16"
         if options.compile:
             student.compile()
@@ -130,10 +130,12 @@ class Learner:
         return self._root.no_sync() if waits else nullcontext()
 
 
-def _fast_at_bf16(device: torch.device) -> bool:
+def _fast_at_bf16(device: torch.device, model: nn.Module) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_amx_tile_supported()
+    # On a CPU, a tiny model loses more in casts than it gains in matmuls.
+    large = sum(parameter.numel() for parameter in model.parameters()) >= 1 << 20
+    return device.type == "cpu" and large and torch.cpu._is_avx512_bf16_supported()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 /* Matmul with the norm before it and the bias, SwiGLU and residual after it. */
 #pragma once
+#include "int8.h"
 #include "rowwise.h"
-#include "strip.h"
 
 enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower */
 
@@ -9,8 +9,33 @@ enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower *
  * bound by arithmetic. */
 INLINE int sweep_rows(const Linear *op) { return round_up(max(48, 49152 / op->weight.inputs), TILE); }
 
+/* Floats from one row to the next, once `prepare_rows` has them. */
+INLINE int row_floats(const Matrix *w) {
+    return w->dtype == I8 ? groups_of(w) * GROUP_FLOATS : w->inputs;
+}
+
 static size_t linear_scratch(const Linear *op, int rows) {
-    return op->norm ? (size_t)min(rows, sweep_rows(op)) * op->weight.inputs : 0;
+    const Matrix *w = &op->weight;
+    const size_t floats = (size_t)min(rows, sweep_rows(op)) * row_floats(w);
+    return w->dtype == I8 ? floats + groups_of(w) * GROUP : op->norm ? floats : 0;
+}
+
+/* Normed and rounded, as the op asks. Every thread makes its own, which is cheaper than a barrier. */
+static const float *prepare_rows(const Linear *op, const float *x, int count, float *scratch) {
+    const int inputs = op->weight.inputs, groups = groups_of(&op->weight);
+    if (op->weight.dtype != I8) {
+        for (ptrdiff_t r = 0; op->norm && r < count; r++)
+            rms_norm(x + r * inputs, op->norm, op->eps, inputs, scratch + r * inputs);
+        return op->norm ? scratch : x;
+    }
+    float *row = scratch, *rounded = scratch + groups * GROUP;
+    memset(row + inputs, 0, (groups * GROUP - inputs) * sizeof(float));
+    for (ptrdiff_t r = 0; r < count; r++) {
+        if (op->norm) rms_norm(x + r * inputs, op->norm, op->eps, inputs, row);
+        else memcpy(row, x + r * inputs, inputs * sizeof(float));
+        round_row(row, groups, (Group *)rounded + r * groups);
+    }
+    return rounded;
 }
 
 INLINE vec silu(vec x) {
@@ -58,7 +83,8 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
     const Range mine = share(me, w->strips);
     const ptrdiff_t bytes = strip_bytes(w);
     float sums[TILE][STRIP] __attribute__((aligned(64)));
-    Strip s = {.sums = sums[0], .sums_stride = STRIP, .x_stride = w->inputs, .depth = w->inputs,
+    Strip s = {.sums = sums[0], .sums_stride = STRIP, .x_stride = row_floats(w),
+               .depth = w->dtype == I8 ? groups_of(w) : w->inputs,
                .phase_stride = w->plane_bytes, .panel_stride = PHASES * w->plane_bytes,
                .step = PANEL * dtype_size(w->dtype)};
     if (mine.start == mine.end) return;
@@ -66,23 +92,18 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
     for (int first = 0; first < rows; first += sweep_rows(op)) {
         const int count = min(sweep_rows(op), rows - first);
         const int tiles = (count + TILE - 1) / TILE;
-        const float *x = op->x + (ptrdiff_t)first * w->inputs;
-        if (op->norm) { /* every thread norms its own copy, which is cheaper than a barrier */
-            for (ptrdiff_t r = 0; r < count; r++)
-                rms_norm(x + r * w->inputs, op->norm, op->eps, w->inputs,
-                         me->scratch + r * w->inputs);
-            x = me->scratch;
-        }
+        const float *x = prepare_rows(op, op->x + (ptrdiff_t)first * w->inputs, count, me->scratch);
         for (int index = mine.start; index < mine.end; index++) {
             s.w = w->data + index * bytes;
             s.ahead_step = (s.step + tiles - 1) / tiles;
             for (int t = 0; t < tiles; t++) {
                 const int start = count * t / tiles, size = count * (t + 1) / tiles - start;
-                s.x = x + (ptrdiff_t)start * w->inputs;
+                s.x = x + start * s.x_stride;
                 /* Several tiles share the fetching of the next strip, to hide it in arithmetic. */
                 s.ahead = s.w + (tiles == 1 ? LEAD : bytes + bytes * t / tiles);
                 for (int r = 0; r < size; r++) claim_row(op, first + start + r, index);
-                strip(&s, w->dtype, size);
+                if (w->dtype != I8) strip(&s, w->dtype, size);
+                else strip_i8(&s, w->scales + (ptrdiff_t)index * s.depth * 2 * STRIP, size);
                 for (int r = 0; r < size; r++) finish_row(op, sums[r], first + start + r, index);
             }
         }

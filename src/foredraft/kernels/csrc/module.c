@@ -17,7 +17,8 @@ static int address(PyObject *number, void *out) {
 }
 
 #define AT(field) address, &(field)
-#define MATRIX(m) AT((m).data), &(m).dtype, &(m).inputs, &(m).strips, &(m).plane_bytes
+#define MATRIX(m) AT((m).data), &(m).dtype, &(m).inputs, &(m).strips, &(m).plane_bytes, \
+                  AT((m).scales)
 #define ENCODE(op, ...)                                    \
     if (!PyArg_ParseTuple(args, __VA_ARGS__)) return NULL; \
     return PyBytes_FromStringAndSize((const char *)&op, sizeof op)
@@ -25,7 +26,7 @@ static int address(PyObject *number, void *out) {
 static PyObject *linear(PyObject *self, PyObject *args) {
     Op op = {LINEAR};
     Linear *o = &op.linear;
-    ENCODE(op, "(O&iiin)O&O&O&O&O&ipf", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
+    ENCODE(op, "(O&iiinO&)O&O&O&O&O&ipf", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
            AT(o->residual), AT(o->out), &o->outputs, &o->gated, &o->eps);
 }
 
@@ -53,7 +54,7 @@ static PyObject *top_k(PyObject *self, PyObject *args) {
 static PyObject *gather(PyObject *self, PyObject *args) {
     Op op = {GATHER};
     Gather *o = &op.gather;
-    ENCODE(op, "(O&iiin)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
+    ENCODE(op, "(O&iiinO&)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
 }
 
 /* run(level, ops, rows, threads[, the rest of a Pass]) */
@@ -84,7 +85,7 @@ static PyObject *best_level(PyObject *self, PyObject *unused) {
     const int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                      __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     const int avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                       __builtin_cpu_supports("avx512vl");
+                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
     return PyLong_FromLong(avx2 + (avx2 && avx512));
 #else
     return PyLong_FromLong(0);

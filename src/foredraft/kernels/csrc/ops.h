@@ -12,18 +12,22 @@ enum {
     STRIP = 2 * PANEL, /* columns computed together; also the keys in one cache block */
     PHASES = 4,        /* planes that a panel's inputs are dealt to */
     TILE = 6,          /* rows whose sums fit in registers beside one panel */
+    QUAD = 4,          /* 8-bit inputs in one word */
+    GROUP = 64,        /* 8-bit inputs that share a scale */
 };
 
-typedef enum { F32, BF16, F16 } Dtype;
+typedef enum { F32, BF16, F16, I8 } Dtype;
 
 /* [2 panels, PHASES, strips, inputs / PHASES, PANEL], zero-padded: input k of a panel lies in plane
  * k % PHASES. A core reads several streams about 1.5 times as fast as one, since the hardware
  * prefetcher runs ahead in each. A bf16 panel stores columns j and j + 8 in the low and high half
- * of one word. The two panels of a gated matrix are gate and up. */
+ * of one word. The two panels of a gated matrix are gate and up.
+ * In an 8-bit matrix, a quad of inputs takes the place of one, and inputs are padded to groups. */
 typedef struct {
     const char *data;
     int dtype, inputs, strips;
     ptrdiff_t plane_bytes;
+    const char *scales; /* for I8: [strips, groups, 2 panels, PANEL], each panel as in bf16 */
 } Matrix;
 
 /* out = residual + gate(norm(x) @ weight + bias); norm, bias and residual may be NULL. */

@@ -57,18 +57,30 @@ static void run_top_k(const TopK *op, int rows, const Worker *me) {
     }
 }
 
+INLINE float weight_at(int dtype, const char *panel, int column) {
+    vec weights[PANEL_VECS];
+    load_panel(dtype, panel, weights);
+    return weights[column / LANES][column % LANES];
+}
+
 static void run_gather(const Gather *op, int rows, const Worker *me) {
     const Matrix *w = &op->weight;
     const ptrdiff_t stride = PANEL * dtype_size(w->dtype);
     const Range mine = share(me, rows);
     for (ptrdiff_t r = mine.start; r < mine.end; r++) {
-        const char *panel = w->data + op->ids[r] / STRIP * strip_bytes(w) +
-                            op->ids[r] / PANEL % 2 * PHASES * w->plane_bytes;
+        const ptrdiff_t strip = op->ids[r] / STRIP, half = op->ids[r] / PANEL % 2;
+        const char *panel = w->data + strip * strip_bytes(w) + half * PHASES * w->plane_bytes;
         const int column = op->ids[r] % PANEL;
+        float *out = op->out + r * w->inputs;
         for (int k = 0; k < w->inputs; k++) {
-            vec weights[PANEL_VECS];
-            load_panel(w->dtype, panel + k % PHASES * w->plane_bytes + k / PHASES * stride, weights);
-            op->out[r * w->inputs + k] = weights[column / LANES][column % LANES];
+            const int step = w->dtype == I8 ? k / QUAD : k;
+            const char *at = panel + step % PHASES * w->plane_bytes + step / PHASES * stride;
+            if (w->dtype != I8) {
+                out[k] = weight_at(w->dtype, at, column);
+                continue;
+            }
+            const char *scales = w->scales + ((strip * groups_of(w) + k / GROUP) * 2 + half) * STRIP;
+            out[k] = (int8_t)at[column * QUAD + k % QUAD] * weight_at(BF16, scales, column);
         }
     }
 }

@@ -69,11 +69,15 @@ INLINE vec load_f16(const char *from) {
 #endif
 }
 
-INLINE int dtype_size(int dtype) { return dtype == F32 ? 4 : 2; }
+/* The bytes that a column takes at each step along a plane. */
+INLINE int dtype_size(int dtype) { return dtype == F32 || dtype == I8 ? 4 : 2; }
+
+INLINE int groups_of(const Matrix *w) { return round_up(w->inputs, GROUP) / GROUP; }
 
 /* What one strip takes up in each plane. */
 INLINE ptrdiff_t strip_bytes(const Matrix *w) {
-    return (ptrdiff_t)round_up(w->inputs, PHASES) / PHASES * PANEL * dtype_size(w->dtype);
+    const int steps = w->dtype == I8 ? groups_of(w) * GROUP / QUAD : round_up(w->inputs, PHASES);
+    return (ptrdiff_t)steps / PHASES * PANEL * dtype_size(w->dtype);
 }
 
 /* Widen the PANEL weights that one input has in one panel. */

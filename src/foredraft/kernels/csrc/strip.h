@@ -100,7 +100,7 @@ INLINE void tile(const Strip *s, int dtype, int rows, int first_panel, int panel
  * Each shape is a function of its own, so that it has the registers to itself. */
 #define SHAPE(dtype, rows)                                                   \
     static __attribute__((noinline)) void dtype##_##rows(const Strip *s) {   \
-        if (rows <= TILE / 2 || LANES == PANEL) tile(s, dtype, rows, 0, 2);  \
+        if (rows <= TILE / 2 || PANEL_VECS == 1) tile(s, dtype, rows, 0, 2); \
         else for (int p = 0; p < 2; p++) tile(s, dtype, rows, p, 1);         \
     }
 #define NAME(dtype, rows) dtype##_##rows,

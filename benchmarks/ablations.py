@@ -10,7 +10,6 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -55,7 +54,9 @@ STARTS: dict[str, Callable[[Any, Plan], None]] = {
 }
 
 
-def acceptance(student: Any, plan: Plan, folder: Path, more: Callable[[Any], Tensor] | None) -> float:
+def acceptance(
+    student: Any, plan: Plan, folder: Path, more: Callable[[Any], Tensor] | None
+) -> float:
     """Of a chain of three. `more` gives tokens that join a conversation's draft vocabulary."""
     manifest = Manifest.read(folder)
     assert manifest

@@ -137,7 +137,7 @@ def main() -> None:
         print(family, seconds, *outcomes[family], sep=" | ", file=sys.stderr, flush=True)
     print(table(outcomes))
     if args.write:
-        page = ROOT / "docs" / "families.md"
+        page = ROOT / "docs" / "targets.md"
         page.write_text(
             re.sub(r"With transformers .*", table(outcomes), page.read_text(), flags=re.S)
         )

@@ -2,9 +2,13 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from foredraft.core.sampling import Sampler, gumbel_noise
+from foredraft.core.sampling import Sampler, keyed_noise, noise_keys
 
 IDS = torch.arange(200_000, dtype=torch.int32)
+
+
+def gumbel_noise(seed, position, ids):
+    return keyed_noise(*noise_keys(seed, position), ids)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import tiny
 
-from foredraft.engine import planner, runner
+from foredraft.engine import costs, planner, runner
 from foredraft.engine.costs import Costs
 
 PROMPT = list(range(10, 40))
@@ -33,6 +33,18 @@ def test_the_tree_follows_the_cost_of_rows(tokens_per_pass):
     two_free, _ = tokens_per_pass({1: 1.0, 3: 1.0, 4: 3.0, 64: 64.0}, lambda *_: 0)
     dear, _ = tokens_per_pass({1: 1.0, 64: 64.0}, lambda *_: 0)
     assert (free > 6, two_free, dear) == (True, 3, 1)
+
+
+def test_a_long_context_makes_guesses_dear(tokens_per_pass, monkeypatch):
+    monkeypatch.setattr(costs, "_seconds_of", lambda _, layout: 30.0 * len(layout))
+    assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 2)[0] > 2
+    monkeypatch.setattr(costs, "_LONG", 10)
+    assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 2)[0] < 1.1
+
+
+def test_timing_a_long_context_changes_no_token(tokens_per_pass, monkeypatch):
+    monkeypatch.setattr(costs, "_LONG", 10)
+    assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 0)[0] > 6
 
 
 def test_free_rows_buy_width(tokens_per_pass):

@@ -102,6 +102,15 @@ def test_8_bit_gather_returns_the_rounded_rows(native):
     assert torch.equal(native.gather(packed, ids), in_groups(weight, torch.bfloat16)[ids])
 
 
+def test_noise_matches_its_twin_wherever_an_id_lies(native):
+    ids = torch.randperm(300_007, dtype=torch.int32)
+    torch.set_num_threads(3)
+    for keys in ((0, 0), (-(2**31), 2**31 - 1), (12345, -678)):
+        noise = native.noise(*keys, ids)
+        torch.testing.assert_close(noise, TWIN.noise(*keys, ids), atol=3e-6, rtol=0)
+        assert torch.equal(native.noise(*keys, ids[5:12]), noise[5:12])
+
+
 def test_norm_joins_strided_parts(native):
     x = torch.randn(5, 50)
     parts = [(x[:, 20:], new_norm(30)), (x[:, :11], new_norm(11))]

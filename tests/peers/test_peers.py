@@ -1,4 +1,4 @@
-"""Against the real tools, each in an environment of its own. docs/engines.md says how to opt in."""
+"""Against the real tools, each in an environment of its own. docs/contributing.md says how."""
 
 import json
 import os

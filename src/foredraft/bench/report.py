@@ -115,7 +115,9 @@ def tables(report: dict[str, Any]) -> Group:
     if report["ties"]:
         notes += f"\n{report['ties']} prompts differ only at a tie within rounding."
     if report.get("lossy"):
-        notes += "\nLossy: with relaxed acceptance or 8-bit weights, the text is not the original's."
+        notes += (
+            "\nLossy: with relaxed acceptance or 8-bit weights, the text is not the original's."
+        )
     return Group(depths, Text(notes), speed, *(_sweep(report) if "sweep" in report else ()))
 
 

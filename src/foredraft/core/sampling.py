@@ -33,16 +33,25 @@ def noise_keys(seed: int, position: int) -> tuple[int, int]:
     return first - 2**31, second - 2**31
 
 
-def gumbel_noise(seed: int, position: int, ids: Tensor) -> Tensor:
-    """Standard Gumbel noise for each of the int32 token `ids`."""
-    return keyed_noise(*noise_keys(seed, position), ids)
-
-
 def keyed_noise(first: int | Tensor, second: int | Tensor, ids: Tensor) -> Tensor:
+    """Standard Gumbel noise for each of the int32 token `ids`."""
     bits = _scramble(_scramble(ids ^ first).add_(second)) & 0x7FFFFFFF
     # The winning noise comes from draws near 0, where floats are dense enough for all 31 bits.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
+
+
+class SamplingOps:
+    """In PyTorch. A device's kernels may have faster ones."""
+
+    def noise(self, first: int, second: int, ids: Tensor) -> Tensor:
+        return keyed_noise(first, second, ids)
+
+    def argmax(self, logits: Tensor) -> list[int]:
+        return logits.argmax(-1).tolist()
+
+
+_TORCH = SamplingOps()
 
 
 @dataclass(frozen=True)
@@ -56,26 +65,28 @@ class Sampler:
     def greedy(self) -> bool:
         return self.temperature == 0 or self.top_k == 1
 
-    def perturb(self, logits: Tensor, position: int, ids: Tensor | None = None) -> Tensor:
+    def perturb(
+        self, logits: Tensor, position: int, ids: Tensor | None = None, ops: SamplingOps = _TORCH
+    ) -> Tensor:
         """Scores for the token at `position`, before any filter. `ids` names each logit's token."""
         if self.greedy:
             return logits
         if ids is None:
             ids = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
-        return self._scale(logits) + gumbel_noise(self.seed, position, ids)
+        return self._scale(logits).add_(ops.noise(*noise_keys(self.seed, position), ids))
 
-    def sample(self, logits: Tensor, position: int) -> int:
+    def sample(self, logits: Tensor, position: int, ops: SamplingOps = _TORCH) -> int:
         """The token at `position`, from logits [V]: temperature, then top-k, then top-p."""
         if 0 < self.top_k < len(logits):
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
-        scores = self.perturb(logits, position)
-        token = int(scores.argmax())
+        scores = self.perturb(logits, position, None, ops)
+        (token,) = ops.argmax(scores[None])
         if self.top_p < 1 and not self.greedy:
             # Sorting a vocabulary costs more than a drafting step. Test the winner instead: if it
             # is outside the nucleus, so is every less likely token.
             probs = self._scale(logits).softmax(-1)
             while (probs * (likelier := logits > logits[token])).sum() >= self.top_p:
-                token = int(scores.masked_fill_(~likelier, -torch.inf).argmax())
+                (token,) = ops.argmax(scores.masked_fill_(~likelier, -torch.inf)[None])
         return token
 
     def _scale(self, logits: Tensor) -> Tensor:

@@ -63,10 +63,10 @@ class Candidates:
         scores = self.drafter.expand(guesses)
         if not all(request.sampler.greedy for request in requests):
             # Under the target's own noise, the best guess is the drafter's idea of the sample.
-            ids = self.drafter.vocabulary
+            ids, ops = self.drafter.vocabulary, self._kernels
             noisy = zip(scores, guesses, requests, strict=True)
             scores = torch.stack(
-                [r.sampler.perturb(row, len(r.tokens) + g.depth, ids) for row, g, r in noisy]
+                [r.sampler.perturb(row, len(r.tokens) + g.depth, ids, ops) for row, g, r in noisy]
             )
         best = self._kernels.top_k(scores, min(width, len(self._token_ids)))
         for guess, columns, probabilities in zip(guesses, *best, strict=True):

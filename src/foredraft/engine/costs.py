@@ -2,12 +2,13 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
-from foredraft.core.layout import Row, causal_rows
+from foredraft.core.layout import Layout, Row, causal_rows
 from foredraft.core.tree import Tree
+from foredraft.engine.request import Request
 from foredraft.engine.slots import Slots
 from foredraft.kernels.operands import BLOCK
 from foredraft.targets.interface import Target
@@ -15,6 +16,7 @@ from foredraft.targets.interface import Target
 _ROWS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 18, 24, 36, 48, 64, 96, 128, 192, 256, 384, 512)
 _CHAINS = (1, 2, 3, 4, 6, 8, 12)
 _SECONDS = 1.0  # no new round of timing starts after this long
+_LONG, _PROBED_ROWS = 768, 5  # on a shorter text, attention's share is lost in the noise
 
 
 class Costs:
@@ -33,19 +35,46 @@ class Costs:
         return t0 + (t1 - t0) * (rows - n0) / (n1 - n0)
 
 
+class ContextCosts:
+    """What attention adds to a pass. It is timed on the first long text that comes."""
+
+    def __init__(self, target: Target, costs: Costs) -> None:
+        self._target, self._costs, self._timed_at = target, costs, 0
+        self._first = self._next = 0.0  # seconds a position, for a request's first row and a guess
+
+    def of(self, requests: Collection[Request]) -> tuple[float, float]:
+        """Seconds more for the batch's plain step, and for each guess."""
+        longest = max(requests, key=lambda request: request.length)
+        if longest.length > max(_LONG, 2 * self._timed_at) and longest.room >= _PROBED_ROWS:
+            self._time(longest.slot, longest.length)
+        positions = sum(request.length for request in requests)
+        return self._first * positions, self._next * positions / len(requests)
+
+    def _time(self, slot: int, length: int) -> None:
+        def added(rows: int) -> float:
+            layout = causal_rows(slot, length, rows)  # these entries are scratch
+            seconds = min(_seconds_of(self._target, layout) for _ in range(2))
+            return max(0.0, seconds - self._costs(rows)) / length
+
+        self._first, self._timed_at = added(1), length
+        self._next = max(0.0, added(_PROBED_ROWS) - self._first) / (_PROBED_ROWS - 1)
+
+
+def _seconds_of(target: Target, layout: Layout) -> float:
+    start, tokens = time.perf_counter(), [0] * len(layout)
+    target.kernels.argmax(target.logits(target.forward(tokens, layout, ()).final))
+    return time.perf_counter() - start
+
+
 @torch.inference_mode()
 def measure_costs(target: Target, slots: Slots) -> Costs:
     """Time passes of more and more rows, until arithmetic dominates and cost is proportional."""
     slot = slots.take()
 
     def one_pass(rows: int) -> float:
-        start = time.perf_counter()
         if target.branches:
-            layout = [Row(slot, 1, (1 + node,)) for node in range(rows)]
-        else:
-            layout = Tree([0] * rows, [*range(-1, rows - 1)]).layout(slot, 1)
-        target.kernels.argmax(target.logits(target.forward([0] * rows, layout, ()).final))
-        return time.perf_counter() - start
+            return _seconds_of(target, [Row(slot, 1, (1 + node,)) for node in range(rows)])
+        return _seconds_of(target, Tree([0] * rows, [*range(-1, rows - 1)]).layout(slot, 1))
 
     try:
         target.forward([0], causal_rows(slot, 0, 1), ())

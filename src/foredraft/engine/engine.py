@@ -21,7 +21,9 @@ class Completion:
     token_ids: list[int]  # the new tokens, with the end token if it was reached
     finish_reason: FinishReason
     target_passes: int  # after prefill
-    lossy: bool = False  # after relaxed acceptance or 8-bit weights, the text may not be the target's
+    lossy: bool = (
+        False  # after relaxed acceptance or 8-bit weights, the text may not be the target's
+    )
 
     @classmethod
     def of(cls, request: Request) -> Self:

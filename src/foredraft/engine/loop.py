@@ -118,7 +118,7 @@ class Loop:
             self._accept(pairs, features, logits, best)
             for row, request in enumerate(ends, start=tree_rows):
                 request.passes += [Pass(0, 0, 0)] * bool(request.guessed)  # it had given way
-                request.choose(logits[row], best[row], ())
+                request.choose(logits[row], best[row], (), self._target.kernels)
         first = tree_rows
         for request, count in chunks:
             self._advance(request, features[first : first + count])
@@ -141,7 +141,8 @@ class Loop:
             while True:
                 path.append(node)
                 children = tree.children(node)
-                token = request.choose(logits[first + node], best[first + node], [*children])
+                row = first + node
+                token = request.choose(logits[row], best[row], [*children], self._target.kernels)
                 if request.finish_reason or token not in children:
                     break
                 node = children[token]

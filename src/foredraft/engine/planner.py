@@ -11,6 +11,7 @@ from time import perf_counter
 
 from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidate, Candidates
+from foredraft.engine.costs import ContextCosts
 from foredraft.engine.proposer import Policy
 
 _DEPTH = 16
@@ -22,7 +23,9 @@ _SMOOTHING = 0.03
 
 
 class Planner(Policy):
-    def __init__(self, costs: Callable[[int], float], chains: bool = False) -> None:
+    def __init__(self, costs: Callable[[int], float], context: ContextCosts | None) -> None:
+        """A target that verifies only chains has no `context`, since it cannot spare a pass."""
+        self._context, chains = context, context is None
         self._measured = self._costs = costs  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
         self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
@@ -44,7 +47,8 @@ class Planner(Policy):
 
     def choose(self, pool: Candidates) -> list[Guess]:
         batch, measured = len(pool.roots), self._measured
-        plain, price, floor = self._prices(batch, pool.other_rows)
+        added = self._context.of(pool.requests.values()) if self._context else ()
+        plain, price, floor = self._prices(batch, pool.other_rows, *added)
 
         def best() -> list[Candidate]:
             ranked, taken = pool.best_first(pool.roots, _DEPTH), Counter[int]()
@@ -85,11 +89,14 @@ class Planner(Policy):
         self._time += _SMOOTHING * ((self._costs(batch + count) + drafting) / plain - self._time)
         return [candidate.guess for candidate in candidates[:count]]
 
-    def _prices(self, batch: int, beside: int) -> tuple[float, float, float]:
+    def _prices(
+        self, batch: int, beside: int, attention: float = 0, each: float = 0
+    ) -> tuple[float, float, float]:
         """A plain step's seconds, tokens a second, and the least chance that can pay for a row."""
         # Beside a prompt's rows, a guess costs what one more of those does.
         spent = self._measured(batch + beside) - self._measured(batch)
-        self._costs = lambda rows: self._measured(rows + beside) - spent
+        base = attention - each * batch - spent
+        self._costs = lambda rows: self._measured(rows + beside) + base + each * rows
         plain = self._costs(batch)
         price = batch * self._tokens / (self._time * plain)
         cheapest = min((self._costs(batch + n) - plain) / n for n in (1, 2, 3, 4, 5, 6, 12))

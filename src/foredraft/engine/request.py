@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from foredraft.core.sampling import Sampler
+from foredraft.core.sampling import Sampler, SamplingOps
 from foredraft.core.span import Features
 from foredraft.data.text import TextStream
 from foredraft.engine.penalties import Penalties
@@ -96,13 +96,13 @@ class Request:
                 start = until
         return runs
 
-    def choose(self, logits: Tensor, best: int, guesses: Sequence[int]) -> int:
+    def choose(self, logits: Tensor, best: int, guesses: Sequence[int], ops: SamplingOps) -> int:
         """Emit the next token, given its logits [V], their argmax and the tree's guesses at it."""
         token, adjusted = best, logits
         if self.penalties:
             adjusted = self.penalties.apply(logits, self.tokens, self.prompt_length)
         if self.penalties or not self.sampler.greedy:
-            token = self.sampler.sample(adjusted, position=len(self.tokens))
+            token = self.sampler.sample(adjusted, len(self.tokens), ops)
         if self.relaxed and guesses:
             token = self.relaxed.choose(token, adjusted, guesses, self.end_tokens)
         if self.top_logprobs is not None:

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from foredraft.core.errors import ForedraftError
-from foredraft.engine.costs import measure_costs
+from foredraft.engine.costs import ContextCosts, measure_costs
 from foredraft.engine.fixed.decoder import FixedDecoder, Graphs
 from foredraft.engine.fleet import Fleet, Replica
 from foredraft.engine.loop import Loop
@@ -164,4 +164,5 @@ class Runner:
 
     @cached_property
     def _planner(self) -> Planner:
-        return Planner(measure_costs(self.target, self.slots), chains=not self.target.branches)
+        costs = measure_costs(self.target, self.slots)
+        return Planner(costs, ContextCosts(self.target, costs) if self.target.branches else None)

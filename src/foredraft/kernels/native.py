@@ -82,6 +82,12 @@ class NativeKernels(Kernels):
         self._launch(ops, rows)
         return out
 
+    def noise(self, first: int, second: int, ids: Tensor) -> Tensor:
+        assert ids.dtype is torch.int32 and ids.is_cpu and ids.is_contiguous()
+        out = torch.empty(ids.shape)
+        self._run(_cpu.noise(ids.data_ptr(), out.data_ptr(), first, second), ids.numel())
+        return out
+
     def argmax(self, logits: Tensor) -> list[int]:
         return self._top_k(logits, 1, None).tolist()
 

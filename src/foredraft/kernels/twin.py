@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout
+from foredraft.core.sampling import SamplingOps
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 
 # (attend, *inputs) -> outputs, where every tensor has one row for each token.
@@ -19,7 +20,7 @@ Stack = Callable[..., tuple[Tensor, ...]]
 _PADDED_ROWS = 65  # the largest default tree
 
 
-class Kernels:
+class Kernels(SamplingOps):
     """The ops for one device. `dtype` is that of activations and caches."""
 
     exact = False  # whether a row's result is the same bit for bit in any company
@@ -56,9 +57,6 @@ class Kernels:
         """Norm each part, and lay the results side by side."""
         normed = [rms_norm(x, norm) for x, norm in parts]
         return normed[0] if len(normed) == 1 else torch.cat(normed, dim=-1)
-
-    def argmax(self, logits: Tensor) -> list[int]:
-        return logits.argmax(-1).tolist()
 
     def top_k(self, logits: Tensor, k: int) -> tuple[list[list[int]], list[list[float]]]:
         """Each row's k best indices, best first, and their softmax probabilities."""

@@ -1,16 +1,40 @@
-"""The list of methods, and the choice among them."""
+"""Finding the methods, and the choice among them."""
 
-from collections.abc import Mapping
+import importlib
+import pkgutil
+from collections.abc import Iterator, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
-from foredraft.core.errors import ForedraftError
+from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
-from foredraft.methods import assistant, dflash, eagle3, medusa, mtp, suffix
+from foredraft.methods import assistant, eagle3, mtp, suffix
 from foredraft.methods.files import DrafterFiles, Overrides
 from foredraft.methods.interface import Method, Recipe
 
+
+def _found() -> Iterator[Method]:
+    """The `METHOD` of each folder here, then those that other packages declare."""
+    for folder in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
+        if folder.ispkg and hasattr(module := importlib.import_module(folder.name), "METHOD"):
+            yield module.METHOD
+    for point in entry_points(group="foredraft.methods"):
+        try:
+            if not isinstance(method := point.load(), Method):
+                raise TypeError("it is no Method")
+        except Exception as error:  # another package's code may raise anything
+            raise ForedraftError(
+                f"the method {point.value} does not load ({first_line(error):.100}); "
+                "mend or uninstall its package"
+            ) from None
+        yield method
+
+
 # Any model could be an assistant, so that method is asked last.
-METHODS = [eagle3.METHOD, dflash.METHOD, medusa.METHOD, mtp.METHOD, assistant.METHOD]
+METHODS = sorted(_found(), key=lambda each: (each is assistant.METHOD) - (each is eagle3.METHOD))
+for _name in (m.name for m in METHODS if sum(m.name == other.name for other in METHODS) > 1):
+    raise ForedraftError(f"two methods are named {_name}; uninstall the package of one")
 RECIPES = {method.name: method.recipe for method in METHODS if method.recipe}
 ARCHITECTURES = {
     kind: [name for each in METHODS for name in each.architectures.get(kind, ())]

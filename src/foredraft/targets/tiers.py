@@ -76,7 +76,9 @@ class Tiers:
         weights = DenseWeights(config, self.checkpoint.stored, self.spec.name)
         layers = min(_CHECKED_LAYERS, self.spec.layers)
         probe = self._probed(layers)[1]
-        target = DenseTarget(self.spec, weights, self.rounded or self.kernels, self.dtype, self.team)
+        target = DenseTarget(
+            self.spec, weights, self.rounded or self.kernels, self.dtype, self.team
+        )
         if self.rounded:
             weights.config = replace(weights.config, windows=config.windows[:layers])
             probe.check(DenseTarget(self.spec, weights, self.kernels, self.dtype, self.team))

@@ -57,6 +57,12 @@ static PyObject *gather(PyObject *self, PyObject *args) {
     ENCODE(op, "(O&iiinO&)O&O&", MATRIX(o->weight), AT(o->ids), AT(o->out));
 }
 
+static PyObject *noise(PyObject *self, PyObject *args) {
+    Op op = {NOISE};
+    Noise *o = &op.noise;
+    ENCODE(op, "O&O&II", AT(o->ids), AT(o->out), &o->first, &o->second);
+}
+
 /* run(level, ops, rows, threads[, the rest of a Pass]) */
 static PyObject *run(PyObject *self, PyObject *args) {
     Pass p = {0};
@@ -104,7 +110,7 @@ static PyMethodDef functions[] = {
     {"linear", linear, METH_VARARGS},       {"norm", norm, METH_VARARGS},
     {"attention", attention, METH_VARARGS}, {"top_k", top_k, METH_VARARGS},
     {"gather", gather, METH_VARARGS},       {"run", run, METH_VARARGS},
-    {"best_level", best_level, METH_NOARGS},
+    {"noise", noise, METH_VARARGS},         {"best_level", best_level, METH_NOARGS},
     {"has_threads", has_threads, METH_NOARGS},
     {NULL},
 };

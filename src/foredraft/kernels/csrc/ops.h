@@ -73,14 +73,22 @@ typedef struct {
     float *out;
 } Gather;
 
+/* Gumbel noise for one id a row: keyed_noise in core/sampling.py. */
 typedef struct {
-    enum { LINEAR, NORM, ATTENTION, TOP_K, GATHER } kind;
+    const int32_t *ids;
+    float *out;
+    uint32_t first, second;
+} Noise;
+
+typedef struct {
+    enum { LINEAR, NORM, ATTENTION, TOP_K, GATHER, NOISE } kind;
     union {
         Linear linear;
         Norm norm;
         Attention attention;
         TopK top_k;
         Gather gather;
+        Noise noise;
     };
 } Op;
 

@@ -1,6 +1,7 @@
 /* Run a list of ops in one parallel region. Included once for each instruction set, as RUN. */
 #include "attention.h"
 #include "linear.h"
+#include "noise.h"
 
 static size_t scratch_floats(const Op *ops, int count, const Pass *pass) {
     size_t most = 0;
@@ -23,6 +24,7 @@ static void work(const Op *ops, int count, const Pass *pass, Worker *me) {
         case ATTENTION: run_attention(&op->attention, pass, me); break;
         case TOP_K: run_top_k(&op->top_k, pass->rows, me); break;
         case GATHER: run_gather(&op->gather, pass->rows, me); break;
+        case NOISE: run_noise(&op->noise, pass->rows, me); break;
         }
     }
 }

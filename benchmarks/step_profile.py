@@ -1,0 +1,154 @@
+"""Where a decoding step's time goes, each part beside its limit.
+
+A part's limit is the larger of its bytes over the memory's rate and its FLOPs over the peak. Both
+rates are the best that PyTorch or our own matmul reaches, measured between the prompts.
+"""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from foredraft.core.layout import Layout, causal_rows
+from foredraft.data.prompts import read_prompts
+from foredraft.engine.options import Decoding
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import Loading, Setup
+from foredraft.kernels.choose import choose_kernels
+from foredraft.kernels.operands import Heads
+from foredraft.nn.layers import Linear
+
+
+def seconds_of(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+class Machine:
+    def __init__(self) -> None:
+        self._kernels = kernels = choose_kernels(torch.device("cpu"), torch.float32)
+        self._large, self._small = torch.ones(1 << 17, 1024), torch.ones(1536, 1024)  # 537 MB
+        self._packed = [kernels.pack(each, None, False) for each in (self._large, self._small)]
+
+    def rates(self) -> tuple[float, float]:
+        """Bytes and FLOPs a second, now."""
+        linear, (large, small), x = self._kernels.linear, self._packed, self._small
+        reads = self._large.sum, lambda: linear(x[:1], large, None, None)
+        products = (lambda: x @ x.T), lambda: linear(x, small, None, None)
+        read, product = (min(map(seconds_of, each * 2)) for each in (reads, products))
+        return self._large.nbytes / read, 2 * len(x) * x.numel() / product
+
+
+def sizes(model: torch.nn.Module) -> tuple[int, int]:
+    """The bytes of its matrices, and their FLOPs for one row."""
+    packed = [layer._packed for layer in model.modules() if isinstance(layer, Linear)]
+    held = sum(m.planes.nbytes + (0 if m.scales is None else m.scales.nbytes) for m in packed)
+    return held, sum(2 * m.inputs * m.outputs * (1 + m.gated) for m in packed)
+
+
+def watch(owner: Any, name: str, calls: list[tuple[float, Any]]) -> None:
+    inner = getattr(owner, name)
+
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        result = inner(*args)
+        calls.append((time.perf_counter() - start, args))
+        return result
+
+    setattr(owner, name, timed)
+
+
+@torch.inference_mode()
+def profile(runner: Runner, rows: Any, options: Decoding, machine: Machine) -> None:
+    target: Any = runner.target
+    shape, layers, cache = target.spec.shape, target.spec.layers, target.caches[0]
+    calls: dict[str, list[tuple[float, Any]]] = {name: [] for name in ("pass", "head", "drafter")}
+    watch(target, "forward", calls["pass"])
+    watch(target, "logits", calls["head"])
+    for name in ("observe", "expand") if runner.drafter else ():
+        watch(runner.drafter, name, calls["drafter"])
+    entry = layers * 2 * shape.kv_heads * shape.head_dim * 4  # bytes of one position's cache
+    heads = [Heads(n, shape.heads, shape.kv_heads, shape.head_dim) for n in range(layers)]
+    attention = target.kernels.compile(lambda attend, qkv: [attend(h, qkv) for h in heads][-1:])
+
+    def attention_seconds(layout: Layout) -> float:
+        """A pass is one call, so this part is timed again, from a cold cache."""
+        qkv = torch.ones(len(layout), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        target._decoder.lm_head(torch.ones(1, shape.width))
+        return seconds_of(lambda: attention(cache.attend(layout), qkv))
+
+    spent, limits, counts = Counter[str](), Counter[str](), Counter[str]()
+    for request in runner.setup.requests(rows, options):
+        bandwidth, peak = machine.rates()
+        counts.update(bandwidth=bandwidth / len(rows), peak=peak / len(rows))
+        loop = runner.local_loop(options)
+        loop.waiting.append(request)
+        while not request.decoding:
+            loop.step()
+        building: list[tuple[float, Any]] = []
+        if loop.proposer:
+            watch(loop.proposer, "propose", building)
+        while not request.finish_reason:
+            for listed in (*calls.values(), building):
+                listed.clear()
+            whole, length = seconds_of(loop.step), request.length
+            took = {name: sum(each for each, _ in listed) for name, listed in calls.items()}
+            size, proposing = len(calls["pass"][0][1][0]), sum(each for each, _ in building)
+            if request.finish_reason:
+                break
+            looking = attention_seconds(causal_rows(request.slot, length, min(size, 32)))
+            parts = {
+                "target matmul": (took["pass"] - looking, *sizes(target._decoder.layers), size),
+                "attention": (
+                    looking,
+                    entry * length,
+                    entry * length * shape.heads / 2 / shape.kv_heads,
+                    size,
+                ),
+                "head": (took["head"], *sizes(target._decoder.lm_head), size),
+            }
+            for name, (seconds, held, flops, count) in parts.items():
+                spent[name] += seconds
+                limits[name] += max(held / bandwidth, count * flops / peak)
+                counts["read"] += held / bandwidth * (name != "attention")
+            if calls["drafter"]:
+                passes = len(calls["drafter"]) - 1  # the root's is two calls
+                limits["drafter"] += passes * sizes(runner.drafter._model)[0] / bandwidth
+            spent["drafter"] += took["drafter"]
+            spent["tree building"] += proposing - took["drafter"]
+            spent["other Python"] += whole - proposing - took["pass"] - took["head"]
+            counts.update(steps=1, rows=size)
+        loop.close()
+    del target.forward, target.logits
+
+    steps, total = counts["steps"], spent.total()
+    print(f"{counts['bandwidth'] / 1e9:.1f} GB/s, {counts['peak'] / 1e9:.0f} GFLOP/s in fp32")
+    print(f"{counts['rows'] / steps:.1f} rows and {1000 * total / steps:.2f} ms a step")
+    for name in (name for name in spent if spent[name]):
+        taken, least = (1000 * each[name] / steps for each in (spent, limits))
+        print(f"  {name:14} {taken:6.2f}  limit {least:6.2f}")
+    print(f"Reading the target's weights once would take {counts['read'] / total:.0%} of that\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target")
+    parser.add_argument("--drafter", help="an EAGLE-3")
+    parser.add_argument("--prompts", required=True)
+    parser.add_argument("--limit", type=int, default=9)
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--quantize")
+    args = parser.parse_args()
+
+    loading = Loading(device="cpu", **({"quantize": args.quantize} if args.quantize else {}))
+    runner = Runner(Setup(args.target, args.drafter, loading))
+    options = Decoding(temperature=args.temperature)
+    profile(runner, read_prompts(args.prompts, args.limit), options, Machine())
+
+
+if __name__ == "__main__":
+    main()

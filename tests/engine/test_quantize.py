@@ -63,6 +63,11 @@ def test_bench_says_that_it_is_lossy(target_folder, drafter_folder, capfd):
     assert json.loads(out)["lossy"] and json.loads(out)["identical"] == 2 and "lossy" in err
 
 
+def test_rounding_no_drafter_is_refused(target_folder):
+    with pytest.raises(ForedraftError, match="needs a drafter with weights"):
+        Engine.load(target_folder, "suffix", device="cpu", quantize="drafter")
+
+
 def test_it_is_refused_without_the_native_kernels(target_folder):
     with pytest.raises(ForedraftError, match="--quantize needs the native"):
         Engine.load(target_folder, device="cpu", kernels="torch", quantize="all")

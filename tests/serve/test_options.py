@@ -3,7 +3,7 @@ import pytest
 from foredraft import ForedraftError, export_drafter
 from foredraft.engine.options import Decoding
 from foredraft.engine.setup import Loading, Setup
-from foredraft.serve.options import translate
+from foredraft.serve.translate import translate
 
 CHAIN = {"depth": 3, "width": 1, "suffix": False, "set": []}
 

@@ -4,44 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from foredraft.bench.page import write_page
 from foredraft.bench.report import Pair, summarize
 from foredraft.bench.sweep import Sweep, best_settings, run_sweep
 from foredraft.bench.ties import is_tie
-from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
-from foredraft.core.options import Options
 from foredraft.core.progress import progress_bar
 from foredraft.data.chat import Prompt
-from foredraft.data.prompts import as_rows, read_prompts
 from foredraft.data.rows import Example
+from foredraft.data.selection import Selection, select_prompts
 from foredraft.engine.options import Decoding
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Loading, Setup
 
-_BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _WARM_UP_TOKENS = 8
-
-
-class Selection(Options):
-    """The prompts."""
-
-    limit: int | None = Field(None, ge=1)
-    """Use only the first so many."""
-    field: str | None = None
-    """The field that holds the prompt, messages or token ids. Default: detected."""
-
-
-def select_prompts(
-    prompts: str | Path | Sequence[Prompt] | None, chosen: Selection
-) -> list[Example]:
-    if prompts is None or isinstance(prompts, str | Path):
-        return read_prompts(_BUILT_IN if prompts is None else prompts, chosen.limit, chosen.field)
-    if not prompts:
-        raise ForedraftError("the list of prompts is empty; give at least one")
-    return as_rows(prompts[: chosen.limit])
 
 
 def benchmark(

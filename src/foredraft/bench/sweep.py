@@ -94,7 +94,7 @@ def best_settings(sweep: Sequence[Mapping[str, Any]], setup: Setup) -> list[dict
         rows = sorted((r for r in sweep if r["batch_size"] == size), key=lambda r: -r["speedup"])
         ours = rows[0]["depth"]
         depth = next(row["depth"] for row in rows if row["depth"] is not None)
-        chain = f"--depth {ours} --width 1" + " --no-suffix" * (setup.drafter_name != "suffix")
+        chain = f"--depth {ours} --width 1" + " --no-suffix" * (setup.drafter_name != LOOKUP_NAME)
         flags = {"foredraft": "(no change)" if ours is None else chain if ours else "--nodes 0"}
         if method and depth:
             for engine in ("vllm", "sglang", "llamacpp"):

@@ -30,7 +30,9 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     logits = target.logits(probe.features[-1].final[-1:])[0].float()
     if plain.penalties:
         logits = plain.penalties.apply(logits, start, plain.prompt_length)
-    rounding = max(1e-4, 4 * torch.finfo(target.kernels.dtype).eps * float(logits.abs().max()))
+    # A last place can tip an activation to the next 8-bit level.
+    coarsest = torch.bfloat16 if target.kernels.int8 else target.kernels.dtype
+    rounding = max(1e-4, 4 * torch.finfo(coarsest).eps * float(logits.abs().max()))
 
     def wins_if_favoured(token: int) -> bool:
         nudged = logits.clone()

@@ -6,11 +6,12 @@ from typing import Any
 
 from rich.console import Console
 
-from foredraft.bench.measure import Selection, benchmark
+from foredraft.bench.measure import benchmark
 from foredraft.bench.report import tables
 from foredraft.bench.sweep import Sweep
 from foredraft.cli.flags import add_options, add_target, leads, with_ranks
 from foredraft.core.errors import ForedraftError
+from foredraft.data.selection import Selection
 from foredraft.engine.options import Decoding
 from foredraft.engine.setup import Loading
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from foredraft.core.errors import first_line
+from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
 from foredraft.core.team import launched
 
@@ -47,7 +47,12 @@ def add_options(
         text = (field.description or "").replace("%", "%%")
         if isinstance(field.default, int | float | str):
             text += f" (default: {field.default})"
-        group.add_argument(flag(name), help=text, **_settings(kind))
+        try:
+            group.add_argument(flag(name), help=text, **_settings(kind))
+        except argparse.ArgumentError:  # another package's method
+            raise ForedraftError(
+                f"{flag(name)} is taken; rename it in {options.__name__}"
+            ) from None
 
 
 def _settings(kind: Any) -> dict[str, Any]:

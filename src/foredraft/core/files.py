@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from foredraft.core.errors import ForedraftError, first_line
 
 
@@ -69,6 +71,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ForedraftError(f"{path} does not hold a JSON object; restore it")
     return value
+
+
+def read_yaml(source: Path | str, what: str) -> Any:
+    """From a file, or from the text itself."""
+    try:
+        return yaml.safe_load(source.read_bytes() if isinstance(source, Path) else source)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise ForedraftError(f"cannot read {what} ({cause:.200}); mend it") from None
 
 
 def write_json(path: Path, value: Any) -> None:

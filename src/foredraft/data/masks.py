@@ -26,6 +26,11 @@ class Masked(NamedTuple):
     tokens: list[int]
     mask: list[bool]  # for each token, whether it is scored
 
+    @property
+    def starts(self) -> list[int]:
+        """Of the answers that follow something."""
+        return [at for at in range(1, len(self.mask)) if self.mask[at] and not self.mask[at - 1]]
+
 
 class Masker:
     def __init__(self, chat: Chat, template_options: Mapping[str, Any]) -> None:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.span import Features
 from foredraft.data.samples import Conversation
+from foredraft.kernels.packing import round_groups
 
 Storage = Literal["float32", "bfloat16", "int8"]
 
@@ -34,10 +34,7 @@ def encode(rows: Tensor, storage: Storage) -> Tensor:
     """An 8-bit row is its blocks of signed bytes, and then a bf16 scale for each."""
     if storage != "int8":
         return rows.to("cpu", getattr(torch, storage))
-    blocks = F.pad(rows.float(), (0, -rows.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    scales = (blocks.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30).bfloat16()
-    values = (blocks / scales).round().clamp(-127, 127).to(torch.int8)
-    return torch.cat([x.flatten(1).view(torch.uint8) for x in (values, scales)], dim=1).cpu()
+    return torch.cat([x.view(torch.uint8) for x in round_groups(rows, _BLOCK)], dim=1).cpu()
 
 
 def decode(rows: Tensor, width: int) -> Tensor:

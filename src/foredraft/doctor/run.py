@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import Field
 
-from foredraft.bench.measure import Selection, select_prompts
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic_folder, check_new_folder, user_path
 from foredraft.core.progress import progress_bar
 from foredraft.data.chat import Prompt
 from foredraft.data.rows import Example
+from foredraft.data.selection import Selection, select_prompts
 from foredraft.doctor.evidence import Evidence, Score
 from foredraft.doctor.search import Choices, Search
 from foredraft.engine.options import Decoding

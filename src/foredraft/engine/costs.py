@@ -45,7 +45,9 @@ class ContextCosts:
     def of(self, requests: Collection[Request]) -> tuple[float, float]:
         """Seconds more for the batch's plain step, and for each guess."""
         longest = max(requests, key=lambda request: request.length)
-        if longest.length > max(_LONG, 2 * self._timed_at) and longest.room >= _PROBED_ROWS:
+        # A target that only runs chains would have to undo the pass.
+        free = self._target.branches and longest.room >= _PROBED_ROWS
+        if free and longest.length > max(_LONG, 2 * self._timed_at):
             self._time(longest.slot, longest.length)
         positions = sum(request.length for request in requests)
         return self._first * positions, self._next * positions / len(requests)

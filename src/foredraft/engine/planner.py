@@ -5,7 +5,7 @@ and the drafter run once more, only if the tokens expected from it exceed that p
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice, takewhile
 from time import perf_counter
 
@@ -13,6 +13,7 @@ from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidate, Candidates
 from foredraft.engine.costs import ContextCosts
 from foredraft.engine.proposer import Policy
+from foredraft.engine.request import Request
 
 _DEPTH = 16
 _NODES = 64  # for each request
@@ -23,9 +24,8 @@ _SMOOTHING = 0.03
 
 
 class Planner(Policy):
-    def __init__(self, costs: Callable[[int], float], context: ContextCosts | None) -> None:
-        """A target that verifies only chains has no `context`, since it cannot spare a pass."""
-        self._context, chains = context, context is None
+    def __init__(self, costs: Callable[[int], float], context: ContextCosts, chains: bool) -> None:
+        self._context = context
         self._measured = self._costs = costs  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
         self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
@@ -37,8 +37,8 @@ class Planner(Policy):
         self._idle_steps, self._credit = 0, 0.0  # seconds that retries may yet take
         self._unpaid_steps = 0  # since the drafter last paid
 
-    def sits_out(self, batch: int, other_rows: int) -> bool:
-        if self._prices(batch, other_rows)[2] < _HOPELESS:
+    def sits_out(self, requests: Collection[Request], other_rows: int) -> bool:
+        if self._prices(requests, other_rows)[2] < _HOPELESS:
             return False
         self.resting = True
         self._tokens += _SMOOTHING * (1 - self._tokens)
@@ -47,8 +47,7 @@ class Planner(Policy):
 
     def choose(self, pool: Candidates) -> list[Guess]:
         batch, measured = len(pool.roots), self._measured
-        added = self._context.of(pool.requests.values()) if self._context else ()
-        plain, price, floor = self._prices(batch, pool.other_rows, *added)
+        plain, price, floor = self._prices(pool.requests.values(), pool.other_rows)
 
         def best() -> list[Candidate]:
             ranked, taken = pool.best_first(pool.roots, _DEPTH), Counter[int]()
@@ -89,10 +88,9 @@ class Planner(Policy):
         self._time += _SMOOTHING * ((self._costs(batch + count) + drafting) / plain - self._time)
         return [candidate.guess for candidate in candidates[:count]]
 
-    def _prices(
-        self, batch: int, beside: int, attention: float = 0, each: float = 0
-    ) -> tuple[float, float, float]:
+    def _prices(self, requests: Collection[Request], beside: int) -> tuple[float, float, float]:
         """A plain step's seconds, tokens a second, and the least chance that can pay for a row."""
+        batch, (attention, each) = len(requests), self._context.of(requests)
         # Beside a prompt's rows, a guess costs what one more of those does.
         spent = self._measured(batch + beside) - self._measured(batch)
         base = attention - each * batch - spent

@@ -1,6 +1,6 @@
 """The drafting side of the loop: keeps the drafter and the lookup informed, and asks for trees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,7 +20,7 @@ _ROWS = 512  # of one request, in one pass of the drafter
 class Policy(Protocol):
     resting: bool = False  # whether it has no use for the drafter for now
 
-    def sits_out(self, batch: int, other_rows: int) -> bool:
+    def sits_out(self, requests: Collection[Request], other_rows: int) -> bool:
         """Whether it would choose nothing, whatever the pool held."""
         return False
 
@@ -59,7 +59,7 @@ class Proposer:
 
     def propose(self, requests: Sequence[Request], other_rows: int = 0) -> list[Tree]:
         self.trim(requests)
-        if self.policy.sits_out(len(requests), other_rows):
+        if self.policy.sits_out(requests, other_rows):
             return [Tree(request.tokens[-1:], [-1]) for request in requests]
         pool = self._pool(requests, other_rows)
         for root in pool.roots:

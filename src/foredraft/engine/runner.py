@@ -165,4 +165,4 @@ class Runner:
     @cached_property
     def _planner(self) -> Planner:
         costs = measure_costs(self.target, self.slots)
-        return Planner(costs, ContextCosts(self.target, costs) if self.target.branches else None)
+        return Planner(costs, ContextCosts(self.target, costs), not self.target.branches)

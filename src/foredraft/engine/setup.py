@@ -53,6 +53,8 @@ class Setup:
             self.saved = open_drafter(drafter, self.source, loading.allow_other_target, loading)
         else:
             options_for(None, loading)
+            if loading.quantize == "drafter":
+                raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
         network = self.saved if isinstance(self.saved, Network) else None
         self.engine_method = network and network.engine_method
         self._drafter_identity = network.fingerprint if network else self.drafter_name

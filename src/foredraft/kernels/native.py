@@ -8,6 +8,7 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,16 +32,16 @@ class NativeKernels(Kernels):
         if not _cpu.has_threads():
             name += " (one thread: built without OpenMP)"
         super().__init__(torch.device("cpu"), torch.float32, name)
-        self._level, self._int8 = level, False
+        self._level = level
         self._arena = Arena()
         self._recording: list[_Tape] = []  # empty, or the one; shared with `in_8_bits`
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Packed:
-        return pack(weight, bias, gated, self._int8, self._arena)
+        return pack(weight, bias, gated, self.int8, self._arena)
 
     def in_8_bits(self) -> Kernels:
         other = copy.copy(self)
-        other._int8 = True
+        other.int8, other._arena = True, Arena()
         return other
 
     def linear(
@@ -66,7 +67,10 @@ class NativeKernels(Kernels):
         listed = ids.tolist()
         if not 0 <= min(listed) <= max(listed) < matrix.outputs:
             raise IndexError(f"a token id is outside the {matrix.outputs} rows of the embedding")
-        ids, out = ids.long().contiguous(), torch.empty(len(listed), matrix.inputs)
+        ids, out = (
+            ids.long().contiguous(),
+            torch.empty(len(listed), matrix.inputs, dtype=torch.float32),
+        )
         self._run(_cpu.gather(matrix.fields, ids.data_ptr(), out.data_ptr()), len(listed))
         return out
 
@@ -84,7 +88,7 @@ class NativeKernels(Kernels):
 
     def noise(self, first: int, second: int, ids: Tensor) -> Tensor:
         assert ids.dtype is torch.int32 and ids.is_cpu and ids.is_contiguous()
-        out = torch.empty(ids.shape)
+        out = torch.empty(ids.shape, dtype=torch.float32)
         self._run(_cpu.noise(ids.data_ptr(), out.data_ptr(), first, second), ids.numel())
         return out
 
@@ -111,8 +115,8 @@ class NativeKernels(Kernels):
     def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
         # Keys lie transposed and values padded, so that both are strips to the matmul loop. The C
         # reads only entries that were written, so unused blocks need never be touched.
-        keys = torch.empty(layers, heads, blocks, dim, BLOCK).transpose(3, 4)
-        return keys, torch.empty(layers, heads, blocks, BLOCK, dim + -dim % BLOCK)[..., :dim]
+        new = partial(torch.empty, layers, heads, blocks, dtype=torch.float32)
+        return new(dim, BLOCK).transpose(3, 4), new(BLOCK, dim + -dim % BLOCK)[..., :dim]
 
     def attend(self, pages: Pages, layout: Layout) -> Attend:
         return _NativeAttend(self, pages, layout)

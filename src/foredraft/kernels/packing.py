@@ -73,12 +73,12 @@ def pack(weight: Tensor, bias: Tensor | None, gated: bool, int8: bool, arena: Ar
     return Packed(planes, scales, bias, inputs, outputs, gated, (*fields, address))
 
 
-def round_groups(weight: Tensor) -> tuple[Tensor, Tensor]:
+def round_groups(weight: Tensor, size: int = GROUP) -> tuple[Tensor, Tensor]:
     """Values from -127 to 127, with rows padded to whole groups, and each group's bf16 scale."""
-    groups = F.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    groups = F.pad(weight.float(), (0, -weight.shape[1] % size)).unflatten(1, (-1, size))
     scales = (groups.abs().amax(2, keepdim=True) / 127).clamp_(min=1e-30).bfloat16()
     values = (groups / scales).round_().clamp_(-127, 127).to(torch.int8)
-    return values.flatten(1).contiguous(), scales[..., 0]
+    return values.flatten(1).contiguous(), scales.flatten(1)
 
 
 def _paired(panels: Tensor) -> Tensor:

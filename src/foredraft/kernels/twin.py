@@ -24,6 +24,7 @@ class Kernels(SamplingOps):
     """The ops for one device. `dtype` is that of activations and caches."""
 
     exact = False  # whether a row's result is the same bit for bit in any company
+    int8 = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "PyTorch") -> None:
         self.device, self.dtype, self.name = device, dtype, name

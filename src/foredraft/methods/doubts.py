@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foredraft.methods.fields import taps_fit
 from foredraft.methods.network import Doubt, Network
-from foredraft.methods.objective import ids_fit
+from foredraft.methods.vocabulary import ids_fit
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends
 

@@ -12,7 +12,7 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import located
 from foredraft.core.options import describe
 from foredraft.methods.files import DrafterFiles
-from foredraft.methods.objective import ids_fit
+from foredraft.methods.vocabulary import ids_fit
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends, TargetSpec

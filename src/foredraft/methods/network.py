@@ -3,17 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-import yaml
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import user_path
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.objective import Objective
 from foredraft.nn import weights
@@ -23,17 +20,8 @@ from foredraft.targets.source import TargetSource
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
 ENGINES |= {"speculators": "speculators", "llamacpp": "llama.cpp"}
-TRTLLM_FILE = "speculative_config.yaml"
 
 Contents = tuple[dict[str, Any], dict[str, Tensor]]  # of config.json and model.safetensors
-
-
-def trtllm_settings(files: DrafterFiles) -> dict[str, Any]:
-    """Those that an export left beside the files. That engine reads its taps only from there."""
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
-        text = (user_path(files.name) / TRTLLM_FILE).read_bytes()
-        return dict(yaml.safe_load(text)["speculative_config"])
-    return {}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,24 @@
 """What each engine is told, to draft a chain with a method. Methods go by their names in vLLM."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
+import yaml
+
+from foredraft.core.files import user_path
+from foredraft.methods.files import DrafterFiles
+
+TRTLLM_FILE = "speculative_config.yaml"
 TRTLLM_NAMES = {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark", "mtp": "MTP"}
+
+
+def trtllm_settings(files: DrafterFiles) -> dict[str, Any]:
+    """Those that an export left beside the files. That engine reads its taps only from there."""
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        text = (user_path(files.name) / TRTLLM_FILE).read_bytes()
+        return dict(yaml.safe_load(text)["speculative_config"])
+    return {}
 
 
 def trtllm_config(method: str, depth: int, drafter: str | None) -> dict[str, Any]:

@@ -30,6 +30,8 @@ from foredraft.methods.registry import (
 from foredraft.nn.weights import SINGLE
 from foredraft.targets.source import TargetSource
 
+UNFINISHED = "unfinished"  # in a drafter's folder, while it is trained
+
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
@@ -175,7 +177,7 @@ def check_output(folder: Path, overwrite: bool) -> None:
 
 def _holds_something(path: Path) -> bool:
     """What a run that was killed at its very start leaves does not count."""
-    begun = path.name == "unfinished" and path.is_dir() and not any(path.glob("[!.]*"))
+    begun = path.name == UNFINISHED and path.is_dir() and not any(path.glob("[!.]*"))
     return not is_leftover(path) and not begun
 
 

@@ -16,6 +16,7 @@ from foredraft.kernels.twin import Kernels
 from foredraft.nn.layers import Foreign, Linear, RMSNorm
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MISMATCH = "the weights do not match config.json, so restore both from the same source"
 _PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -107,7 +108,7 @@ def check(
     model: nn.Module, stored: Mapping[str, Stored], owner: str, extra: Collection[str] = ()
 ) -> None:
     """Refuse a missing, misshapen or unused tensor. `extra` names those that the caller reads."""
-    fix = "the weights do not match config.json, so restore both from the same source"
+    fix = MISMATCH
     expected = {name: tuple(tensor.shape) for name, tensor in checkpoint_tensors(model).items()}
     for name, shape in expected.items():
         if name not in stored:

@@ -18,8 +18,9 @@ from foredraft.core.errors import ForedraftError
 from foredraft.engine.options import Decoding
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Loading, Setup
-from foredraft.serve.options import Serving, translate
+from foredraft.serve.options import Serving
 from foredraft.serve.traffic import Traffic
+from foredraft.serve.translate import translate
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from foredraft.core.errors import ForedraftError
 from foredraft.kernels.lazy import LazyWeight
 from foredraft.kernels.twin import Kernels
+from foredraft.nn.weights import MISMATCH
 from foredraft.targets.checkpoint import Checkpoint
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.quiet import fix_for, summary
 
 log = logging.getLogger(__name__)
 
-_MISMATCH = "the weights do not match config.json, so restore both from the same source"
 _GPU_SHARE = 0.85  # of each GPU's free memory, for weights; the rest is for caches and the drafter
 
 
@@ -152,10 +152,10 @@ def _check_report(name: str, report: dict[str, Any], whole: bool) -> None:
     """transformers fills what is missing or misshapen with random numbers."""
     for key, found, wanted in sorted(report["mismatched_keys"]):
         raise ForedraftError(
-            f"target {name} has {key} of shape {list(found)}, not {list(wanted)}; {_MISMATCH}"
+            f"target {name} has {key} of shape {list(found)}, not {list(wanted)}; {MISMATCH}"
         )
     for key in sorted(report["missing_keys"]):
-        raise ForedraftError(f"target {name} lacks the tensor {key}; {_MISMATCH}")
+        raise ForedraftError(f"target {name} lacks the tensor {key}; {MISMATCH}")
     # Real checkpoints carry extras that their class does not build, such as an MTP module.
     if whole and (unused := sorted(report["unexpected_keys"])):
         log.warning(

@@ -64,6 +64,8 @@ class TargetSource:
         self.folders = [folder] if self._adapter is None else [self._adapter, folder]
         self.config = ModelConfig(str(name), folder, self.trusted)
         self.spec = self.config.spec()
+        if quantize == "all" and self.config.quantised:
+            raise ForedraftError(f"{name} is quantised already; drop --quantize")
 
     @property
     def device(self) -> torch.device:
@@ -101,8 +103,7 @@ class TargetSource:
         """Given a team, its members each hold a part of the layers, and run them in step."""
         dtype = self.dtype
         kernels = self._kernels(dtype)
-        rounded = None if self.quantize == "none" else kernels.in_8_bits()
-        rounded = rounded if self.quantize == "all" else None
+        rounded = kernels.in_8_bits() if self.quantize == "all" else None
         places = self._devices, self._adapter, team, rounded
         tiers = Tiers(self.config, self.spec, self.checkpoint, kernels, dtype, *places)
         with quiet(), torch.no_grad():

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import is_leftover, read_json, write_json
 from foredraft.core.options import flag
-from foredraft.methods.store import check_output
+from foredraft.methods.store import UNFINISHED, check_output
 from foredraft.train.ranks import Ranks
 
 
@@ -19,7 +19,7 @@ class RunFolder:
     """`unfinished/` has the conversations and the checkpoint, and goes when the run ends."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.work = path, path / "unfinished"
+        self.path, self.work = path, path / UNFINISHED
         self.data, self.checkpoint = self.work / "data", self.work / "checkpoint.safetensors"
         self._record, self._trash = path / "run.json", path / ".unfinished.partial"
 

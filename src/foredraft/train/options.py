@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.files import user_path
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import read_yaml, user_path
 from foredraft.core.options import Options
 from foredraft.data.planes import FinalState
 from foredraft.data.remote import is_url
@@ -160,13 +159,7 @@ def with_recipe(options: Mapping[str, Any]) -> dict[str, Any]:
     given = dict(options)
     if (name := given.pop("config", None)) is None:
         return given
-    try:
-        read = yaml.safe_load(user_path(name).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise ForedraftError(f"cannot read --config {name} ({cause:.200}); mend it") from None
-    except RecursionError as error:
-        raise ForedraftError(f"cannot read --config {name} ({first_line(error)})") from None
+    read = read_yaml(user_path(name), f"--config {name}")
     if not isinstance(read, dict | None):
         raise ForedraftError(f"--config {name} is no mapping; write lines such as `steps: 100`")
     listed = {str(k).lower().lstrip("-").replace("-", "_"): v for k, v in (read or {}).items()}

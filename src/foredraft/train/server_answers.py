@@ -108,8 +108,8 @@ class ServerAnswers:
             closing = tasks.masker.closing() if reply.ended else []
             tokens, start = prompt.tokens + chat.continuation(content) + closing, len(prompt.tokens)
         else:  # only the template knows how to spell a thought or a call
-            (tokens, mask), _ = tasks.with_answer(row)
-            starts = [at for at in range(1, len(mask)) if mask[at] and not mask[at - 1]]
+            text = tasks.with_answer(row)[0]
+            (tokens, mask), starts = text, text.starts
             start, end = max(starts, default=0), len(mask) - [*reversed(mask), True].index(True)
             tokens = tokens[
                 : end if reply.ended else min(end - 1, start + self._options.answer_tokens)

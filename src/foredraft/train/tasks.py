@@ -198,9 +198,8 @@ class Tasks:
     def _prompt(self, row: Example) -> Encoded:
         if not row.has_ids:
             return encode_prompt(row, self.chat, self.options.chat_template_kwargs)
-        (tokens, mask), _ = self.with_answer(row)
-        starts = [at for at in range(1, len(mask)) if mask[at] and not mask[at - 1]]
-        return Encoded(tokens[: starts[-1] if starts else _OPENING if row.mask else None])
+        text = self.with_answer(row)[0]
+        return Encoded(text.tokens[: max(text.starts, default=_OPENING if row.mask else None)])
 
     def _rejection(self, row: Example, message: str) -> Unusable:
         seeing = image_sources(row.prompt)

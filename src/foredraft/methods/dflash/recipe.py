@@ -13,9 +13,9 @@ from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
-from foredraft.methods.objective import Vocabulary
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.student import require_one_width
+from foredraft.methods.vocabulary import Vocabulary
 from foredraft.targets.interface import Ends, TargetSpec
 from foredraft.targets.source import TargetSource
 

@@ -6,7 +6,7 @@ from typing import Any
 from foredraft.methods.eagle3.config import Eagle3Config, default_taps
 from foredraft.methods.eagle3.formats import LATENT, LLAMA, TAPS
 from foredraft.methods.files import DrafterFiles
-from foredraft.methods.network import trtllm_settings
+from foredraft.methods.serving import trtllm_settings
 from foredraft.targets.interface import TargetSpec
 
 _DEEPSEEK = (

@@ -12,8 +12,8 @@ from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.fields import check_given_taps, taps_fit
 from foredraft.methods.interface import Recipe
-from foredraft.methods.objective import Vocabulary
 from foredraft.methods.sizing import Sizing
+from foredraft.methods.vocabulary import Vocabulary
 from foredraft.nn.latent import Latent
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends, TargetSpec

@@ -1,22 +1,15 @@
 """Decoding with Medusa. All guesses of one depth have the same children."""
 
 from collections.abc import Mapping, Sequence
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from foredraft.core.guess import Guess
 from foredraft.core.span import Span
-from foredraft.methods.files import DrafterFiles
 from foredraft.methods.interface import Drafter, Growth, Heard
-from foredraft.methods.medusa import formats
-from foredraft.methods.medusa.loss import MedusaStudent
 from foredraft.methods.medusa.model import Medusa
-from foredraft.methods.network import Contents, Network
-from foredraft.methods.objective import Objective
-from foredraft.targets.interface import Ends, Target
-from foredraft.targets.source import TargetSource
+from foredraft.targets.interface import Target
 
 
 class MedusaDrafter(Drafter):
@@ -50,22 +43,3 @@ class MedusaDrafter(Drafter):
             return logits[depth].repeat_interleave(len(ids) // logits.shape[1], dim=0), given
 
         return Growth(logits[0], logits[0, :, :1], extend)
-
-
-class SavedMedusa(Network):
-    @classmethod
-    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
-        return cls(files, source, *formats.read(files, source.spec))
-
-    def skeleton(self) -> Medusa:
-        with torch.device("meta"):
-            return Medusa(self.config)
-
-    def load(self, target: Target) -> MedusaDrafter:
-        return MedusaDrafter(self.for_decoding(target), self.vocabulary, target)
-
-    def student(self, target: Ends, objective: Objective) -> MedusaStudent:
-        return MedusaStudent(self.as_module(target), self.vocabulary, target, objective).resumed()
-
-    def write(self, target: Ends) -> Contents:
-        return formats.write(self.config, self.tensors(target), self.vocabulary, target)

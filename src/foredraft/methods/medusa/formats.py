@@ -12,7 +12,7 @@ from foredraft.methods import fields
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.medusa.config import MedusaConfig
 from foredraft.methods.medusa.model import Medusa
-from foredraft.methods.objective import ids_fit
+from foredraft.methods.vocabulary import ids_fit
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
 

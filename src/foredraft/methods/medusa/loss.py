@@ -11,8 +11,9 @@ from foredraft.methods.interface import Recipe
 from foredraft.methods.medusa import formats
 from foredraft.methods.medusa.config import MedusaConfig
 from foredraft.methods.medusa.model import Medusa
-from foredraft.methods.objective import Objective, Vocabulary
+from foredraft.methods.objective import Objective
 from foredraft.methods.student import StepStudent
+from foredraft.methods.vocabulary import Vocabulary
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
 

@@ -20,9 +20,10 @@ from foredraft.methods.mtp import formats
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.model import Mtp
 from foredraft.methods.mtp.native import find_native, skeleton
-from foredraft.methods.objective import Unrolling, Vocabulary
+from foredraft.methods.objective import Unrolling
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.student import StepStudent, norm_gain, require_one_width
+from foredraft.methods.vocabulary import Vocabulary
 from foredraft.nn.unroll import UnrolledAttend
 from foredraft.nn.weights import Stored, fill
 from foredraft.targets.interface import Ends

@@ -1,0 +1,34 @@
+"""A Medusa drafter's files."""
+
+from typing import Self
+
+import torch
+
+from foredraft.methods.files import DrafterFiles
+from foredraft.methods.medusa import formats
+from foredraft.methods.medusa.drafter import MedusaDrafter
+from foredraft.methods.medusa.loss import MedusaStudent
+from foredraft.methods.medusa.model import Medusa
+from foredraft.methods.network import Contents, Network
+from foredraft.methods.objective import Objective
+from foredraft.targets.interface import Ends, Target
+from foredraft.targets.source import TargetSource
+
+
+class SavedMedusa(Network):
+    @classmethod
+    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
+        return cls(files, source, *formats.read(files, source.spec))
+
+    def skeleton(self) -> Medusa:
+        with torch.device("meta"):
+            return Medusa(self.config)
+
+    def load(self, target: Target) -> MedusaDrafter:
+        return MedusaDrafter(self.for_decoding(target), self.vocabulary, target)
+
+    def student(self, target: Ends, objective: Objective) -> MedusaStudent:
+        return MedusaStudent(self.as_module(target), self.vocabulary, target, objective).resumed()
+
+    def write(self, target: Ends) -> Contents:
+        return formats.write(self.config, self.tensors(target), self.vocabulary, target)

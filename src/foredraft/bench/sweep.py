@@ -17,7 +17,7 @@ from foredraft.engine.options import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Setup
-from foredraft.methods.registry import NATIVE_NAME
+from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
 from foredraft.methods.serving import engine_flags, trtllm_config
 
 _TREE = {"depth", "width", "nodes", "tree", "draft_schedule", "suffix", "suffix_threshold"}

@@ -2,7 +2,7 @@
 
 FOLDER has feature sets from `foredraft collect` (see docs/performance.md). Every run gets the same
 seconds of one core's time, so several may go side by side. Results are appended to
-FOLDER/results.jsonl, and a choice that is there already is skipped.
+FOLDER/results.jsonl. A choice that has been started leaves FOLDER/NAME.taken, and is then skipped.
 """
 
 import argparse

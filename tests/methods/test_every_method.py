@@ -32,6 +32,15 @@ def test_every_registered_method_is_covered():
     assert {name.split("-")[0] for name in VARIANTS} == registry.RECIPES.keys()
 
 
+@pytest.fixture
+def dirty_memory():
+    """In this mode, torch.empty is full of NaN."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("dirty_memory")
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_saved_drafter_decodes_the_logits_that_it_trained(

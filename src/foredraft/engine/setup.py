@@ -56,7 +56,7 @@ class Setup:
             if loading.quantize == "drafter":
                 raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
         network = self.saved if isinstance(self.saved, Network) else None
-        self.engine_method = network and network.engine_method
+        self.engine_method = network.engine_method if network else None
         self._drafter_identity = network.fingerprint if network else self.drafter_name
 
     @cached_property

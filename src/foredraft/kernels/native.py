@@ -16,8 +16,9 @@ from torch import Tensor
 
 from foredraft.core.layout import Layout
 from foredraft.kernels import _cpu
+from foredraft.kernels.memory import Arena, untouched_zeros
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
-from foredraft.kernels.packing import Arena, Packed, pack
+from foredraft.kernels.packing import Packed, pack
 from foredraft.kernels.twin import Kernels, Stack
 
 LEVELS = ("portable", "AVX2", "AVX-512")
@@ -113,9 +114,8 @@ class NativeKernels(Kernels):
         return indices
 
     def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
-        # Keys lie transposed and values padded, so that both are strips to the matmul loop. The C
-        # reads only entries that were written, so unused blocks need never be touched.
-        new = partial(torch.empty, layers, heads, blocks, dtype=torch.float32)
+        # Keys lie transposed and values padded, so that both are strips to the matmul loop.
+        new = partial(untouched_zeros, layers, heads, blocks)
         return new(dim, BLOCK).transpose(3, 4), new(BLOCK, dim + -dim % BLOCK)[..., :dim]
 
     def attend(self, pages: Pages, layout: Layout) -> Attend:

@@ -1,39 +1,16 @@
 """Weights in the layout that the C matmul streams (Matrix in csrc/ops.h)."""
 
-import contextlib
-import mmap
-import sys
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foredraft.kernels.memory import Arena
+
 PANEL, PHASES, GROUP = 16, 4, 64
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}  # four of 8 bits
 _ROUNDED_AT_ONCE = 1 << 20  # weights
-_HUGE_PAGE = 2 << 20
-
-
-class Arena:
-    """Memory on huge pages where the system has them: a pass then misses the TLB far less."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        if sys.platform != "linux":
-            return torch.empty(count, dtype=dtype)
-        size = count * dtype.itemsize
-        if size > len(self._free):
-            # Pages that are never touched cost nothing, so the unused tail is no waste.
-            region = mmap.mmap(-1, max(size, 64 << 20) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # a kernel built without huge pages
-                region.madvise(mmap.MADV_HUGEPAGE)
-            memory = torch.frombuffer(region, dtype=torch.uint8)
-            self._free = memory[-memory.data_ptr() % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken.view(dtype)
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def step(target: Path, method: str, length: int, **options) -> Allocations:
     source = TargetSource(target, Placement(device="cpu"))
     recipe, spec = recipe_of(method, options), source.spec
     widths = len(recipe.default_taps(source)) * spec.shape.width, spec.shape.width
-    student = recipe.student(source, source.load_ends(), torch.rand(spec.vocabulary))
+    student = recipe.student(source, source.load_ends(), torch.full((spec.vocabulary,), 100))
     features = Features(*(torch.randn(length, width) for width in widths))
     tokens = torch.randint(spec.vocabulary, (length,))
     with Allocations() as seen:

@@ -331,3 +331,13 @@ def test_a_set_serves_fewer_taps_and_refuses_others(target_folder, collected, co
     tiny.edit_json((newer := copy_of(collected)) / "manifest.json", format_version=2)
     with pytest.raises(ForedraftError, match="upgrade foredraft"):
         train_drafter(target_folder, tmp_path / "c", data=newer, **options)
+
+
+def test_dumps_are_taken_to_have_their_tools_taps_and_not_ours(texts, tmp_path):
+    deep = tiny.make_target(tmp_path / "deep", num_hidden_layers=12)
+    dumps = dump("modelopt", tiny.reference(deep), texts, tmp_path / "dumps")
+    for name, data, taps in (("theirs", dumps, [2, 6, 9]), ("ours", None, [6, 9, 11])):
+        options = {"data": data, "ignore_sanity": True} if data else {"answer_tokens": 8}
+        train_drafter(deep, tmp_path / name, steps=1, batch_tokens=32, device="cpu", **options)
+        config = json.loads((tmp_path / name / "config.json").read_text())
+        assert config["eagle_aux_hidden_state_layer_ids"] == taps

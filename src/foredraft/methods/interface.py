@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -131,6 +131,10 @@ class Recipe(Objective):
     def default_taps(self, source: TargetSource) -> tuple[int, ...]:
         """What `prepare` returns, with nothing else checked or said."""
         return ()
+
+    def for_unnamed_taps(self, source: TargetSource) -> Self:
+        """These options, for features from another tool, which has default taps of its own."""
+        return self
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         """Check the options against the target, and say which features to store."""

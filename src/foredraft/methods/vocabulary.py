@@ -14,10 +14,12 @@ from foredraft.core.options import Options
 from foredraft.nn.weights import open_file
 from foredraft.targets.interface import TargetSpec
 
+_ENOUGH = 4  # occurrences of a token
+
 
 class Vocabulary(Options):
     draft_vocab_size: int | None = Field(None, ge=1)
-    """How many of the answers' commonest tokens it can guess. Default: by the target's size."""
+    """How many of the answers' commonest tokens it can guess. Default: by target and data."""
     draft_vocab: Path | None = None
     """A d2t file (.pt, .npy, .json or .safetensors) that gives those tokens instead."""
 
@@ -38,7 +40,10 @@ class Vocabulary(Options):
             ids = ids_of(f"--draft-vocab {self.draft_vocab}", _read_d2t(self.draft_vocab), spec)
             return ids.sort().values
         # The head should cost about as much as a layer, so narrow drafters get a short one.
-        usual = 8192 if spec.shape.width < 2048 else 32000
+        most = 8192 if spec.shape.width < 2048 else 32000
+        # A token that the answers barely have is not learnt, and its row only slows each step.
+        learnt = int((token_counts >= _ENOUGH).sum())
+        usual = min(most, max(4096, learnt + -learnt % 1024))
         # Ties, as among unseen tokens, go to low ids, which tokenizers give to common tokens.
         commonest = token_counts.sort(descending=True, stable=True).indices
         return commonest[: self.draft_vocab_size or usual].sort().values

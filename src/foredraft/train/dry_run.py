@@ -68,7 +68,7 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
         )
         per_token = 0 if plan.collector.stores else reading
 
-    student = plan.student(torch.zeros(spec.vocabulary))
+    student = plan.student(torch.full((spec.vocabulary,), torch.inf))  # its largest vocabulary
     tokens = max(length, plan.batch_tokens // (run.accumulate * ranks.replicas.size))
     timed = min(length, _TIMED_ROWS)
     sample = _made_up(

@@ -181,6 +181,8 @@ class Plan:
                 usual = self._objective.taps or self._objective.default_taps(self.source)
                 if "taps" not in options and not set(usual) <= set(self.manifest.taps):
                     self._objective = recipe_of(self.method, options | {"taps": self.manifest.taps})
+            if self.dumps or self.streams:
+                self._objective = self._objective.for_unnamed_taps(self.source)
             self.taps = self._objective.prepare(self.source)
         else:
             # Going on with a drafter for other weights is how one is fitted to a fine-tune.

@@ -26,7 +26,7 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
     layers: int = Field(1, ge=1, le=16)
     """Decoder layers, each the size of one of the target's."""
     taps: tuple[int, ...] | None = None
-    """Target layers whose inputs the drafter reads, ascending. Default: 2, L/2 and L-3."""
+    """Target layers whose inputs the drafter reads, ascending. Default: L/2, 3L/4 and L-1."""
     hidden_size: int | None = Field(None, ge=2)
     """A width below the target's. The drafter then has an embedding and a head of its own."""
     decoder_type: Literal["llama", "mla"] = "llama"
@@ -64,6 +64,10 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
 
     def default_taps(self, source: TargetSource) -> tuple[int, ...]:
         return self._taps(source.spec)
+
+    def for_unnamed_taps(self, source: TargetSource) -> Self:
+        usual = _or_ends(default_taps(source.spec.layers), source.spec.layers)
+        return self.model_copy(update={"taps": self.taps or usual})
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
@@ -107,6 +111,10 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
     def _taps(self, spec: TargetSpec) -> tuple[int, ...]:
         if self.taps is not None:
             return check_given_taps(self.taps, spec)
-        # A target too shallow for the usual taps gives its first, middle and last states.
-        usual, ends = default_taps(spec.layers), {0, spec.layers // 2, spec.layers}
-        return usual if taps_fit(usual, spec.layers) else tuple(sorted(ends))
+        # Late states are nearest to the next token, which a short run has no time to work out.
+        return _or_ends((spec.layers // 2, 3 * spec.layers // 4, spec.layers - 1), spec.layers)
+
+
+def _or_ends(taps: tuple[int, ...], layers: int) -> tuple[int, ...]:
+    """A target too shallow for `taps` gives its first, middle and last states."""
+    return taps if taps_fit(taps, layers) else tuple(sorted({0, layers // 2, layers}))

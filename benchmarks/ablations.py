@@ -127,7 +127,7 @@ def main() -> None:
         except FileExistsError:
             continue
         options = dict(CHOICES[name])
-        options = CHOICES.get(options.pop("like", None), {}) | options
+        options = {"draft_vocab_size": 8192} | CHOICES.get(options.pop("like", None), {}) | options
         line = json.dumps({"choice": name} | run(args.target, args.folder, args.seconds, options))
         with (args.folder / "results.jsonl").open("a") as file:
             print(line, file=file)

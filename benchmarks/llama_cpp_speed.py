@@ -89,8 +89,12 @@ def main() -> None:
 
     torch.set_num_threads(args.threads)
     given = {"quantize": args.quantize} if args.quantize else {}
-    setup = Setup(args.target, args.drafter, Loading(device="cpu", **given))
-    runner, rows = Runner(setup), read_prompts(args.prompts, args.limit)
+    # A runner learns what drafting is worth, so each temperature has its own.
+    runners = {
+        temperature: Runner(Setup(args.target, args.drafter, Loading(device="cpu", **given)))
+        for temperature in {0.0, args.temperature or 0.0}
+    }
+    setup, rows = runners[0.0].setup, read_prompts(args.prompts, args.limit)
     if args.context:
         rows = after_a_chat(setup, rows, read_prompts(args.filler, 200 * len(rows)), args.context)
     modes = {"": 0.0} | ({", sampled": args.temperature} if args.temperature else {})
@@ -109,7 +113,9 @@ def main() -> None:
         for name in sorted(ours, reverse=index % 2 == 0):
             time.sleep(PAUSE)
             options = ours[name].model_copy(update={"seed": index})
-            (done[name],) = runner.run(setup.requests([row], options), options)
+            (done[name],) = runners[options.temperature].run(
+                setup.requests([row], options), options
+            )
             assert not done[name].cached
             counts[name] += len(done[name].new_tokens) - 1
             counts[f"{name} passes"] += len(done[name].passes)

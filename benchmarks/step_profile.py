@@ -1,10 +1,12 @@
 """Where a decoding step's time goes, each part beside its limit.
 
 A part's limit is the larger of its bytes over the memory's rate and its FLOPs over the peak. Both
-rates are the best that PyTorch or our own matmul reaches, measured between the prompts.
+rates are the best that PyTorch or our own matmul reaches, measured between the prompts. On a shared
+machine no step averages the best of several tries, so the share of the mean is given too.
 """
 
 import argparse
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -34,20 +36,22 @@ class Machine:
         self._large, self._small = torch.ones(1 << 17, 1024), torch.ones(1536, 1024)  # 537 MB
         self._packed = [kernels.pack(each, None, False) for each in (self._large, self._small)]
 
-    def rates(self) -> tuple[float, float]:
-        """Bytes and FLOPs a second, now."""
+    def rates(self) -> tuple[float, float, float]:
+        """Now: bytes a second at best and on average, and FLOPs a second."""
         linear, (large, small), x = self._kernels.linear, self._packed, self._small
         reads = self._large.sum, lambda: linear(x[:1], large, None, None)
         products = (lambda: x @ x.T), lambda: linear(x, small, None, None)
-        read, product = (min(map(seconds_of, each * 2)) for each in (reads, products))
-        return self._large.nbytes / read, 2 * len(x) * x.numel() / product
+        times = [[seconds_of(each) for _ in range(3)] for each in reads]
+        best, usual = min(map(min, times)), min(map(statistics.mean, times))
+        product, size = min(map(seconds_of, products * 2)), self._large.nbytes
+        return size / best, size / usual, 2 * len(x) * x.numel() / product
 
 
 def sizes(model: torch.nn.Module) -> tuple[int, int]:
     """The bytes of its matrices, and their FLOPs for one row."""
     packed = [layer._packed for layer in model.modules() if isinstance(layer, Linear)]
-    held = sum(m.planes.nbytes + (0 if m.scales is None else m.scales.nbytes) for m in packed)
-    return held, sum(2 * m.inputs * m.outputs * (1 + m.gated) for m in packed)
+    weights = sum(m.inputs * m.outputs * (1 + m.gated) for m in packed)
+    return weights * packed[0].planes.itemsize, 2 * weights
 
 
 def watch(owner: Any, name: str, calls: list[tuple[float, Any]]) -> None:
@@ -83,7 +87,7 @@ def profile(runner: Runner, rows: Any, options: Decoding, machine: Machine) -> N
 
     spent, limits, counts = Counter[str](), Counter[str](), Counter[str]()
     for request in runner.setup.requests(rows, options):
-        bandwidth, peak = machine.rates()
+        bandwidth, usual, peak = machine.rates()
         counts.update(bandwidth=bandwidth / len(rows), peak=peak / len(rows))
         loop = runner.local_loop(options)
         loop.waiting.append(request)
@@ -114,7 +118,8 @@ def profile(runner: Runner, rows: Any, options: Decoding, machine: Machine) -> N
             for name, (seconds, held, flops, count) in parts.items():
                 spent[name] += seconds
                 limits[name] += max(held / bandwidth, count * flops / peak)
-                counts["read"] += held / bandwidth * (name != "attention")
+                if name != "attention":
+                    counts.update(read=held / bandwidth, usual=held / usual)
             if calls["drafter"]:
                 passes = len(calls["drafter"]) - 1  # the root's is two calls
                 limits["drafter"] += passes * sizes(runner.drafter._model)[0] / bandwidth
@@ -131,7 +136,8 @@ def profile(runner: Runner, rows: Any, options: Decoding, machine: Machine) -> N
     for name in (name for name in spent if spent[name]):
         taken, least = (1000 * each[name] / steps for each in (spent, limits))
         print(f"  {name:14} {taken:6.2f}  limit {least:6.2f}")
-    print(f"Reading the target's weights once would take {counts['read'] / total:.0%} of that\n")
+    best, mean = (f"{counts[key] / total:.1%}" for key in ("read", "usual"))
+    print(f"Reading the target's weights once takes {best} of that, and {mean} at the mean rate")
 
 
 def main() -> None:
@@ -141,11 +147,9 @@ def main() -> None:
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--limit", type=int, default=9)
     parser.add_argument("--temperature", type=float, default=0)
-    parser.add_argument("--quantize")
     args = parser.parse_args()
 
-    loading = Loading(device="cpu", **({"quantize": args.quantize} if args.quantize else {}))
-    runner = Runner(Setup(args.target, args.drafter, loading))
+    runner = Runner(Setup(args.target, args.drafter, Loading(device="cpu")))
     options = Decoding(temperature=args.temperature)
     profile(runner, read_prompts(args.prompts, args.limit), options, Machine())
 

@@ -10,6 +10,7 @@ import json
 import tempfile
 import time
 from collections import Counter, defaultdict
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -81,30 +82,31 @@ def main() -> None:
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--quantize", help="ours. With all, llama.cpp runs at Q8_0")
-    parser.add_argument("--temperature", type=float, help="also time our two decoders at this")
+    parser.add_argument("--q8", action="store_true", help="--quantize all, against Q8_0")
+    parser.add_argument("--temperature", type=float, help="also time plain and drafted at this")
     parser.add_argument("--context", type=int, help="tokens of earlier turns before each prompt")
     parser.add_argument("--filler", help="a prompt file that those turns come from")
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
-    given = {"quantize": args.quantize} if args.quantize else {}
-    # A runner learns what drafting is worth, so each temperature has its own.
-    runners = {
-        temperature: Runner(Setup(args.target, args.drafter, Loading(device="cpu", **given)))
-        for temperature in {0.0, args.temperature or 0.0}
-    }
-    setup, rows = runners[0.0].setup, read_prompts(args.prompts, args.limit)
+    usual, sampled = "all" if args.q8 else "none", {"temperature": args.temperature}
+    # Each drafted decoder: how it is loaded, how it samples, and the plain one that it must equal.
+    drafted = {"drafted": (usual, {}, "plain")}
+    if not args.q8:
+        drafted["drafted in 8 bits"] = "drafter", {}, "plain"
+    if args.temperature:
+        drafted["drafted, sampled"] = usual, sampled, "plain, sampled"
+    ours: dict[str, tuple[Runner, Decoding]] = {}
+    for name, (quantize, sampling, plain) in drafted.items():
+        # A runner learns what drafting is worth, so each has its own.
+        runner = Runner(Setup(args.target, args.drafter, Loading(device="cpu", quantize=quantize)))
+        ours[name] = runner, Decoding(**sampling)
+        ours.setdefault(plain, (runner, Decoding(nodes=0, **sampling)))
+    setup, rows = runner.setup, read_prompts(args.prompts, args.limit)
     if args.context:
         rows = after_a_chat(setup, rows, read_prompts(args.filler, 200 * len(rows)), args.context)
-    modes = {"": 0.0} | ({", sampled": args.temperature} if args.temperature else {})
-    ours = {
-        name + mode: Decoding(temperature=temperature, **size)
-        for mode, temperature in modes.items()
-        for name, size in (("plain", {"nodes": 0}), ("drafted", {}))
-    }
-    context = max(request.limit for request in setup.requests(rows, ours["plain"]))
-    peers = load_peers(args.gguf, args.quantize == "all", context, args.threads)
+    context = max(request.limit for request in setup.requests(rows, Decoding()))
+    peers = load_peers(args.gguf, args.q8, context, args.threads)
 
     counts: Counter[str] = Counter()
     prefill, decoding = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -112,42 +114,40 @@ def main() -> None:
         done = {}
         for name in sorted(ours, reverse=index % 2 == 0):
             time.sleep(PAUSE)
-            options = ours[name].model_copy(update={"seed": index})
-            (done[name],) = runners[options.temperature].run(
-                setup.requests([row], options), options
-            )
+            runner, options = ours[name][0], ours[name][1].model_copy(update={"seed": index})
+            (done[name],) = runner.run(setup.requests([row], options), options)
             assert not done[name].cached
             counts[name] += len(done[name].new_tokens) - 1
             counts[f"{name} passes"] += len(done[name].passes)
             prefill[name] += done[name].first_token_seconds
             decoding[name] += done[name].decode_seconds
-        for mode in modes:
-            counts[f"identical{mode}"] += (
-                done[f"plain{mode}"].tokens == done[f"drafted{mode}"].tokens
-            )
-        plain = done["plain"]
-        counts["prompt"] += plain.prompt_length
+        for name, (_, _, plain) in drafted.items():
+            counts[f"{name} identical"] += done[name].tokens == done[plain].tokens
+        prompt, count = done["plain"].prompt_length, len(done["plain"].new_tokens)
+        counts["prompt"] += prompt
         for name, model in peers.items():
             time.sleep(PAUSE)
-            seconds = run_llama_cpp(
-                model, plain.tokens[: plain.prompt_length], len(plain.new_tokens)
-            )
-            counts[name] += len(plain.new_tokens) - 1
+            seconds = run_llama_cpp(model, done["plain"].tokens[:prompt], count)
+            counts[name] += count - 1
             prefill[name] += seconds[0]
             decoding[name] += seconds[1]
 
     rates = {name: counts[name] / seconds for name, seconds in decoding.items()}
     peer, peer_prefill = max(rates[name] for name in peers), min(prefill[name] for name in peers)
-    report = {"prompts": len(rows), "tokens_per_second": rates}
-    report["prefill_tokens_per_second"] = {k: counts["prompt"] / v for k, v in prefill.items()}
-    for name in ("plain", "drafted"):
-        report[f"{name} against llama.cpp"] = rates[name] / peer
-        report[f"{name} prefill against llama.cpp"] = peer_prefill / prefill[name]
-    for mode in modes:
-        drafted = f"drafted{mode}"
-        report[f"{drafted} against plain"] = rates[drafted] / rates[f"plain{mode}"]
-        report[f"acceptance length{mode}"] = counts[drafted] / counts[f"{drafted} passes"]
-        report[f"identical{mode}"] = counts[f"identical{mode}"]
+    report: dict[str, Any] = {"prompts": len(rows), "prompt tokens": counts["prompt"]}
+    for name, rate in rates.items():
+        report[name] = {
+            "tokens/s": rate,
+            "against llama.cpp": rate / peer,
+            "prefill tokens/s": counts["prompt"] / prefill[name],
+            "prefill against llama.cpp": peer_prefill / prefill[name],
+        }
+    for name, (_, _, plain) in drafted.items():
+        report[name] |= {
+            "against plain": rates[name] / rates[plain],
+            "acceptance length": counts[name] / counts[f"{name} passes"],
+            "identical": counts[f"{name} identical"],
+        }
     print(json.dumps(report, indent=2))
 
 

@@ -10,6 +10,7 @@ from foredraft.core.layout import causal_rows
 from foredraft.core.tree import Tree
 from foredraft.kernels import _cpu
 from foredraft.kernels.choose import choose_kernels
+from foredraft.kernels.native import LEVELS, NativeKernels
 from foredraft.kernels.operands import Heads
 from foredraft.nn.cache import Cache
 from foredraft.nn.rope import Rope
@@ -18,10 +19,9 @@ CPU = torch.device("cpu")
 TWIN = choose_kernels(CPU, torch.float32, "torch")
 
 
-@pytest.fixture(params=["auto", "portable", *["avx2"] * (_cpu.best_level() > 1)])
+@pytest.fixture(params=LEVELS[: _cpu.best_level() + 1])
 def native(request):
-    kernels = choose_kernels(CPU, torch.float32, request.param)
-    assert kernels.name.startswith("native")
+    kernels = NativeKernels(LEVELS.index(request.param))
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     yield kernels

@@ -21,7 +21,7 @@ from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 from foredraft.kernels.packing import Packed, pack
 from foredraft.kernels.twin import Kernels, Stack
 
-LEVELS = ("portable", "AVX2", "AVX-512")
+LEVELS = ("portable", "AVX2", "AVX-512", "AVX-512 with VNNI")
 _TAPE_ROWS = 32  # above this, Python's share of a pass is too small to matter
 
 

@@ -10,22 +10,28 @@ typedef struct {
 } Group;
 
 enum { GROUP_FLOATS = sizeof(Group) / sizeof(float) };
+enum { AT_ONCE = LANES == PANEL ? 2 : 1 }; /* vectors of columns whose sums fit in registers */
 
 typedef int8_t bvec __attribute__((vector_size(LANES)));
 
 /* sums + the products of the four bytes in each lane of w with those of x. */
-#if defined(USE_AVX512)
-enum { WEIGHT_SHIFT = 128, AT_ONCE = 2 }; /* the instruction wants one side unsigned */
+#if defined(USE_VNNI)
+enum { WEIGHT_SHIFT = 128 }; /* the instruction wants one side unsigned */
 INLINE ivec load_quads(const char *from) { return (ivec)load(from) ^ (int32_t)0x80808080; }
 INLINE ivec dot(ivec sums, ivec w, int32_t x) {
     return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, _mm512_set1_epi32(x));
 }
 #else
-enum { WEIGHT_SHIFT = 0, AT_ONCE = 1 };
+enum { WEIGHT_SHIFT = 0 };
 INLINE ivec load_quads(const char *from) { return (ivec)load(from); }
 INLINE ivec dot(ivec sums, ivec w, int32_t x) {
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
     /* With the signs moved to x, a pair of products cannot overflow 16 bits. */
+    const __m512i all = _mm512_set1_epi32(x), zero = _mm512_setzero_si512();
+    const __m512i signed_x = _mm512_mask_sub_epi8(all, _mm512_movepi8_mask((__m512i)w), zero, all);
+    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), signed_x);
+    return sums + (ivec)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif defined(USE_AVX2)
     const __m256i signed_x = _mm256_sign_epi8(_mm256_set1_epi32(x), (__m256i)w);
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), signed_x);
     return sums + (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

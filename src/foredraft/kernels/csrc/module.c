@@ -75,7 +75,7 @@ static PyObject *run(PyObject *self, PyObject *args) {
         return NULL;
     int (*kernels)(const Op *, int, const Pass *) = run_portable;
 #ifdef HAVE_X86
-    if (level) kernels = level == 1 ? run_avx2 : run_avx512;
+    if (level) kernels = level == 1 ? run_avx2 : level == 2 ? run_avx512 : run_vnni;
 #endif
     Py_BEGIN_ALLOW_THREADS
     status = kernels((const Op *)bytes, (int)(size / sizeof(Op)), &p);
@@ -84,15 +84,15 @@ static PyObject *run(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* The best that this processor runs: 0 is portable, 1 is AVX2 and 2 is AVX-512. */
+/* The best that this processor runs: an index into LEVELS in native.py. */
 static PyObject *best_level(PyObject *self, PyObject *unused) {
 #ifdef HAVE_X86
     unsigned a, b, c, d;
     const int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                      __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     const int avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-    return PyLong_FromLong(avx2 + (avx2 && avx512));
+                       __builtin_cpu_supports("avx512vl");
+    return PyLong_FromLong(!avx2 ? 0 : !avx512 ? 1 : !__builtin_cpu_supports("avx512vnni") ? 2 : 3);
 #else
     return PyLong_FromLong(0);
 #endif

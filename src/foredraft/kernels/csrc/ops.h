@@ -119,4 +119,5 @@ int run_portable(const Op *ops, int count, const Pass *pass);
 #define HAVE_X86 1
 int run_avx2(const Op *ops, int count, const Pass *pass);
 int run_avx512(const Op *ops, int count, const Pass *pass);
+int run_vnni(const Op *ops, int count, const Pass *pass);
 #endif

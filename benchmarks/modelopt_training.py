@@ -1,8 +1,8 @@
 """EAGLE-3 training beside nvidia-modelopt's offline mode, on the same stored features.
 
 Run it in an environment that has both. FEATURES is a folder from `foredraft collect`. Both sides
-have one layer of the target's shape, fp32 weights, bf16 autocast and fused AdamW, and neither is
-compiled. Each run is a process of its own.
+have one layer of the target's shape, fp32 weights and fused AdamW, with bf16 autocast where the
+processor has bf16 arithmetic, and neither is compiled. Each run is a process of its own.
 
   step  Three training-time-test steps over the whole vocabulary, on the same conversations.
         nvidia-modelopt takes them padded and one by one, and its better figure is the peer.
@@ -107,7 +107,7 @@ def stepper(model: Any, loss: Callable[[list[Sample]], Tensor], singly: bool) ->
 
     def step(samples: list[Sample], rate: float) -> int:
         for part in [[each] for each in samples] if singly else [samples]:
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16, torch.cpu._is_avx512_bf16_supported()):
                 value = loss(part) * len(part) / len(samples)
             value.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)

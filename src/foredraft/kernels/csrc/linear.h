@@ -5,37 +5,44 @@
 
 enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower */
 
+INLINE int tile_rows(const Matrix *w) { return dtype_size(w->dtype) == 2 ? TALL_TILE : TILE; }
+
 /* Rows that share one sweep over the weights: about what stays in L2, but enough to be
  * bound by arithmetic. */
-INLINE int sweep_rows(const Linear *op) { return round_up(max(48, 49152 / op->weight.inputs), TILE); }
-
-/* Floats from one row to the next, once `prepare_rows` has them. */
-INLINE int row_floats(const Matrix *w) {
-    return w->dtype == I8 ? groups_of(w) * GROUP_FLOATS : w->inputs;
+INLINE int sweep_rows(const Linear *op) {
+    return round_up(max(48, 49152 / op->weight.inputs), TALL_TILE);
 }
 
+/* The rows of the nth of `tiles`, which are as even as they can be. */
+INLINE Range tile_range(int rows, int tiles, int n) {
+    return (Range){rows * n / tiles, rows * (n + 1) / tiles};
+}
+
+/* Floats that a row takes up once it is prepared. */
+INLINE int row_floats(const Matrix *w) {
+    return w->dtype == I8 ? groups_of(w) * GROUP_FLOATS : round_up(w->inputs, PHASES);
+}
+
+/* One padded row, then a sweep's prepared rows. */
 static size_t linear_scratch(const Linear *op, int rows) {
     const Matrix *w = &op->weight;
-    const size_t floats = (size_t)min(rows, sweep_rows(op)) * row_floats(w);
-    return w->dtype == I8 ? floats + groups_of(w) * GROUP : op->norm ? floats : 0;
+    return groups_of(w) * GROUP + (size_t)min(rows, sweep_rows(op)) * row_floats(w);
 }
 
-/* Normed and rounded, as the op asks. Every thread makes its own, which is cheaper than a barrier. */
-static const float *prepare_rows(const Linear *op, const float *x, int count, float *scratch) {
-    const int inputs = op->weight.inputs, groups = groups_of(&op->weight);
-    if (op->weight.dtype != I8) {
-        for (ptrdiff_t r = 0; op->norm && r < count; r++)
-            rms_norm(x + r * inputs, op->norm, op->eps, inputs, scratch + r * inputs);
-        return op->norm ? scratch : x;
+/* One tile's rows: normed, then laid out or rounded for the weights' type. `row` is scratch.
+ * Every thread makes its own, which is cheaper than a barrier. */
+static void prepare_tile(const Linear *op, const float *x, int rows, float *row, float *out) {
+    const Matrix *w = &op->weight;
+    const ptrdiff_t floats = row_floats(w);
+    memset(row + w->inputs, 0, (groups_of(w) * GROUP - w->inputs) * sizeof(float));
+    for (ptrdiff_t r = 0; r < rows; r++, x += w->inputs) {
+        if (op->norm) rms_norm(x, op->norm, op->eps, w->inputs, row);
+        else memcpy(row, x, w->inputs * sizeof(float));
+        if (w->dtype == I8) round_row(row, groups_of(w), (Group *)(out + r * floats));
+        else if (w->dtype == F32 || rows == 1) memcpy(out + r * floats, row, floats * sizeof(float));
+        else for (ptrdiff_t k = 0; k < floats; k += PHASES)
+            memcpy(out + k * rows + r * PHASES, row + k, PHASES * sizeof(float));
     }
-    float *row = scratch, *rounded = scratch + groups * GROUP;
-    memset(row + inputs, 0, (groups * GROUP - inputs) * sizeof(float));
-    for (ptrdiff_t r = 0; r < count; r++) {
-        if (op->norm) rms_norm(x + r * inputs, op->norm, op->eps, inputs, row);
-        else memcpy(row, x + r * inputs, inputs * sizeof(float));
-        round_row(row, groups, (Group *)rounded + r * groups);
-    }
-    return rounded;
 }
 
 INLINE vec silu(vec x) {
@@ -82,7 +89,7 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
     const Matrix *w = &op->weight;
     const Range mine = share(me, w->strips);
     const ptrdiff_t bytes = strip_bytes(w);
-    float sums[TILE][STRIP] __attribute__((aligned(64)));
+    float sums[TALL_TILE][STRIP] __attribute__((aligned(64)));
     Strip s = {.sums = sums[0], .sums_stride = STRIP, .x_stride = row_floats(w),
                .depth = w->dtype == I8 ? groups_of(w) : w->inputs,
                .phase_stride = w->plane_bytes, .panel_stride = PHASES * w->plane_bytes,
@@ -91,13 +98,19 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
 
     for (int first = 0; first < rows; first += sweep_rows(op)) {
         const int count = min(sweep_rows(op), rows - first);
-        const int tiles = (count + TILE - 1) / TILE;
-        const float *x = prepare_rows(op, op->x + (ptrdiff_t)first * w->inputs, count, me->scratch);
+        const int tiles = (count + tile_rows(w) - 1) / tile_rows(w);
+        float *x = me->scratch + groups_of(w) * GROUP;
+        for (int t = 0; t < tiles; t++) {
+            const Range part = tile_range(count, tiles, t);
+            prepare_tile(op, op->x + (ptrdiff_t)(first + part.start) * w->inputs,
+                         part.end - part.start, me->scratch, x + part.start * s.x_stride);
+        }
         for (int index = mine.start; index < mine.end; index++) {
             s.w = w->data + index * bytes;
             s.ahead_step = (s.step + tiles - 1) / tiles;
             for (int t = 0; t < tiles; t++) {
-                const int start = count * t / tiles, size = count * (t + 1) / tiles - start;
+                const Range part = tile_range(count, tiles, t);
+                const int start = part.start, size = part.end - start;
                 s.x = x + start * s.x_stride;
                 /* Several tiles share the fetching of the next strip, to hide it in arithmetic. */
                 s.ahead = s.w + (tiles == 1 ? LEAD : bytes + bytes * t / tiles);

@@ -1,8 +1,17 @@
-/* The inner loop of matmul and of both halves of attention: up to TILE rows by STRIP columns. */
+/* The inner loop of matmul and of both halves of attention: a tile of rows by STRIP columns. */
 #pragma once
 #include "simd.h"
 
-/* sums[r, c] (+)= sum over k < depth of x[r, k] * w[k, c], for k in ascending order. */
+/* 16-bit weights have the tallest tiles that the registers hold, so as to be widened less often. */
+#ifdef USE_AVX512
+enum { TALL_TILE = 2 * TILE };
+#else
+enum { TALL_TILE = TILE };
+#endif
+
+/* sums[r, c] (+)= sum over k < depth of x[r, k] * w[k, c], for k in ascending order.
+ * For 16-bit weights x is interleaved, as [depth / PHASES, rows, PHASES], so that one pointer and
+ * constant offsets reach every row. */
 typedef struct {
     const float *x;
     const char *w;
@@ -16,7 +25,9 @@ typedef struct {
     ptrdiff_t ahead_step;
 } Strip;
 
-typedef vec Sums[TILE][2 * PANEL_VECS];
+typedef vec Sums[TALL_TILE][2 * PANEL_VECS];
+
+enum { JOINT = PANEL_VECS == 1 ? 2 : 1 }; /* panels that share each broadcast of an input */
 
 /* A constant bound lets Clang unroll before it inlines, in time to keep the sums in registers. */
 #define EACH(i, count, most) UNROLL for (int i = 0; i < (most); i++) if (i < (count))
@@ -43,54 +54,58 @@ INLINE void add_row(vec *sums, const float *input, const vec *w) {
 #define widen load_panel
 
 INLINE void add_row(vec *sums, const float *input, const vec *w) {
-    UNROLL for (int v = 0; v < PANEL_VECS; v++) sums[v] = madd(splat(*input), w[v], sums[v]);
+    const vec x = splat(*input);
+    UNROLL for (int v = 0; v < JOINT * PANEL_VECS; v++) sums[v] = madd(x, w[v], sums[v]);
 }
 #endif
 
-/* Add one input's products to the sums of one panel. Rows 0 to 2 are at x[0], the rest at x[1]. */
+/* Add input k's products to the sums of JOINT panels. With a stride, rows 3 to 5 are at x[1]. */
 INLINE void add_products(Sums sums, int dtype, int rows, int panel, const float *x[2], int k,
-                         ptrdiff_t x_stride, const char *w) {
-    vec weights[PANEL_VECS];
-    widen(dtype, w, weights);
-    EACH(r, rows, TILE) {
-        OPAQUE(x[r / 3]);
-        add_row(&sums[r][panel * PANEL_VECS], x[r / 3] + r % 3 * x_stride + k, weights);
+                         ptrdiff_t x_stride, const char *const *w) {
+    vec weights[JOINT * PANEL_VECS];
+    UNROLL for (int p = 0; p < JOINT; p++) widen(dtype, w[panel + p], weights + p * PANEL_VECS);
+    EACH(r, rows, TALL_TILE) {
+        const int half = dtype == F32 && r >= 3;
+        OPAQUE(x[half]);
+        add_row(&sums[r][panel * PANEL_VECS], x[half] + (r - 3 * half) * x_stride + k, weights);
     }
 }
 
 /* dtype, rows and panels are constants at each call, so the sums stay in registers. */
 INLINE void tile(const Strip *s, int dtype, int rows, int first_panel, int panels) {
     const int vecs = panels * PANEL_VECS;
-    const ptrdiff_t x_stride = s->x_stride, phase_stride = s->phase_stride;
-    const ptrdiff_t panel_stride = s->panel_stride;
+    const ptrdiff_t x_stride = dtype == F32 ? s->x_stride : PHASES;
+    const ptrdiff_t x_step = dtype == F32 ? PHASES : rows * PHASES;
+    const ptrdiff_t phase_stride = s->phase_stride, panel_stride = s->panel_stride;
     const ptrdiff_t step = dtype == F32 ? s->step : 2 * PANEL;
     const char *w = s->w + first_panel * panel_stride;
     const ptrdiff_t lead_step = s->ahead_step - step;
     ptrdiff_t lead = s->ahead - s->w;
     const float *x[2] = {s->x, s->x + (rows > 3 ? 3 * x_stride : 0)};
-    const float *whole = s->x + s->depth / PHASES * PHASES;
+    const float *whole = s->x + s->depth / PHASES * x_step;
     float *out = s->sums + first_panel * PANEL;
 
     Sums sums;
-    EACH(r, rows, TILE)
+    EACH(r, rows, TALL_TILE)
         EACH(v, vecs, 2 * PANEL_VECS)
             sums[r][v] = s->accumulate ? load(out + r * s->sums_stride + v * LANES) : splat(0);
 
-    for (; x[0] < whole; x[0] += PHASES, x[1] += PHASES, w += step, lead += lead_step) {
+    for (; x[0] < whole; x[0] += x_step, x[1] += x_step, w += step, lead += lead_step) {
         const char *plane[2] = {w, w + panel_stride};
         UNROLL for (int k = 0; k < PHASES; k++)
             EACH(p, panels, 2) {
                 OPAQUE(plane[p]);
                 __builtin_prefetch(plane[p] + lead);
-                add_products(sums, dtype, rows, p, x, k, x_stride, plane[p]);
-                plane[p] += phase_stride;
+                if ((p + 1) % JOINT) continue;
+                add_products(sums, dtype, rows, p + 1 - JOINT, x, k, x_stride, plane);
+                UNROLL for (int j = 0; j < JOINT; j++) plane[p - j] += phase_stride;
             }
     }
     for (int k = 0; k < s->depth % PHASES; k++, w += phase_stride)
-        EACH(p, panels, 2)
-            add_products(sums, dtype, rows, p, x, k, x_stride, w + p * panel_stride);
+        EACH(p, panels / JOINT, 2)
+            add_products(sums, dtype, rows, p, x, k, x_stride, (const char *[]){w, w + panel_stride});
 
-    EACH(r, rows, TILE)
+    EACH(r, rows, TALL_TILE)
         EACH(v, vecs, 2 * PANEL_VECS)
             store(out + r * s->sums_stride + v * LANES, sums[r][v]);
 }
@@ -105,11 +120,17 @@ INLINE void tile(const Strip *s, int dtype, int rows, int first_panel, int panel
     }
 #define NAME(dtype, rows) dtype##_##rows,
 #define ALL_ROWS(X, dtype) X(dtype, 1) X(dtype, 2) X(dtype, 3) X(dtype, 4) X(dtype, 5) X(dtype, 6)
-#define ALL_SHAPES(X) ALL_ROWS(X, F32) ALL_ROWS(X, BF16) ALL_ROWS(X, F16)
+#ifdef USE_AVX512
+#define TALL_ROWS(X, dtype) \
+    ALL_ROWS(X, dtype) X(dtype, 7) X(dtype, 8) X(dtype, 9) X(dtype, 10) X(dtype, 11) X(dtype, 12)
+#else
+#define TALL_ROWS ALL_ROWS
+#endif
 
-ALL_SHAPES(SHAPE)
+ALL_ROWS(SHAPE, F32) TALL_ROWS(SHAPE, BF16) TALL_ROWS(SHAPE, F16)
 
 INLINE void strip(const Strip *s, int dtype, int rows) {
-    static void (*const shapes[])(const Strip *) = {ALL_SHAPES(NAME)};
-    shapes[dtype * TILE + rows - 1](s);
+    static void (*const shapes[][TALL_TILE])(const Strip *) = {
+        {ALL_ROWS(NAME, F32)}, {TALL_ROWS(NAME, BF16)}, {TALL_ROWS(NAME, F16)}};
+    shapes[dtype][rows - 1](s);
 }

@@ -30,7 +30,6 @@ from torch.nn.utils.rnn import pad_sequence
 from foredraft import train_drafter
 from foredraft.data.features import FeatureSet, Manifest
 from foredraft.data.samples import Sample, pack
-from foredraft.methods.eagle3.config import default_taps
 from foredraft.methods.registry import recipe_of
 from foredraft.methods.replay import replay_acceptance
 from foredraft.methods.store import open_drafter
@@ -44,7 +43,10 @@ class Bench:
     def __init__(self, target: str, features: Path) -> None:
         self.name, self.folder = target, features
         self.source = TargetSource(target, Placement(device="cpu"))
-        manifest, self.taps = Manifest.read(features), default_taps(self.source.spec.layers)
+        manifest, self.taps = (
+            Manifest.read(features),
+            recipe_of("eagle3", {}).default_taps(self.source),
+        )
         assert manifest
         self.stored = FeatureSet(features, manifest, self.taps)
         self.counts = self.stored.token_counts(self.source.spec.vocabulary)

@@ -23,7 +23,7 @@ from foredraft.data.rows import Columns, read_examples
 from foredraft.data.samples import Conversation, Sample, pack
 from foredraft.methods.registry import recipe_of
 from foredraft.targets.source import Placement, TargetSource
-from foredraft.train.sanity import SanityCheck
+from foredraft.train.sanity import check_features
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from vllm_like import planes_of
@@ -84,7 +84,7 @@ def main() -> None:
                 samples.setdefault(name, []).append(sample)
         for name, each in samples.items():
             with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-                SanityCheck(ends, taps, Path(out), False).observe(pack(each, torch.device("cpu")))
+                check_features(pack(each, torch.device("cpu")), ends, taps, Path(out), False)
                 record = json.loads((Path(out) / "hidden_state_sanity.json").read_text())
             verdicts.setdefault(name, Counter())[record["fault"]] += 1
             agreement += [record["top1_agreement"]] * (name == "healthy")

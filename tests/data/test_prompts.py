@@ -1,4 +1,5 @@
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -8,9 +9,11 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 from foredraft import ForedraftError
 from foredraft.data import records
+from foredraft.data.images import image_sources
 from foredraft.data.prompts import read_prompts
 from foredraft.data.rows import BadRow, Columns, read_examples
 
@@ -155,3 +158,22 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 12000 and peak < 4e6
+
+
+def test_a_column_that_json_lacks_does_no_harm(tmp_path):
+    rows = [row | {"when": datetime.date(2020, 1, 2), "raw": b"x"} for row in ROWS]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [row.prompt for row in read_prompts(tmp_path / "a.parquet")] == TEXTS
+
+
+def test_a_data_sets_images_stay_bytes(tmp_path):
+    Image.new("RGB", (4, 4)).save(file := io.BytesIO(), "PNG")
+    data = datasets.Dataset.from_list([{"prompt": "q", "images": [{"bytes": file.getvalue()}]}])
+    data.cast_column("images", datasets.Sequence(datasets.Image())).save_to_disk(tmp_path / "a")
+    (row,) = read_prompts(tmp_path / "a")
+    assert image_sources(row.prompt) == [file.getvalue()]
+
+
+def test_a_named_field_may_hold_a_prompt_that_reads_as_json(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({"x": '{"a": 1}'}))
+    assert [row.prompt for row in read_examples(path, Columns(field="x"))] == ['{"a": 1}']

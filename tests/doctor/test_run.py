@@ -125,3 +125,10 @@ def test_the_command(target_folder, healthy, prompts_file, copy_of, capsys):
             diagnose(target_folder, broken, fix=out)
     with pytest.raises(ForedraftError, match="not a trained drafter"):
         diagnose(target_folder, "suffix", PROMPTS)
+
+
+def test_a_lost_mtp_vocabulary_is_not_made_up(target_folder, target, tmp_path):
+    folder = tiny.save_student(tiny.make_student(target, method="mtp"), target, tmp_path / "a")
+    tiny.edit_tensors(folder, lambda held: (held.pop("d2t"), held.pop("t2d")))
+    with pytest.raises(ForedraftError, match="lost its vocabulary map"):
+        diagnose(target_folder, folder, PROMPTS, fix=tmp_path / "fixed", **RUN)

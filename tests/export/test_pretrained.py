@@ -72,3 +72,11 @@ def test_it_trains_and_saves(target, states, tmp_path):
     again = foredraft.DrafterModel.from_pretrained(tmp_path / "b")
     torch.testing.assert_close(again(ids, states).logits, model(ids, states).logits)
     assert not again(ids, states).logits.allclose(first(ids, states).logits, atol=1e-2)
+
+
+def test_a_capped_head_is_not_borrowed_as_a_matrix(tmp_path):
+    target = tiny.load_target(tiny.make_target(tmp_path / "target", "gemma2"))
+    student = tiny.make_student(target, method="dflash", draft_vocab_size=tiny.VOCABULARY)
+    foredraft.register_auto_classes()
+    with pytest.raises(foredraft.ForedraftError, match="a bias or a cap"):
+        AutoModel.from_pretrained(tiny.save_student(student, target, tmp_path / "drafter"))

@@ -182,3 +182,9 @@ def test_programs_run_without_foredraft(target, tmp_path):
         found, ids = torch.load(out / "outputs.pt")
         torch.testing.assert_close(found[1, -len(logits) :], logits, atol=5e-4, rtol=1e-4)
         assert ids.equal(vocabulary)
+
+
+def test_speculators_is_refused_a_scaled_embedding(target, tmp_path):
+    folder = tiny.save_student(tiny.make_student(target, method="dflash"), target, tmp_path / "a")
+    with pytest.raises(ForedraftError, match="has no input_embedding_scale"):
+        export_drafter(folder, tmp_path / "b", to="speculators", set={"input_embedding_scale": 2})

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foredraft import Engine, ForedraftError, train_drafter
+from foredraft.methods.files import DrafterFiles
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 WHOLE = {"draft_vocab_size": tiny.VOCABULARY}
@@ -122,3 +123,10 @@ def test_a_mask_embedding_is_not_dropped_silently(target, tmp_path):
     torch.save({}, folder / "mask_embedding.pt")
     with pytest.raises(ForedraftError, match="mask_embedding"):
         Engine.load(target.spec.name, folder)
+
+
+@pytest.mark.parametrize("name", ["pretrained.safetensors", "state_dict.safetensors"])
+def test_weights_are_not_taken_for_a_trainers_state(name, drafter_folder, copy_of):
+    folder = copy_of(drafter_folder)
+    (folder / "model.safetensors").rename(folder / name)
+    assert "fc.weight" in DrafterFiles(folder).stored

@@ -260,3 +260,10 @@ def test_speculators_layout(tmp_path):
     ours, theirs = (open_drafter(name, source, False).stored for name in ("native", other))
     assert ours.keys() == theirs.keys()
     assert all(ours[key].read().equal(theirs[key].read()) for key in ours)
+
+
+def test_a_handover_needs_the_same_mode(target_folder, target, tmp_path):
+    tiny.save_student(tiny.make_student(target, method="mtp", modules=2), target, tmp_path)
+    held = Engine.load(target_folder, tmp_path, mtp_mode="eagle").prefill("abc")
+    with pytest.raises(ForedraftError, match="another mtp_mode"):
+        Engine.load(target_folder, tmp_path).resume(held)

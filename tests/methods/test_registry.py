@@ -15,6 +15,9 @@ from foredraft.cli.main import main
 target, out, prompts = sys.argv[1:]
 flags = "--method stepper --steps 80 --answer-tokens 32 --learning-rate 0.01 --device cpu".split()
 assert main(["train", target, "--out", out, "--data", prompts, *flags]) == 0
+again = ["--warm-start", out, "--out", f"{out}2", "--data", prompts, "--steps", "1"]
+assert main(["train", target, *again, "--answer-tokens", "8"]) == 0
+foredraft.diagnose(target, out, ["a", "b", "c", "d"], max_new_tokens=16, fix=f"{out}3")
 options = {"nodes": 6, "suffix": False, "batch_size": 2, "max_new_tokens": 32, "device": "cpu"}
 print(json.dumps(foredraft.benchmark(target, out, prompts, **options)))
 """

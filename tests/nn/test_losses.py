@@ -19,9 +19,10 @@ def inputs(tokens, vocabulary):
     return loss_of, states, head
 
 
-def test_chunks_give_the_plain_loss_and_gradients():
+def test_chunks_give_the_plain_loss_and_gradients(monkeypatch):
+    monkeypatch.setattr("foredraft.nn.losses.chunk_size", lambda _: 1500)
     loss_of, states, head = inputs(37, 50)
-    loss, expected = chunked(loss_of, states, [head], 50, 1500), loss_of(states, slice(None))
+    loss, expected = chunked(loss_of, states, [head], 50), loss_of(states, slice(None))
     torch.testing.assert_close(loss, expected)
     gradients = [torch.autograd.grad(2 * each, [states, head]) for each in (loss, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

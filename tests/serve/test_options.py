@@ -33,6 +33,9 @@ def test_other_engines_configs(given, expected):
 def test_max_concurrency_is_a_schedule():
     found = translate("{decoding_type: MTP, max_draft_len: 2, max_concurrency: 8}")
     assert found["draft_schedule"] == {8: 2} and "depth" not in found
+    both = "max_concurrency: 8, draft_len_schedule: {2: 3, 16: 2, 32: 1}"
+    found = translate(f"{{decoding_type: MTP, max_draft_len: 3, {both}}}")
+    assert found["draft_schedule"] == {2: 3, 8: 2}
 
 
 def test_our_own_export_for_tensorrt_llm(target_folder, drafter_folder, tmp_path):
@@ -47,9 +50,18 @@ def test_our_own_export_for_tensorrt_llm(target_folder, drafter_folder, tmp_path
     [
         ("{decoding_type: PARD, speculative_model: D}", "pard"),
         ("{decoding_type: MTP, use_rejection_sampling: true}", "use_rejection_sampling"),
+        ("{decoding_type: MTP, max_concurrency: 8}", "max_draft_len"),
         ("missing.yaml", "cannot read"),
     ],
 )
 def test_what_we_lack_is_named(given, message):
     with pytest.raises(ForedraftError, match=message):
         translate(given)
+
+
+@pytest.mark.parametrize("flags", [{"nodes": 0}, {"tree": [[0], [1]]}, {"draft_schedule": {4: 2}}])
+def test_flags_replace_the_configs_tree(flags):
+    options = translate("{method: eagle3, num_speculative_tokens: 3}", drafter="D", **flags)
+    assert (options.pop("drafter"), options.pop("set")) == ("D", [])
+    parsed = Decoding.parse(options)
+    assert parsed.depth is None and parsed.model_dump(include={*flags}) == flags

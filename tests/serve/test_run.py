@@ -193,3 +193,8 @@ def test_the_queue_dropped_clients_and_draining(tmp_path):
 def test_a_port_in_use_gets_one_line(server, target_folder, capsys):
     assert main(["serve", str(target_folder), "--port", server.url.rpartition(":")[2]]) == 2
     assert "cannot listen" in capsys.readouterr().err
+
+
+def test_a_long_prompt_has_openais_code(server):
+    reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a" * 5000}, timeout=60)
+    assert reply.json()["error"]["code"] == "context_length_exceeded"

@@ -13,7 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from foredraft import ForedraftError, train_drafter
 from foredraft.cli.main import main
 from foredraft.data.samples import pack
+from foredraft.methods.store import open_drafter
 from foredraft.nn import unroll
+from foredraft.targets.source import Placement, TargetSource
 from foredraft.train.dry_run import _kept_bytes
 from foredraft.train.optimizers import Muon
 
@@ -206,3 +208,13 @@ def test_no_tensor_is_tokens_by_vocabulary(method, tmp_path):
     with Largest() as largest:
         student.loss(batch, 1.0).backward()
     assert 150_000 < largest.size < 64 * 150_000 / 4
+
+
+def test_a_narrow_warm_start_has_the_loss_that_it_was_saved_with(target, target_folder, tmp_path):
+    student = tiny.make_student(target, hidden_size=24)
+    student.start_anew()
+    source = TargetSource(target_folder, Placement())
+    saved = open_drafter(tiny.save_student(student, target, tmp_path), source, None)
+    batch = tiny.packed(target, student.taps)
+    found = saved.student(target, saved.objective()).loss(batch, 1.0)
+    torch.testing.assert_close(found, student.loss(batch, 1.0), atol=1e-3, rtol=1e-3)

@@ -146,3 +146,17 @@ def test_two_runs_cannot_share_a_folder(target_folder, tmp_path, monkeypatch):
     taken = after_steps(monkeypatch, 1, second)
     train_drafter(target_folder, tmp_path, steps=2, limit=3)
     assert len(taken) == 2
+
+
+def test_the_disk_budget_counts_what_an_earlier_start_wrote(target_folder, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("foredraft.train.run._train", interrupt)
+    options = {"minutes": 5, "disk_gb": 2e-4, "answer_tokens": 12, "write_batch_size": 1}
+    sizes = []
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            train_drafter(target_folder, tmp_path, **options)
+        sizes.append(sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors")))
+    assert 2e5 < sizes[0] == sizes[1]

@@ -19,7 +19,7 @@ from foredraft.data import remote, shards
 from foredraft.data.features import FeatureSet, Manifest
 from foredraft.data.samples import Conversation, Sample, pack
 from foredraft.targets import tiers
-from foredraft.train.sanity import SanityCheck
+from foredraft.train.sanity import check_features
 
 TAPS = (1, 2, 3)
 DATA = {"answer_tokens": 40, "device": "cpu"}
@@ -210,9 +210,7 @@ def examine(model, target, texts, folder, change, stops=False):
         normed = with_plane(planes, 3, model.model.norm(planes[:, 3]))
         planes = change(normed, model.model.norm, planes[:, 3])
         samples.append(Sample(text, Features(planes[:, :3].flatten(1), planes[:, 3])))
-    check = SanityCheck(target, TAPS, folder, stops)
-    check.observe(pack(samples, torch.device("cpu")))
-    return check
+    return check_features(pack(samples, torch.device("cpu")), target, TAPS, folder, stops)
 
 
 @pytest.mark.parametrize(("fault", "change"), [(k, c) for k, each in FAULTS.items() for c in each])
@@ -239,9 +237,9 @@ def test_the_check_waits_for_scored_tokens_and_ignores_the_rank_variable(
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("SPECDEC_HIDDEN_STATE_SANITY_PATH", str(path := tmp_path / "a" / "b.json"))
     unscored = [Conversation(0, texts[0].tokens, [False] * len(texts[0].tokens))]
-    assert examine(model, target, unscored, tmp_path, FAULTS[None][0]).pending
+    assert not examine(model, target, unscored, tmp_path, FAULTS[None][0])
     assert not path.exists()
-    assert not examine(model, target, texts, tmp_path, FAULTS[None][0]).pending
+    assert examine(model, target, texts, tmp_path, FAULTS[None][0])
     assert json.loads(path.read_text())["ok"]
 
 

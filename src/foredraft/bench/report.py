@@ -61,12 +61,9 @@ def _by_position(requests: Sequence[Request]) -> list[dict[str, Any]]:
 def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
     """A figure is None where no answer went past its first token."""
     plain, drafted = [pair.plain for pair in pairs], [pair.drafted for pair in pairs]
-    plain_rate, rate = (
-        _ratio(_tokens(side), sum(request.decode_seconds for request in side))
-        for side in (plain, drafted)
-    )
+    plain_rate, rate = tokens_per_second(plain), tokens_per_second(drafted)
     return {
-        "acceptance_length": _ratio(_tokens(drafted), sum(len(r.passes) for r in drafted)),
+        "acceptance_length": acceptance_length(drafted),
         "tokens_per_second": rate,
         "plain_tokens_per_second": plain_rate,
         "speedup": _ratio(rate, plain_rate),
@@ -76,6 +73,14 @@ def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
         "identical": sum(pair.plain.tokens == pair.drafted.tokens for pair in pairs),
         "ties": sum(pair.tie for pair in pairs),
     }
+
+
+def tokens_per_second(requests: Sequence[Request]) -> float | None:
+    return _ratio(_tokens(requests), sum(request.decode_seconds for request in requests))
+
+
+def acceptance_length(requests: Sequence[Request]) -> float | None:
+    return _ratio(_tokens(requests), sum(len(request.passes) for request in requests))
 
 
 def _tokens(requests: Sequence[Request]) -> int:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
+from foredraft.bench.report import acceptance_length, tokens_per_second
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.core.options import Options
@@ -71,18 +72,15 @@ def run_sweep(
 def _row(
     size: int, depth: int | None, requests: list[Request], plain: list[Request]
 ) -> dict[str, Any]:
-    def tokens(side: list[Request]) -> int:
-        return sum(len(request.new_tokens) - 1 for request in side)
-
-    if not tokens(plain) or not tokens(requests):
+    ours, base = tokens_per_second(requests), tokens_per_second(plain)
+    if not ours or not base:
         raise ForedraftError("no answer went past its first token; raise --max-new-tokens")
-    ours, base = (tokens(side) / sum(r.decode_seconds for r in side) for side in (requests, plain))
     return {
         "batch_size": size,
         "depth": depth,
         "tokens_per_second": ours,
         "speedup": ours / base,
-        "acceptance_length": tokens(requests) / sum(len(r.passes) for r in requests),
+        "acceptance_length": acceptance_length(requests),
     }
 
 

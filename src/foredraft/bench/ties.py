@@ -23,9 +23,7 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     start = plain.tokens[:position]
     probe = Request(start, position + 1, sampler, frozenset(), features=[], media=plain.media)
     with closing(Loop(target, runner.slots, batch_size=1)) as loop:
-        loop.waiting.append(probe)
-        while not probe.finish_reason:
-            loop.step()
+        loop.complete(probe)
     assert probe.features
     logits = target.logits(probe.features[-1].final[-1:])[0].float()
     if plain.penalties:

@@ -71,6 +71,12 @@ class Batch:
         """
         return self.next_tokens.roll(-step)[rows]
 
+    def teachers(self, rows: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """[depth, rows]: the row that teaches each guess, and whether it is of the same answer."""
+        ahead = torch.arange(1, depth + 1)[:, None]
+        later = (rows + ahead).clamp(max=len(self) - 1)
+        return later, self.offsets[later] == self.offsets[rows] + ahead
+
     def noise(self, salt: int) -> Tensor:
         """[T], uniform. A conversation's depends on its seed, and not on its company or rank."""
         seeds = self.seeds or range(len(self.lengths))

@@ -48,7 +48,7 @@ class Span:
 
     @classmethod
     def cut(cls, tokens: Sequence[int], start: int, features: Features) -> Self:
-        """The one place where tokens are shifted against features. `tokens` is the whole text."""
+        """Shifts tokens against features. `tokens` is the whole text."""
         covered = list(tokens[start : start + 1 + len(features)])
         assert len(covered) == len(features) + 1, "a committed position needs its next token"
         return cls(start, covered, features)

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -21,21 +21,29 @@ class StopRequest:
 
 
 @contextmanager
+def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Off the main thread, which alone may set handlers, this does nothing."""
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
+    before = {n: signal.signal(n, lambda number, _: handle(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
     """A second Ctrl-C does not wait, except under torchrun, which repeats the terminal's."""
     request = StopRequest()
 
-    def note(number: int, _: object) -> None:
+    def note(number: int) -> None:
         if request.number == number == signal.SIGINT and not dist.is_initialized():
             raise KeyboardInterrupt
         request.number = number
 
-    main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
-    try:
+    with on_signals(note):
         yield request
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
     if request.number:
         raise Stopped(request.number)

@@ -120,8 +120,7 @@ def everyone(device: str) -> Iterator[Team]:
     try:
         if ours:
             _join(device)
-        joined = dist.is_available() and dist.is_initialized()
-        yield Team(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if joined else SOLO
+        yield _world()
     except RuntimeError as error:
         if not re.search("Connection (closed|reset)|Broken pipe|NCCL.*remote", str(error)):
             raise
@@ -136,6 +135,10 @@ def joined(device: str) -> Team:
     if launched() and not dist.is_initialized():
         _join(device)
         atexit.register(dist.destroy_process_group)
+    return _world()
+
+
+def _world() -> Team:
     grouped = dist.is_available() and dist.is_initialized()
     return Team(dist.get_rank(), dist.get_world_size(), dist.group.WORLD) if grouped else SOLO
 

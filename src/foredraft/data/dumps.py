@@ -5,6 +5,7 @@ import io
 import re
 import zipfile
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ class Dumps:
         self._folder = folder
         names = (str(path.relative_to(folder)) for path in dump_files(folder))
         self.names = dict(sorted((key_of(name), name) for name in names))
-        self.planes: Planes | None = None
         # speculators keeps its masks in a data set beside the states, matched by row number.
         beside = [*filter(tables.is_saved_dataset, (folder, folder.parent))]
         numbered = any(name.endswith(".safetensors") for name in self.names.values())
@@ -55,17 +55,25 @@ class Dumps:
             raise ForedraftError(f"{where} has a loss_mask of another length than its tokens")
         return Masked(tokens, mask)
 
+    def tensors(self, conversation: Conversation) -> dict[str, Any]:
+        name, tokens = self.names.get(conversation.key), conversation.tokens
+        held = _load(self._folder / name) if name else {}
+        if not name or token_ids(held, name)[: len(tokens)] != tokens:
+            raise ForedraftError(
+                f"the files in {self._folder} have changed since the run began; "
+                "restore them, or train in another folder"
+            )
+        return held
+
+
+@dataclass(frozen=True)
+class DumpedFeatures:
+    dumps: Dumps
+    planes: Planes
+
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
-        assert self.planes
-        for conversation in wanted:
-            name, tokens = self.names.get(conversation.key), conversation.tokens
-            held = _load(self._folder / name) if name else {}
-            if not name or token_ids(held, name)[: len(tokens)] != tokens:
-                raise ForedraftError(
-                    f"the files in {self._folder} have changed since the run began; "
-                    "restore them, or train in another folder"
-                )
-            yield self.planes.sample(conversation, held, self.where(conversation.key))
+        for each in wanted:
+            yield self.planes.sample(each, self.dumps.tensors(each), self.dumps.where(each.key))
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -164,3 +164,7 @@ class FeatureSet:
                 f"cannot read {self._files[shard]} ({first_line(error):.100}); "
                 "delete it, and run the command that wrote it again"
             ) from None
+
+
+def stored_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in shard_files(folder))

@@ -77,13 +77,16 @@ def _example(record: Record, names: tuple[str, ...], answer_field: str | None) -
     fields = _lower(value) if isinstance(value, dict) else {names[-1]: value}
     name = _choose(fields, names)
     content = _unpacked(fields[name]) if name in _LISTS or len(names) == 1 else fields[name]
+    if isinstance(content, dict):  # no schema has one here, so it is a prompt that reads as JSON
+        content = fields[name]
     category = str(fields.get("category", Example.category)).strip()
     example = Example(content, record.where, category, tools=_unpacked(fields.get("tools")) or None)
     try:
-        json.dumps([content, *fields.values()], ensure_ascii=False, default=type).encode()
-    except (UnicodeError, TypeError) as error:
-        if isinstance(error, UnicodeError):
-            raise ValueError("is not valid Unicode; save it as UTF-8") from None
+        # A table's other values, such as dates and images, hold no text.
+        texts = [content, *fields.values()]
+        json.dumps(texts, ensure_ascii=False, skipkeys=True, default=lambda _: None).encode()
+    except UnicodeError:
+        raise ValueError("is not valid Unicode; save it as UTF-8") from None
 
     listed = content if isinstance(content, list) else []
     if listed and all(type(item) is int for item in listed):

@@ -45,7 +45,9 @@ def dataset_rows(name: str | Path) -> Iterator[dict[str, Any]]:
                     f"name one, as in {repository}:{next(iter(found))}"
                 )
             found = found[split]
-        yield from found.with_format(None)
+        # Decoded, an image would have no content that names its row from one run to the next.
+        streamed = found if hasattr(found, "decode") else found.to_iterable_dataset()
+        yield from streamed.with_format(None).decode(False) if streamed.features else streamed
     except ForedraftError:
         raise
     except Exception as error:  # its errors and the hub client's share no base class

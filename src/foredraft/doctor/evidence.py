@@ -56,9 +56,7 @@ class Evidence:
         for request in requests:
             request.features = []
         with closing(Loop(target, Slots(target), _BATCH, taps=taps)) as loop:
-            loop.waiting += requests
-            while loop.waiting or loop.running:
-                loop.step()
+            loop.complete(*requests)
         samples = []
         for request in (request for request in requests if len(request.new_tokens) > 1):
             mask = [at >= request.prompt_length for at in range(len(request.tokens))]
@@ -87,12 +85,8 @@ class Evidence:
         )
         depth = min(DEPTH, student.max_depth or DEPTH)
         batch = pack([self._with_taps(each, network.taps) for each in self.samples], device)
-        columns = torch.full((self.target.spec.vocabulary,), -1, device=device)
-        columns[student.vocabulary] = torch.arange(len(student.vocabulary), device=device)
-        ahead = torch.arange(1, depth + 1)[:, None]
-        later = (batch.scored + ahead).clamp(max=len(batch) - 1)
-        valid = batch.offsets[later] == batch.offsets[batch.scored] + ahead
-        labels = columns[batch.next_tokens[later].clamp(max=len(columns) - 1)].split(128, dim=1)
+        later, valid = batch.teachers(batch.scored, depth)
+        labels = student.columns(batch.next_tokens[later]).split(128, dim=1)
         found, guesses = [], []
         for logits, label in zip(
             student.logits(student.model, batch, depth, 128), labels, strict=True

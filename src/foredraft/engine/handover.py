@@ -64,9 +64,10 @@ def resume(runner: Runner, data: bytes) -> Request:
         request.slot, request.length = runner.slots.take(), request.prompt_length
         loop.running.append(request)
         drafter, place = loop.proposer and loop.proposer.drafter, runner.target.kernels.place
-        for index, cache in enumerate(
-            [*runner.target.caches, *(drafter.caches if drafter else ())]
-        ):
+        caches = [*runner.target.caches, *(drafter.caches if drafter else ())]
+        if len(caches) != sum(key.startswith("cache.") for key in tensors):
+            raise ForedraftError("this request was prefilled with another mtp_mode; load the same")
+        for index, cache in enumerate(caches):
             cache.write(request.slot, tensors[f"cache.{index}"])
         if drafter:
             carried = {key.split(".")[1]: t for key, t in tensors.items() if "carried." in key}
@@ -74,8 +75,7 @@ def resume(runner: Runner, data: bytes) -> Request:
         if loop.proposer:
             parts = (place(tensors.get(name, torch.empty(1, 0))) for name in ("taps", "final"))
             loop.proposer.adopt(request, Features(*parts))
-        while not request.finish_reason:
-            loop.step()
+        loop.complete()
     return request
 
 

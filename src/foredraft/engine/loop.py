@@ -16,6 +16,7 @@ from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.slots import Slots
 from foredraft.targets.interface import Target
 
+KEPT = 2  # finished requests whose prefixes stay in the cache
 Chunk = tuple[Request, int]  # and how many rows of its prefill run now
 
 
@@ -35,10 +36,12 @@ class Loop:
         slots: Slots,
         batch_size: int,
         proposer: Proposer | None = None,
+        *,
         taps: tuple[int, ...] = (),
-        keeps: int | None = 2,
+        keeps: int | None = KEPT,
         whole_step: WholeStep | None = None,
     ) -> None:
+        """`taps` are for requests that keep features, where no proposer names its own."""
         self.scheduler = Scheduler(target, slots, batch_size, proposer, keeps)
         self.waiting, self.running = self.scheduler.waiting, self.scheduler.running
         self.cancel, self.close = self.scheduler.cancel, self.scheduler.close
@@ -73,6 +76,12 @@ class Loop:
         for request in finished:
             self.scheduler.finish(request)
         return finished
+
+    def complete(self, *requests: Request) -> None:
+        """Add these, and step until all are finished."""
+        self.waiting += requests
+        while self.waiting or self.running:
+            self.step()
 
     def _plan(self) -> tuple[list[Request], list[Chunk]]:
         """Prompts run in chunks, so that activations stay small and decoding never stalls long."""

@@ -90,13 +90,13 @@ class Decoding(Options):
         for name in self._changed(("tree", "depth")) if self.draft_schedule else ():
             raise ValueError(f"--draft-schedule sets the depth; drop {flag(name)}")
         if self.nodes == 0:
-            for name in self._changed(tuple(set(_DRAFTING) - {"nodes"})):
+            for name in self._changed(tuple(each for each in _DRAFTING if each != "nodes")):
                 raise ValueError(f"--nodes 0 makes no guesses; drop it or {flag(name)}")
         for name in () if self.suffix else self._changed(_SUFFIX):
             raise ValueError(f"--no-suffix turns off what {flag(name)} sets; drop one")
         if self.nodes and max((self.draft_schedule or {0: 0}).values()) > self.nodes:
             raise ValueError("--draft-schedule goes deeper than --nodes allows; raise --nodes")
-        for name in () if self.relaxed_thinking else self.model_fields_set & {*_RELAXED}:
+        for name in () if self.relaxed_thinking else sorted(self.model_fields_set & {*_RELAXED}):
             raise ValueError(f"{flag(name)} needs --relaxed-thinking, which is lossy; add or drop")
         if self.think_tokens and len(set(self.think_tokens)) < 2:
             raise ValueError("--think-tokens are the same; give the begin and the end token")

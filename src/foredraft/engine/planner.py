@@ -6,6 +6,8 @@ and the drafter run once more, only if the tokens expected from it exceed that p
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, takewhile
 from time import perf_counter
 
@@ -23,10 +25,34 @@ _HOPELESS = 0.9  # a chance that so few guesses have that looking for them costs
 _SMOOTHING = 0.03
 
 
+@dataclass(frozen=True)
+class _Market:
+    """What time is worth in one step."""
+
+    batch: int
+    costs: Callable[[int], float]  # seconds for the step's pass, by its trees' rows
+    price: float  # in tokens a second
+
+    @cached_property
+    def floor(self) -> float:
+        """The least chance that can pay for a row."""
+        plain = self.costs(self.batch)
+        cheapest = min((self.costs(self.batch + n) - plain) / n for n in (1, 2, 3, 4, 5, 6, 12))
+        return max(0.01, self.price * cheapest)
+
+    def best_cut(self, reaches: Iterable[float]) -> tuple[float, int]:
+        """The best profit from verifying the first few of these guesses, and how many that is."""
+        best, tokens = (-self.price * self.costs(self.batch), 0), 0.0
+        for count, reach in enumerate(reaches, start=1):
+            tokens += reach
+            best = max(best, (tokens - self.price * self.costs(self.batch + count), count))
+        return best
+
+
 class Planner(Policy):
     def __init__(self, costs: Callable[[int], float], context: ContextCosts, chains: bool) -> None:
         self._context = context
-        self._measured = self._costs = costs  # seconds for a target pass, by rows
+        self._measured = costs  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
         self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
         # Running means:
@@ -38,7 +64,7 @@ class Planner(Policy):
         self._unpaid_steps = 0  # since the drafter last paid
 
     def sits_out(self, requests: Collection[Request], other_rows: int) -> bool:
-        if self._prices(requests, other_rows)[2] < _HOPELESS:
+        if self._market(requests, other_rows).floor < _HOPELESS:
             return False
         self.resting = True
         self._tokens += _SMOOTHING * (1 - self._tokens)
@@ -47,7 +73,8 @@ class Planner(Policy):
 
     def choose(self, pool: Candidates) -> list[Guess]:
         batch, measured = len(pool.roots), self._measured
-        plain, price, floor = self._prices(pool.requests.values(), pool.other_rows)
+        market = self._market(pool.requests.values(), pool.other_rows)
+        plain, floor = market.costs(batch), market.floor
 
         def best() -> list[Candidate]:
             ranked, taken = pool.best_first(pool.roots, _DEPTH), Counter[int]()
@@ -66,7 +93,7 @@ class Planner(Policy):
             cost = self._draft_costs[roots] * measured(len(frontier))
             assert pool.drafter
             levels = (pool.drafter.max_depth or 1) if roots and pool.drafter.parallel else 1
-            pays = self._gain(candidates, frontier, levels, batch, price, floor) >= price * cost
+            pays = self._gain(candidates, frontier, levels, market) >= market.price * cost
             if not pays and (self._idle_steps < _RETRY_EVERY or self._credit < 0):
                 break
             self._unpaid_steps *= not pays
@@ -83,39 +110,28 @@ class Planner(Policy):
 
         self.resting = self._unpaid_steps > 2
         reaches = [candidate.reach for candidate in candidates]
-        _, count = self._best_cut(reaches, batch, price)
+        _, count = market.best_cut(reaches)
         self._tokens += _SMOOTHING * (1 + sum(reaches[:count]) / batch - self._tokens)
-        self._time += _SMOOTHING * ((self._costs(batch + count) + drafting) / plain - self._time)
+        self._time += _SMOOTHING * ((market.costs(batch + count) + drafting) / plain - self._time)
         return [candidate.guess for candidate in candidates[:count]]
 
-    def _prices(self, requests: Collection[Request], beside: int) -> tuple[float, float, float]:
-        """A plain step's seconds, tokens a second, and the least chance that can pay for a row."""
+    def _market(self, requests: Collection[Request], beside: int) -> _Market:
         batch, (attention, each) = len(requests), self._context.of(requests)
         # Beside a prompt's rows, a guess costs what one more of those does.
         spent = self._measured(batch + beside) - self._measured(batch)
         base = attention - each * batch - spent
-        self._costs = lambda rows: self._measured(rows + beside) + base + each * rows
-        plain = self._costs(batch)
-        price = batch * self._tokens / (self._time * plain)
-        cheapest = min((self._costs(batch + n) - plain) / n for n in (1, 2, 3, 4, 5, 6, 12))
-        return plain, price, max(0.01, price * cheapest)
 
-    def _best_cut(self, reaches: Iterable[float], batch: int, price: float) -> tuple[float, int]:
-        """The best profit from verifying the first few of these guesses, and how many that is."""
-        best, tokens = (-price * self._costs(batch), 0), 0.0
-        for count, reach in enumerate(reaches, start=1):
-            tokens += reach
-            best = max(best, (tokens - price * self._costs(batch + count), count))
-        return best
+        def costs(rows: int) -> float:
+            return self._measured(rows + beside) + base + each * rows
+
+        return _Market(batch, costs, batch * self._tokens / (self._time * costs(batch)))
 
     def _gain(
         self,
         candidates: list[Candidate],
         frontier: list[tuple[float, Guess]],
         levels: int,
-        batch: int,
-        price: float,
-        floor: float,
+        market: _Market,
     ) -> float:
         """The profit added if expanding the frontier gave each guess `levels` of typical heirs."""
         known = [candidate.reach for candidate in candidates]
@@ -124,8 +140,8 @@ class Planner(Policy):
             unclaimed = reach * (1 - sum(child.chance for child in guess.children.values()))
             hoped += [unclaimed * chance for chance in self._child_chances]
             hoped += [unclaimed * self._child_chances[0] ** n for n in range(2, levels + 1)]
-        merged = sorted(known + [reach for reach in hoped if reach > floor], reverse=True)
-        return self._best_cut(merged, batch, price)[0] - self._best_cut(known, batch, price)[0]
+        merged = sorted(known + [reach for reach in hoped if reach > market.floor], reverse=True)
+        return market.best_cut(merged)[0] - market.best_cut(known)[0]
 
     def _expand(self, pool: Candidates, guesses: list[Guess], roots: bool) -> float:
         start = perf_counter()

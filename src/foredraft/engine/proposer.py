@@ -149,9 +149,18 @@ class Proposer:
         request.length += 1
 
     def _pool(self, requests: Sequence[Request], other_rows: int) -> Candidates:
-        sources = self._target.kernels, self.drafter, self._token_ids, self._lookup, self._odds
-        limits = not self._target.branches, self.scratch, other_rows
-        pool = Candidates(requests, *sources, self.catch_up, *limits)
+        pool = Candidates(
+            requests,
+            self._target.kernels,
+            self.drafter,
+            self._token_ids,
+            self._lookup,
+            self._odds,
+            self.catch_up,
+            chains=not self._target.branches,
+            scratch=self.scratch,
+            other_rows=other_rows,
+        )
         for root in pool.roots:
             request = pool.requests[root.slot]
             root.match, root.matched = self._read(request, len(request.tokens)), True

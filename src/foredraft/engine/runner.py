@@ -10,14 +10,14 @@ from foredraft.core.errors import ForedraftError
 from foredraft.engine.costs import ContextCosts, measure_costs
 from foredraft.engine.fixed.decoder import FixedDecoder, Graphs
 from foredraft.engine.fleet import Fleet, Replica
-from foredraft.engine.loop import Loop
+from foredraft.engine.loop import KEPT, Loop
 from foredraft.engine.odds import Odds
 from foredraft.engine.options import Decoding
 from foredraft.engine.planner import Planner
-from foredraft.engine.proposer import Policy, Proposer
+from foredraft.engine.proposer import Proposer
 from foredraft.engine.request import Request
 from foredraft.engine.setup import Setup
-from foredraft.engine.shapes import BestFirstTree, DynamicTree, Scheduled, StaticTree
+from foredraft.engine.shapes import DynamicTree, shape_for
 from foredraft.engine.slots import Slots
 from foredraft.kernels.operands import BLOCK
 from foredraft.methods.registry import new_lookup, new_pool
@@ -61,18 +61,20 @@ class Runner:
         """Loops are used inside this, so that any other ranks take their part."""
         return self.setup.crew.together(work, self.target, self._replica)
 
-    def loop(self, options: Decoding, drafting: bool = True, keeps: int = 2) -> Loop | Fleet:
+    def loop(self, options: Decoding, drafting: bool = True, keeps: int = KEPT) -> Loop | Fleet:
         replicas = self.setup.crew.replicas
         if replicas.size == 1:
             return self.local_loop(options, drafting, keeps)
         return Fleet(self._replica(options, drafting, keeps), replicas, options, drafting, keeps)
 
-    def local_loop(self, options: Decoding, drafting: bool = True, keeps: int = 2) -> Loop:
+    def local_loop(self, options: Decoding, drafting: bool = True, keeps: int = KEPT) -> Loop:
         drafting = drafting and self.setup.drafts and options.nodes != 0
         proposer = self._proposer(options) if drafting else None
         whole = FixedDecoder(self._graphs, proposer, options.suffix) if self._graphs else None
         kept = keeps if options.share_prefixes else None
-        return Loop(self.target, self.slots, options.batch_size, proposer, (), kept, whole)
+        return Loop(
+            self.target, self.slots, options.batch_size, proposer, keeps=kept, whole_step=whole
+        )
 
     def run(self, requests: Sequence[Request], options: Decoding) -> Iterator[Request]:
         """Yield the requests in order, each as soon as it is finished."""
@@ -135,32 +137,12 @@ class Runner:
             )
         sources = self.target, self.drafter, lookup
         if options.tree or options.sized or options.draft_schedule:
-            return Proposer(*sources, self._shape(options), options.scratch)
+            shape = shape_for(options, self.drafter, self.target.branches, self._warn)
+            return Proposer(*sources, shape, options.scratch)
         # The text now depends on the tree, so the clock must not pick it.
         if options.relaxed_thinking:
             return Proposer(*sources, DynamicTree(_RELAXED_DEPTH, 1, None), options.scratch)
         return Proposer(*sources, self._planner, options.scratch, self._odds)
-
-    def _shape(self, options: Decoding) -> Policy:
-        drafter, schedule = self.drafter, options.draft_schedule or {}
-        tree, width = options.tree, options.width if drafter else 1
-        if not self.target.branches:
-            if (width or 1) > 1 or any(map(any, tree or ())):
-                self._warn("This target verifies only chains, so the tree keeps its best branch.")
-            tree, width = tree and [[0] * len(path) for path in tree], 1
-        deepest = max([options.depth or 0, *map(len, tree or ()), *schedule.values()])
-        if drafter and drafter.max_depth and deepest > drafter.max_depth:
-            self._warn("This drafter guesses at most %d tokens ahead.", drafter.max_depth)
-
-        def sized(depth: int | None, width: int | None) -> Policy:
-            if drafter and drafter.parallel and not width:
-                return BestFirstTree(depth, options.nodes)
-            return DynamicTree(depth, width, options.nodes)
-
-        if schedule:
-            width = width or (None if options.nodes else 1)
-            return Scheduled({n: sized(d, width) if d else None for n, d in schedule.items()})
-        return StaticTree(tree) if tree else sized(options.depth, width)
 
     @cached_property
     def _planner(self) -> Planner:

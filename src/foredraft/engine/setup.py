@@ -22,6 +22,10 @@ from foredraft.methods.store import open_drafter
 from foredraft.targets.source import Placement, Quantize, TargetSource
 
 
+class PromptTooLong(ForedraftError):
+    """The context has no room for an answer."""
+
+
 class Loading(Placement, MethodOptions):
     """Where and how the target runs."""
 
@@ -84,7 +88,7 @@ class Setup:
             tokens, media = encode_prompt(row, self.chat, options.chat_template_kwargs)
             if len(tokens) >= context:
                 cached = context < self.source.spec.context
-                raise ForedraftError(
+                raise PromptTooLong(
                     f"{row.where} has {len(tokens)} tokens, which leaves no room in the "
                     f"{'cache' if cached else 'model'}'s context of {max(0, context)}; shorten it"
                     + ", or raise --cache-gb"

@@ -1,14 +1,15 @@
-"""Trees of a shape that the user chose. They depend on nothing but the request itself."""
+"""Trees of a shape that the user chose. They never depend on the clock."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import NamedTuple
 
 from foredraft.core.guess import Guess
 from foredraft.engine.candidates import Candidates
-from foredraft.engine.options import MAX_NODES
+from foredraft.engine.options import MAX_NODES, Decoding
 from foredraft.engine.proposer import Policy
+from foredraft.methods.interface import Drafter
 
 _CHILDREN = 64  # of a guess in a best-first tree, or a large one would take quadratic time
 _MERGE_ABOVE = 0.25  # the least chance for which a lookup guess is added to a static tree
@@ -119,3 +120,28 @@ class StaticTree(Policy):
                 break
             branch.append(guess := child)
         return branch
+
+
+def shape_for(
+    options: Decoding, drafter: Drafter | None, branches: bool, warn: Callable[..., None]
+) -> Policy:
+    """Cut to what the drafter can guess, and to a chain where the target has no `branches`."""
+    schedule = options.draft_schedule or {}
+    tree, width = options.tree, options.width if drafter else 1
+    if not branches:
+        if (width or 1) > 1 or any(map(any, tree or ())):
+            warn("This target verifies only chains, so the tree keeps its best branch.")
+        tree, width = tree and [[0] * len(path) for path in tree], 1
+    deepest = max([options.depth or 0, *map(len, tree or ()), *schedule.values()])
+    if drafter and drafter.max_depth and deepest > drafter.max_depth:
+        warn("This drafter guesses at most %d tokens ahead.", drafter.max_depth)
+
+    def sized(depth: int | None, width: int | None) -> Policy:
+        if drafter and drafter.parallel and not width:
+            return BestFirstTree(depth, options.nodes)
+        return DynamicTree(depth, width, options.nodes)
+
+    if schedule:
+        width = width or (None if options.nodes else 1)
+        return Scheduled({n: sized(d, width) if d else None for n, d in schedule.items()})
+    return StaticTree(tree) if tree else sized(options.depth, width)

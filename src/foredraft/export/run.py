@@ -102,8 +102,8 @@ def _stretched(network: Network, given: Exporting) -> Network:
         if given.yarn_original_length:
             raise ForedraftError("--yarn-original-length needs --yarn-factor; add it")
         return network
-    rope = getattr(network.config, "rope", None)
-    if rope is None or rope.rope_type != "default" or getattr(network.config, "like_layer", None):
+    rope = network.rope
+    if rope is None or rope.rope_type != "default":
         raise ForedraftError("this drafter has no plain RoPE of its own; drop --yarn-factor")
     length = given.yarn_original_length or provenance_for(network).max_trained_length
     if not length:

@@ -1,1 +1,1 @@
-"""Drafting methods, a folder each. `registry` is the only module that names them."""
+"""Drafting methods, a folder each. `registry` is the only module that imports them."""

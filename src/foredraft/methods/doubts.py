@@ -23,9 +23,9 @@ def setting(**values: Any) -> Callable[[Network], Network]:
     return lambda network: network.changed(**values)
 
 
-def flag(network: Network, name: str, field: str | None = None) -> Doubt:
-    other = not getattr(network.config, field or name)
-    return Doubt(name, {f"{name} is {str(other).lower()}": setting(**{field or name: other})})
+def flag(network: Network, name: str) -> Doubt:
+    other = not getattr(network.config, name)
+    return Doubt(name, {f"{name} is {str(other).lower()}": setting(**{name: other})})
 
 
 def shared_doubts(network: Network, target: Ends, listed: Iterable[Iterable[int]]) -> list[Doubt]:

@@ -1,24 +1,19 @@
-"""What the methods' files have in common: Llama's size fields, and the draft vocabulary."""
+"""What the methods' files have in common: Llama's sizes, RoPE, windows and taps."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-import torch
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
-from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import located
 from foredraft.core.options import describe
 from foredraft.methods.files import DrafterFiles
-from foredraft.methods.vocabulary import ids_fit
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends, TargetSpec
 from foredraft.targets.source import TargetSource
-
-VOCABULARY_MAPS = ("d2t", "t2d")  # t2d says nothing that d2t does not
 
 
 class Fields(BaseModel):
@@ -137,26 +132,6 @@ def read_rope(files: DrafterFiles) -> Rope:
     return rope
 
 
-def read_vocabulary(files: DrafterFiles, size: int, spec: TargetSpec) -> Tensor:
-    """The target's id for each of the head's `size` rows."""
-    stored, ids = files.stored, torch.arange(size)
-    if "d2t" not in stored:
-        if size != spec.vocabulary and not files.config_only:
-            files.complain("d2t", "lacks the tensor d2t, which maps its vocabulary")
-        return ids
-    if stored["d2t"].shape != (size,) or stored["d2t"].dtype:
-        raise ForedraftError(
-            f"drafter {files.name} has a d2t that is not {size} integers; restore it"
-        )
-    ids = ids + stored["d2t"].read()
-    if not ids_fit(ids, spec):
-        cause = "has a d2t that repeats a token or leaves the vocabulary (it must hold offsets)"
-        files.complain("d2t", cause)
-    elif "t2d" in stored and not stored["t2d"].read().nonzero()[:, 0].equal(ids.sort().values):
-        files.complain("d2t", "has a d2t (which is used) that disagrees with its t2d", fatal=False)
-    return ids.clamp(0, spec.vocabulary - 1)
-
-
 def write_windows(windows: Sequence[int | None]) -> dict[str, Any]:
     return {
         "layer_types": ["sliding_attention" if each else "full_attention" for each in windows],
@@ -187,14 +162,4 @@ def as_speculator(
         "draft_vocab_size": written.get("draft_vocab_size", written["vocab_size"]),
         "dtype": written["torch_dtype"],
         **own,
-    }
-
-
-def write_vocabulary(ids: Tensor, spec: TargetSpec) -> dict[str, Tensor]:
-    ids = ids.cpu()
-    if torch.equal(ids, torch.arange(spec.vocabulary)):
-        return {}
-    return {
-        "d2t": ids - torch.arange(len(ids)),
-        "t2d": torch.isin(torch.arange(spec.vocabulary), ids),
     }

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 CONFIG = "config.json"
 _WRAPPER = re.compile(r"^((model|draft_model|(eagle|dflash)_module)\.)+")
 _MEGATRON_FILES = ("latest_checkpointed_iteration.txt", "iter_[0-9]*", "*.distcp", "mp_rank_*")
-_TRAINER_FILES = re.compile("train|optim|schedul|rng|scaler|state")
+_TRAINER_FILES = re.compile(r"^train(er|ing)?[_.]|optim|schedul|rng_state|random_state|scaler")
 # Sections that repeat top-level settings, and win over them.
 _SECTIONS = ("dflash_config", "rope_parameters", "rope_scaling", "eagle_config")
 _TWO_MEANINGS = "eagle_aux_hidden_state_layer_ids"  # numbered otherwise in its section

@@ -14,6 +14,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.objective import Objective
 from foredraft.nn import weights
+from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
@@ -53,10 +54,21 @@ class Network:
     borrowed: tuple[str, ...] = ()  # heads that the files lack, and that are the target's
 
     objective: ClassVar[type[Objective]] = Objective
+    head_tensors: ClassVar[tuple[str, ...]] = ("lm_head.weight",)  # with a row for each draft token
 
     @property
     def taps(self) -> tuple[int, ...]:
         return getattr(self.config, "taps", ())
+
+    @property
+    def rope(self) -> Rope | None:
+        """None if it has no attention, or that of a target's layer."""
+        return getattr(self.config, "rope", None)
+
+    @property
+    def reads_final_state(self) -> bool:
+        """Whether training it needs the target's final state, whatever the objective."""
+        return False
 
     @property
     def engine_method(self) -> str | None:
@@ -124,9 +136,9 @@ class Network:
         """Without a copy of the target's embedding, and with the head's rows in the ids' order."""
         ids, order = self.vocabulary.sort()
         stored = dict(self.stored)
-        for name in stored.keys() & {"lm_head.weight", "markov_head.markov_w2.weight"}:
+        for name in stored.keys() & self.head_tensors:
             stored[name] = stored[name].derived(lambda rows: rows[order])
-        tidy = self if "token_map" in stored else replace(self, stored=stored, vocabulary=ids)
+        tidy = replace(self, stored=stored, vocabulary=ids) if self.head_tensors else self
         copied = getattr(self.config, "own_embedding", False) and self.embedding_scale(target) == 1
         return tidy.changed(own_embedding=False) if copied else tidy
 

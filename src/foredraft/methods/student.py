@@ -74,6 +74,10 @@ class StepStudent:
         for chunk in zip(states.split(rows, 1), previous.split(rows, 1), strict=True):
             yield self.project(model, *chunk)
 
+    def columns(self, tokens: Tensor) -> Tensor:
+        """Each token's place in the draft vocabulary, or -1."""
+        return self._columns[tokens.clamp(max=len(self._columns) - 1)]
+
     def counts(self, batch: Batch, progress: float) -> Tensor:
         return (batch.offsets > torch.arange(self.steps(progress))[:, None]).sum(1)
 
@@ -116,11 +120,8 @@ class StepStudent:
 
     def _shares_head(self, batch: Batch) -> bool:
         """Whether the loss is a cross-entropy in which one plain matrix gives all logits."""
-        head = self._head
-        plain = head.bias is None and head.offset is None and not head.cap
-        return (
-            plain and self._objective.loss == "kl" and batch.logits is None
-        ) and not self.head_parameters()
+        crossed = self._objective.loss == "kl" and batch.logits is None
+        return crossed and self._head.plain and not self.head_parameters()
 
     def _distil(
         self, states: Tensor, batch: Batch, rows: Tensor, total: Callable[..., Tensor]
@@ -131,7 +132,7 @@ class StepStudent:
         the teacher's probabilities and the tokens' columns.
         """
         objective, previous = self._objective, batch.next_tokens[rows - 1].expand(len(states), -1)
-        labels = self._columns[batch.next_tokens[rows].clamp(max=len(self._columns) - 1)]
+        labels = self.columns(batch.next_tokens[rows])
 
         def loss_of(chunk: Tensor, at: slice) -> Tensor:
             if batch.logits is None:

@@ -11,9 +11,11 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import user_path
 from foredraft.core.options import Options
+from foredraft.methods.files import DrafterFiles
 from foredraft.nn.weights import open_file
 from foredraft.targets.interface import TargetSpec
 
+VOCABULARY_MAPS = ("d2t", "t2d")  # t2d says nothing that d2t does not
 _ENOUGH = 4  # occurrences of a token
 
 
@@ -64,6 +66,36 @@ def ids_of(owner: str, d2t: Tensor, spec: TargetSpec) -> Tensor:
             "it must hold offsets, so that row i is token i + d2t[i]"
         )
     return ids
+
+
+def read_vocabulary(files: DrafterFiles, size: int, spec: TargetSpec) -> Tensor:
+    """The target's id for each of the head's `size` rows."""
+    stored, ids = files.stored, torch.arange(size)
+    if "d2t" not in stored:
+        if size != spec.vocabulary and not files.config_only:
+            files.complain("d2t", "lacks the tensor d2t, which maps its vocabulary")
+        return ids
+    if stored["d2t"].shape != (size,) or stored["d2t"].dtype:
+        raise ForedraftError(
+            f"drafter {files.name} has a d2t that is not {size} integers; restore it"
+        )
+    ids = ids + stored["d2t"].read()
+    if not ids_fit(ids, spec):
+        cause = "has a d2t that repeats a token or leaves the vocabulary (it must hold offsets)"
+        files.complain("d2t", cause)
+    elif "t2d" in stored and not stored["t2d"].read().nonzero()[:, 0].equal(ids.sort().values):
+        files.complain("d2t", "has a d2t (which is used) that disagrees with its t2d", fatal=False)
+    return ids.clamp(0, spec.vocabulary - 1)
+
+
+def write_vocabulary(ids: Tensor, spec: TargetSpec) -> dict[str, Tensor]:
+    ids = ids.cpu()
+    if torch.equal(ids, torch.arange(spec.vocabulary)):
+        return {}
+    return {
+        "d2t": ids - torch.arange(len(ids)),
+        "t2d": torch.isin(torch.arange(spec.vocabulary), ids),
+    }
 
 
 def _read_d2t(name: Path) -> Tensor:

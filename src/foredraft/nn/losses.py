@@ -24,6 +24,10 @@ class Head:
     cap: float | None = None
     offset: Tensor | None = None  # [V], after the cap
 
+    @property
+    def plain(self) -> bool:
+        return self.bias is None and self.offset is None and not self.cap
+
     def __call__(self, final: Tensor) -> Tensor:
         logits = F.linear(final, self.weight, self.bias)
         if self.cap:
@@ -73,15 +77,13 @@ def chunked(
     states: Tensor,
     parameters: Sequence[Tensor],
     vocabulary: int,
-    chunk_logits: int | None = None,
 ) -> Tensor:
     """The sum of `loss_of(states[:, rows], rows)` over chunks of the rows of `states` [K, T, H].
 
     Each chunk's gradient is found at once, for the states and for the `parameters` that `loss_of`
     reads, so no logits are kept for later.
     """
-    chunk_logits = chunk_logits or chunk_size(states.device)
-    size = max(1, chunk_logits // (vocabulary * len(states)))
+    size = max(1, chunk_size(states.device) // (vocabulary * len(states)))
     total = states.new_zeros((), dtype=torch.float32)
     gradients = [torch.zeros_like(x) for x in (states, *parameters)]
     for start in range(0, states.shape[1], size):

@@ -55,6 +55,17 @@ def has_weights(name: str | Path, what: str) -> bool:
     return any((locate(name, pair, what) / file).exists() for pair in pairs for file in pair)
 
 
+def all_present(folder: Path) -> bool:
+    """Whether it has every file that `open_weights` would read."""
+    for single, index in ((SINGLE, INDEX), _PICKLED):
+        if (folder / single).exists():
+            return True
+        if (folder / index).exists():
+            files = set(read_json(folder / index).get("weight_map", {}).values())
+            return all((folder / file).exists() for file in files)
+    return False
+
+
 def open_weights(
     name: str | Path, what: str, wanted: Callable[[str], bool] = lambda _: True
 ) -> dict[str, Stored]:

@@ -10,7 +10,7 @@ from foredraft.data.images import image_sources
 from foredraft.data.rows import Example, read_message
 from foredraft.engine.options import Decoding
 from foredraft.engine.request import Request
-from foredraft.engine.setup import Setup
+from foredraft.engine.setup import PromptTooLong, Setup
 from foredraft.serve.protocol import MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody
 
 _SAMPLING = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
@@ -27,7 +27,7 @@ def make_requests(
         options = _options(body, setup, defaults)
         requests = setup.requests(rows, options)
     except (ForedraftError, ValueError) as error:
-        code = "context_length_exceeded" if "leaves no room" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise ApiError(400, str(error), "messages" if chat else "prompt", code) from None
     vocabulary = setup.source.spec.vocabulary
     if not all(0 <= token < vocabulary for token in body.logit_bias):

@@ -43,11 +43,11 @@ class Metrics:
         }
 
     def watch(self, loop: Loop | Fleet, slots: Slots) -> None:
-        values = len(loop.running), len(loop.waiting), slots.taken, slots.used_bytes
-        for gauge, value in zip(
-            self._state.values(), (*values, loop.scheduler.preemptions), strict=True
-        ):
-            gauge.set(value)
+        self._state["requests_running"].set(len(loop.running))
+        self._state["requests_waiting"].set(len(loop.waiting))
+        self._state["slots_taken"].set(slots.taken)
+        self._state["cache_used_bytes"].set(slots.used_bytes)
+        self._state["preemptions"].set(loop.scheduler.preemptions)
 
     def count(self, request: Request, outcome: str, seconds: float) -> None:
         self._requests.labels(outcome).inc()

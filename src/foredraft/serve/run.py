@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.stop import on_signals
 from foredraft.engine.options import Decoding
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Loading, Setup
@@ -41,13 +42,12 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
     serving = Serving.take(options)
     if serving.speculative_config:
         try:
-            options = translate(serving.speculative_config) | options
+            options = translate(serving.speculative_config, drafter=drafter, **options)
         except (TypeError, ValueError) as error:
             raise ForedraftError(
                 f"--speculative-config has a bad value ({error}); mend it"
             ) from None
-        named = options.pop("drafter")
-        drafter = drafter or str(named)
+        drafter = str(options.pop("drafter"))
     loading, defaults = Loading.take(options), Decoding.parse({"batch_size": BATCH_SIZE} | options)
     setup = Setup(target, drafter, loading)
     setup.check_tree(defaults)
@@ -64,7 +64,8 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         # A full collection would otherwise walk all of transformers, and stall every request.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        stops = stack.enter_context(_signals())  # other ranks wait for rank 0 to drain
+        stops: list[int] = []
+        stack.enter_context(on_signals(stops.append))  # other ranks wait for rank 0 to drain
         runner.together(lambda: _run(runner, serving, defaults, listener, traffic, stops))
 
 
@@ -94,7 +95,8 @@ def _run(
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", **settings))
     # The loop keeps this thread, which has the device, the kernels' threads and the signals.
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    listener.listen(2048)
+    with _naming_the_port(serving):  # another server may have bound it while this one loaded
+        listener.listen(2048)
     thread.start()
     host, port = listener.getsockname()[:2]
     if not key and not ipaddress.ip_address(host).is_loopback:
@@ -119,19 +121,25 @@ def _run(
 
 
 def _bind(serving: Serving) -> socket.socket:
-    try:
+    with _naming_the_port(serving):
         family, *_, address = socket.getaddrinfo(
             serving.host, serving.port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
         listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _naming_the_port(serving: Serving) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ForedraftError(
             f"cannot listen on {serving.host}:{serving.port} ({error.strerror}); "
             "give another --host or --port"
         ) from None
-    return listener
 
 
 def _usual_budget(runner: Runner, defaults: Decoding) -> float:
@@ -145,17 +153,3 @@ def _usual_budget(runner: Runner, defaults: Decoding) -> float:
         room = 2e9
     tokens = defaults.batch_size * (runner.target.spec.context + defaults.scratch + 32)
     return min(room, tokens * runner.slots.token_bytes)
-
-
-@contextmanager
-def _signals() -> Iterator[list[int]]:
-    heard: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) * (
-        threading.current_thread() is threading.main_thread()
-    )
-    before = {n: signal.signal(n, lambda number, _: heard.append(number)) for n in numbers}
-    try:
-        yield heard
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

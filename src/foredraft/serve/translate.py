@@ -27,16 +27,33 @@ _NAMED = ("eagle", "eagle3", "dflash", "dspark", "medusa", "draft_model", "draft
 _WITHOUT_EFFECT = {"eagle3_one_model", "mtp_eagle_one_model", "allow_advanced_sampling"}
 _WITHOUT_EFFECT |= {"max_matching_ngram_size", "prompt_lookup_max", "enforce_eager"}
 _POOL = 1 << 20
+# For each flag, what it leaves no room for in a config.
+_REPLACES = {
+    "tree": {"depth", "width", "nodes", "draft_schedule"},
+    "draft_schedule": {"depth", "tree"},
+    "depth": {"tree", "draft_schedule"},
+    "width": {"tree"},
+    "nodes": {"tree"},
+}
+_LOADING = {"drafter", "set", "mtp_mode"}
 
 
-def translate(given: str) -> dict[str, Any]:
-    """Our options. As in those engines, the tree is a plain chain unless it says otherwise."""
-    config = _read(given)
+def translate(given: str, **flags: Any) -> dict[str, Any]:
+    """Our options: the `flags`, and all of the config that agrees with them."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    ours = _options(_read(given), needs_drafter="drafter" not in flags)
+    dropped = {key for name in flags for key in _REPLACES.get(name, ())}
+    kept = _LOADING if flags.get("nodes") == 0 else ours.keys() - dropped
+    return {key: value for key, value in ours.items() if key in kept} | flags
+
+
+def _options(config: dict[str, Any], needs_drafter: bool) -> dict[str, Any]:
+    """As in those engines, the tree is a plain chain unless the config says otherwise."""
     kind = str(config.pop("method", None) or config.pop("decoding_type", "")).lower()
     ours = {new: config.pop(old) for old, new in _RENAMED.items() if old in config}
     if kind in _LOOKUPS or kind.endswith("mtp"):
         ours.setdefault("drafter", LOOKUP_NAME if kind in _LOOKUPS else NATIVE_NAME)
-    elif kind not in _NAMED or "drafter" not in ours:
+    elif kind not in _NAMED or (needs_drafter and "drafter" not in ours):
         raise ForedraftError(
             f"--speculative-config has the unknown method {kind!r}, or no model; mend it"
         )
@@ -55,7 +72,9 @@ def translate(given: str) -> dict[str, Any]:
         [f"mask_token_id={config.pop('mask_token_id')}"] if "mask_token_id" in config else []
     )
     if most := config.pop("max_concurrency", None):
-        ours["draft_schedule"] = {most: ours.get("depth")}
+        if "depth" not in ours:
+            raise ForedraftError("--speculative-config has max_concurrency; add its max_draft_len")
+        ours["draft_schedule"] = _capped(ours.get("draft_schedule") or {most: ours["depth"]}, most)
     if not config.pop("use_dynamic_tree", False):
         ours = {key: value for key, value in ours.items() if key not in ("width", "nodes")}
         ours |= {} if "tree" in ours else {"width": 1}
@@ -66,6 +85,12 @@ def translate(given: str) -> dict[str, Any]:
     for key in sorted(config.keys() - _WITHOUT_EFFECT):
         raise ForedraftError(f"--speculative-config has {key}, which foredraft lacks; remove it")
     return ours
+
+
+def _capped(schedule: Mapping[Any, int], most: int) -> dict[int, int]:
+    """No batch above `most` drafts. The entry that covers that size ends there."""
+    sizes = sorted(schedule, key=int, reverse=True)
+    return {min(int(size), int(most)): schedule[size] for size in sizes}
 
 
 def _read(given: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The one place that reads a target's config, for every tier and method."""
+"""A target's config, as the `TargetSpec` that every tier and method works from."""
 
 import copy
 import math

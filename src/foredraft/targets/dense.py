@@ -1,7 +1,7 @@
 """Our own decoder, for Llama, Mistral, Qwen2 and Qwen3."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
@@ -202,12 +202,6 @@ class DenseTarget(Cached):
 
     def logits(self, final: Tensor) -> Tensor:
         return self._decoder.lm_head(final)
-
-    def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
-        self._cache.commit(paths)
-
-    def reset(self, slot: int) -> None:
-        self._cache.reset(slot)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._decoder.embed_tokens.rows(ids)

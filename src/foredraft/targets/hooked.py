@@ -4,7 +4,7 @@ All rows go in as one sequence with explicit positions. Each call that the model
 attention function is a site, told from the others by its place in the pass.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,15 +90,9 @@ class HookedTarget(StockTarget):
     def caches(self) -> Sequence[Cache]:
         return list(self._caches.values())
 
-    def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
-        paths = list(paths)
-        for cache in self._caches.values():
-            cache.commit(paths)
-
     def reset(self, slot: int) -> None:
         self._shifts.pop(slot, None)
-        for cache in self._caches.values():
-            cache.reset(slot)
+        super().reset(slot)
 
     def _inputs(self, tokens: Sequence[int], layout: Layout, keys: int = 0) -> dict[str, Any]:
         device = self.kernels.device

@@ -77,7 +77,7 @@ class Target(Ends, Protocol):
 
     @property
     def caches(self) -> Sequence[Cache]:
-        """None on a tier that keeps transformers' own, which can be neither shared nor bounded."""
+        """Empty on a tier that keeps transformers' own, which is neither shared nor bounded."""
 
     def fork(self, source: int, slot: int, length: int) -> None:
         """Start an empty slot with another's first positions."""
@@ -92,6 +92,15 @@ class Cached:
     @property
     def caches(self) -> Sequence[Cache]:
         return ()
+
+    def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
+        paths = list(paths)
+        for cache in self.caches:
+            cache.commit(paths)
+
+    def reset(self, slot: int) -> None:
+        for cache in self.caches:
+            cache.reset(slot)
 
     def fork(self, source: int, slot: int, length: int) -> None:
         for cache in self.caches:

@@ -13,7 +13,7 @@ from foredraft.core.options import Options
 from foredraft.core.team import SOLO, Team
 from foredraft.kernels.choose import choose_devices, choose_kernels
 from foredraft.kernels.twin import Kernels
-from foredraft.nn.weights import INDEX, SINGLE, open_file
+from foredraft.nn.weights import all_present, open_file
 from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.head_only import load_ends
@@ -93,11 +93,7 @@ class TargetSource:
     @property
     def has_weights(self) -> bool:
         """Whether all of them are here, so that `fingerprint` would fetch nothing."""
-        folder = self.folders[-1]
-        if not (folder / INDEX).exists():
-            return (folder / SINGLE).exists()
-        files = set(read_json(folder / INDEX).get("weight_map", {}).values())
-        return all((folder / file).exists() for file in files)
+        return all_present(self.folders[-1])
 
     def load(self, team: Team = SOLO) -> Target:
         """Given a team, its members each hold a part of the layers, and run them in step."""

@@ -43,9 +43,7 @@ class Online:
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
         for conversation in wanted:
-            self._loop.waiting.append(request := reading_request(conversation, None))
-            while not request.finish_reason:
-                self._loop.step()
+            self._loop.complete(request := reading_request(conversation, None))
             assert request.features
             yield Sample(conversation, Features.join(request.features))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
 from foredraft.core.stop import Stopped, deferred_signals
-from foredraft.data.features import HELD_OUT, TRAINING, FeatureSet, Manifest
+from foredraft.data.features import HELD_OUT, TRAINING, FeatureSet, Manifest, stored_bytes
 from foredraft.data.remote import Server
 from foredraft.data.shards import ShardWriter, Storage
 from foredraft.targets.interface import Target
@@ -77,6 +77,8 @@ class Filling:
         """Until `limit` rows are stored, the rows run out, or the clock reads `until`."""
         ranks, manifest = self.ranks, self.manifest
         done = FeatureSet(self.folder, manifest).origins
+        held, budget = stored_bytes(self.folder), self.tasks.options.disk_gb
+        room = (1e9 * budget if budget else (shutil.disk_usage(self.folder).free + held) / 2) - held
         ranks.world.everyones(None)  # no shard may appear before every rank has looked
         if len(done):
             log.info("Going on from %d rows that are stored already.", len(done))
@@ -87,7 +89,7 @@ class Filling:
                 stack.callback(self._save, shards)
                 pending = stack.enter_context(closing(self._pending(limit, done)))
                 left = expected and max(1, (expected - len(done)) // ranks.writers.size)
-                for _ in self._write(pending, shards, left, until):
+                for _ in self._write(pending, shards, left, until, room):
                     if number := max(ranks.target.everyones(stop.number)):
                         raise Stopped(number)
         except OSError as error:
@@ -114,14 +116,18 @@ class Filling:
                 yield task
 
     def _write(
-        self, pending: Iterator[Task], shards: _Shards, rows: int | None, until: float | None
+        self,
+        pending: Iterator[Task],
+        shards: _Shards,
+        rows: int | None,
+        until: float | None,
+        room: float,
     ) -> Iterator[None]:
-        """Yields between passes, where it is safe to stop."""
+        """Yields between passes, where it is safe to stop. `room` is in bytes, for all ranks."""
         manifest, team, start = self.manifest, self.ranks.target, self.clock.now()
         writer = Writer(self.target, manifest.taps, bool(manifest.storage), self.tasks)
         allowed = team.agree(math.inf if until is None else max(1e-9, until - start))
-        budget, saving = self.tasks.options.disk_gb, Saving(longest=60)
-        room = 1e9 * budget if budget else shutil.disk_usage(self.folder).free / 2
+        saving = Saving(longest=60)
         with progress_bar("Writing ", self.ranks.world.leads) as show:
             for passes in itertools.count():
                 # Only a timed run stops for space: any other had its size estimated.

@@ -39,7 +39,7 @@ class Learner:
         self._fsdp, self._root = fsdp, self._wrap(_Root(student.model), fsdp)
         named = student.model.named_parameters()
         self.parameters = {name: p for name, p in named if p.requires_grad}
-        self._optimizers = make_optimizers(self.parameters, options, fast)
+        self._optimizers = make_optimizers(self.parameters, options, fast and self._half)
 
     def gradients(self, batches: Sequence[Batch], progress: float) -> float:
         """Add up this step's gradients over all ranks' batches, and return its loss."""

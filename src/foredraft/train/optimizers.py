@@ -27,7 +27,7 @@ def learning_rate_scale(options: Training, step: int, progress: float) -> float:
 def make_optimizers(
     parameters: dict[str, nn.Parameter], options: Training, half: bool
 ) -> list[torch.optim.Optimizer]:
-    """`half` says that the device is fast at bf16."""
+    """`half` says that Muon may iterate in bf16."""
     hidden, matrices, vectors = (list[nn.Parameter]() for _ in range(3))
     for name, parameter in parameters.items():
         ends = any(word in name for word in ("head", "embed"))

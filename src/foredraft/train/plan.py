@@ -13,7 +13,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located, user_path
 from foredraft.core.options import Options, flag
 from foredraft.core.team import Team
-from foredraft.data.dumps import Dumps, dump_files
+from foredraft.data.dumps import DumpedFeatures, Dumps, dump_files
 from foredraft.data.features import FeatureSet, Manifest, ends_fingerprint
 from foredraft.data.planes import Planes
 from foredraft.data.remote import Connection, Server, is_url
@@ -25,7 +25,7 @@ from foredraft.methods.registry import DEFAULT_METHOD, RECIPES, recipe_of
 from foredraft.methods.store import identify, open_drafter
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import Placement, TargetSource
-from foredraft.train.collect import Collector
+from foredraft.train.collector import Collector
 from foredraft.train.feed import Online, Shared
 from foredraft.train.metrics import check_trackers
 from foredraft.train.options import Data, Parallelism, Sources, Training
@@ -141,7 +141,7 @@ class Plan:
         if training.seconds or self.dumps or data.limit:
             return data.limit
         if not training.steps:
-            return self.collector.limit(None)
+            return self.collector.limit
         each = _EPOCHS_FOR_STEPS * data.answer_tokens
         if data.answers == "data":  # these cost nothing to write, so each is used once
             each = round(self.collector.size(None, counting=False, least=2).tokens_a_row)
@@ -151,12 +151,12 @@ class Plan:
         if not (self.dumps or self.streams):
             return stored if stored.manifest.storage else Online(self.collector.target, self.taps)
         needs_final = not self.taps or self._objective.reads_final_state
+        needs_final |= bool(self._saved and self._saved.reads_final_state)
         planes = Planes(self.ends, self.taps, self.given.sources.final_state, needs_final)
         if self.taps:
             log.info("These features name no layers; assuming taps %s.", list(self.taps))
         if self.dumps:
-            self.dumps.planes = planes
-            return self.dumps
+            return DumpedFeatures(self.dumps, planes)
         stream = Stream(self._server(self.given.data.data), planes, self.given.connection.prefetch)
         return Shared(stream, self.ranks.context)
 

@@ -16,7 +16,6 @@ from foredraft.methods.store import Provenance, save_drafter
 from foredraft.train import sanity
 from foredraft.train.checkpoint import Progress, load_checkpoint
 from foredraft.train.clock import Clock
-from foredraft.train.collect import report
 from foredraft.train.dry_run import Needs, measure_needs
 from foredraft.train.feed import Feed
 from foredraft.train.fit import Fit
@@ -128,7 +127,7 @@ def _train(
             "restore them, or delete it to start again"
         )
     counts = stored.token_counts(spec.vocabulary)
-    report(stored, int(counts.sum()))
+    _report(stored, int(counts.sum()))
     device = plan.ends.kernels.device
     feed = Feed(stored, plan.features(stored), len(plan.taps), ranks, device)
     if plan.foreign:
@@ -176,11 +175,20 @@ def _train(
 def _check_features(plan: Plan, feed: Feed, folder: Path) -> None:
     """On a first batch of its own, which is large enough to judge whatever the steps' size."""
     stops, rounded = not plan.given.sources.ignore_sanity, feed.stored.manifest.storage == "int8"
-    check = sanity.SanityCheck(plan.ends, plan.taps, folder, stops, rounded)
     first = np.random.default_rng(plan.given.data.seed).permutation(feed.stored.training)
+    batch = None
     if plan.ranks.replicas.leads:  # all of rank 0's team, which may fetch together
         with closing(feed.batches(first, 4 * sanity.ROWS)) as batches:
             batch = next(batches, None)
-    plan.ranks.lead(lambda: check.observe(batch) if batch else None)
-    if plan.ranks.world.agree(check.pending):
+
+    given = plan.ends, plan.taps, folder, stops, rounded
+    if not plan.ranks.lead(lambda: batch is not None and sanity.check_features(batch, *given)):
         raise ForedraftError("no conversation's features could be fetched; check their source")
+
+
+def _report(stored: FeatureSet, answer_tokens: int) -> None:
+    skipped = ", ".join(f"{n} {why}" for why, n in stored.manifest.skipped.items()) or "none"
+    log.info(
+        "%d conversations (%d answer tokens) to train on and %d held out. Rows skipped: %s.",
+        *(len(stored.training), answer_tokens, len(stored.held_out), skipped),
+    )

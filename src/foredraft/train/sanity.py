@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from foredraft.core.batch import Batch
@@ -37,36 +36,30 @@ class _Score(NamedTuple):
     fitted: Tensor  # [rows]: at the best temperature
 
 
-class SanityCheck:
-    def __init__(
-        self, ends: Ends, taps: tuple[int, ...], folder: Path, stops: bool, rounded: bool = False
-    ) -> None:
-        """`rounded` features are too coarse to show whether their size is the norm's."""
-        self.pending = True
-        self._ends, self._taps, self._folder = ends, taps, folder
-        self._stops, self._rounded = stops, rounded
-
-    @torch.no_grad()
-    def observe(self, batch: Batch) -> None:
-        if not self.pending or not len(batch.scored):
-            return
-        self.pending = False
-        # A text's first row is an attention sink, whose states are unlike all others.
-        rows = (
-            batch.scored[batch.positions[batch.scored] > 0]
-            if len(batch.scored) > 1
-            else batch.scored
-        )
-        rows = rows[:: len(rows) // ROWS + 1] if len(rows) else batch.scored
-        record = _Examination(self._ends, self._taps, batch, rows, self._rounded).record()
-        if not dist.is_initialized() or dist.get_rank() == 0:
-            print("HIDDEN_STATE_SANITY", json.dumps(record), flush=True)
-            named = os.environ.get("SPECDEC_HIDDEN_STATE_SANITY_PATH")
-            write_json(Path(named) if named else self._folder / "hidden_state_sanity.json", record)
-        if record["fault"] and self._stops:
-            raise ForedraftError(f"{record['message']}, or pass --ignore-sanity")
-        if record["fault"]:
-            log.warning("Going on, although %s.", record["message"])
+@torch.no_grad()
+def check_features(
+    batch: Batch,
+    ends: Ends,
+    taps: tuple[int, ...],
+    folder: Path,
+    stops: bool,
+    rounded: bool = False,
+) -> bool:
+    """Whether it had rows to judge. `rounded` features are too coarse to show the norm's size."""
+    if not len(batch.scored):
+        return False
+    # A text's first row is an attention sink, whose states are unlike all others.
+    rows = batch.scored[batch.positions[batch.scored] > 0]
+    rows = rows[:: len(rows) // ROWS + 1] if len(rows) else batch.scored
+    record = _Examination(ends, taps, batch, rows, rounded).record()
+    print("HIDDEN_STATE_SANITY", json.dumps(record), flush=True)
+    named = os.environ.get("SPECDEC_HIDDEN_STATE_SANITY_PATH")
+    write_json(Path(named) if named else folder / "hidden_state_sanity.json", record)
+    if record["fault"] and stops:
+        raise ForedraftError(f"{record['message']}, or pass --ignore-sanity")
+    if record["fault"]:
+        log.warning("Going on, although %s.", record["message"])
+    return True
 
 
 class _Examination:

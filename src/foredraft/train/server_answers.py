@@ -37,7 +37,7 @@ class ServerAnswers:
                     if replies is None:
                         raise Unusable("that the server failed on")
                     given = tuple(self._conversation(task, reply) for reply in replies)
-                    yield replace(task, prompt=None, given=task.given + given)
+                    yield replace(task, prompt=None, given=given)
                 except Unusable as reason:
                     self._tasks.skip(Unusable(reason.args[0]))
 
@@ -49,8 +49,6 @@ class ServerAnswers:
 
     def _ask(self, job: tuple[Task, bool | None]) -> list[_Reply]:
         (task, as_text), options = job, self._options
-        if task.given:
-            return []
         settings: dict[str, Any] = {
             "max_tokens": options.answer_tokens,
             "temperature": 0.0 if task.held_out else options.answer_temperature,
@@ -60,7 +58,8 @@ class ServerAnswers:
         if row is None:
             assert self._opening
             room = self._opening.limit - len(self._opening.tokens)
-            sampling = {"temperature": 1.0, "top_p": 0.95, "max_tokens": room}
+            like = self._opening.sampler
+            sampling = {"temperature": like.temperature, "top_p": like.top_p, "max_tokens": room}
             text, _ = self._complete(settings | sampling | {"prompt": self._opening.tokens})
             row = Example(str(text["content"]).strip() or " ", "a written prompt")
             as_text = not self._tasks.chat.has_template

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.core.errors import ForedraftError
-from foredraft.data.features import Manifest, shard_files
+from foredraft.data.features import Manifest, stored_bytes
 from foredraft.data.shards import row_bytes
 from foredraft.train.tasks import Task, Tasks, held_out_of
 from foredraft.train.writer import prompt_request
@@ -65,8 +65,9 @@ def estimate(tasks: Tasks, limit: int | None, counting: bool, least: int) -> Siz
 
 def check_room(folder: Path, needed: int, budget_gb: float | None, fix: str) -> None:
     there = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    stored = sum(file.stat().st_size for file in shard_files(folder))
-    room = min(shutil.disk_usage(there).free + stored, 1e9 * (budget_gb or float("inf")))
+    room = min(
+        shutil.disk_usage(there).free + stored_bytes(folder), 1e9 * (budget_gb or float("inf"))
+    )
     if needed > room:
         raise ForedraftError(
             f"the features need up to {spelled(needed)}, and {folder} has room for "

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _HOLD_OUT_EVERY, _HOLD_OUT_MOST = 20, 128
 _SHUFFLED = 1 << 23  # characters of rows that are held for shuffling
+_CUT = "cut at --max-length, and kept"
 _NAMED = 10  # bad rows that are named, and that are borne whatever their share
 _OPENING = 24  # tokens of a plain text that the target goes on from
 
@@ -92,12 +93,16 @@ class Tasks:
                 used += 1
                 continue
             turn, place = divmod(index, _HOLD_OUT_EVERY)
+            cut_before = self.skipped[_CUT]
             try:
                 task = make(Task(origin, held_out=place == 0 and turn < _HOLD_OUT_MOST))
             except Unusable as reason:
                 if own:
                     self.skip(reason)
                 continue
+            finally:
+                if not own:  # its owner counts it
+                    self.skipped[_CUT] = cut_before
             used += 1
             if own:
                 yield task
@@ -133,7 +138,7 @@ class Tasks:
         if not cut.teaches:
             fix = "within --max-length; raise that" if whole.teaches else "in it; give it an answer"
             raise Unusable("with no scored token", f"{where} has no token to score {fix}")
-        self.skipped["cut at --max-length, and kept"] += len(text.tokens) > self.max_length
+        self.skipped[_CUT] += len(text.tokens) > self.max_length
         return cut
 
     def with_answer(self, row: Example) -> tuple[Masked, Callable[[], Media] | None]:

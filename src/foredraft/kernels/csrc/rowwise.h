@@ -27,15 +27,16 @@ INLINE void insert_ranked(const float *x, int i, int64_t *best, int count) {
 }
 
 static void top_k(const float *x, int width, int k, int64_t *best) {
-    enum { RUN = 8 * LANES };
+    enum { STRETCH = 8 * LANES };
     for (int i = 0; i < k; i++) insert_ranked(x, i, best, i);
-    for (int start = k; start < width; start += RUN) {
-        if (start + RUN <= width) { /* most runs hold nothing better than the kth so far */
+    for (int start = k; start < width; start += STRETCH) {
+        if (start + STRETCH <= width) { /* most hold nothing better than the kth so far */
             vec peak = load(x + start);
-            UNROLL for (int i = LANES; i < RUN; i += LANES) peak = vmax(load(x + start + i), peak);
+            UNROLL for (int i = LANES; i < STRETCH; i += LANES)
+                peak = vmax(load(x + start + i), peak);
             if (max_lane(peak) <= x[best[k - 1]]) continue;
         }
-        for (int i = start; i < min(start + RUN, width); i++)
+        for (int i = start; i < min(start + STRETCH, width); i++)
             if (x[i] > x[best[k - 1]]) insert_ranked(x, i, best, k - 1);
     }
 }

@@ -1,4 +1,4 @@
-/* The only code that differs between instruction sets: a vector type, FMA and widening loads. */
+/* Each instruction set's vector type, FMA and widening loads. */
 #pragma once
 #include "ops.h"
 

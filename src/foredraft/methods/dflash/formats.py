@@ -15,6 +15,7 @@ from foredraft.methods import fields
 from foredraft.methods.dflash.config import DFlashConfig, spread_taps
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.files import DrafterFiles
+from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
 
@@ -114,8 +115,8 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
     for part, own in (("embedding", model.embed_tokens), ("head", model.lm_head)):
         if own is None:
             files.assume(f"it has no {part}, so it uses the target's", notable=False)
-    stored = files.checked(model, files.stored, fields.VOCABULARY_MAPS)
-    return config, stored, fields.read_vocabulary(files, config.draft_vocabulary, spec)
+    stored = files.checked(model, files.stored, VOCABULARY_MAPS)
+    return config, stored, read_vocabulary(files, config.draft_vocabulary, spec)
 
 
 def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
@@ -183,4 +184,4 @@ def write(
             "enable_confidence_head": config.confidence,
             "confidence_head_with_markov": config.markov_rank > 0,
         }
-    return written, tensors | fields.write_vocabulary(ids, target.spec)
+    return written, tensors | write_vocabulary(ids, target.spec)

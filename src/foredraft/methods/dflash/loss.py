@@ -54,13 +54,13 @@ class DFlashStudent(StepStudent):
         return super().head_parameters() + own
 
     def counts(self, batch: Batch, progress: float) -> Tensor:
-        return self._teachers(batch, self._anchors(batch))[1].sum(1)
+        return batch.teachers(self._anchors(batch), self.model.config.depth)[1].sum(1)
 
     def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
         model, device, drawn = self.model, batch.next_tokens.device, self._anchors(batch)
         anchors = batch.own_of(drawn)
         states = self._run(model, batch, anchors)
-        later, valid = self._teachers(batch, anchors)
+        later, valid = batch.teachers(anchors, model.config.depth)
         valid &= torch.isin(anchors, drawn)
         decay = self._objective.loss_decay ** torch.arange(len(states))
         counts = self.counts(batch, progress) if counts is None else counts
@@ -98,12 +98,6 @@ class DFlashStudent(StepStudent):
         # An answer's last row has no later one to teach it.
         usable = batch.offsets.roll(-1) > 0
         return (usable & (batch.noise(0) < self._blocks.anchor_share)).nonzero()[:, 0]
-
-    def _teachers(self, batch: Batch, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """[K, anchors]: the row that teaches each slot, and whether it is of the same answer."""
-        ahead = torch.arange(1, self.model.config.depth + 1)[:, None]
-        later = (anchors + ahead).clamp(max=len(batch) - 1)
-        return later, batch.offsets[later] == batch.offsets[anchors] + ahead
 
     def _run(self, model: DFlash, batch: Batch, rows: Tensor) -> Tensor:
         """[depth, rows, H]"""

@@ -2,9 +2,8 @@
 
 import logging
 from dataclasses import replace
-from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
@@ -40,12 +39,6 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
     confidence_head: bool = False
     """DSpark's estimate of each guess's chance, which then shapes the tree."""
 
-    @model_validator(mode="after")
-    def _window_holds_a_block(self) -> Self:
-        if self.sliding_window and self.sliding_window <= (self.block_size or 8):
-            raise ValueError("--sliding-window leaves no room for context; set it above the block")
-        return self
-
     @property
     def reads_final_state(self) -> bool:
         return super().reads_final_state or self.confidence_head
@@ -79,12 +72,17 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
                 "lower --layers, or give --taps"
             )
         taps = spread_taps(layers, spec.layers) if self.taps is None else self.taps
+        block = self.block_size or (8 if wide else 4)
+        if self.sliding_window and self.sliding_window <= block:
+            raise ForedraftError(
+                f"--sliding-window leaves no room for context; set it above the block of {block}"
+            )
         return DFlashConfig(
             shape=replace(shape, qk_norm=True),
             rope=rope,
             windows=(self.sliding_window,) * layers,
             taps=check_given_taps(taps, spec),
-            block=self.block_size or (8 if wide else 4),
+            block=block,
             mask_token=self._mask_token(source),
             vocabulary=spec.vocabulary,
             draft_vocabulary=draft_vocabulary,

@@ -22,10 +22,15 @@ _SPECULATOR_HEADS = ("markov_head_type", "enable_confidence_head", "confidence_h
 
 class SavedDFlash(Network):
     objective = BlockObjective
+    head_tensors = ("lm_head.weight", "markov_head.markov_w2.weight")
 
     @classmethod
     def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
         return cls(files, source, *formats.read(files, source.spec))
+
+    @property
+    def reads_final_state(self) -> bool:
+        return self.config.confidence
 
     @property
     def engine_method(self) -> str:
@@ -48,6 +53,8 @@ class SavedDFlash(Network):
         (config, tensors), depth = self.write(target), self.config.depth
         kind = self.engine_method
         if engine == "speculators":
+            if self.config.embedding_scale != 1:
+                raise self.unserved(engine, "it has no input_embedding_scale")
             own = {key: config[key] for key in (*_SPECULATOR, *_SPECULATOR_HEADS) if key in config}
             own["architectures"] = ["DSparkDraftModel" if kind == "dspark" else formats.DFLASH]
             own["aux_hidden_state_layer_ids"] = list(self.taps)
@@ -61,6 +68,9 @@ class SavedDFlash(Network):
 
     def standalone(self, target: Ends) -> DFlash:
         borrowed = () if "lm_head.weight" in self.stored else ("lm_head.weight",)
+        if borrowed and not target.head(self.vocabulary).plain:
+            reason = "it borrows a head with a bias or a cap, which a matrix cannot hold"
+            raise self.unserved("PyTorch", reason, "train it with a draft vocabulary")
         whole = replace(self.with_embedding(target), borrowed=borrowed).changed(own_head=True)
         return whole.as_module(target)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from foredraft.methods.eagle3.config import Eagle3Config, default_taps
+from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
 from foredraft.methods.eagle3.formats import LATENT, LLAMA, TAPS
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.serving import trtllm_settings
@@ -56,7 +56,7 @@ def as_read_by(
         theirs["shape"] = replace(theirs["shape"], qkv_bias=False, out_bias=False)
     if engine != "sglang" and not raw.get("fc_norm"):  # only it knows the flag's older name
         theirs["fc_norm"] = False
-    taps = tuple(sorted(taps or default_taps(spec.layers)))
+    taps = tuple(sorted(taps or engine_taps(spec.layers)))
     return replace(ours, taps=taps, norm_before_fc=bool(before_fc), norm_output=output, **theirs)
 
 

@@ -13,9 +13,10 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from torch import Tensor
 
 from foredraft.methods import fields
-from foredraft.methods.eagle3.config import Eagle3Config, default_taps
+from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.files import DrafterFiles
+from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.latent import Latent
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
@@ -115,8 +116,8 @@ def read(
     if borrowed:
         files.assume("it has no head, so it uses the target's")
         del model.lm_head
-    stored = files.checked(model, stored, fields.VOCABULARY_MAPS)
-    return config, stored, fields.read_vocabulary(files, config.draft_vocabulary, spec), borrowed
+    stored = files.checked(model, stored, VOCABULARY_MAPS)
+    return config, stored, read_vocabulary(files, config.draft_vocabulary, spec), borrowed
 
 
 def _refuse_variants(files: DrafterFiles) -> None:
@@ -189,7 +190,7 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
 def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
     top, left = file.eagle_aux_hidden_state_layer_ids, getattr(file.eagle_config, TAPS) or []
     nested = [layer + 1 for layer in left]
-    listed = file.taps or top or nested or default_taps(spec.layers)
+    listed = file.taps or top or nested or engine_taps(spec.layers)
     taps = fields.check_saved_taps(files, listed, spec)
     if file.taps:
         return taps
@@ -241,4 +242,4 @@ def write(
         **{flag: getattr(config, flag) for flag in FLAGS},
         TAPS: list(config.taps),
         "eagle_config": nested | {TAPS: [tap - 1 for tap in config.taps]},
-    }, tensors | fields.write_vocabulary(ids, target.spec)
+    }, tensors | write_vocabulary(ids, target.spec)

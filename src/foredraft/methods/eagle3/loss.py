@@ -52,6 +52,14 @@ class Eagle3Student(StepStudent):
             model.embed_tokens.weight.data = table @ _main_directions(table, width)
         return self
 
+    def resumed(self) -> Self:
+        own, theirs = self.model.lm_head.weight.detach(), self._head.weight
+        if own.shape[1] < theirs.shape[1]:
+            # The files hold no basis. This one maps the target's head closest to the saved one.
+            left, _, right = torch.linalg.svd(theirs.T @ own, full_matrices=False)
+            self._basis = left @ right
+        return super().resumed()
+
     def steps(self, progress: float) -> int:
         return self._unrolling.steps(progress)
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.methods.eagle3.config import Eagle3Config, default_taps
+from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
 from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.fields import check_given_taps, taps_fit
@@ -66,7 +66,7 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
         return self._taps(source.spec)
 
     def for_unnamed_taps(self, source: TargetSource) -> Self:
-        usual = _or_ends(default_taps(source.spec.layers), source.spec.layers)
+        usual = _or_ends(engine_taps(source.spec.layers), source.spec.layers)
         return self.model_copy(update={"taps": self.taps or usual})
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import torch
 
 from foredraft.methods import doubts, fields
 from foredraft.methods.eagle3 import engines, formats
-from foredraft.methods.eagle3.config import default_taps
+from foredraft.methods.eagle3.config import engine_taps
 from foredraft.methods.eagle3.drafter import Eagle3Drafter
 from foredraft.methods.eagle3.formats import FLAGS, TAPS
 from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
@@ -70,7 +70,7 @@ class SavedEagle3(Network):
 
     def doubts(self, target: Ends) -> list[Doubt]:
         left = (self.files.config.get("eagle_config") or {}).get(TAPS) or []
-        listed = [layer + 1 for layer in left], left, default_taps(target.spec.layers)
+        listed = [layer + 1 for layer in left], left, engine_taps(target.spec.layers)
         if self.embedding_scale(target) not in (1, None):  # a norm follows, which hides it
             self.files.complaints["embedding"] = "its embedding is the target's, scaled"
         flags = [doubts.flag(self, name) for name in FLAGS]

@@ -2,7 +2,7 @@
 
 from foredraft.methods.interface import Method
 from foredraft.methods.medusa import formats
-from foredraft.methods.medusa.loss import MedusaRecipe
+from foredraft.methods.medusa.recipe import MedusaRecipe
 from foredraft.methods.medusa.saved import SavedMedusa
 
 __all__ = ["METHOD"]

@@ -1,23 +1,15 @@
 """Training Medusa."""
 
-import logging
 from typing import Any, Self
 
-from pydantic import Field
 from torch import Tensor
 
 from foredraft.core.batch import Batch
-from foredraft.methods.interface import Recipe
 from foredraft.methods.medusa import formats
-from foredraft.methods.medusa.config import MedusaConfig
 from foredraft.methods.medusa.model import Medusa
 from foredraft.methods.objective import Objective
 from foredraft.methods.student import StepStudent
-from foredraft.methods.vocabulary import Vocabulary
 from foredraft.targets.interface import Ends
-from foredraft.targets.source import TargetSource
-
-log = logging.getLogger(__name__)
 
 
 class MedusaStudent(StepStudent):
@@ -49,22 +41,3 @@ class MedusaStudent(StepStudent):
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
-
-
-class MedusaRecipe(Recipe, Vocabulary):
-    """Medusa."""
-
-    heads: int = Field(3, ge=1, le=16)
-    """One for each depth that it guesses."""
-    blocks: int = Field(1, ge=1, le=16)
-    """Residual blocks in each head."""
-
-    def prepare(self, source: TargetSource) -> tuple[int, ...]:
-        self.check_vocabulary(source.spec)
-        log.warning("No current serving engine runs Medusa, so only foredraft will decode with it.")
-        return ()
-
-    def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> MedusaStudent:
-        ids = self.vocabulary(target.spec, token_counts)
-        config = MedusaConfig(target.spec.end_widths[1], self.heads, self.blocks, len(ids))
-        return MedusaStudent(Medusa(config), ids, target, self).start_anew()

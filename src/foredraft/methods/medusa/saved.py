@@ -16,6 +16,8 @@ from foredraft.targets.source import TargetSource
 
 
 class SavedMedusa(Network):
+    head_tensors = ()  # its token_map may be in any order
+
     @classmethod
     def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
         return cls(files, source, *formats.read(files, source.spec))

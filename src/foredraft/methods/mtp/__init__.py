@@ -2,8 +2,8 @@
 
 from foredraft.methods.interface import Method
 from foredraft.methods.mtp import formats
-from foredraft.methods.mtp.loss import MtpRecipe
 from foredraft.methods.mtp.native import NATIVE
+from foredraft.methods.mtp.recipe import MtpRecipe
 from foredraft.methods.mtp.saved import MtpOptions, SavedMtp, open_native
 
 __all__ = ["METHOD", "NATIVE", "MtpOptions", "open_native"]

@@ -10,6 +10,7 @@ from foredraft.methods import fields
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.native import skeleton
+from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
@@ -58,8 +59,8 @@ def read(files: DrafterFiles, source: TargetSource) -> tuple[MtpConfig, dict[str
         config = MtpConfig(file.shape, fields.read_rope(files), *sizes, file.like_target_layer)
     widths = file.hidden_size, spec.end_widths[1]
     fields.check_sizes(name, spec, width=widths, vocabulary=(file.vocab_size, spec.vocabulary))
-    stored = files.checked(skeleton(config, source), files.stored, fields.VOCABULARY_MAPS)
-    return config, stored, fields.read_vocabulary(files, config.draft_vocabulary, spec)
+    stored = files.checked(skeleton(config, source), files.stored, VOCABULARY_MAPS)
+    return config, stored, read_vocabulary(files, config.draft_vocabulary, spec)
 
 
 def write(
@@ -70,4 +71,4 @@ def write(
         **fields.write_sizes(config.shape, config.rope, config.modules, target),
         "draft_vocab_size": config.draft_vocabulary,
         "like_target_layer": config.like_layer,
-    }, tensors | fields.write_vocabulary(ids, target.spec)
+    }, tensors | write_vocabulary(ids, target.spec)

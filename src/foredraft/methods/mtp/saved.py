@@ -18,6 +18,7 @@ from foredraft.methods.mtp.model import Mtp
 from foredraft.methods.mtp.native import find_native, skeleton
 from foredraft.methods.network import Contents, Doubt, Network, Package
 from foredraft.methods.objective import Unrolling
+from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.source import TargetSource
 
@@ -56,6 +57,10 @@ class SavedMtp(Network):
     def engine_method(self) -> str | None:
         return None if self.config.like_layer is None else "mtp"
 
+    @property
+    def rope(self) -> Rope | None:
+        return self.config.rope if self.config.like_layer is None else None
+
     def skeleton(self) -> Mtp:
         return skeleton(self.config, self.source)
 
@@ -90,8 +95,9 @@ class SavedMtp(Network):
         return self.config if inside else "it reads MTP modules only from a target's shards"
 
     def doubts(self, target: Ends) -> list[Doubt]:
-        own = [doubts.rope_doubt(self)] if self.config.like_layer is None else []
-        return [*own, doubts.vocabulary_doubt(self)] if "d2t" in self.stored else own
+        own = [doubts.rope_doubt(self)] if self.rope else []
+        mapped = "d2t" in self.stored or len(self.vocabulary) < target.spec.vocabulary
+        return [*own, doubts.vocabulary_doubt(self)] if mapped else own
 
 
 def open_native(source: TargetSource, options: Any, overrides: Collection[str]) -> SavedMtp:

@@ -7,7 +7,7 @@ and the drafter run once more, only if the tokens expected from it exceed that p
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import islice, takewhile
 from time import perf_counter
 
@@ -52,7 +52,7 @@ class _Market:
 class Planner(Policy):
     def __init__(self, costs: Callable[[int], float], context: ContextCosts, chains: bool) -> None:
         self._context = context
-        self._measured = costs  # seconds for a target pass, by rows
+        self._measured = cache(costs)  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
         self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
         # Running means:

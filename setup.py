@@ -33,4 +33,8 @@ kernels = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels})
+setup(
+    ext_modules=[kernels],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},  # one wheel serves every later Python
+)

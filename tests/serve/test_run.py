@@ -196,5 +196,6 @@ def test_a_port_in_use_gets_one_line(server, target_folder, capsys):
 
 
 def test_a_long_prompt_has_openais_code(server):
-    reply = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a" * 5000}, timeout=60)
-    assert reply.json()["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError) as refused:
+        server.client.completions.create(model="m", prompt="a" * 5000)
+    assert refused.value.code == "context_length_exceeded"

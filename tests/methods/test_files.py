@@ -130,3 +130,10 @@ def test_weights_are_not_taken_for_a_trainers_state(name, drafter_folder, copy_o
     folder = copy_of(drafter_folder)
     (folder / "model.safetensors").rename(folder / name)
     assert "fc.weight" in DrafterFiles(folder).stored
+
+
+def test_a_state_file_beside_the_weights_is_left_alone(drafter_folder, copy_of):
+    folder = copy_of(drafter_folder)
+    (folder / "model.safetensors").rename(folder / "draft.safetensors")
+    save_file({"fc.weight": torch.ones(1)}, folder / "ema_state.safetensors")
+    assert DrafterFiles(folder).stored["fc.weight"].file.name == "draft.safetensors"

@@ -1,6 +1,7 @@
 """A drafter's config and tensors as they lie, whichever tool wrote them."""
 
 import copy
+import itertools
 import logging
 import re
 from collections.abc import Collection, Mapping
@@ -25,6 +26,8 @@ CONFIG = "config.json"
 _WRAPPER = re.compile(r"^((model|draft_model|(eagle|dflash)_module)\.)+")
 _MEGATRON_FILES = ("latest_checkpointed_iteration.txt", "iter_[0-9]*", "*.distcp", "mp_rank_*")
 _TRAINER_FILES = re.compile(r"^train(er|ing)?[_.]|optim|schedul|rng_state|random_state|scaler")
+# These hold the weights only where nothing else does.
+_DOUBTFUL_FILES = re.compile("train|optim|schedul|rng|scaler|state")
 # Sections that repeat top-level settings, and win over them.
 _SECTIONS = ("dflash_config", "rope_parameters", "rope_scaling", "eagle_config")
 _TWO_MEANINGS = "eagle_aux_hidden_state_layer_ids"  # numbered otherwise in its section
@@ -131,10 +134,11 @@ class DrafterFiles:
     def _open(self) -> dict[str, Stored]:
         if weights.has_weights(self.name, "drafter"):
             return weights.open_weights(self.name, "drafter")
-        for pattern in ("*.safetensors", "*.pt", "*.bin", "*.pth"):
+        patterns = "*.safetensors", "*.pt", "*.bin", "*.pth"
+        for skipped, pattern in itertools.product((_DOUBTFUL_FILES, _TRAINER_FILES), patterns):
             files = sorted(locate(self.name, [pattern], "drafter").glob(pattern))
             found: dict[str, Stored] = {}
-            for file in (file for file in files if not _TRAINER_FILES.search(file.name)):
+            for file in (file for file in files if not skipped.search(file.name)):
                 for tensor in weights.open_file(file):
                     if (first := found.setdefault(tensor.name or file.stem, tensor)) is not tensor:
                         raise ForedraftError(

@@ -122,3 +122,9 @@ def test_a_folder_that_only_looks_like_a_run_is_left_alone(name, target_folder, 
     (folder / name).touch()
     with pytest.raises(ForedraftError, match="holds something else"):
         train_drafter(target_folder, folder, steps=1)
+
+
+def test_the_last_step_is_checked_once(target_folder, tmp_path):
+    train_drafter(target_folder, tmp_path, steps=4, eval_steps=2, limit=5, **QUICK)
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert [row["step"] for row in rows if "acceptance_length" in row].count(4) == 1

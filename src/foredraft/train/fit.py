@@ -45,6 +45,7 @@ class Fit:
         self._saving = Saving(longest=600)
         self._record: Record = lambda *_: None
         self._check_seconds = self._step_seconds = 0.0
+        self._checked_step = -1
 
     def run(self) -> None:
         """Train until the time is up, the last check included, or for the steps or epochs asked."""
@@ -75,7 +76,8 @@ class Fit:
                 if often or any(at.checked < point <= done for point in _CHECKS):
                     self._check(done)
                 show(done, f"step {at.step:,}, loss {loss:.2f}")
-            self._check(1.0)
+            if self._checked_step != at.step:
+                self._check(1.0)
             stop.number = 0  # what is left takes no time
 
     def _done(self) -> float:
@@ -126,7 +128,7 @@ class Fit:
         self._record(at.step, {"acceptance_length": acceptance, "seconds": self.clock.now()})
         if better and at.step and done < 1:  # or a resumed run might replace it with a worse one
             self._checkpoint()
-        self._check_seconds = self.clock.now() - start
+        self._check_seconds, self._checked_step = self.clock.now() - start, at.step
 
     def _checkpoint(self) -> None:
         with self._saving:

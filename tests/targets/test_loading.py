@@ -209,3 +209,14 @@ def test_a_padded_vocabulary(prompts_file, tmp_path):
     result = Engine.load(folder, drafter).generate(PROMPT, max_new_tokens=40)
     assert result.token_ids == tiny.greedy(folder, PROMPT, 40)
     assert max(result.token_ids) >= tiny.VOCABULARY
+
+
+@pytest.mark.parametrize("single", ["model.safetensors", "pytorch_model.bin"])
+def test_weights_are_present_only_with_every_shard(single, tmp_path):
+    assert not weights.all_present(tmp_path)
+    index = {"weight_map": {"a": "first", "b": "second"}}
+    (tmp_path / f"{single}.index.json").write_text(json.dumps(index))
+    for shard in ("first", "second"):
+        assert not weights.all_present(tmp_path)
+        (tmp_path / shard).touch()
+    assert weights.all_present(tmp_path)

@@ -17,7 +17,7 @@ from foredraft.nn.layers import Foreign, Linear, RMSNorm
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MISMATCH = "the weights do not match config.json, so restore both from the same source"
-_PICKLED = "pytorch_model.bin", "pytorch_model.bin.index.json"
+_LAYOUTS = (SINGLE, INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -51,17 +51,13 @@ class Stored:
 
 def has_weights(name: str | Path, what: str) -> bool:
     """Under one of the names that `open_weights` knows."""
-    pairs = (SINGLE, INDEX), _PICKLED
-    return any((locate(name, pair, what) / file).exists() for pair in pairs for file in pair)
+    return any((locate(name, pair, what) / file).exists() for pair in _LAYOUTS for file in pair)
 
 
 def all_present(folder: Path) -> bool:
     """Whether it has every file that `open_weights` would read."""
-    for single, index in ((SINGLE, INDEX), _PICKLED):
-        if (folder / single).exists():
-            return True
-        if (folder / index).exists():
-            files = set(read_json(folder / index).get("weight_map", {}).values())
+    for layout in _LAYOUTS:
+        if (files := _listed(folder, *layout, lambda _: True)) is not None:
             return all((folder / file).exists() for file in files)
     return False
 
@@ -70,18 +66,25 @@ def open_weights(
     name: str | Path, what: str, wanted: Callable[[str], bool] = lambda _: True
 ) -> dict[str, Stored]:
     """The `wanted` tensors of a folder or hub repository. Shards with none are not fetched."""
-    for single, index in ((SINGLE, INDEX), _PICKLED):
-        folder = locate(name, [single, index], what)
-        if (folder / single).exists():
-            files = [single]
-        elif (folder / index).exists():
-            places = read_json(folder / index).get("weight_map", {})
-            files = sorted({file for key, file in places.items() if wanted(key)})
-            folder = locate(name, files, what) if files else folder
-        else:
-            continue
-        return {t.name: t for file in files for t in open_file(folder / file) if wanted(t.name)}
+    for layout in _LAYOUTS:
+        folder = locate(name, layout, what)
+        if (files := _listed(folder, *layout, wanted)) is not None:
+            if shards := [file for file in files if file not in layout]:
+                folder = locate(name, shards, what)
+            return {t.name: t for file in files for t in open_file(folder / file) if wanted(t.name)}
     raise ForedraftError(f"{what} {name} has no {SINGLE}; give a folder with its weights")
+
+
+def _listed(
+    folder: Path, single: str, index: str, wanted: Callable[[str], bool]
+) -> list[str] | None:
+    """The files that hold the `wanted` tensors, or None if the folder has another layout."""
+    if (folder / single).exists():
+        return [single]
+    if not (folder / index).exists():
+        return None
+    places = read_json(folder / index).get("weight_map", {})
+    return sorted({file for key, file in places.items() if wanted(key)})
 
 
 def open_file(path: Path) -> list[Stored]:

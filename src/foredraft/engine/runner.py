@@ -76,9 +76,11 @@ class Runner:
             self.target, self.slots, options.batch_size, proposer, keeps=kept, whole_step=whole
         )
 
-    def run(self, requests: Sequence[Request], options: Decoding) -> Iterator[Request]:
+    def run(
+        self, requests: Sequence[Request], options: Decoding, drafting: bool = True
+    ) -> Iterator[Request]:
         """Yield the requests in order, each as soon as it is finished."""
-        with closing(self.loop(options)) as loop:
+        with closing(self.loop(options, drafting)) as loop:
             loop.waiting += requests
             for request in requests:
                 while not request.finish_reason:
@@ -86,10 +88,8 @@ class Runner:
                 yield request
 
     def decode(self, requests: Sequence[Request], options: Decoding, drafting: bool) -> None:
-        with closing(self.loop(options, drafting)) as loop:
-            loop.waiting += requests
-            while loop.waiting or loop.running:
-                loop.step()
+        for _ in self.run(requests, options, drafting):
+            pass
 
     def steps(self, request: Request, options: Decoding) -> Iterator[None]:
         with closing(self.loop(options)) as loop:

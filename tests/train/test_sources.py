@@ -339,3 +339,14 @@ def test_dumps_are_taken_to_have_their_tools_taps_and_not_ours(texts, tmp_path):
         train_drafter(deep, tmp_path / name, steps=1, batch_tokens=32, device="cpu", **options)
         config = json.loads((tmp_path / name / "config.json").read_text())
         assert config["eagle_aux_hidden_state_layer_ids"] == taps
+
+
+def test_a_confidence_head_needs_final_states_in_a_warm_start_too(
+    target, target_folder, texts, model, tmp_path
+):
+    student = tiny.make_student(target, method="dflash", taps=TAPS, confidence_head=True)
+    start = tiny.save_student(student, target, tmp_path / "start")
+    bare = dump("specforge-dflash", model, texts, tmp_path / "dump")
+    options = {"warm_start": start, "steps": 1, "loss": "hard", "feature_loss": 0}
+    with pytest.raises(ForedraftError, match="no confidence head"):
+        train_drafter(target_folder, tmp_path / "out", data=bare, **options)

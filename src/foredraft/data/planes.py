@@ -46,7 +46,8 @@ class Planes:
             )
         if final is None and self.needs_final:
             raise ForedraftError(
-                f"{where} has no final state to teach from; pass --loss hard --feature-loss 0"
+                f"{where} has no final state to teach from; pass --loss hard --feature-loss 0, "
+                "and train no confidence head"
             )
         if any(len(x) < rows for x in (taps, final) if x is not None):
             raise ForedraftError(f"{where} has fewer states than tokens; write it again")

@@ -68,7 +68,7 @@ class SavedDFlash(Network):
 
     def standalone(self, target: Ends) -> DFlash:
         borrowed = () if "lm_head.weight" in self.stored else ("lm_head.weight",)
-        if borrowed and not target.head(self.vocabulary).plain:
+        if borrowed and not target.head(self.vocabulary[:1]).plain:
             reason = "it borrows a head with a bias or a cap, which a matrix cannot hold"
             raise self.unserved("PyTorch", reason, "train it with a draft vocabulary")
         whole = replace(self.with_embedding(target), borrowed=borrowed).changed(own_head=True)

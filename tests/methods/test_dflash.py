@@ -140,3 +140,11 @@ def test_other_trainers_settings_are_honoured(target_folder, tmp_path, written, 
     student.model.load_state_dict(weights)
     drafter = open_drafter(folder, source, False).load(target)
     tiny.assert_decodes_as_trained(student, drafter, target)
+
+
+@pytest.mark.parametrize(("given", "block"), [({}, 4), ({"block_size": 9}, 9)])
+def test_a_window_must_be_longer_than_the_block_in_use(target_folder, given, block):
+    source = TargetSource(target_folder, Placement(device="cpu"))
+    assert recipe_of("dflash", given | {"sliding_window": block + 1}).prepare(source)
+    with pytest.raises(ForedraftError, match=f"above the block of {block}"):
+        recipe_of("dflash", given | {"sliding_window": block}).prepare(source)

@@ -267,3 +267,11 @@ def test_a_handover_needs_the_same_mode(target_folder, target, tmp_path):
     held = Engine.load(target_folder, tmp_path, mtp_mode="eagle").prefill("abc")
     with pytest.raises(ForedraftError, match="another mtp_mode"):
         Engine.load(target_folder, tmp_path).resume(held)
+
+
+def test_a_module_with_the_targets_rope_cannot_be_stretched(tmp_path):
+    make_qwen_like("exaone", folder := tmp_path / "target")
+    options = {"method": "mtp", "steps": 1, "limit": 3, "answer_tokens": 8}
+    tuned = train_drafter(folder, tmp_path / "tuned", **options).folder
+    with pytest.raises(ForedraftError, match="no plain RoPE of its own"):
+        export_drafter(tuned, tmp_path / "out", to="vllm", yarn_factor=2)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ import torch
 
 from foredraft import train_drafter
 from foredraft.cli.main import main
+from foredraft.engine.runner import Runner
 
 KEY = {"Authorization": "Bearer secret"}
 HI = [{"role": "user", "content": "hi"}]
@@ -199,3 +201,13 @@ def test_a_long_prompt_has_openais_code(server):
     with pytest.raises(openai.BadRequestError) as refused:
         server.client.completions.create(model="m", prompt="a" * 5000)
     assert refused.value.code == "context_length_exceeded"
+
+
+def test_a_port_taken_while_the_model_loads_gets_one_line(target_folder, capsys, monkeypatch):
+    load = Runner.__init__
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        rival.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(Runner, "__init__", lambda *given: rival.listen() or load(*given))
+        assert main(["serve", str(target_folder), "--port", str(rival.getsockname()[1])]) == 2
+    assert "cannot listen" in capsys.readouterr().err

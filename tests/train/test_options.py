@@ -16,6 +16,7 @@ from foredraft.data.samples import pack
 from foredraft.methods.store import open_drafter
 from foredraft.nn import unroll
 from foredraft.targets.source import Placement, TargetSource
+from foredraft.train import learner, optimizers
 from foredraft.train.dry_run import _kept_bytes
 from foredraft.train.optimizers import Muon
 
@@ -218,3 +219,12 @@ def test_a_narrow_warm_start_has_the_loss_that_it_was_saved_with(target, target_
     batch = tiny.packed(target, student.taps)
     found = saved.student(target, saved.objective()).loss(batch, 1.0)
     torch.testing.assert_close(found, student.loss(batch, 1.0), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_muon_keeps_to_the_precision_asked(precision, target_folder, tmp_path, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(learner, "_fast_at_bf16", lambda *_: True)
+    monkeypatch.setattr(optimizers, "_orthogonal", lambda matrix: seen.add(matrix.dtype) or matrix)
+    train_drafter(target_folder, tmp_path, optimizer="muon", precision=precision, **QUICK)
+    assert seen == {getattr(torch, precision)}

@@ -30,6 +30,7 @@ MODES = {
     "context-fsdp": {"context_parallel": 2, "fsdp": True},
     "tensor": {"tensor_parallel": 2, "features": "online"},
 }
+CUT = {"answers": "data", "limit": 6, "max_length": 64}
 DRAFTERS = {
     "eagle3": {"layers": 2, "ttt_start": 0},
     "eagle3-mixing": {"mix_hidden_states": True, "ttt_start": 0, "optimizer": "muon"},
@@ -80,6 +81,7 @@ def on_each_rank(folder):
         rows = {"data": folder / "rows.json", "answer_tokens": 8, "tensor_parallel": size}
         collect_features(folder / "target", folder / f"set-{size}", **rows)
     train_drafter(folder / "target", folder / "offline", data=folder / "set-1", steps=1)
+    collect_features(folder / "target", folder / "cut", data=folder / "rows.json", **CUT)
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +144,12 @@ def test_ranks_collect_what_one_would(folder, size):
     for a, b in zip(one.fetch(texts), two.fetch(texts), strict=True):
         torch.testing.assert_close(vars(a.features), vars(b.features), atol=1e-3, rtol=1e-4)
     assert json.loads((folder / "offline" / "hidden_state_sanity.json").read_text())["ok"]
+
+
+def test_ranks_count_a_cut_row_once(folder):
+    one = collect_features(folder / "target", folder / "cut-one", data=folder / "rows.json", **CUT)
+    assert one.skipped["cut at --max-length, and kept"] > 0
+    assert Manifest.read(folder / "cut").skipped == one.skipped
 
 
 def test_more_ranks_than_kv_heads_share_them():

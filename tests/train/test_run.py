@@ -93,6 +93,27 @@ def test_minutes_are_the_whole_budget(target_folder, tmp_path, monkeypatch):
     assert result.conversations > 5 and result.steps > 50
 
 
+@pytest.mark.parametrize(("seconds", "checks"), [(0, 5), (2, 3), (10, 2)])
+def test_a_timed_run_skips_checks_that_it_cannot_afford(
+    seconds, checks, target_folder, tmp_path, monkeypatch
+):
+    now, made = [0.0], []
+
+    def clock():
+        now[0] += 0.05
+        return now[0]
+
+    def slow_check(*_):
+        made.append(now[0])
+        now[0] += seconds
+        return 10, 10
+
+    monkeypatch.setattr(time, "monotonic", clock)
+    monkeypatch.setattr(fit, "replay_acceptance", slow_check)
+    result = train_drafter(target_folder, tmp_path, minutes=1.5, limit=5, **QUICK)
+    assert len(made) == checks and 88 < result.seconds < 91
+
+
 def test_unusable_rows_are_skipped_and_counted(target_folder, tmp_path):
     rows = ["a", "b", "c", "c", "x" * 250, "y" * 1000]
     (data := tmp_path / "data.json").write_text(json.dumps(rows))

@@ -72,8 +72,7 @@ class Fit:
                 if done >= 1:
                     break
                 loss = self._step(steps, done)
-                often = options.eval_steps and at.step % options.eval_steps == 0
-                if often or any(at.checked < point <= done for point in _CHECKS):
+                if self._check_is_due(done):
                     self._check(done)
                 show(done, f"step {at.step:,}, loss {loss:.2f}")
             if self._checked_step != at.step:
@@ -88,6 +87,14 @@ class Fit:
             return (at.epoch + at.cursor / len(self.feed.stored.training)) / (options.epochs or 1)
         end = options.seconds - self._check_seconds - self._step_seconds
         return (self.clock.now() - at.started) / max(end - at.started, 1e-9) if at.step else 0.0
+
+    def _check_is_due(self, done: float) -> bool:
+        options, at = self.options, self.progress
+        if options.eval_steps and at.step % options.eval_steps == 0:
+            return True
+        # A timed run skips a point unless it has trained twenty times as long as a check takes.
+        wait = 20 * self._check_seconds / options.seconds if options.seconds else 0.0
+        return any(at.checked + wait < point <= done for point in _CHECKS)
 
     def _step(self, steps: Iterator[Step], done: float) -> float:
         at, start = self.progress, self.clock.now()
@@ -128,7 +135,8 @@ class Fit:
         self._record(at.step, {"acceptance_length": acceptance, "seconds": self.clock.now()})
         if better and at.step and done < 1:  # or a resumed run might replace it with a worse one
             self._checkpoint()
-        self._check_seconds, self._checked_step = self.clock.now() - start, at.step
+        self._check_seconds = self.ranks.world.agree(self.clock.now() - start)
+        self._checked_step = at.step
 
     def _checkpoint(self) -> None:
         with self._saving:

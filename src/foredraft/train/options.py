@@ -128,7 +128,7 @@ class Training(Overrides):
     eval_depth: int = Field(3, ge=1, le=16)
     """The length of the chain whose held-out acceptance length is reported."""
     eval_steps: int | None = Field(None, ge=1)
-    """Measure it this often too, besides five times in the run."""
+    """Measure it this often too, besides up to five times in the run."""
     save_steps: int | None = Field(None, ge=1)
     """Steps between checkpoints. Default: so that a kill costs a tenth of the time, or less."""
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()

@@ -145,6 +145,7 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(shape.width, shape.eps)
         self.mlp = MLP(shape)
 
-    def forward(self, x: Tensor, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
+        """Given `rows`, the others only lend their keys and values, and have no output."""
         x = self.self_attn(x, attend, self.input_layernorm, residual=x)
-        return self.mlp(x, self.post_attention_layernorm)
+        return self.mlp(x if rows is None else x[rows], self.post_attention_layernorm)

@@ -67,8 +67,8 @@ class Eagle3Student(StepStudent):
         attend, scored = UnrolledAttend(batch, model.config.head_rope), batch.own_of(batch.scored)
         embed, among_own = model.embedding(self._target.embed), scored - batch.own.start
         state = model.mix(batch.features.taps[batch.own].float())
-        state, normed = model(attend, embed(batch.next_tokens[batch.own]).float(), state)
-        state, outputs = state[among_own], [normed[among_own]]
+        state, normed = model(attend, embed(batch.next_tokens[batch.own]).float(), state, among_own)
+        outputs = [normed]
         for step in range(1, steps):
             state, normed = model(attend, embed(batch.tokens_after(scored, step)).float(), state)
             outputs.append(normed)

@@ -31,11 +31,11 @@ class FirstLayer(nn.Module):
         self.mlp = MLP(shape)
         self.norm_before_residual = config.norm_before_residual
 
-    def forward(self, embeds: Tensor, state: Tensor, attend: Attend) -> Tensor:
+    def forward(self, embeds: Tensor, state: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
         both = norm_and_join((embeds, self.input_layernorm), (state, self.hidden_norm))
         residual = self.hidden_norm(state) if self.norm_before_residual else state
         x = self.self_attn(both, attend, None, residual)
-        return self.mlp(x, self.post_attention_layernorm)
+        return self.mlp(x if rows is None else x[rows], self.post_attention_layernorm)
 
 
 class Eagle3(nn.Module):
@@ -86,14 +86,19 @@ class Eagle3(nn.Module):
         parts = taps.chunk(len(self.fc_norm), dim=1)
         return self.fc(norm_and_join(*zip(parts, self.fc_norm, strict=True)))  # type: ignore[arg-type]
 
-    def forward(self, attend: Attend, embeds: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """From token t+1 and the state at t: the state for the next step, and the head's input."""
-        first, *later = self.layers
+    def forward(
+        self, attend: Attend, embeds: Tensor, state: Tensor, rows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """From token t+1 and the state at t: the state for the next step, and the head's input.
+
+        Given `rows`, both are for those alone.
+        """
+        inputs: tuple[Tensor, ...] = embeds, state
         if self.config.eh_proj_before_attn:
-            x = first(self.eh_proj(torch.cat([self.enorm(embeds), state], dim=1)), attend)
-        else:
-            x = first(embeds, state, attend)
-        for layer in later:
-            x = layer(x, attend)
+            inputs = (self.eh_proj(torch.cat([self.enorm(embeds), state], dim=1)),)
+        *earlier, last = self.layers
+        for layer in earlier:
+            inputs = (layer(*inputs, attend, None),)
+        x = last(*inputs, attend, rows)
         normed = self.norm(x)
         return normed if self.config.norm_output else x, normed

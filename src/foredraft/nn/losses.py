@@ -88,7 +88,7 @@ def chunked(
     gradients = [torch.zeros_like(x) for x in (states, *parameters)]
     for start in range(0, states.shape[1], size):
         rows = slice(start, start + size)
-        chunk = states[:, rows].detach().requires_grad_()
+        chunk = states[:, rows].detach().contiguous().requires_grad_()  # one matmul, not K
         with torch.enable_grad():
             loss = loss_of(chunk, rows)
         found = torch.autograd.grad(loss, [chunk, *parameters], materialize_grads=True)

@@ -7,8 +7,8 @@ processor has bf16 arithmetic, and neither is compiled. Each run is a process of
   step  Three training-time-test steps over the whole vocabulary, on the same conversations.
         nvidia-modelopt takes them padded and one by one, and its better figure is the peer.
   race  nvidia-modelopt trains for --minutes with our draft vocabulary, which is several times
-        faster for it, at the best rate of a shorter sweep. We get a quarter of that time,
-        loading included. Both drafters are scored by the same replay of held-out answers.
+        faster for it, at each of three rates. Before each, we train with a new seed for a quarter
+        of that time, loading included. All are scored by the same replay of held-out answers.
 """
 
 import argparse
@@ -158,9 +158,9 @@ def train_peer(target: str, features: Path, minutes: float, rate: float) -> floa
         return bench.acceptance(out)
 
 
-def train_ours(target: str, features: Path, minutes: float) -> float:
+def train_ours(target: str, features: Path, minutes: float, seed: int) -> float:
     with tempfile.TemporaryDirectory() as out:
-        train_drafter(target, out, data=features, minutes=minutes, device="cpu")
+        train_drafter(target, out, data=features, minutes=minutes, seed=seed, device="cpu")
         return Bench(target, features).acceptance(out)
 
 
@@ -184,12 +184,10 @@ def main() -> None:
             for key in ours
         }
     else:
-        sweep = {rate: apart(train_peer, args.minutes / 10, rate) for rate in RATES}
-        report = {
-            "sweep": sweep,
-            "nvidia-modelopt": apart(train_peer, args.minutes, max(sweep, key=sweep.__getitem__)),
-            "foredraft, in a quarter of the time": apart(train_ours, args.minutes / 4),
-        }
+        report = {}
+        for seed, rate in enumerate(RATES):
+            report[f"foredraft, seed {seed}"] = apart(train_ours, args.minutes / 4, seed)
+            report[f"nvidia-modelopt, rate {rate}"] = apart(train_peer, args.minutes, rate)
     print(json.dumps(report, indent=2))
 
 

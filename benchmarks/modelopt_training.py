@@ -15,6 +15,7 @@ import argparse
 import itertools
 import json
 import multiprocessing
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -188,6 +189,7 @@ def main() -> None:
         for seed, rate in enumerate(RATES):
             report[f"foredraft, seed {seed}"] = apart(train_ours, args.minutes / 4, seed)
             report[f"nvidia-modelopt, rate {rate}"] = apart(train_peer, args.minutes, rate)
+            print(json.dumps(report), file=sys.stderr, flush=True)
     print(json.dumps(report, indent=2))
 
 

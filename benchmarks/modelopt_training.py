@@ -7,7 +7,7 @@ processor has bf16 arithmetic, and neither is compiled. Each run is a process of
   step  Three training-time-test steps over the whole vocabulary, on the same conversations.
         nvidia-modelopt takes them padded and one by one, and its better figure is the peer.
   race  nvidia-modelopt trains for --minutes with our draft vocabulary, which is several times
-        faster for it, at each of three rates. Before each, we train with a new seed for a quarter
+        faster for it, at each of --rates. Before each, we train with a new seed for a quarter
         of that time, loading included. All are scored by the same replay of held-out answers.
 """
 
@@ -37,7 +37,7 @@ from foredraft.methods.store import open_drafter
 from foredraft.targets.source import Placement, TargetSource
 
 CPU = torch.device("cpu")
-CONVERSATIONS, TIMED_STEPS, RATES = 4, 8, (5e-4, 1e-3, 2e-3)
+CONVERSATIONS, TIMED_STEPS = 4, 8
 
 
 class Bench:
@@ -171,6 +171,7 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("features", type=Path)
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 5e-4])
     args = parser.parse_args()
 
     def apart(work: Callable[..., Any], *more: Any) -> Any:
@@ -186,7 +187,7 @@ def main() -> None:
         }
     else:
         report = {}
-        for seed, rate in enumerate(RATES):
+        for seed, rate in enumerate(args.rates):
             report[f"foredraft, seed {seed}"] = apart(train_ours, args.minutes / 4, seed)
             report[f"nvidia-modelopt, rate {rate}"] = apart(train_peer, args.minutes, rate)
             print(json.dumps(report), file=sys.stderr, flush=True)

@@ -42,7 +42,7 @@ def test_eagle3_drafts_a_chain_from_transformers_states(options, target, states,
 @pytest.mark.parametrize("options", [{"draft_vocab_size": 260}, {"sliding_window": 9}])
 @torch.no_grad()
 def test_dflash_drafts_a_block_whatever_the_padding(options, target, states, tmp_path):
-    student = tiny.make_student(target, method="dflash", taps=(1, 3), **options)
+    student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3), **options)
     foredraft.register_auto_classes()
     model = AutoModelForCausalLM.from_pretrained(tiny.save_student(student, target, tmp_path))
 

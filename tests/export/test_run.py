@@ -17,7 +17,7 @@ from foredraft.methods.eagle3.engines import sglang_taps
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 PLAIN = {"fc_norm": False, "taps": (1, 2, 4)}
-WHOLE = {"method": "dflash", "taps": (1, 3), "draft_vocab_size": tiny.VOCABULARY}
+WHOLE = {"method": "dflash", "layers": 2, "taps": (1, 3), "draft_vocab_size": tiny.VOCABULARY}
 ENGINES = ("vllm", "sglang", "trtllm", "speculators", "llamacpp")
 
 

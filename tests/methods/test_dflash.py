@@ -80,7 +80,21 @@ def test_dpace_weights_by_hand():
     assert dpace_weights(right, valid).tolist() == expected
 
 
-def test_default_taps_are_the_engines_and_never_repeat(target_folder, tmp_path):
+@pytest.mark.parametrize(
+    ("width", "layers", "taps", "unnamed"),
+    [(32, 1, (6, 9, 11), (2, 10)), (2048, 5, (2, 4, 6, 8, 10), (2, 4, 6, 8, 10))],
+)
+def test_defaults_follow_the_width_and_dumps_keep_other_tools_taps(
+    tmp_path, width, layers, taps, unnamed
+):
+    folder = tiny.make_target(tmp_path, hidden_size=width, num_hidden_layers=12)
+    source, recipe = TargetSource(folder, Placement()), recipe_of("dflash", {})
+    student = recipe.student(source, source.load_ends(), torch.rand(tiny.VOCABULARY))
+    assert (len(student.model.config.windows), recipe.prepare(source)) == (layers, taps)
+    assert recipe.for_unnamed_taps(source).prepare(source) == unnamed
+
+
+def test_spread_taps_are_the_engines_and_never_repeat(target_folder, tmp_path):
     assert [tap - 1 for tap in spread_taps(5, 36)] == [1, 9, 17, 25, 33]
     assert [tap - 1 for tap in spread_taps(5, 30)] == [1, 8, 14, 20, 27]
     with pytest.raises(ForedraftError, match="3 draft layers would repeat a tap in the 4 layers"):

@@ -14,7 +14,7 @@ import foredraft
 from foredraft.data.prompts import read_prompts
 
 HERE = Path(__file__).parent
-DFLASH = {"method": "dflash", "taps": (1, 3)}
+DFLASH = {"method": "dflash", "layers": 2, "taps": (1, 3)}
 
 
 def given(name):

@@ -34,7 +34,13 @@ CUT = {"answers": "data", "limit": 6, "max_length": 64}
 DRAFTERS = {
     "eagle3": {"layers": 2, "ttt_start": 0},
     "eagle3-mixing": {"mix_hidden_states": True, "ttt_start": 0, "optimizer": "muon"},
-    "dflash": {"taps": (1, 3), "markov_rank": 4, "confidence_head": True, "sliding_window": 12},
+    "dflash": {
+        "layers": 2,
+        "taps": (1, 3),
+        "markov_rank": 4,
+        "confidence_head": True,
+        "sliding_window": 12,
+    },
     "medusa": {},
     "mtp": {"modules": 2},
 }

@@ -99,6 +99,11 @@ def taps_fit(taps: tuple[int, ...], target_layers: int) -> bool:
     return bool(taps) and list(taps) == sorted(set(taps) & set(range(target_layers + 1)))
 
 
+def late_taps(target_layers: int) -> tuple[int, ...]:
+    """Late states are nearest to the next token, which a short run has no time to work out."""
+    return target_layers // 2, 3 * target_layers // 4, target_layers - 1
+
+
 def check_given_taps(taps: tuple[int, ...], spec: TargetSpec) -> tuple[int, ...]:
     if not taps_fit(taps, spec.layers):
         raise ForedraftError(

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Self
 
 from pydantic import Field
 from torch import Tensor
@@ -10,7 +11,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.methods.dflash.config import DFlashConfig, spread_taps
 from foredraft.methods.dflash.loss import BlockObjective, DFlashStudent
 from foredraft.methods.dflash.model import DFlash
-from foredraft.methods.fields import check_given_taps, taps_fit
+from foredraft.methods.fields import check_given_taps, late_taps, taps_fit
 from foredraft.methods.interface import Recipe
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.student import require_one_width
@@ -25,9 +26,9 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
     """DFlash, and DSpark's heads."""
 
     layers: int | None = Field(None, ge=1, le=16)
-    """Decoder layers. Default: 2, or 5 from width 2048, and fewer on a shallow target."""
+    """Decoder layers. Default: 1, or 5 from width 2048, and fewer on a shallow target."""
     taps: tuple[int, ...] | None = None
-    """Default: one for each layer, spread over the target."""
+    """Default: L/2, 3L/4 and L-1; from width 2048, one for each layer, spread over the target."""
     block_size: int | None = Field(None, ge=2, le=32)
     """Slots in a block, the anchor included. Default: 4, or 8 from width 2048."""
     mask_token_id: int | None = Field(None, ge=0)
@@ -46,6 +47,10 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
     def default_taps(self, source: TargetSource) -> tuple[int, ...]:
         return self._config(source, draft_vocabulary=1).taps
 
+    def for_unnamed_taps(self, source: TargetSource) -> Self:
+        taps = self._spread(source.spec) if self.taps is None else self.taps
+        return self.model_copy(update={"taps": taps})
+
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
         require_one_width(source.spec, "DFlash")
@@ -62,16 +67,8 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
 
     def _config(self, source: TargetSource, draft_vocabulary: int) -> DFlashConfig:
         spec = source.spec
-        (shape, rope), wide = self.layer(spec), spec.shape.width >= 2048
-        fitting = (n for n in range(5 if wide else 2, 1, -1) if self.taps or _fits(n, spec))
-        layers = self.layers or next(fitting, 1)
-        if self.taps is None and not _fits(layers, spec):
-            raise ForedraftError(
-                f"{layers} draft layers would repeat a tap in the {spec.layers} layers of "
-                f"{spec.name} ({list(spread_taps(layers, spec.layers))}); "
-                "lower --layers, or give --taps"
-            )
-        taps = spread_taps(layers, spec.layers) if self.taps is None else self.taps
+        (shape, rope), wide, taps = self.layer(spec), _wide(spec), self._taps(spec)
+        layers = self.layers or (1 if not wide else 5 if self.taps else len(taps))
         block = self.block_size or (8 if wide else 4)
         if self.sliding_window and self.sliding_window <= block:
             raise ForedraftError(
@@ -91,6 +88,24 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
             confidence=self.confidence_head,
         )
 
+    def _taps(self, spec: TargetSpec) -> tuple[int, ...]:
+        if self.taps is not None:
+            return self.taps
+        late = late_taps(spec.layers)
+        return late if not _wide(spec) and taps_fit(late, spec.layers) else self._spread(spec)
+
+    def _spread(self, spec: TargetSpec) -> tuple[int, ...]:
+        """A tap for each layer, as published drafters and other tools have them."""
+        fitting = (n for n in range(5 if _wide(spec) else 2, 1, -1) if _fits(n, spec))
+        layers = self.layers or next(fitting, 1)
+        if not _fits(layers, spec):
+            raise ForedraftError(
+                f"{layers} draft layers would repeat a tap in the {spec.layers} layers of "
+                f"{spec.name} ({list(spread_taps(layers, spec.layers))}); "
+                "lower --layers, or give --taps"
+            )
+        return spread_taps(layers, spec.layers)
+
     def _mask_token(self, source: TargetSource) -> int:
         tokenizer, size = source.tokenizer, source.spec.vocabulary
         spare = max(tokenizer.get_vocab().values()) + 1
@@ -102,6 +117,10 @@ class DFlashRecipe(Recipe, BlockObjective, Vocabulary, Sizing):
         if token is None:
             raise ForedraftError(f"there is no mask token; give a --mask-token-id below {size}")
         return token
+
+
+def _wide(spec: TargetSpec) -> bool:
+    return spec.shape.width >= 2048
 
 
 def _fits(layers: int, spec: TargetSpec) -> bool:

@@ -10,7 +10,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
 from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.eagle3.model import Eagle3
-from foredraft.methods.fields import check_given_taps, taps_fit
+from foredraft.methods.fields import check_given_taps, late_taps, taps_fit
 from foredraft.methods.interface import Recipe
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.vocabulary import Vocabulary
@@ -111,8 +111,7 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
     def _taps(self, spec: TargetSpec) -> tuple[int, ...]:
         if self.taps is not None:
             return check_given_taps(self.taps, spec)
-        # Late states are nearest to the next token, which a short run has no time to work out.
-        return _or_ends((spec.layers // 2, 3 * spec.layers // 4, spec.layers - 1), spec.layers)
+        return _or_ends(late_taps(spec.layers), spec.layers)
 
 
 def _or_ends(taps: tuple[int, ...], layers: int) -> tuple[int, ...]:

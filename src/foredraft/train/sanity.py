@@ -26,7 +26,7 @@ ROWS = 512  # that it looks at
 _CHANCE, _HEALTHY = 0.1, 0.25  # top-1 agreement; the second is the least seen on others' text
 _BETTER = 0.02  # nats a token
 _NORM_TOLERANCE = 0.01
-_KEPT = 128  # logits a row; the rest count at their mean
+_KEPT = 128  # logits a row; the rest count at the row's median
 
 
 class _Score(NamedTuple):

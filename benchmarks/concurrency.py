@@ -38,7 +38,7 @@ def run_server(url: str, prompts: list[str], clients: int) -> tuple[list[str], i
 @torch.no_grad()
 def run_transformers(target: str, dtype: torch.dtype, prompts: list[str]) -> float:
     tokenizer = AutoTokenizer.from_pretrained(target, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(target, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(target, dtype=dtype, use_kernels=False)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     settings = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
     inputs, start = tokenizer.apply_chat_template(chats, **settings), time.perf_counter()

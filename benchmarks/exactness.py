@@ -48,7 +48,9 @@ def main() -> None:
         print(f"{identical}/{len(rows)} equal plain decoding: {json.dumps(settings)}", flush=True)
 
     # If each token is transformers' best after the ones before it, its greedy text is the same.
-    model = AutoModelForCausalLM.from_pretrained(args.target, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(
+        args.target, dtype=torch.float32, use_kernels=False
+    )
     gaps = []
     for request in greedy:
         with torch.no_grad():

@@ -50,7 +50,7 @@ def try_family(family: str, folder: Path, said: LastMessage) -> tuple[str, str]:
         with quiet():
             model = tiny_model(family)
             model.save_pretrained(folder)
-            model = type(model).from_pretrained(folder, dtype=torch.float32)
+            model = type(model).from_pretrained(folder, dtype=torch.float32, use_kernels=False)
     except Exception as error:
         return "not built", summary(error)
     tiny.byte_tokenizer().save_pretrained(folder)

@@ -62,7 +62,9 @@ class Bench:
         import modelopt.torch.speculative as speculative
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(
+            self.name, dtype=torch.float32, use_kernels=False
+        )
         shape, theta = self.source.spec.shape, self.source.spec.rope.rope_theta
         sizes = {
             "num_attention_heads": shape.heads,

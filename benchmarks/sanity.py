@@ -65,7 +65,7 @@ def main() -> None:
     source = TargetSource(args.target, Placement(device="cpu"))
     ends, taps = source.load_ends(), recipe_of("eagle3", {}).default_taps(source)
     model, other = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
         for name in (args.target, args.other)
     )
     masker, rows = Masker(Chat(source), {}), read_examples(args.data, Columns())

@@ -36,7 +36,7 @@ def main() -> None:
         return lambda prompt, count: engine.generate(prompt, max_new_tokens=count).token_ids
 
     def theirs(dtype: str):
-        model = AutoModelForCausalLM.from_pretrained(args.target, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(args.target, dtype=dtype, use_kernels=False)
 
         def generate(prompt: list[int], count: int) -> list[int]:
             ids, settings = torch.tensor([prompt]), {"max_new_tokens": count, "do_sample": False}

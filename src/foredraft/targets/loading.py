@@ -31,10 +31,17 @@ def load_model(
     devices: Sequence[torch.device],
     adapter: Path | None = None,
     layers: int | None = None,
+    hub_kernels: bool = False,
 ) -> Any:
-    """The model, or a cut-down one with only its first `layers`."""
+    """The model, or a cut-down one with only its first `layers`.
+
+    With `hub_kernels`, transformers swaps layers for kernels that it downloads from the Hub.
+    """
     on_cpu, whole = kernels.device.type == "cpu", copy.deepcopy(config.whole)
     options: dict[str, Any] = {"dtype": kernels.dtype if config.quantised else dtype}
+    # Always passed, since transformers' default differs between versions. On a GPU a quantiser
+    # brings its own kernels, and with this option transformers 5.17 would dequantise MXFP4.
+    options["use_kernels"] = hub_kernels and (on_cpu or not config.quantised)
     if layers:
         whole.num_hidden_layers = layers
         if config.layer_kinds:
@@ -63,6 +70,8 @@ def load_model(
         raise
     except Exception as error:  # models and quantisers may raise anything
         fix = fix_for(error, "check its files and --device")
+        if hub_kernels:
+            fix += ", or drop --hub-kernels if the Hub cannot be reached"
         raise ForedraftError(
             f"transformers cannot load {config.name} ({summary(error)}); {fix}"
         ) from None

@@ -1,6 +1,7 @@
 """Opening a target in stages, so that mistakes are caught before the slow ones."""
 
 import logging
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +17,9 @@ from foredraft.kernels.twin import Kernels
 from foredraft.nn.weights import all_present, open_file
 from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from foredraft.targets.config import ModelConfig
+from foredraft.targets.dense import DenseTarget
 from foredraft.targets.head_only import load_ends
+from foredraft.targets.hub_kernels import check_hub_kernels_usable, hub_kernel_policy
 from foredraft.targets.interface import Ends, Target
 from foredraft.targets.quiet import quiet
 from foredraft.targets.tiers import Tiers
@@ -44,6 +47,8 @@ class Placement(Options):
     """A LoRA adapter's folder or hub id. TARGET may also be an adapter that names its base."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    hub_kernels: bool = False
+    """Let transformers download kernels from the Hugging Face Hub, and run them."""
 
 
 class TargetSource:
@@ -53,6 +58,8 @@ class TargetSource:
         self.quantize = quantize
         self._placement, self._devices = placement, choose_devices(placement.device)
         self.trusted = placement.trust_remote_code
+        if placement.hub_kernels:
+            check_hub_kernels_usable()
         patterns = [*_SMALL_FILES, *["*.py"] * self.trusted]
         self._base, adapter = str(name), placement.adapter
         folder = locate(name, patterns, "target")
@@ -63,13 +70,18 @@ class TargetSource:
         # Where to look for the tokenizer. A fine-tune may bring its own, with a new chat template.
         self.folders = [folder] if self._adapter is None else [self._adapter, folder]
         self.config = ModelConfig(str(name), folder, self.trusted)
-        self.spec = self.config.spec()
+        with self.hub_kernel_policy():
+            self.spec = self.config.spec()
         if quantize == "all" and self.config.quantised:
             raise ForedraftError(f"{name} is quantised already; drop --quantize")
 
     @property
     def device(self) -> torch.device:
         return self._devices[0]
+
+    def hub_kernel_policy(self) -> AbstractContextManager[None]:
+        """The context in which transformers may build, load or first run this model."""
+        return hub_kernel_policy(self.config.name, allowed=self._placement.hub_kernels)
 
     def beside(self, name: str | Path) -> "TargetSource":
         """Another model, to draft on this one's first device."""
@@ -100,9 +112,9 @@ class TargetSource:
         dtype = self.dtype
         kernels = self._kernels(dtype)
         rounded = kernels.in_8_bits() if self.quantize == "all" else None
-        places = self._devices, self._adapter, team, rounded
+        places = self._devices, self._adapter, team, rounded, self._placement.hub_kernels
         tiers = Tiers(self.config, self.spec, self.checkpoint, kernels, dtype, *places)
-        with quiet(), torch.no_grad():
+        with quiet(), self.hub_kernel_policy(), torch.no_grad():
             target, how = tiers.choose(self._placement.tier)
         weights = "quantised" if self.config.quantised else str(dtype).removeprefix("torch.")
         weights = "8-bit" if rounded else weights
@@ -111,6 +123,12 @@ class TargetSource:
             "%s (%s, %s weights on %s, kernels: %s): %s",
             *(self.spec.name, self.spec.family, weights, devices, kernels.name, how),
         )
+        if self._placement.hub_kernels and isinstance(target, DenseTarget):
+            log.warning(
+                "--hub-kernels does nothing for %s, since the dense tier runs none of "
+                "transformers' layers. Add --tier hooked to use them.",
+                self.spec.name,
+            )
         if ignored := self.config.ignored_settings():
             log.warning("Its generation config's %s is not applied.", " and ".join(ignored))
         return target
@@ -122,7 +140,7 @@ class TargetSource:
                 raise ForedraftError(
                     f"the adapter changes {tensor.name}, outside the layers; merge it first"
                 )
-        with quiet():
+        with quiet(), self.hub_kernel_policy():
             return load_ends(self.config, self.spec, self._base, self._dtype, self._kernels)
 
     @property

@@ -37,6 +37,7 @@ class Tiers:
     adapter: Path | None
     team: Team
     rounded: Kernels | None  # if given, the tier that passes the check is loaded again on these
+    hub_kernels: bool
 
     def choose(self, wanted: str) -> tuple[Target, str]:
         """The target, and a few words on which tier it is and why."""
@@ -115,8 +116,17 @@ class Tiers:
             return stock, Probe(stock)
 
     def _load_stock(self, kernels: Kernels, layers: int | None = None) -> Stock:
-        places = self.devices, self.adapter
-        model = load_model(self.config, self.checkpoint, kernels, self.dtype, *places, layers)
+        model = load_model(
+            self.config,
+            self.checkpoint,
+            kernels,
+            self.dtype,
+            self.devices,
+            self.adapter,
+            layers,
+            # A model with fewer layers is only the reference for the dense tier.
+            hub_kernels=self.hub_kernels and layers is None,
+        )
         with self._refusing():
             return Stock(model, self.config, self.spec, kernels, self.dtype)
 

@@ -5,8 +5,10 @@ import io
 import logging
 import os
 import sys
+import tomllib
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 from foredraft.cli.parser import Parser
@@ -67,7 +69,7 @@ def _run(arguments: dict[str, Any], log: logging.Logger) -> None:
 
 def _parser(named: Sequence[str]) -> Parser:
     parser = Parser(prog="foredraft", description="Faster decoding with the same output.")
-    parser.add_argument("--version", action="version", version=version("foredraft"))
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, text in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)
@@ -76,6 +78,21 @@ def _parser(named: Sequence[str]) -> Parser:
             command.set_defaults(run=module.run)
             module.add_arguments(command)
     return parser
+
+
+def _version() -> str:
+    """The installed version, or that of the source tree if the package is run from one."""
+    try:
+        return version("foredraft")
+    except PackageNotFoundError:
+        pass
+    try:
+        pyproject = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text("utf-8"))
+    except FileNotFoundError:
+        return "unknown (not installed)"
+    project = pyproject.get("project", {})
+    # The package may have been copied into another project's tree.
+    return project["version"] if project.get("name") == "foredraft" else "unknown (not installed)"
 
 
 def _fail(message: str, status: int) -> int:

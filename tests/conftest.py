@@ -11,6 +11,8 @@ import tiny
 
 import foredraft
 
+pytest_plugins = ["gpu_plugin", "pytester"]
+
 
 @pytest.fixture(scope="session")
 def target_folder(tmp_path_factory):

@@ -12,8 +12,6 @@ from foredraft.data.prompts import as_rows
 from foredraft.engine.fixed import chooser, decoder, graphs, step
 from foredraft.engine.options import Decoding
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])]
 TREE = {"depth": 3, "width": 3, "nodes": 7, "suffix": False}
 METHODS = {
     "eagle3": {"layers": 2, "sliding_window": 12},
@@ -38,9 +36,8 @@ def both(target, drafter, device, **more):
     ]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_tokens_and_acceptance_are_the_host_loops(drafter, device, target_folder):
-    engines = both(target_folder, drafter, device)
+def test_tokens_and_acceptance_are_the_host_loops(drafter, each_device, target_folder):
+    engines = both(target_folder, drafter, each_device)
     for options in (
         TREE | {"batch_size": 5},
         TREE | {"batch_size": 2, "temperature": 0.5},
@@ -69,12 +66,11 @@ def test_every_guess_is_the_host_loops(drafter, target_folder, monkeypatch):
     assert trees[0][:9] == trees[1][:9] and len(trees[0][8]) == 22
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["trained", "suffix", None])
 def test_the_default_tree_under_a_budget_changes_no_token(
-    name, device, plain, target_folder, drafter_folder
+    name, each_device, plain, target_folder, drafter_folder
 ):
-    place = {"device": device, "kernels": "torch", "graphs": "on", "cache_gb": 5e-4}
+    place = {"device": each_device, "kernels": "torch", "graphs": "on", "cache_gb": 5e-4}
     engine = Engine.load(target_folder, drafter_folder if name == "trained" else name, **place)
     found = engine.generate_batch(tiny.PROMPTS, max_new_tokens=100, batch_size=5)
     expected = plain.generate_batch(tiny.PROMPTS, max_new_tokens=100)
@@ -82,10 +78,8 @@ def test_the_default_tree_under_a_budget_changes_no_token(
     assert (sum(len(c.token_ids) - 1 - c.target_passes for c in found) > 0) == bool(name)
 
 
-@pytest.mark.gpu
-@NO_GPU
-def test_compiled_graphs(target_folder, drafter_folder):
-    host, fixed = both(target_folder, drafter_folder, "cuda", compile=True)
+def test_compiled_graphs(gpu, target_folder, drafter_folder):
+    host, fixed = both(target_folder, drafter_folder, gpu, compile=True)
     assert host.generate_batch(tiny.PROMPTS, **TREE) == fixed.generate_batch(tiny.PROMPTS, **TREE)
 
 

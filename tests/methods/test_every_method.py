@@ -134,10 +134,9 @@ def test_every_missing_tensor_is_named(name, target, target_folder, tmp_path):
             open_drafter(tmp_path, source, False)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", VARIANTS)
-def test_training_and_decoding_on_a_gpu(name, target_folder, prompts_file, tmp_path):
-    place, method = {"device": "cuda", "dtype": "bfloat16"}, name.split("-")[0]
+def test_training_and_decoding_on_a_gpu(name, gpu, target_folder, prompts_file, tmp_path):
+    place, method = {"device": gpu, "dtype": "bfloat16"}, name.split("-")[0]
     options = {"steps": 60, "answer_tokens": 24, "learning_rate": 0.01} | VARIANTS[name] | place
     train_drafter(target_folder, tmp_path, method=method, data=prompts_file, **options)
     report = benchmark(target_folder, tmp_path, tiny.PROMPTS, max_new_tokens=24, nodes=4, **place)

@@ -42,7 +42,6 @@ MODELS = {
     "qwen3": {"attention_bias": True, "num_key_value_heads": 1},
 }
 TOKENS = torch.randint(tiny.VOCABULARY, (80,), generator=torch.Generator().manual_seed(0)).tolist()
-CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def logits_of(target, tokens, layout):
@@ -70,15 +69,17 @@ def assert_matches_transformers(folder, **placement):
     )
 
 
-@pytest.mark.parametrize(
-    "placement",
-    [{}, {"kernels": "torch"}, pytest.param({"device": "cuda", "dtype": "float32"}, marks=CUDA)],
-    ids=["native", "torch", "cuda"],
-)
+@pytest.mark.parametrize("placement", [{}, {"kernels": "torch"}], ids=["native", "torch"])
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match(tmp_path, name, placement):
     folder = tiny.make_target(tmp_path, name.split("-")[0], **MODELS[name])
     assert_matches_transformers(folder, **placement)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_on_a_gpu(tmp_path, name, gpu):
+    folder = tiny.make_target(tmp_path, name.split("-")[0], **MODELS[name])
+    assert_matches_transformers(folder, device=gpu, dtype="float32")
 
 
 @pytest.mark.parametrize("spelling", ["new", "old"])

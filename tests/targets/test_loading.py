@@ -52,18 +52,17 @@ def test_a_penalty_that_is_not_applied_is_named(target_folder, copy_of, caplog):
     assert "config's repetition_penalty is not applied" in caplog.text
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("name", ["llama", "gemma4", "qwen3.5"])
 def test_a_target_spread_over_gpus(name, tmp_path):
     folder = families.make(name, tmp_path)
     assert_logits(tiny.load_target(folder, device="all"), tiny.reference(folder))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", families.NAMES)
-def test_a_target_on_a_gpu(name, tmp_path):
+def test_a_target_on_a_gpu(name, gpu, tmp_path):
     folder = families.make(name, tmp_path)
-    assert_logits(tiny.load_target(folder, device="cuda"), tiny.reference(folder))
+    assert_logits(tiny.load_target(folder, device=gpu), tiny.reference(folder))
 
 
 def make_adapter(base, folder, modules):

@@ -2,14 +2,19 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from foredraft.core.batch import Batch
+from foredraft.core.digest import digest_file
+from foredraft.core.errors import ForedraftError
 from foredraft.core.sampling import derive_seed
 from foredraft.core.span import Features, Span
 from foredraft.core.team import SOLO, Team
@@ -40,8 +45,16 @@ class FeatureSource(Protocol):
 
 
 def key_of(*content: Any) -> int:
-    text = json.dumps(content, sort_keys=True, default=str)
+    """A 63-bit hash of the values. A `Path`, such as an image's, stands for its file's bytes."""
+    text = json.dumps(content, sort_keys=True, default=_as_text)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, Path) and os.path.isfile(value):
+        with suppress(ForedraftError):  # its row is reported when the image is opened
+            return digest_file(value)
+    return str(value)
 
 
 def pack(

@@ -76,7 +76,7 @@ class Tasks:
         A row's owner follows from its content, so ranks need not talk and repeats meet.
         """
         seen: set[int] = set()
-        used = 0
+        used = added = 0
         for index, (origin, make) in enumerate(self._candidates()):
             self.read = index + 1
             own = origin % self._team.size == self._team.rank
@@ -104,7 +104,9 @@ class Tasks:
                 if not own:  # its owner counts it
                     self.skipped[_CUT] = cut_before
             used += 1
-            if own:
+            added += 1
+            # Stored rows count toward the limit even if reordered data now has them later.
+            if own and not (limit and len(done) + added > limit):
                 yield task
         self._check_share(0)
 
@@ -169,9 +171,10 @@ class Tasks:
                 yield key, lambda task: self._from_dump(task, dumps)
         else:
             for row in _shuffled(read_examples(dumps, self.options), self.options.seed):
-                yield self._origin(row), lambda task, row=row: self._from_row(task, row)  # type: ignore[misc]
+                yield self.origin(row), lambda task, row=row: self._from_row(task, row)  # type: ignore[misc]
 
-    def _origin(self, row: Example | BadRow) -> int:
+    def origin(self, row: Example | BadRow) -> int:
+        """The key under which a feature set stores the row. It follows from the row's content."""
         if isinstance(row, BadRow):
             return key_of(str(row))
         answer = row.answer if self.options.answers == "data" else ()
@@ -229,7 +232,8 @@ def _shuffled(rows: Iterable[Example | BadRow], seed: int) -> Iterator[Example |
     """Within a window, so that a run that reads only some of a sorted file still gets a mix."""
     generator, window, size = random.Random(seed), list[tuple[int, Example | BadRow]](), 0
     for row in rows:
-        weight = 200 + len(repr(row))
+        # The order must not depend on the length of the file's path.
+        weight = 200 if isinstance(row, BadRow) else 200 + len(repr(replace(row, where="")))
         window.append((weight, row))
         size += weight
         while size > _SHUFFLED:

@@ -54,6 +54,7 @@ def try_family(family: str, folder: Path, said: LastMessage) -> tuple[str, str]:
     except Exception as error:
         return "not built", summary(error)
     tiny.byte_tokenizer().save_pretrained(folder)
+    tiny.remove_end_tokens(folder)
     text, failure = own_text(model)
 
     # Step n's chain is wrong from depth n % 4 on, where the true token comes second.

@@ -202,6 +202,15 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if key not in drop}))
 
 
+def remove_end_tokens(folder):
+    """So that every answer runs to its limit: the only end token lies outside the vocabulary."""
+    text = (folder / "config.json").read_text()
+    config = json.loads(text, object_hook=lambda d: d | {k: None for k in d if k == "eos_token_id"})
+    (folder / "config.json").write_text(json.dumps(config))
+    edit_json(folder / "generation_config.json", eos_token_id=999)
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+
+
 def edit_tensors(folder, change):
     tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items()}
     change(tensors)

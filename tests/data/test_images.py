@@ -87,7 +87,7 @@ def qwen(folder, family, **text):
 )
 def test_models_whose_images_change_masks_or_positions(make, tier, tmp_path, monkeypatch):
     size, types, media = make(tmp_path)
-    tiny.edit_json(tmp_path / "generation_config.json", eos_token_id=999)
+    tiny.remove_end_tokens(tmp_path)
     prompt = [10, 11, *[IMAGE] * size, 12, 13, 14]
     ids = torch.tensor([prompt])
     media[types] = (ids == IMAGE).long()

@@ -95,7 +95,7 @@ def test_the_suffix_automaton_alone_and_merged(tmp_path):
 def test_sampled_text_has_exactly_the_targets_distribution(tmp_path):
     """Every three-token answer over a vocabulary of five, against its enumerated probability."""
     folder = tiny.make_target(tmp_path / "t", vocab_size=5, num_hidden_layers=1, eos_token_id=None)
-    tiny.edit_json(folder / "generation_config.json", eos_token_id=[99])
+    tiny.remove_end_tokens(folder)
     target, model, prompt, runs = tiny.load_target(folder), tiny.reference(folder), [1, 2], 6000
     student = tiny.make_student(target, draft_vocab_size=4)
     engine = Engine.load(folder, tiny.save_student(student, target, tmp_path / "d"))

@@ -15,7 +15,7 @@ CHAIN = {"depth": 4, "width": 1, "suffix": False, "max_new_tokens": 21}
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_model_guesses_its_own_every_token(name, sampling, tmp_path):
     folder, prompts = families.make(name, tmp_path), [[9], list(range(10, 50))]
-    tiny.edit_json(folder / "generation_config.json", eos_token_id=999)
+    tiny.remove_end_tokens(folder)
     engine, options = Engine.load(folder, folder), CHAIN | sampling | {"batch_size": 2}
     expected = Engine.load(folder).generate_batch(prompts, max_new_tokens=21, **sampling)
     for shape in (

@@ -20,7 +20,7 @@ PROMPT, COUNT = list(range(10, 31)), 31  # past every window
 @pytest.fixture(scope="module", params=families.NAMES)
 def case(request, tmp_path_factory):
     folder = families.make(request.param, tmp_path_factory.mktemp("family"), shard="40KB")
-    tiny.edit_json(folder / "generation_config.json", eos_token_id=999)
+    tiny.remove_end_tokens(folder)
     return request.param, folder
 
 

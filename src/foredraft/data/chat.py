@@ -31,7 +31,7 @@ class Chat:
         self._source, self._spec, self._tokenizer = source, source.spec, source.tokenizer
         self.has_template = bool(self._tokenizer.chat_template)
         own_end = self._tokenizer.eos_token_id
-        self.end_tokens = frozenset(self._spec.end_tokens or {own_end} - {None})
+        self.end_tokens = frozenset({*self._spec.end_tokens, own_end} - {None})
 
     def encode(self, prompt: Prompt, template_options: Mapping[str, Any]) -> Encoded:
         """The ids that the target should continue."""

@@ -11,6 +11,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_json
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
+from foredraft.targets.end_tokens import read_end_tokens
 from foredraft.targets.interface import TargetSpec, Unfit
 from foredraft.targets.parts import find_parts
 from foredraft.targets.quiet import fix_for, quiet, summary
@@ -155,13 +156,11 @@ class ModelConfig:
         return read_json(path) if path.exists() else {}
 
     def _end_tokens(self) -> tuple[int, ...]:
-        stated = [self._generation().get("eos_token_id")]
-        stated += [getattr(config, "eos_token_id", None) for config in (self.whole, self.text)]
-        ids: Any = next((each for each in stated if each is not None), ())
-        ids = tuple(ids) if isinstance(ids, list | tuple) else (ids,)
-        if not all(isinstance(each, int) for each in ids):
-            raise ForedraftError(f"{self.name} has an eos_token_id that is no token id; correct it")
-        return ids
+        default = getattr(self.whole, "eos_token_id", None)
+        if default is None:
+            default = getattr(self.text, "eos_token_id", None)
+        stored = read_json(self.folder / "config.json")
+        return read_end_tokens(self.name, stored, self._generation(), default)
 
 
 def _runs_remote_code(name: str, stored: dict[str, Any], trusted: bool) -> bool:

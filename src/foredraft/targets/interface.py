@@ -35,7 +35,7 @@ class TargetSpec:
     shape: LayerShape  # a plain Llama layer of about the size of the last full-attention layer
     rope: Rope  # that layer's, without any stretching of the context
     end_widths: tuple[int, int]  # of an embedding, and of the final state
-    end_tokens: tuple[int, ...]
+    end_tokens: tuple[int, ...]  # of its configs; `Chat.end_tokens` also has the tokenizer's
     sees_images: bool
 
 

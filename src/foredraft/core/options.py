@@ -33,14 +33,16 @@ def flag(field: str) -> str:
 
 
 def describe(error: ValidationError, *, as_flag: bool = False) -> str:
-    """The first problem, in one line."""
+    """The first problem, in one line. It names a flag if `as_flag`, and else a file's key."""
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if not problem["loc"]:
         return message
     name = flag(str(problem["loc"][0])) if as_flag else ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        return f"there is no option {name}; check its spelling"
+        if as_flag:
+            return f"there is no option {name}; check its spelling"
+        return f"foredraft does not support the key {name}"
     if problem["type"] == "missing":
         return f"{name} is missing"
     return f"{name} cannot be {problem['input']!r:.60}: {message}"

@@ -138,6 +138,6 @@ def test_every_missing_tensor_is_named(name, target, target_folder, tmp_path):
 def test_training_and_decoding_on_a_gpu(name, gpu, target_folder, prompts_file, tmp_path):
     place, method = {"device": gpu, "dtype": "bfloat16"}, name.split("-")[0]
     options = {"steps": 60, "answer_tokens": 24, "learning_rate": 0.01} | VARIANTS[name] | place
-    train_drafter(target_folder, tmp_path, method=method, data=prompts_file, **options)
+    tiny.overfit(target_folder, tmp_path, method=method, data=prompts_file, **options)
     report = benchmark(target_folder, tmp_path, tiny.PROMPTS, max_new_tokens=24, nodes=4, **place)
     assert report["identical"] + report["ties"] == 5 and report["acceptance_length"] > 1.2

@@ -3,7 +3,7 @@ VENV   ?= .venv
 MODEL  ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN    := $(VENV)/bin
 
-.PHONY: install test lint demo peers gpu-check arm-check
+.PHONY: install test lint demo peers gpu-check gpu-check-cpu gpu-wheels arm-check
 
 install: $(VENV)/.installed
 
@@ -30,11 +30,37 @@ demo: install
 peers: install
 	$(BIN)/pip install --quiet --constraint constraints.txt 'llama-cpp-python'
 
-# Needs CUDA with 48 GB or more, and downloads nothing.
-gpu-check: install
-	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA device")'
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/gpu.py
+# gpu-check needs CUDA with 48 GB or more, and gpu-check-cpu runs the same parts on the CPU with
+# small shapes. PARTS chooses parts, and OUT the folder for their JSON. Both use the first of these
+# Pythons that has torch and transformers, as it is. Only if none has do they install, which needs
+# a network.
+GPU_PYTHONS = $(if $(filter file,$(origin PYTHON)),$(BIN)/python) $(PYTHON)
+HAS_TORCH   = import importlib.util as u; exit(not (u.find_spec("torch") and u.find_spec("transformers")))
+GPU_PYTHON  = $(shell for p in $(GPU_PYTHONS); do $$p -c '$(HAS_TORCH)' 2>/dev/null && echo $$p && break; done)
+WHEELS     ?= .gpu-wheels
+GPU_INSTALL = $(if $(GPU_PYTHON),,$(MAKE) install)
+GPU_CHECK   = $(or $(GPU_PYTHON),$(BIN)/python) benchmarks/gpu_check.py --wheels '$(WHEELS)'
+
+gpu-check:
+	$(GPU_INSTALL)
+	$(GPU_CHECK) $(PARTS)
+
+gpu-check-cpu:
+	$(GPU_INSTALL)
+	$(GPU_CHECK) --cpu $(PARTS)
+
+# What gpu-check needs beside torch and transformers, to copy to a machine that has no network.
+# The second list goes without its dependencies, which would bring in torch and numpy.
+WHEELS_PYTHON ?= 3.12
+WHEELS_ARCH   ?= x86_64
+DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest '$(WHEELS)' \
+	--only-binary :all: --implementation cp --python-version $(WHEELS_PYTHON) \
+	$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(WHEELS_ARCH))
+gpu-wheels:
+	rm -f '$(WHEELS)'/*.whl
+	$(DOWNLOAD) pydantic pytest ijson python-dateutil
+	$(DOWNLOAD) --no-deps accelerate peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
+	du -sh '$(WHEELS)'
 
 # Needs an x86 machine with AVX2, and Debian's gcc-aarch64-linux-gnu and qemu-user.
 CSRC  := src/foredraft/kernels/csrc

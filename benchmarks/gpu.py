@@ -1,16 +1,23 @@
-"""Decoding and training on random weights of Llama-8B's shape, beside transformers and the limit.
+"""Times decoding and training on random weights of Llama-8B's shape.
 
+Decoding is compared with transformers, and with the time that reading the weights once takes.
 Random guesses are never accepted, so this times steps, and says nothing of acceptance. `--small`
 runs the same code on a toy, on any device.
 """
 
 import argparse
 import statistics
+import sys
 import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from gpu_records import Record, append_record
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from foredraft.core.batch import Batch
@@ -35,107 +42,198 @@ from foredraft.train.learner import Learner
 from foredraft.train.options import Parallelism, Training
 from foredraft.train.ranks import Ranks
 
-PROMPT, STEPS = 256, 64
-# Vocabulary, layers, a layer's shape, and the tokens of a training step.
-LLAMA_8B = 128256, 32, LayerShape(4096, 14336, 32, 8, 128, 1e-5), 4096
-TOY = 512, 8, LayerShape(64, 128, 4, 2, 16, 1e-5), 256
+PROMPT_TOKENS = 256
+TIMED_STEPS = 64
+WARM_UP_RUNS = 3
+BATCH_SIZES = {"eager": (1, 8), "graphs": (1, 8), "compiled": (1,)}  # by decoding mode
+
+Measurement = tuple[str, Record]  # a line to print, and the same figures for JSON
 
 
-def timed(work, device, repeats: int) -> float:
-    """The median, after a warm-up."""
+@dataclass(frozen=True)
+class ModelSize:
+    vocabulary: int
+    layers: int
+    shape: LayerShape
+    training_tokens: int  # in one optimizer step
+
+
+LLAMA_8B = ModelSize(128256, 32, LayerShape(4096, 14336, 32, 8, 128, 1e-5), 4096)
+TOY = ModelSize(512, 8, LayerShape(64, 128, 4, 2, 16, 1e-5), 256)
+
+
+def median_seconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
     seconds = []
-    for _ in range(3 + repeats):
+    for _ in range(WARM_UP_RUNS + repeats):
         start = time.perf_counter()
         work()
         Kernels(device, torch.float32).synchronize()
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[3:])
+    return statistics.median(seconds[WARM_UP_RUNS:])
 
 
-def as_stored(tensors) -> dict:
+def as_stored(tensors: Mapping[str, torch.Tensor]) -> dict[str, weights.Stored]:
     return {name: weights.Stored.of(Path(), name, tensor) for name, tensor in tensors.items()}
 
 
-def step_seconds(target, drafter, batch: int, graphs: bool, compiles: bool = False) -> float:
-    slots = Slots(target, drafter)
-    proposer = drafter and Proposer(target, drafter, None, DynamicTree(5, 4, 15), scratch=96)
-    whole = FixedDecoder(Graphs(target, drafter, compiles, slots.take()), proposer, False)
-    loop = Loop(target, slots, batch, proposer, keeps=None, whole_step=whole if graphs else None)
-    with closing(loop):
-        loop.waiting += [Request([1] * PROMPT, 4096, Sampler(), frozenset()) for _ in range(batch)]
-        while not loop.running or not all(request.decoding for request in loop.running):
-            loop.step()
-        return timed(loop.step, target.kernels.device, STEPS)
+def random_llama(size: ModelSize, device: torch.device) -> Any:
+    """transformers' model. It is built from a config, which brings in no Hub kernels."""
+    config = LlamaConfig(
+        vocab_size=size.vocabulary,
+        num_hidden_layers=size.layers,
+        hidden_size=size.shape.width,
+        intermediate_size=size.shape.mlp_width,
+        num_attention_heads=size.shape.heads,
+        num_key_value_heads=size.shape.kv_heads,
+    )
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def dense_target(model: Any, size: ModelSize) -> DenseTarget:
+    """Our decoder, with the weights of transformers' `model`."""
+    shape, rope = size.shape, Rope(rope_theta=5e5)
+    end_widths = shape.width, shape.width
+    spec = TargetSpec(
+        "random", "llama", size.vocabulary, 8192, size.layers, shape, rope, end_widths, (), False
+    )
+    config = DenseConfig(size.vocabulary, shape, rope, (None,) * size.layers, tied=False)
+    stored = DenseWeights(config, as_stored(model.state_dict()), "random")
+    return DenseTarget(spec, stored, Kernels(model.device, model.dtype), model.dtype)
+
+
+def as_drafter(student: Any, target: DenseTarget) -> Eagle3Drafter:
+    with torch.device("meta"):
+        model = type(student.model)(student.model.config)
+    weights.load(model, as_stored(weights.checkpoint_tensors(student.model)), target.kernels)
+    return Eagle3Drafter(model, student.vocabulary, target)
 
 
 @torch.no_grad()
-def peer_seconds(model) -> float:
-    def generate(count: int) -> float:
-        ids = torch.ones(1, PROMPT, dtype=torch.long, device=model.device)
+def measure_transformers(model: Any) -> Measurement:
+    ids = torch.ones(1, PROMPT_TOKENS, dtype=torch.long, device=model.device)
+
+    def seconds_for(count: int) -> float:
         settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-        return timed(lambda: model.generate(ids, pad_token_id=0, **settings), model.device, 1)
+        generate = partial(model.generate, ids, pad_token_id=0, **settings)
+        return median_seconds(generate, model.device, repeats=1)
 
-    return (generate(1 + STEPS) - generate(1)) / STEPS
+    token_ms = 1e3 * (seconds_for(1 + TIMED_STEPS) - seconds_for(1)) / TIMED_STEPS
+    line = f"transformers.generate: {token_ms:.2f} ms a token"
+    return line, {"name": "transformers", "token_ms": token_ms}
 
 
-def train(target, student, tokens: int) -> None:
+def read_seconds(byte_count: int, kernels: Kernels) -> float:
+    """How long the device takes to read this much memory. It is timed on a part, to save memory."""
+    parts = 8
+    length = byte_count // parts // kernels.dtype.itemsize
+    block = torch.ones(length, dtype=kernels.dtype, device=kernels.device)
+    return parts * median_seconds(block.sum, kernels.device, repeats=10)
+
+
+def step_seconds(
+    target: DenseTarget, drafter: Eagle3Drafter | None, batch: int, mode: str
+) -> float:
+    slots = Slots(target, drafter)
+    proposer = None
+    if drafter is not None:
+        proposer = Proposer(target, drafter, None, DynamicTree(5, 4, 15), scratch=96)
+    graphs = Graphs(target, drafter, mode == "compiled", slots.take())
+    whole_step = None if mode == "eager" else FixedDecoder(graphs, proposer, False)
+    with closing(Loop(target, slots, batch, proposer, keeps=None, whole_step=whole_step)) as loop:
+        for _ in range(batch):
+            loop.waiting.append(Request([1] * PROMPT_TOKENS, 4096, Sampler(), frozenset()))
+        while not loop.running or not all(request.decoding for request in loop.running):
+            loop.step()
+        return median_seconds(loop.step, target.kernels.device, TIMED_STEPS)
+
+
+def measure_decoding(
+    target: DenseTarget, drafter: Eagle3Drafter, modes: list[str], weight_bytes: int
+) -> Iterator[Measurement]:
+    limit = read_seconds(weight_bytes, target.kernels)
+    bandwidth = weight_bytes / limit / 1e9
+    yield (
+        f"Reading the weights: {1e3 * limit:.2f} ms ({bandwidth:,.0f} GB/s)",
+        {"name": "read_weights", "read_ms": 1e3 * limit, "gb_per_second": bandwidth},
+    )
+    for mode in modes:
+        for batch in BATCH_SIZES[mode]:
+            label, case = f"{mode}, batch {batch}", {"mode": mode, "batch": batch}
+            plain = step_seconds(target, None, batch, mode)
+            yield (
+                f"{label}: plain {1e3 * plain:.2f} ms ({limit / plain:.0%} of the limit)",
+                {"name": "plain", **case, "step_ms": 1e3 * plain, "share_of_limit": limit / plain},
+            )
+            tree = step_seconds(target, drafter, batch, mode)
+            yield (
+                f"{label}: 16 nodes with drafting {1e3 * tree:.2f} ms ({tree / plain:.2f}x)",
+                {"name": "tree", **case, "step_ms": 1e3 * tree, "ratio_to_plain": tree / plain},
+            )
+
+
+def measure_training(target: DenseTarget, student: Any, tokens: int) -> Iterator[Measurement]:
     device, width = target.kernels.device, target.spec.shape.width
     features = Features(*(torch.randn(tokens, n * width, device=device) for n in (3, 1)))
     ids = torch.randint(target.spec.vocabulary, (tokens,), device=device)
     batch = Batch(ids, features, [tokens // 4] * 4, torch.ones(tokens, dtype=torch.bool))
     learner = Learner(student, Training(), Ranks.of(SOLO, Parallelism()), False, device)
-    for name, progress in (("one step", 0.0), ("three steps", 1.0)):
-        seconds = timed(
-            lambda at=progress: (learner.gradients([batch], at), learner.update(0.0)), device, 5
+
+    def train_step(progress: float) -> None:
+        learner.gradients([batch], progress)
+        learner.update(0.0)
+
+    for progress in (0.0, 1.0):  # the unroll grows deeper as training goes on
+        depth = student.steps(progress)
+        rate = tokens / median_seconds(partial(train_step, progress), device, repeats=5)
+        yield (
+            f"Training EAGLE-3, unrolled to depth {depth}: {rate:,.0f} tokens/s",
+            {"name": "training", "depth": depth, "tokens_per_second": rate},
         )
-        print(f"Training EAGLE-3, {name}: {tokens / seconds:,.0f} tokens/s")
+
+
+def measure(size: ModelSize, device: torch.device, parts: set[str]) -> Iterator[Measurement]:
+    model = random_llama(size, device)
+    if "decode" in parts:
+        yield measure_transformers(model)
+    # A step reads every weight but the embedding table.
+    weight_bytes = sum(p.nbytes for key, p in model.named_parameters() if "embed_tokens" not in key)
+    target = dense_target(model, size)
+    del model
+    student = recipe_of("eagle3", {}).student(None, target, torch.rand(size.vocabulary))
+
+    modes = ["eager", "graphs"] if "decode" in parts else []
+    if "compile" in parts:
+        modes.append("compiled")
+    if modes:
+        yield from measure_decoding(target, as_drafter(student, target), modes, weight_bytes)
+    if "train" in parts:
+        yield from measure_training(target, student, size.training_tokens)
+    if device.type == "cuda":
+        peak_gb = torch.cuda.max_memory_allocated() / 1e9
+        yield f"Peak memory: {peak_gb:.1f} GB", {"name": "peak_memory", "gb": peak_gb}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true")
-    parser.add_argument("--compile", action="store_true", help="also time compiled graphs")
+    parser.add_argument("--small", action="store_true", help="use a toy model")
+    selection = parser.add_mutually_exclusive_group()
+    selection.add_argument("--compile", action="store_true", help="also time compiled graphs")
+    selection.add_argument("--only", choices=["decode", "compile", "train"], help="time one part")
+    parser.add_argument("--records", type=Path, help="append each figure to this JSON Lines file")
     args = parser.parse_args()
-    vocabulary, layers, shape, tokens = TOY if args.small else LLAMA_8B
-    device = torch.device("cuda" if torch.cuda.is_available() or not args.small else "cpu")
-    dtype, rope = torch.bfloat16 if device.type == "cuda" else torch.float32, Rope(rope_theta=5e5)
-    sizes = {"hidden_size": shape.width, "intermediate_size": shape.mlp_width}
-    sizes |= {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
-    config = LlamaConfig(vocab_size=vocabulary, num_hidden_layers=layers, **sizes)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    peer = peer_seconds(model)
+    if not args.small and not torch.cuda.is_available():
+        sys.exit("gpu.py: PyTorch finds no CUDA device; pass --small to run a toy on the CPU")
 
-    spec = TargetSpec(
-        "random", "llama", vocabulary, 8192, layers, shape, rope, (shape.width,) * 2, (), False
-    )
-    dense = DenseConfig(vocabulary, shape, rope, (None,) * layers, tied=False)
-    stored = as_stored(model.state_dict())
-    read = sum(p.nbytes for name, p in model.named_parameters() if "embed_tokens" not in name)
-    target = DenseTarget(spec, DenseWeights(dense, stored, "random"), Kernels(device, dtype), dtype)
-    del model, stored
-    block = torch.ones(read // 8 // dtype.itemsize, dtype=dtype, device=device)
-    limit = 8 * timed(block.sum, device, 10)
-    del block
-    student = recipe_of("eagle3", {}).student(None, target, torch.rand(vocabulary))
-    with torch.device("meta"):
-        decoding = type(student.model)(student.model.config)
-    weights.load(decoding, as_stored(weights.checkpoint_tensors(student.model)), target.kernels)
-    drafter = Eagle3Drafter(decoding, student.vocabulary, target)
-
-    print(f"Reading the weights: {1e3 * limit:.2f} ms ({read / limit / 1e9:,.0f} GB/s)")
-    print(f"transformers.generate: {1e3 * peer:.2f} ms a token")
-    modes = {"eager": (False, False), "graphs": (True, False)}
-    for name, mode in (modes | ({"compiled": (True, True)} if args.compile else {})).items():
-        for batch in (1,) if name == "compiled" else (1, 8):
-            plain, tree = (step_seconds(target, each, batch, *mode) for each in (None, drafter))
-            print(
-                f"{name}, batch {batch}: plain {1e3 * plain:.2f} ms ({limit / plain:.0%} of the "
-                f"limit), 16 nodes with drafting {1e3 * tree:.2f} ms ({tree / plain:.2f}x)"
-            )
-    train(target, student, tokens)
-    if device.type == "cuda":
-        print(f"Peak memory: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+    parts = {args.only} if args.only else {"decode", "train"}
+    if args.compile:
+        parts.add("compile")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    for line, record in measure(TOY if args.small else LLAMA_8B, device, parts):
+        print(line, flush=True)
+        if args.records:
+            append_record(args.records, record)
 
 
 if __name__ == "__main__":

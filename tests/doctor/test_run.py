@@ -70,6 +70,27 @@ def test_planted_faults_are_named_and_repaired(
     assert digest() == before
 
 
+@pytest.mark.parametrize(
+    ("setting", "plant"),
+    [
+        ("taps", config(drop=["foredraft", "eagle_config"], **{TAPS: [1, 2, 2]})),
+        ("taps", config(drop=["foredraft", "eagle_config"], **{TAPS: [1, 2, 5]})),
+        ("rope", rope(rope_type="dynamic", factor=2.0)),
+        ("d2t", tensors(lambda held: {"d2t": held["d2t"].float()})),
+        ("d2t", tensors(lambda held: {"d2t": held["d2t"][1:].clone()})),
+    ],
+)
+def test_faults_that_stop_loading_are_repaired(
+    setting, plant, target_folder, healthy, length, copy_of, tmp_path
+):
+    plant(broken := copy_of(healthy))
+    with pytest.raises(ForedraftError, match="foredraft doctor"):
+        Engine.load(target_folder, broken)
+    report = diagnose(target_folder, broken, PROMPTS, fix=tmp_path / "fixed", **RUN)
+    assert [each["setting"] for each in report["findings"]] == [setting]
+    assert decoded(target_folder, tmp_path / "fixed") == length
+
+
 def test_a_harmless_fault_is_reported_only_if_the_files_show_it(
     target_folder, target, healthy, copy_of
 ):

@@ -21,6 +21,7 @@ from foredraft.methods.files import DrafterFiles, Overrides
 from foredraft.methods.network import ENGINES, Network, Package
 from foredraft.methods.registry import NATIVE_NAME
 from foredraft.methods.store import open_network, provenance_for, save_drafter, target_of
+from foredraft.targets.auto_config import auto_config_error
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import Placement, TargetSource
 
@@ -115,6 +116,13 @@ def _stretched(network: Network, given: Exporting) -> Network:
 
 
 def _verify(ours: Network, read: Network, package: Package, given: Exporting, ends: Ends) -> None:
+    if rejected := auto_config_error(read.files.name, read.files.raw):
+        shape, fix = ours.config.shape, "correct its config with --set"
+        if shape.width % shape.heads:
+            fix = (
+                f"train one whose --num-attention-heads divides {shape.width}, as the default does"
+            )
+        raise ours.unserved(given.to, rejected, fix)
     for difference in read.differences(given.to, ends):
         others = "train one without that, or choose another engine"
         raise ours.unserved(given.to, difference, others)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foredraft.methods.fields import taps_fit
 from foredraft.methods.network import Doubt, Network
+from foredraft.methods.saved_rope import stated_bases
 from foredraft.methods.vocabulary import ids_fit
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import Ends
@@ -44,9 +45,9 @@ def rope_doubt(network: Network) -> Doubt:
     }
     with suppress(ValueError, TypeError):  # the target's may be of a kind that we lack
         kinds["scaled as the target's"] = Rope.from_config(source.config.text.to_dict())
-    flat = network.files.config.get("rope_theta") or own.rope_theta
+    stated = [rope.rope_theta for rope in stated_bases(network.files)]
     texts = {own: ""}
-    for base in (source.spec.rope.rope_theta, own.rope_theta, flat, *_USUAL_BASES):
+    for base in (source.spec.rope.rope_theta, own.rope_theta, *stated, *_USUAL_BASES):
         for text, kind in [*kinds.items()][1:] + [*kinds.items()][:1]:
             rope = kind.model_copy(update={"rope_theta": float(base)})
             texts.setdefault(rope, f"its RoPE has the base {float(base):.0f}, {text}")
@@ -56,12 +57,17 @@ def rope_doubt(network: Network) -> Doubt:
 def vocabulary_doubt(network: Network) -> Doubt:
     stored, spec = network.files.stored, network.source.spec
     rows, maps = torch.arange(len(network.vocabulary)), dict[str, Tensor]()
-    if "d2t" in stored:
-        maps["d2t holds ids, not offsets"] = stored["d2t"].read().long()
-        maps["d2t had the row numbers taken off twice"] = stored["d2t"].read() + 2 * rows
+    own = False
+    if "d2t" in stored and stored["d2t"].shape == rows.shape:
+        d2t = stored["d2t"].read()
+        if d2t.is_floating_point():
+            maps["d2t holds offsets as floats"] = d2t.long() + rows
+        else:
+            own = ids_fit(d2t + rows, spec)
+        maps["d2t holds ids, not offsets"] = d2t.long()
+        maps["d2t had the row numbers taken off twice"] = d2t.long() + 2 * rows
     if "t2d" in stored:
         maps["t2d gives the head's rows"] = stored["t2d"].read().flatten().nonzero()[:, 0]
-    own = "d2t" in stored and ids_fit(stored["d2t"].read() + rows, spec)
     readings = {
         text: partial(replace, vocabulary=ids)
         for text, ids in maps.items()

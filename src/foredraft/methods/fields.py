@@ -80,7 +80,8 @@ def reading(name: str) -> Iterator[None]:
     except (ValueError, TypeError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else first_line(error)
         raise ForedraftError(
-            f"drafter {name} has an unsupported config ({cause}); mend it or train another"
+            f"drafter {name} has an unsupported config ({cause}); "
+            "correct it with --set KEY=VALUE, or train another"
         ) from None
 
 
@@ -113,28 +114,54 @@ def check_given_taps(taps: tuple[int, ...], spec: TargetSpec) -> tuple[int, ...]
     return taps
 
 
+def taps_from_outputs(
+    files: DrafterFiles, key: str, listed: Sequence[int], spec: TargetSpec, notable: bool
+) -> list[int]:
+    """The taps for a list that usually names the layers whose outputs are read.
+
+    No layer has the layer count as its index, so a list that holds it names inputs already.
+    """
+    if max(listed) == spec.layers:
+        reason = f"{key} {list(listed)} hold the layer count, so they are taken as the taps"
+        files.assume(reason, notable=False)
+        return list(listed)
+    taps = [layer + 1 for layer in listed]
+    files.assume(f"{key} {list(listed)} are taken as outputs, so the taps are {taps}", notable)
+    return taps
+
+
 def check_saved_taps(files: DrafterFiles, taps: Sequence[int], spec: TargetSpec) -> tuple[int, ...]:
-    if not taps_fit(tuple(sorted(taps)), spec.layers):
-        raise ForedraftError(
-            f"drafter {files.name} taps layers {list(taps)}, which are not distinct ones of the "
-            f"{spec.layers} of {spec.name}; name the target that it was made for, or --set taps"
+    """The taps in ascending order. If they do not fit, `doctor` gets the nearest that do."""
+    ascending = tuple(sorted(taps))
+    if not taps_fit(ascending, spec.layers):
+        cause = (
+            f"taps layers {list(taps)}, which are not distinct ones of the {spec.layers} of "
+            f"{spec.name}"
         )
-    if list(taps) != sorted(taps):
+        if files.strict or len(taps) > spec.layers + 1:
+            raise ForedraftError(
+                f"drafter {files.name} {cause}; name the target that it was made for, "
+                "--set taps, or run `foredraft doctor` on it"
+            )
+        nearest = _nearest_fitting(taps, spec.layers)
+        files.complain("taps", f"{cause}, and was read with {list(nearest)}")
+        return nearest
+    if tuple(taps) != ascending:
         files.complain(
             "tap_order", f"taps layers {list(taps)}, which engines join in ascending order"
         )
-    return tuple(sorted(taps))
+    return ascending
 
 
-def read_rope(files: DrafterFiles) -> Rope:
-    rope, flat = Rope.from_config(files.config), files.config.get("rope_theta")
-    nested = (files.config.get(key) or {} for key in ("rope_parameters", "rope_scaling"))
-    if not flat and not any(section.get("rope_theta") for section in nested):
-        files.assume(f"it names no RoPE base, so that is taken to be {rope.rope_theta:.0f}")
-    elif flat and float(flat) != rope.rope_theta:
-        cause = f"has two RoPE bases, {rope.rope_theta:.0f} (which is used) and {float(flat):.0f}"
-        files.complain("rope", cause, fatal=False)
-    return rope
+def _nearest_fitting(taps: Sequence[int], target_layers: int) -> tuple[int, ...]:
+    """Distinct taps from 0 to `target_layers`, each as near to the listed one as is still free."""
+    free = set(range(target_layers + 1))
+    for index, tap in enumerate(taps):
+        # A negative number counts from the end, unless it starts the list and so is one too low.
+        wanted = tap + target_layers + 1 if tap < -1 or (tap == -1 and index > 0) else tap
+        _, nearest = min((abs(layer - wanted), layer) for layer in free)
+        free.remove(nearest)
+    return tuple(layer for layer in range(target_layers + 1) if layer not in free)
 
 
 def write_windows(windows: Sequence[int | None]) -> dict[str, Any]:

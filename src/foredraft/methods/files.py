@@ -57,7 +57,7 @@ class DrafterFiles:
         raw: dict[str, Any] | None = None,
     ) -> None:
         """Unless `strict`, faults that an engine would load anyway are kept in `complaints`."""
-        self.name, self._strict = str(name), strict
+        self.name, self.strict = str(name), strict
         self.complaints: dict[str, str] = {}  # by the setting that each concerns
         self.assumptions: list[str] = []
         self.quiet = False  # whether assumptions go unsaid
@@ -78,9 +78,9 @@ class DrafterFiles:
 
     def complain(self, setting: str, cause: str, fatal: bool = True) -> None:
         self.complaints.setdefault(setting, f"it {cause}")
-        if self._strict and fatal:
+        if self.strict and fatal:
             raise ForedraftError(f"drafter {self.name} {cause}; run `foredraft doctor` on it")
-        if self._strict:
+        if self.strict:
             log.warning(
                 "Drafter %s %s; `foredraft doctor` can tell which is right.", self.name, cause
             )

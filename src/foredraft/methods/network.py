@@ -16,6 +16,7 @@ from foredraft.methods.objective import Objective
 from foredraft.nn import weights
 from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
+from foredraft.targets.auto_config import auto_config_error
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import TargetSource
 
@@ -76,6 +77,11 @@ class Network:
         return None
 
     @property
+    def trained_depth(self) -> int | None:
+        """The chain length that its shape is made for: its block, heads or modules. Else None."""
+        return None
+
+    @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.config).encode())
         for name in sorted(self.stored)[:: len(self.stored) // 8 + 1]:
@@ -116,13 +122,12 @@ class Network:
         whole = len(self.vocabulary) == target.spec.vocabulary
         if engine == "vllm" and whole and (self.vocabulary.diff() < 0).any():
             return ["it ignores the d2t of a whole vocabulary"]
-        ours, theirs = (
-            vars(each) | vars(getattr(each, "shape", each)) for each in (self.config, read)
-        )
-        return [
+        ours, theirs = _flat_settings(self.config), _flat_settings(read)
+        rejected = auto_config_error(self.files.name, self.files.raw)
+        return ([rejected] if rejected else []) + [
             f"it takes {key} to be {json.dumps(theirs[key])}, not {json.dumps(value)}"
             for key, value in ours.items()
-            if key != "shape" and theirs[key] != value
+            if theirs[key] != value
         ]
 
     def with_embedding(self, target: Ends) -> Self:
@@ -190,3 +195,12 @@ class Network:
             if not ours.allclose(scale * theirs, rtol=2**-7, atol=1e-6):
                 return None
         return 1.0 if abs(scale - 1) < 2**-7 else scale
+
+
+def _flat_settings(config: Any) -> dict[str, Any]:
+    """A drafter's config by field name, with the fields of its shape and its RoPE among them."""
+    settings = dict(vars(config))
+    for section in ("shape", "rope"):
+        if section in settings:
+            settings |= vars(settings.pop(section))
+    return settings

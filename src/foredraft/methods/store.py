@@ -131,7 +131,11 @@ def _check_effect(pair: str, overrides: tuple[str, ...], saved: Any, method: Met
     with suppress(ForedraftError):
         without: Any = method.open(others, saved.source, method.options())
         if without.config == saved.config and others.complaints == saved.files.complaints:
-            log.warning("--set %s changes nothing in this drafter; check its spelling.", pair)
+            log.warning(
+                "--set %s changes nothing: the drafter has that value already, or "
+                "does not read that key.",
+                pair,
+            )
 
 
 def provenance_of(files: DrafterFiles) -> Provenance | None:

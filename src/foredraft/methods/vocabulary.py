@@ -76,9 +76,8 @@ def read_vocabulary(files: DrafterFiles, size: int, spec: TargetSpec) -> Tensor:
             files.complain("d2t", "lacks the tensor d2t, which maps its vocabulary")
         return ids
     if stored["d2t"].shape != (size,) or stored["d2t"].dtype:
-        raise ForedraftError(
-            f"drafter {files.name} has a d2t that is not {size} integers; restore it"
-        )
+        files.complain("d2t", f"has a d2t that is not {size} integers")
+        return ids
     ids = ids + stored["d2t"].read()
     if not ids_fit(ids, spec):
         cause = "has a d2t that repeats a token or leaves the vocabulary (it must hold offsets)"

@@ -8,6 +8,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
+# M-RoPE deals a head's frequencies over the time, height and width axes. A text token has the same
+# position on all three, and drafters are given only text positions, so these change nothing.
+_MROPE_KEYS = ("mrope_section", "mrope_interleaved", "interleaved")
+
 
 class Rope(BaseModel):
     """The fields are those of transformers' `rope_parameters`. An unknown one is an error."""
@@ -37,6 +41,10 @@ class Rope(BaseModel):
             nested.pop("finetuned", None)  # a note in early YaRN configs
             if "type" in nested:
                 nested.setdefault("rope_type", nested.pop("type"))
+            if nested.get("rope_type") == "mrope":
+                nested["rope_type"] = "default"
+            if "mrope_section" in nested or "mrope_interleaved" in nested:
+                nested = {name: value for name, value in nested.items() if name not in _MROPE_KEYS}
             fields |= nested
         fields = {key: value for key, value in fields.items() if value is not None}
         context = config.get("max_position_embeddings")

@@ -79,6 +79,7 @@ class ModelConfig:
             end_widths=(parts.embedding.weight.shape[1], final_width),
             end_tokens=self._end_tokens(),
             sees_images=self.sees_images,
+            embedding_scale=_embedding_scale(parts.embedding, self.text),
         )
 
     def refusal(self, reason: str) -> ForedraftError:
@@ -192,6 +193,13 @@ def _number(config: Any, *names: str) -> int | None:
         if isinstance(value, int) and value > 0:
             return value
     return None
+
+
+def _embedding_scale(embedding: Any, config: Any) -> float:
+    """Gemma and BART scale in the embedding module, and Granite after it, by a config field."""
+    scales = [getattr(embedding, name, None) for name in ("scalar_embed_scale", "embed_scale")]
+    scales.append(getattr(config, "embedding_multiplier", None))
+    return next((float(scale) for scale in scales if isinstance(scale, int | float)), 1.0)
 
 
 def _shape(layer: Any, width: int) -> LayerShape:

@@ -37,6 +37,7 @@ class TargetSpec:
     end_widths: tuple[int, int]  # of an embedding, and of the final state
     end_tokens: tuple[int, ...]  # of its configs; `Chat.end_tokens` also has the tokenizer's
     sees_images: bool
+    embedding_scale: float = 1.0  # what the model multiplies its embedding's rows by
 
 
 class Ends(Protocol):

@@ -5,6 +5,7 @@ from typing import Any
 
 from foredraft.methods.dflash.config import DFlashConfig
 from foredraft.methods.files import DrafterFiles
+from foredraft.methods.saved_rope import over_whole_head
 
 
 def as_read_by(
@@ -21,14 +22,19 @@ def as_read_by(
     if engine == "llamacpp" and family.startswith("gemma"):
         stated = {**raw, **nested}.get("input_embedding_scale")
         theirs["embedding_scale"] = stated or ours.shape.width**0.5
+    # speculators builds transformers' Qwen3 layer, whose plain RoPE has no partial factor.
+    if engine == "sglang" or (engine == "speculators" and ours.rope.rope_type == "default"):
+        theirs["rope"] = ours.rope if _has_rope_dim(raw) else over_whole_head(ours.rope)
     if files.speculator:
         acausal = raw.get("sliding_window_non_causal", engine == "vllm")
         theirs["causal"] = () if acausal else every if engine == "vllm" else sliding
         return replace(ours, **theirs)
 
     anchor = raw.get("sample_from_anchor", True) if dspark else False
+    outputs = nested.get("target_layer_ids") or raw.get("target_layer_ids") or ()
+    theirs["taps"] = tuple(sorted(layer + 1 for layer in outputs)) or ours.taps
     if engine == "vllm":
-        theirs["taps"] = tuple(raw.get("eagle_aux_hidden_state_layer_ids") or ours.taps)
+        theirs["taps"] = tuple(raw.get("eagle_aux_hidden_state_layer_ids") or theirs["taps"])
         if not dspark:
             anchor = nested.get("sample_from_anchor") or raw.get("sample_from_anchor")
     if engine == "sglang" and raw.get("is_causal") is None:
@@ -39,6 +45,12 @@ def as_read_by(
     if engine == "llamacpp":  # one flag serves all layers
         theirs["causal"] = every if raw.get("is_causal") or nested.get("causal") else ()
     return replace(ours, sample_from_anchor=bool(anchor), **theirs)
+
+
+def _has_rope_dim(config: dict[str, Any]) -> bool:
+    """Whether the config gives the rotated width in the one key from which SGLang reads it."""
+    sections = config.get("rope_parameters"), config.get("rope_scaling")
+    return any(isinstance(section, dict) and "rope_dim" in section for section in sections)
 
 
 def _refusal(engine: str, files: DrafterFiles, ours: DFlashConfig, dspark: bool) -> str | None:

@@ -15,6 +15,7 @@ from foredraft.methods import fields
 from foredraft.methods.dflash.config import DFlashConfig, spread_taps
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.files import DrafterFiles
+from foredraft.methods.saved_rope import read_rope
 from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends, TargetSpec
@@ -30,8 +31,12 @@ class _File(fields.LlamaFields):
     mask_token_id: NonNegativeInt
     target_layer_ids: list[int] | None = None
     aux_hidden_state_layer_ids: list[int] | None = None  # speculators', in our numbering
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # vLLM's, in our numbering
+    dspark_target_layer_ids: list[int] | None = None  # numbered as target_layer_ids
+    layer_ids: list[int] | None = None  # in our numbering
     num_target_layers: PositiveInt | None = None
-    input_embedding_scale: PositiveFloat = 1.0
+    input_embedding_scale: PositiveFloat | None = None
+    final_logit_softcapping: float | None = None
     sliding_window_non_causal: bool | None = None
     use_swa: bool = False
     swa_window_size: PositiveInt | None = None
@@ -84,7 +89,7 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
             files.assume(f"each slot of a block is taken to guess {guessed}", notable=False)
         config = DFlashConfig(
             shape=replace(file.shape, qk_norm=True),
-            rope=fields.read_rope(files),
+            rope=read_rope(files),
             windows=windows,
             taps=_read_taps(files, file, spec),
             block=file.block_size,
@@ -92,7 +97,7 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
             vocabulary=file.vocab_size,
             draft_vocabulary=file.draft_vocab_size or file.vocab_size,
             causal=causal,
-            embedding_scale=file.input_embedding_scale,
+            embedding_scale=_read_embedding_scale(files, file, spec),
             sample_from_anchor=from_anchor,
             markov_rank=file.markov_rank,
             confidence=file.enable_confidence_head,
@@ -120,18 +125,48 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
 
 
 def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
-    entered, left = file.taps or file.aux_hidden_state_layer_ids, file.target_layer_ids or []
-    usual = spread_taps(file.num_hidden_layers, spec.layers)
-    taps = fields.check_saved_taps(files, entered or [n + 1 for n in left] or usual, spec)
-    if not entered and not left:
-        files.assume(f"it does not list its taps, so they are taken to be {list(taps)}")
-    elif not entered:
-        text = f"its target_layer_ids {left} are taken as outputs, so the taps are {list(taps)}"
-        files.assume(text, notable=False)
-        if (top := files.config.get("target_layer_ids") or left) != left:
-            cause = f"has two lists of target_layer_ids, {left} (which is used) and {top}"
-            files.complain("taps", cause, fatal=False)
+    outputs = file.target_layer_ids or file.dspark_target_layer_ids
+    vllm_taps = file.eagle_aux_hidden_state_layer_ids
+    if inputs := file.taps or file.aux_hidden_state_layer_ids:
+        return fields.check_saved_taps(files, inputs, spec)
+    if not outputs:
+        inputs = vllm_taps or file.layer_ids
+        if not inputs:
+            inputs = list(spread_taps(file.num_hidden_layers, spec.layers))
+            files.assume(f"it does not list its taps, so they are taken to be {inputs}")
+        return fields.check_saved_taps(files, inputs, spec)
+
+    inputs = fields.taps_from_outputs(files, "its target_layer_ids", outputs, spec, notable=False)
+    taps = fields.check_saved_taps(files, inputs, spec)
+    if (top := files.config.get("target_layer_ids") or outputs) != outputs:
+        cause = f"has two lists of target_layer_ids, {outputs} (which is used) and {top}"
+        files.complain("taps", cause, fatal=False)
+    if vllm_taps and vllm_taps != inputs:
+        cause = f"has two lists of taps that disagree, {inputs} (which is used) and {vllm_taps}"
+        files.complain("taps", cause, fatal=False)
     return taps
+
+
+def _read_embedding_scale(files: DrafterFiles, file: _File, spec: TargetSpec) -> float:
+    """What the embedding's rows are multiplied by. Trainers differ if the target scales its own."""
+    if file.input_embedding_scale is not None:
+        return file.input_embedding_scale
+    scale = spec.embedding_scale
+    if scale == 1 or files.speculator:  # speculators always trains on the raw rows
+        return 1.0
+    # z-lab trains on the output of Gemma's embedding module, and copies Gemma's cap to the config.
+    borrows = "embed_tokens.weight" not in files.stored
+    if borrows and file.final_logit_softcapping and "gemma" in spec.family:
+        files.assume(
+            f"its embedding is taken to be scaled by {scale:.4g}, as in z-lab's drafters for "
+            "Gemma; --set input_embedding_scale=1 reads the raw rows"
+        )
+        return scale
+    files.assume(
+        f"its embedding is taken to be raw, though the target's is scaled by {scale:.4g}; "
+        "`foredraft doctor` can tell which input_embedding_scale is right"
+    )
+    return 1.0
 
 
 def _read_masks(file: _File) -> tuple[tuple[int | None, ...], tuple[int, ...]]:

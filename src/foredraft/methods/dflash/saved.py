@@ -36,6 +36,10 @@ class SavedDFlash(Network):
     def engine_method(self) -> str:
         return "dspark" if self.config.markov_rank or self.config.confidence else "dflash"
 
+    @property
+    def trained_depth(self) -> int:
+        return self.config.depth
+
     def skeleton(self) -> DFlash:
         with torch.device("meta"):
             return DFlash(self.config)
@@ -76,11 +80,15 @@ class SavedDFlash(Network):
 
     def doubts(self, target: Ends) -> list[Doubt]:
         config, top = self.config, self.files.config.get("target_layer_ids") or ()
-        listed = [layer + 1 for layer in top], spread_taps(len(config.taps), target.spec.layers)
+        listed = (
+            [layer + 1 for layer in top],
+            self.files.config.get("eagle_aux_hidden_state_layer_ids") or (),
+            spread_taps(len(config.taps), target.spec.layers),
+        )
         root = config.shape.width**0.5
         scales = {
             f"the embedding is scaled by {scale:.4g}": doubts.setting(embedding_scale=scale)
-            for scale in (1.0, root, 1 / root)
+            for scale in (1.0, target.spec.embedding_scale, root, 1 / root)
             if scale != config.embedding_scale
         }
         every = tuple(range(len(config.windows)))

@@ -6,6 +6,7 @@ from typing import Any
 from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
 from foredraft.methods.eagle3.formats import LATENT, LLAMA, TAPS
 from foredraft.methods.files import DrafterFiles
+from foredraft.methods.saved_rope import over_whole_head
 from foredraft.methods.serving import trtllm_settings
 from foredraft.targets.interface import TargetSpec
 
@@ -20,9 +21,12 @@ _DEEPSEEK = (
 
 
 def sglang_taps(listed: list[int], spec: TargetSpec) -> list[int]:
-    """For a target that it builds like DeepSeek, it adds 1 only to a list that starts with 1."""
-    as_given = spec.family.startswith(_DEEPSEEK) and listed[0] != 1
-    return listed if as_given else [layer + 1 for layer in listed]
+    """The taps that SGLang makes of `eagle_config`'s list. It usually adds 1 to each."""
+    if spec.family.startswith(_DEEPSEEK) and listed[0] != 1:
+        return listed
+    if spec.family == "gpt_oss" and max(listed) == spec.layers:
+        return listed
+    return [layer + 1 for layer in listed]
 
 
 def as_read_by(
@@ -40,6 +44,9 @@ def as_read_by(
         theirs["shape"] = replace(ours.shape, qk_norm=qwen3)
         theirs["windows"] = ours.windows if raw.get("layer_types") else no_windows
         before_fc = before_fc and not ours.latent
+        if engine == "vllm" and not taps:
+            outputs = raw.get("target_layer_ids") or ()
+            taps = [layer + 1 for layer in outputs] or nested.get("layer_ids")
     elif engine == "sglang":
         taps = nested.get(TAPS) and sglang_taps(nested[TAPS], spec)
         before_fc = before_fc and not ours.latent
@@ -54,6 +61,10 @@ def as_read_by(
             theirs["own_embedding"] = False
     if engine in ("sglang", "llamacpp"):
         theirs["shape"] = replace(theirs["shape"], qkv_bias=False, out_bias=False)
+    # speculators builds transformers' Llama layer, whose plain RoPE has no partial factor.
+    plain_in_speculators = engine == "speculators" and ours.rope.rope_type == "default"
+    if engine in ("sglang", "llamacpp") or plain_in_speculators:
+        theirs["rope"] = over_whole_head(ours.rope)
     if engine != "sglang" and not raw.get("fc_norm"):  # only it knows the flag's older name
         theirs["fc_norm"] = False
     taps = tuple(sorted(taps or engine_taps(spec.layers)))

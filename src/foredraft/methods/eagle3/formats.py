@@ -1,7 +1,8 @@
 """EAGLE-3 on disk, in the layout that vLLM, SGLang and TensorRT-LLM load.
 
 The top-level list of taps uses our numbering. The list inside `eagle_config` names the layer that
-a tap leaves, which is one lower. Each engine reads only one of them.
+a tap leaves, which is one lower, unless it holds the layer count. Each engine reads only one of
+them.
 """
 
 import re
@@ -16,6 +17,7 @@ from foredraft.methods import fields
 from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.files import DrafterFiles
+from foredraft.methods.saved_rope import read_rope
 from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.latent import Latent
 from foredraft.nn.weights import Stored
@@ -32,6 +34,7 @@ _NORMS = {"fc_norm": "fc_norm.", "norm_before_fc": "input_norm."}  # each flag's
 
 class _Nested(BaseModel):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    layer_ids: list[int] | None = None  # in our numbering; vLLM reads it last
     norm_before_fc: bool = False
     return_hidden_post_norm: bool = False
     eh_proj_before_attn: bool = False
@@ -51,6 +54,7 @@ class _File(fields.LlamaFields):
     norm_before_residual: bool = False
     norm_output: bool = False
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    target_layer_ids: list[int] | None = None  # DFlash's key, which vLLM reads here too
     eagle_config: _Nested = _Nested()
     llama_4_scaling: None = None
     logit_scale: Literal[1] = 1
@@ -137,7 +141,7 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
     _refuse_variants(files)
     raw = files.config
     with fields.reading(files.name):
-        file, rope, latent = _File.read(raw), fields.read_rope(files), None
+        file, rope, latent = _File.read(raw), read_rope(files), None
         slides = file.sliding_window and file.use_sliding_window
         usual = ["sliding_attention" if slides else "full_attention"] * file.num_hidden_layers
         kinds = file.layer_types or usual
@@ -188,21 +192,29 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
 
 
 def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
-    top, left = file.eagle_aux_hidden_state_layer_ids, getattr(file.eagle_config, TAPS) or []
-    nested = [layer + 1 for layer in left]
-    listed = file.taps or top or nested or engine_taps(spec.layers)
-    taps = fields.check_saved_taps(files, listed, spec)
+    top, nested = file.eagle_aux_hidden_state_layer_ids, getattr(file.eagle_config, TAPS)
     if file.taps:
-        return taps
-    if not top and not nested:
-        files.assume(f"it does not list its taps, so they are taken to be {list(taps)}")
-    elif not top:
-        files.assume(f"eagle_config's {left} are taken as outputs, so the taps are {list(taps)}")
-    elif nested and top != nested:
-        cause = f"has two lists of taps that disagree, {top} (which is used) and {nested}"
-        files.complain("taps", cause, fatal=False)
-    elif not nested:
-        files.assume(f"its taps {top} are taken as the layers that they enter", notable=False)
+        listed = file.taps
+    elif top:
+        listed = top
+        if not nested:
+            files.assume(f"its taps {top} are taken as the layers that they enter", notable=False)
+    elif nested:
+        listed = fields.taps_from_outputs(files, "eagle_config's", nested, spec, notable=True)
+    elif file.target_layer_ids:
+        key = "its target_layer_ids"
+        listed = fields.taps_from_outputs(files, key, file.target_layer_ids, spec, notable=False)
+    elif file.eagle_config.layer_ids:
+        listed = file.eagle_config.layer_ids
+    else:
+        listed = list(engine_taps(spec.layers))
+        files.assume(f"it does not list its taps, so they are taken to be {listed}")
+    taps = fields.check_saved_taps(files, listed, spec)
+    if top and nested and not file.taps:
+        others = nested if max(nested) == spec.layers else [layer + 1 for layer in nested]
+        if others != top:
+            cause = f"has two lists of taps that disagree, {top} (which is used) and {others}"
+            files.complain("taps", cause, fatal=False)
     return taps
 
 

@@ -22,6 +22,10 @@ class SavedMedusa(Network):
     def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
         return cls(files, source, *formats.read(files, source.spec))
 
+    @property
+    def trained_depth(self) -> int:
+        return self.config.heads
+
     def skeleton(self) -> Medusa:
         with torch.device("meta"):
             return Medusa(self.config)

@@ -10,6 +10,7 @@ from foredraft.methods import fields
 from foredraft.methods.files import DrafterFiles
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.native import skeleton
+from foredraft.methods.saved_rope import read_rope
 from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import Ends
@@ -56,7 +57,7 @@ def read(files: DrafterFiles, source: TargetSource) -> tuple[MtpConfig, dict[str
         if (file.like_target_layer or 0) >= spec.layers:
             raise ValueError(f"{spec.name} has no layer {file.like_target_layer}")
         sizes = file.num_hidden_layers, file.vocab_size, file.draft_vocab_size or file.vocab_size
-        config = MtpConfig(file.shape, fields.read_rope(files), *sizes, file.like_target_layer)
+        config = MtpConfig(file.shape, read_rope(files), *sizes, file.like_target_layer)
     widths = file.hidden_size, spec.end_widths[1]
     fields.check_sizes(name, spec, width=widths, vocabulary=(file.vocab_size, spec.vocabulary))
     stored = files.checked(skeleton(config, source), files.stored, VOCABULARY_MAPS)

@@ -61,6 +61,10 @@ class SavedMtp(Network):
     def rope(self) -> Rope | None:
         return self.config.rope if self.config.like_layer is None else None
 
+    @property
+    def trained_depth(self) -> int:
+        return self.config.modules
+
     def skeleton(self) -> Mtp:
         return skeleton(self.config, self.source)
 

@@ -1,0 +1,31 @@
+"""Opening a drafter's config through transformers, which is every engine's first step."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from foredraft.core.files import user_path
+from foredraft.targets.quiet import quiet, summary
+
+
+def auto_config_error(name: str, config: Mapping[str, Any]) -> str | None:
+    """Why `AutoConfig` rejects the drafter `name`, whose config.json holds `config`. Else None.
+
+    A model type that transformers lacks is not judged, since engines register types of their own.
+    """
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    section = config.get("transformer_layer_config")  # where speculators keeps the layers' config
+    model_type = (section if isinstance(section, dict) else config).get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        return None
+    path = user_path(name)
+    try:
+        with quiet():
+            if isinstance(section, dict):
+                AutoConfig.for_model(**copy.deepcopy(section))
+            else:
+                AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+    except Exception as error:  # its validators raise many types
+        return f"transformers rejects its config ({summary(error.__cause__ or error)})"
+    return None

@@ -99,7 +99,6 @@ def test_a_drafter_is_sized_like_the_last_full_attention_layer(prompts_file, tmp
         assert "per_layer_config" not in saved and "layer_types" not in saved
         return saved["head_dim"], saved["num_key_value_heads"], saved["rope_parameters"]
 
-    rope = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
-    assert config("default") == (32, 1, rope)
+    assert config("default") == (32, 1, {"rope_type": "default", "rope_theta": 1e6})
     own = {"head_dim": 8, "num_key_value_heads": 2, "rope_parameters": {"rope_theta": 500}}
     assert config("own", **own) == (8, 2, {"rope_type": "default", "rope_theta": 500})

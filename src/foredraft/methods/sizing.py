@@ -1,9 +1,11 @@
-"""The size of a drafter's layers: that of one target layer, unless the user says otherwise."""
+"""The size of a new drafter's layers: about that of a target layer, in a form that engines load."""
 
+import logging
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, PrivateAttr, ValidationError
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.options import Options, describe
@@ -11,32 +13,86 @@ from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import TargetSpec
 
+log = logging.getLogger(__name__)
+
 
 class Sizing(Options):
     num_attention_heads: int | None = Field(None, ge=1)
-    """This and the next four default to those of the target's last full-attention layer."""
+    """Default: the target's, lowered to a divisor of the drafter's width, as engines require."""
     num_key_value_heads: int | None = Field(None, ge=1)
-    """KV heads, which must divide the heads."""
+    """KV heads. This and the next two default to the target's last full-attention layer's."""
     head_dim: int | None = Field(None, ge=2, multiple_of=2)
     """The size of a head."""
     intermediate_size: int | None = Field(None, ge=1)
     """The width of the MLP."""
     rope_parameters: dict[str, Any] | None = None
-    """JSON such as {"rope_theta": 10000}. It replaces the target's RoPE whole."""
+    """JSON such as {"rope_theta": 10000}. Default: the target's base, over the whole head."""
 
-    def layer(self, spec: TargetSpec) -> tuple[LayerShape, Rope]:
-        like, given = spec.shape, self.rope_parameters
+    _copies_target_attention: bool = PrivateAttr(False)
+
+    def copying_target_attention(self) -> Self:
+        """These options, with the target's own head count and RoPE as the defaults.
+
+        Checkpoints that predate `Progress.fits_engines` hold weights that were trained so.
+        """
+        options = self.model_copy()
+        options._copies_target_attention = True
+        return options
+
+    def layer(self, spec: TargetSpec, width: int | None = None) -> tuple[LayerShape, Rope]:
+        """The shape and RoPE of a layer of this width, which by default is the target's."""
+        like = spec.shape
+        width = width or like.width
+        heads, kv_heads = self._head_counts(like, width)
         try:
             shape = replace(
                 like,
-                heads=self.num_attention_heads or like.heads,
-                kv_heads=self.num_key_value_heads or like.kv_heads,
+                width=width,
+                heads=heads,
+                kv_heads=kv_heads,
                 head_dim=self.head_dim or like.head_dim,
                 mlp_width=self.intermediate_size or like.mlp_width,
             )
-            fields = {"rope_parameters": given, "max_position_embeddings": spec.context}
-            return shape, spec.rope if given is None else Rope.from_config(fields)
-        except ValidationError as error:
-            raise ForedraftError(f"--rope-parameters: {describe(error)}; correct it") from None
         except ValueError as error:
             raise ForedraftError(f"{error}; set --num-key-value-heads to a divisor") from None
+        return shape, self._rope(spec)
+
+    def _head_counts(self, like: LayerShape, width: int) -> tuple[int, int]:
+        """Query heads and KV heads.
+
+        Engines read a drafter through transformers' `LlamaConfig`, which rejects a head count that
+        does not divide the width, even if `head_dim` is given.
+        """
+        kv_heads = self.num_key_value_heads or like.kv_heads
+        if self.num_attention_heads or self._copies_target_attention or width % like.heads == 0:
+            return self.num_attention_heads or like.heads, kv_heads
+        divisors = [heads for heads in range(like.heads, 0, -1) if width % heads == 0]
+        for heads in divisors:
+            if heads % kv_heads == 0:
+                return heads, kv_heads
+        if self.num_key_value_heads:  # no divisor can share them, and the user's choice stands
+            return like.heads, kv_heads
+        heads = divisors[0]
+        return heads, heads if kv_heads == like.heads else math.gcd(heads, kv_heads)
+
+    def _rope(self, spec: TargetSpec) -> Rope:
+        if self.rope_parameters is not None:
+            config = {"rope_parameters": self.rope_parameters}
+            try:
+                return Rope.from_config(config | {"max_position_embeddings": spec.context})
+            except ValidationError as error:
+                raise ForedraftError(f"--rope-parameters: {describe(error)}; correct it") from None
+        if self._copies_target_attention:
+            return spec.rope
+        # SGLang and llama.cpp rotate a drafter's whole head, whatever its config says.
+        return Rope(rope_theta=spec.rope.rope_theta)
+
+
+def warn_if_engines_reject(shape: LayerShape) -> None:
+    """For a drafter that is saved as a Llama, before any time is spent on training it."""
+    if shape.width % shape.heads:
+        log.warning(
+            "%d heads do not divide the width of %d, so no engine will load this drafter; "
+            "for that, choose other --num-attention-heads and --num-key-value-heads.",
+            *(shape.heads, shape.width),
+        )

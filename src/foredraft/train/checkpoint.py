@@ -25,6 +25,8 @@ class Progress(_Versioned):
     settings: dict[str, Any]
     batch_tokens: int
     data: str = ""  # the conversations' digest
+    # False in checkpoints from when a new drafter copied its target's head count and RoPE.
+    fits_engines: bool = False
     step: int = 0
     epoch: int = 0
     cursor: int = 0  # conversations used in this epoch

@@ -22,6 +22,7 @@ from foredraft.data.stream import Stream
 from foredraft.methods.interface import Student
 from foredraft.methods.network import Network
 from foredraft.methods.registry import DEFAULT_METHOD, RECIPES, recipe_of
+from foredraft.methods.sizing import Sizing
 from foredraft.methods.store import identify, open_drafter
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import Placement, TargetSource
@@ -160,13 +161,16 @@ class Plan:
         stream = Stream(self._server(self.given.data.data), planes, self.given.connection.prefetch)
         return Shared(stream, self.ranks.context)
 
-    def student(self, token_counts: Tensor) -> Student:
-        ends = self.ends
+    def student(self, token_counts: Tensor, fits_engines: bool = True) -> Student:
+        """The drafter to train. `fits_engines` is that of the checkpoint being resumed."""
+        ends, recipe = self.ends, self._objective
+        if not fits_engines and isinstance(recipe, Sizing):
+            recipe = recipe.copying_target_attention()
         with torch.random.fork_rng(devices=[]):  # the caller's generator is left as it was
             torch.default_generator.manual_seed(self.given.data.seed)
             if self._saved:
                 return self._saved.student(ends, self._objective)
-            return self._objective.student(self.source, ends, token_counts)
+            return recipe.student(self.source, ends, token_counts)
 
     def _choose_drafter(self) -> None:
         given, options, start = self.given, dict(self.given.recipe), self.given.training.warm_start

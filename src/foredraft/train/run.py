@@ -133,10 +133,11 @@ def _train(
     if plan.foreign:
         _check_features(plan, feed, folder.path)
 
-    student = plan.student(counts)
+    fits_engines = resumed.fits_engines if resumed else True
+    student = plan.student(counts, fits_engines)
     learner = Learner(student, given.training, ranks, given.parallelism.fsdp, device)
     progress = resumed or Progress(settings={}, batch_tokens=plan.batch_tokens, data=stored.digest)
-    progress.settings = plan.settings
+    progress.settings, progress.fits_engines = plan.settings, fits_engines
     if resumed:
         load_checkpoint(folder.checkpoint, learner)
         log.info("Going on from step %d, with %.1f minutes used.", resumed.step, clock.earlier / 60)

@@ -12,7 +12,7 @@ from foredraft.methods.eagle3.loss import Eagle3Objective, Eagle3Student
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.fields import check_given_taps, late_taps, taps_fit
 from foredraft.methods.interface import Recipe
-from foredraft.methods.sizing import Sizing
+from foredraft.methods.sizing import Sizing, warn_if_engines_reject
 from foredraft.methods.vocabulary import Vocabulary
 from foredraft.nn.latent import Latent
 from foredraft.nn.rope import Rope
@@ -71,19 +71,24 @@ class Eagle3Recipe(Recipe, Eagle3Objective, Vocabulary, Sizing):
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
-        return self._config(source.spec, draft_vocabulary=1).taps
+        config = self._config(source.spec, draft_vocabulary=1)
+        if not config.latent:
+            warn_if_engines_reject(config.shape)
+        return config.taps
 
     def student(self, source: TargetSource, target: Ends, token_counts: Tensor) -> Eagle3Student:
         ids = self.vocabulary(target.spec, token_counts)
         config = self._config(target.spec, len(ids))
+        if self._copies_target_attention and not config.latent:  # `prepare` saw another shape
+            warn_if_engines_reject(config.shape)
         return Eagle3Student(Eagle3(config), ids, target, self).start_anew()
 
     def _config(self, spec: TargetSpec, draft_vocabulary: int) -> Eagle3Config:
         widest = spec.end_widths[0]
         if (self.hidden_size or 0) > widest:
             raise ForedraftError(f"--hidden-size exceeds the target's; give at most {widest}")
-        shape, rope = self.layer(spec)
-        shape, latent = replace(shape, width=self.hidden_size or widest), None
+        shape, rope = self.layer(spec, width=self.hidden_size or widest)
+        latent = None
         if self.decoder_type == "mla":  # DeepSeek-V3's proportions
             dim, usual = shape.head_dim, min(12 * shape.head_dim, shape.width)
             q_rank = usual if self.q_lora_rank is None else self.q_lora_rank or None

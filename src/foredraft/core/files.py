@@ -24,7 +24,9 @@ def located(name: str | None) -> str | None:
     return str(user_path(name).resolve()) if name and user_path(name).exists() else name
 
 
-def locate(name: str | Path, patterns: Sequence[str], what: str) -> Path:
+def locate(
+    name: str | Path, patterns: Sequence[str], what: str, revision: str | None = None
+) -> Path:
     """The folder `name`, or a local copy of the hub repository's files that match `patterns`."""
     path = user_path(name)
     if str(name) and path.is_dir():
@@ -42,7 +44,12 @@ def locate(name: str | Path, patterns: Sequence[str], what: str) -> Path:
 
     try:
         return Path(
-            snapshot_download(str(name), allow_patterns=[*patterns], tqdm_class=SlowDownloadsOnly)
+            snapshot_download(
+                str(name),
+                revision=revision,
+                allow_patterns=[*patterns],
+                tqdm_class=SlowDownloadsOnly,
+            )
         )
     except errors.GatedRepoError:
         raise ForedraftError(

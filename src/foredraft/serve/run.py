@@ -20,8 +20,9 @@ from foredraft.engine.options import Decoding
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Loading, Setup
 from foredraft.serve.options import Serving
+from foredraft.serve.speculative_config import SpeculativeConfig
 from foredraft.serve.traffic import Traffic
-from foredraft.serve.translate import translate
+from foredraft.serve.translate import check_method, default_depth, translate
 
 log = logging.getLogger(__name__)
 
@@ -40,16 +41,8 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
             "serve needs the serve extra; run `pip install fastapi uvicorn prometheus-client`"
         ) from None
     serving = Serving.take(options)
-    if serving.speculative_config:
-        try:
-            options = translate(serving.speculative_config, drafter=drafter, **options)
-        except (TypeError, ValueError) as error:
-            raise ForedraftError(
-                f"--speculative-config has a bad value ({error}); mend it"
-            ) from None
-        drafter = str(options.pop("drafter"))
-    loading, defaults = Loading.take(options), Decoding.parse({"batch_size": BATCH_SIZE} | options)
-    setup = Setup(target, drafter, loading)
+    setup, defaults = _set_up(target, drafter, serving.speculative_config, options)
+    loading = setup.loading
     setup.check_tree(defaults)
     with ExitStack() as stack:
         listener = traffic = None
@@ -67,6 +60,29 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         stops: list[int] = []
         stack.enter_context(on_signals(stops.append))  # other ranks wait for rank 0 to drain
         runner.together(lambda: _run(runner, serving, defaults, listener, traffic, stops))
+
+
+def _set_up(
+    target: str | Path,
+    drafter: str | Path | None,
+    speculative_config: str | None,
+    options: dict[str, Any],
+) -> tuple[Setup, Decoding]:
+    """The checked models, and the default options of a request."""
+    config = None if speculative_config is None else SpeculativeConfig.read(speculative_config)
+    if config:
+        drafter_from_flag = drafter is not None
+        options = translate(config, target, drafter=drafter, **options)
+        drafter = str(options.pop("drafter"))
+        if not drafter_from_flag:
+            check_method(config, drafter)
+    loading = Loading.take(options)
+    options = {"batch_size": BATCH_SIZE} | options
+    defaults = Decoding.parse(options)
+    setup = Setup(target, drafter, loading)
+    if config:
+        defaults = Decoding.parse(options | default_depth(options, setup.saved))
+    return setup, defaults
 
 
 def _run(

@@ -1,33 +1,38 @@
-"""Other engines' speculative configs, in our words."""
+"""What a speculative config of vLLM's or TensorRT-LLM's means, as foredraft's options."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import read_yaml, user_path
+from foredraft.core.files import locate, located, user_path
+from foredraft.methods.files import CONFIG, Overrides
+from foredraft.methods.interface import SavedDrafter
+from foredraft.methods.network import Network
 from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
+from foredraft.methods.store import identify
+from foredraft.serve.speculative_config import FLAG, SpeculativeConfig
 
-_RENAMED = {
-    **dict.fromkeys(("model", "speculative_model", "speculative_model_dir"), "drafter"),
-    **dict.fromkeys(
-        ("num_nextn_predict_layers", "num_speculative_tokens", "max_draft_len"), "depth"
-    ),
-    "max_total_draft_tokens": "nodes",
-    "dynamic_tree_max_topK": "width",
-    "eagle_choices": "tree",
-    "draft_len_schedule": "draft_schedule",
-    "prompt_lookup_min": "suffix_threshold",
-    "use_relaxed_acceptance_for_thinking": "relaxed_thinking",
-    "relaxed_topk": "relaxed_top_k",
-    "relaxed_delta": "relaxed_delta",
+log = logging.getLogger(__name__)
+
+_LOOKUPS = ("ngram", "suffix", "sa")
+# Our method for each of the engines' that needs weights.
+_METHODS = {
+    "eagle": "eagle3",
+    "eagle3": "eagle3",
+    "dflash": "dflash",
+    "dspark": "dflash",
+    "medusa": "medusa",
+    "mtp": "mtp",
+    "draft_model": "assistant",
 }
-_LOOKUPS = ("sa", "ngram", "suffix")
-_NAMED = ("eagle", "eagle3", "dflash", "dspark", "medusa", "draft_model", "draft_target", "")
-# These choose among ways to compute the same thing, or bound what we search whole.
-_WITHOUT_EFFECT = {"eagle3_one_model", "mtp_eagle_one_model", "allow_advanced_sampling"}
-_WITHOUT_EFFECT |= {"max_matching_ngram_size", "prompt_lookup_max", "enforce_eager"}
-_POOL = 1 << 20
-# For each flag, what it leaves no room for in a config.
+_VLLM_NGRAM_LENGTH = 5  # where neither prompt_lookup_min nor prompt_lookup_max is given
+_VLLM_SUFFIX_DEPTH = 8  # where num_speculative_tokens is not
+_GLOBAL_POOL_TOKENS = 1 << 20  # TensorRT-LLM counts its pool in requests, and we in tokens
+_ANY_BATCH_SIZE = 1 << 20  # a schedule's bound that no batch reaches
+_TREE_OPTIONS = {"depth", "nodes", "tree", "draft_schedule"}
+# For each flag, the options that it leaves no room for in a config.
 _REPLACES = {
     "tree": {"depth", "width", "nodes", "draft_schedule"},
     "draft_schedule": {"depth", "tree"},
@@ -35,71 +40,237 @@ _REPLACES = {
     "width": {"tree"},
     "nodes": {"tree"},
 }
-_LOADING = {"drafter", "set", "mtp_mode"}
+# For each switch, the options that go with it when a flag turns it off.
+_SWITCHED = {
+    "suffix": {"suffix_threshold", "suffix_pool"},
+    "relaxed_thinking": {"relaxed_top_k", "relaxed_delta", "think_tokens"},
+}
+_LOADING_OPTIONS = {"drafter", "set", "mtp_mode", "graphs"}
 
 
-def translate(given: str, **flags: Any) -> dict[str, Any]:
+def translate(
+    config: SpeculativeConfig | str, target: str | Path | None = None, **flags: Any
+) -> dict[str, Any]:
     """Our options: the `flags`, and all of the config that agrees with them."""
-    flags = {name: value for name, value in flags.items() if value is not None}
-    ours = _options(_read(given), needs_drafter="drafter" not in flags)
-    dropped = {key for name in flags for key in _REPLACES.get(name, ())}
-    kept = _LOADING if flags.get("nodes") == 0 else ours.keys() - dropped
-    return {key: value for key, value in ours.items() if key in kept} | flags
-
-
-def _options(config: dict[str, Any], needs_drafter: bool) -> dict[str, Any]:
-    """As in those engines, the tree is a plain chain unless the config says otherwise."""
-    kind = str(config.pop("method", None) or config.pop("decoding_type", "")).lower()
-    ours = {new: config.pop(old) for old, new in _RENAMED.items() if old in config}
-    if kind in _LOOKUPS or kind.endswith("mtp"):
-        ours.setdefault("drafter", LOOKUP_NAME if kind in _LOOKUPS else NATIVE_NAME)
-    elif kind not in _NAMED or (needs_drafter and "drafter" not in ours):
+    if isinstance(config, str):
+        config = SpeculativeConfig.read(config)
+    if config.kind not in (None, *_LOOKUPS, *_METHODS):
         raise ForedraftError(
-            f"--speculative-config has the unknown method {kind!r}, or no model; mend it"
+            f"{FLAG} has the method {config.kind!r}, which foredraft lacks; "
+            f"choose from {', '.join(sorted({*_METHODS, *_LOOKUPS} - {'eagle'}))}"
         )
-    merged = config.pop("sa_config", None)
-    ours["suffix"] = kind in _LOOKUPS or merged is not None
-    config |= dict(merged or {})
-    ours |= {"suffix_threshold": config.pop("threshold")} if "threshold" in config else {}
-    ours |= {"suffix_pool": _POOL} if config.pop("enable_global_pool", False) else {}
-    if "use_mtp_vanilla" in config:
-        ours["mtp_mode"] = "vanilla" if config.pop("use_mtp_vanilla") else "eagle"
-    markers = [config.pop(f"{edge}_thinking_phase_token", None) for edge in ("begin", "end")]
-    ours |= {"think_tokens": markers} if markers != [None, None] else {}
-    left = config.pop("eagle3_layers_to_capture", None) or config.pop("target_layer_ids", None)
-    ours["set"] = [f"taps={sorted(layer + 1 for layer in left)}"] if left else []
-    ours["set"] += (
-        [f"mask_token_id={config.pop('mask_token_id')}"] if "mask_token_id" in config else []
-    )
-    if most := config.pop("max_concurrency", None):
-        if "depth" not in ours:
-            raise ForedraftError("--speculative-config has max_concurrency; add its max_draft_len")
-        ours["draft_schedule"] = _capped(ours.get("draft_schedule") or {most: ours["depth"]}, most)
-    if not config.pop("use_dynamic_tree", False):
-        ours = {key: value for key, value in ours.items() if key not in ("width", "nodes")}
-        ours |= {} if "tree" in ours else {"width": 1}
-    if ours.keys() & {"tree", "draft_schedule"}:
-        ours.pop("depth", None)
-    if config.get("draft_tensor_parallel_size") == 1:
-        del config["draft_tensor_parallel_size"]
-    for key in sorted(config.keys() - _WITHOUT_EFFECT):
-        raise ForedraftError(f"--speculative-config has {key}, which foredraft lacks; remove it")
-    return ours
+    flags = {name: value for name, value in flags.items() if value is not None}
+    options = {"drafter": flags.get("drafter") or _drafter(config, target)}
+    options |= _loading(config) | _tree(config) | _lookup(config) | _relaxed_acceptance(config)
+    _warn_of_unused(config, ["draft_sample_method"], "guesses share the target's sampling noise")
+
+    if "set" in flags:  # the later of two overrides wins
+        flags["set"] = [*options["set"], *Overrides.parse({"set": flags["set"]}).set]
+    dropped = {key for name in flags for key in _REPLACES.get(name, ())}
+    dropped |= {key for name, keys in _SWITCHED.items() if flags.get(name) is False for key in keys}
+    kept = _LOADING_OPTIONS if flags.get("nodes") in (0, "0") else options.keys() - dropped
+    return {key: value for key, value in options.items() if key in kept} | flags
 
 
-def _capped(schedule: Mapping[Any, int], most: int) -> dict[int, int]:
-    """No batch above `most` drafts. The entry that covers that size ends there."""
-    sizes = sorted(schedule, key=int, reverse=True)
-    return {min(int(size), int(most)): schedule[size] for size in sizes}
+def check_method(config: SpeculativeConfig, drafter: str) -> None:
+    """vLLM never changes a named method to suit the checkpoint, so the two must agree."""
+    if config.kind not in _METHODS or drafter == LOOKUP_NAME:
+        return
+    found, _ = identify(drafter, Overrides())
+    if found != _METHODS[config.kind]:
+        name = "draft_model" if found == "assistant" else found
+        raise ForedraftError(
+            f"{FLAG} has the method {config.kind}, and {drafter} is of the method {name}; "
+            "change the method or the model"
+        )
+    if config.kind == "eagle":
+        log.warning("In vLLM the method eagle is EAGLE-1. %s is served as eagle3.", drafter)
 
 
-def _read(given: str) -> dict[str, Any]:
-    inline = given.lstrip().startswith("{")
-    read = read_yaml(given if inline else user_path(given), "--speculative-config")
-    if isinstance(read, Mapping) and "speculative_config" in read:
-        for key in sorted(read.keys() - {"speculative_config"}):
-            raise ForedraftError(f"--speculative-config has {key} beside it; remove that")
-        read = read["speculative_config"]
-    if not isinstance(read, Mapping):
-        raise ForedraftError("--speculative-config holds no mapping; give vLLM's or TensorRT-LLM's")
-    return {str(key): value for key, value in read.items() if value is not None}
+def default_depth(options: Mapping[str, Any], drafter: SavedDrafter | None) -> dict[str, int]:
+    """The depth for options that size no tree: as in vLLM, the one that the checkpoint has."""
+    if options.keys() & _TREE_OPTIONS:
+        return {}
+    if isinstance(drafter, Network) and drafter.trained_depth:
+        return {"depth": drafter.trained_depth}
+    log.warning("%s has no num_speculative_tokens, so foredraft's default depth is used.", FLAG)
+    return {}
+
+
+def _drafter(config: SpeculativeConfig, target: str | Path | None) -> str:
+    """The value of `--drafter`."""
+    if config.kind in _LOOKUPS:
+        named = config.model not in (None, "ngram", "[ngram]", config.kind)
+        unused = ["revision", "subfolder", *(["model"] if named else [])]
+        _warn_of_unused(config, unused, f"the method {config.kind} has no weights")
+        return LOOKUP_NAME
+    if config.subfolder:
+        if config.model:
+            raise ForedraftError(f"{FLAG}'s subfolder is one of the target's; remove it or model")
+        _warn_of_unused(config, ["revision"], "the subfolder is read at the target's revision")
+        if found := _in_target(target, config.subfolder):
+            return found
+        raise ForedraftError(
+            f"the target has no {config.subfolder}/{CONFIG}; correct {FLAG}'s subfolder"
+        )
+    is_target = target is not None and located(config.model) == located(str(target))
+    if config.kind == "mtp" and (config.model is None or is_target):
+        _warn_of_unused(config, ["revision"], "the target's own MTP modules are used")
+        return NATIVE_NAME
+    if config.model is None:  # vLLM then looks in the subfolder that is named after the method
+        if found := _in_target(target, config.kind):
+            _warn_of_unused(config, ["revision"], "the subfolder is read at the target's revision")
+            return found
+        raise ForedraftError(f"{FLAG} has no model; add one, or pass --drafter")
+    if config.revision and not user_path(config.model).exists():
+        return str(locate(config.model, ["*"], "drafter", revision=config.revision))
+    _warn_of_unused(config, ["revision"], "the model is a local folder")
+    return config.model
+
+
+def _in_target(target: str | Path | None, subfolder: str | None) -> str | None:
+    """The local path of a drafter that comes in a subfolder of its target, if there is one."""
+    if target is None or subfolder is None:
+        return None
+    folder = locate(target, [CONFIG, f"{subfolder.strip('/')}/*"], "target") / subfolder
+    return str(folder) if (folder / CONFIG).is_file() else None
+
+
+def _loading(config: SpeculativeConfig) -> dict[str, Any]:
+    overrides = []
+    if config.captured_layers:  # these name the layers whose outputs are read
+        overrides.append(f"taps={sorted(layer + 1 for layer in config.captured_layers)}")
+    if config.mask_token_id is not None:
+        overrides.append(f"mask_token_id={config.mask_token_id}")
+    options: dict[str, Any] = {"set": overrides}
+    if config.use_mtp_vanilla:  # if false, the module count decides, as in our auto
+        options["mtp_mode"] = "vanilla"
+    if config.enforce_eager:
+        options["graphs"] = "off"
+    return options
+
+
+def _tree(config: SpeculativeConfig) -> dict[str, Any]:
+    """As in those engines, the tree is a plain chain unless the config says otherwise."""
+    depth = config.depth
+    if depth is None and config.kind == "suffix":
+        depth = min(_VLLM_SUFFIX_DEPTH, config.suffix_decoding_max_tree_depth)
+    options = {"tree": config.eagle_choices, "draft_schedule": _schedule(config, depth)}
+    sizes: dict[str, int | None] = {} if any(options.values()) else {"depth": depth}
+    if config.use_dynamic_tree:
+        sizes |= {"width": config.dynamic_tree_width, "nodes": config.max_total_draft_tokens}
+    else:
+        sizes["width"] = None if config.eagle_choices else 1
+        unused = ["dynamic_tree_width", "max_total_draft_tokens"]
+        _warn_of_unused(config, unused, "use_dynamic_tree is off")
+    return {key: value for key, value in (options | sizes).items() if value is not None}
+
+
+def _schedule(config: SpeculativeConfig, depth: int | None) -> dict[int, int] | None:
+    """The value of `--draft-schedule`: the depth up to each batch size."""
+    schedule = config.draft_len_schedule
+    if ranges := config.num_speculative_tokens_per_batch_size:
+        if schedule:
+            raise ForedraftError(f"{FLAG} has two schedules; remove draft_len_schedule")
+        schedule = _schedule_of_ranges(ranges, depth)
+    if limit := config.max_concurrency:
+        if depth is None:
+            raise ForedraftError(f"{FLAG} has max_concurrency; add its max_draft_len")
+        # No larger batch drafts, so the entry that covers the limit ends there.
+        entries = sorted((schedule or {limit: depth}).items(), reverse=True)
+        schedule = {min(size, limit): each for size, each in entries}
+    return schedule
+
+
+def _schedule_of_ranges(ranges: list[tuple[int, int, int]], most: int | None) -> dict[int, int]:
+    """In vLLM a range's depth holds until the next range starts, and the last one's for good."""
+    ranges = sorted(ranges)
+    bounds = [first - 1 for first, _, _ in ranges[1:]] + [_ANY_BATCH_SIZE]
+    schedule = {}
+    for (first, last, depth), bound in zip(ranges, bounds, strict=True):
+        if ranges[0][0] != 1 or first > last or (bound != _ANY_BATCH_SIZE and last > bound):
+            raise ForedraftError(
+                f"{FLAG}'s num_speculative_tokens_per_batch_size has the range {first} to {last}; "
+                "give ranges that start at 1 and do not overlap"
+            )
+        schedule[bound] = depth if most is None else min(depth, most)
+    return schedule
+
+
+def _lookup(config: SpeculativeConfig) -> dict[str, Any]:
+    """The suffix automaton's options. It stands in for every kind of lookup in the text."""
+    merged = config.sa_config
+    ngram_keys = ["prompt_lookup_min", "prompt_lookup_max"]
+    suffix_keys = [key for key in SpeculativeConfig.model_fields if key.startswith("suffix_dec")]
+    if config.kind != "suffix":
+        _warn_of_unused(config, suffix_keys, "the method is not suffix")
+    if config.kind != "ngram":
+        _warn_of_unused(config, ngram_keys, "the method is not ngram")
+    if config.kind not in _LOOKUPS and merged is None:
+        unused = ["threshold", "enable_global_pool", "max_matching_ngram_size"]
+        _warn_of_unused(config, unused, "the method looks nothing up")
+        return {"suffix": False}
+
+    threshold = config.threshold or (merged.threshold if merged else None)
+    pool = None
+    if config.enable_global_pool or (merged and merged.enable_global_pool):
+        pool = _GLOBAL_POOL_TOKENS
+    if config.max_matching_ngram_size > 0:
+        _warn_of_unused(config, ["max_matching_ngram_size"], "the longest match is used")
+    if config.kind == "ngram":
+        threshold = _shortest_ngram(config) or threshold
+    if config.kind == "suffix":
+        pool = _vllm_suffix_pool(config) or pool
+    options = {"suffix": True, "suffix_threshold": threshold, "suffix_pool": pool}
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _shortest_ngram(config: SpeculativeConfig) -> int | None:
+    """In vLLM each of the two bounds defaults to the other. TensorRT-LLM has no lower one."""
+    shortest, longest = config.prompt_lookup_min, config.prompt_lookup_max
+    if shortest and longest and shortest > longest:
+        raise ForedraftError(f"{FLAG}'s prompt_lookup_min exceeds prompt_lookup_max; lower it")
+    if longest:
+        log.warning(
+            "%s's prompt_lookup_max is no upper bound here: a longer match is preferred.", FLAG
+        )
+    default = None if config.decoding_type else _VLLM_NGRAM_LENGTH
+    return shortest or longest or default
+
+
+def _vllm_suffix_pool(config: SpeculativeConfig) -> int | None:
+    """vLLM's suffix decoding also matches finished requests, unless either key is 0."""
+    _warn_of_unused(config, ["suffix_decoding_max_tree_depth"], "the longest match is used")
+    deprecated = ["suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"]
+    _warn_of_unused(config, deprecated, "every match drafts to the full depth, as in vLLM")
+    if not config.suffix_decoding_max_cached_requests:
+        return None
+    _warn_of_unused(config, ["suffix_decoding_max_cached_requests"], "the pool counts tokens")
+    return config.suffix_decoding_corpus_tokens or None
+
+
+def _relaxed_acceptance(config: SpeculativeConfig) -> dict[str, Any]:
+    marker_keys = ["begin_thinking_phase_token", "end_thinking_phase_token"]
+    if not config.use_relaxed_acceptance_for_thinking:
+        unused = ["relaxed_topk", "relaxed_delta", *marker_keys]
+        _warn_of_unused(config, unused, "use_relaxed_acceptance_for_thinking is off")
+        return {}
+    options: dict[str, Any] = {
+        "relaxed_thinking": True,
+        "relaxed_top_k": config.relaxed_topk,
+        "relaxed_delta": config.relaxed_delta,
+    }
+    markers = [getattr(config, key) for key in marker_keys]
+    if markers.count(None) == 1:
+        raise ForedraftError(f"{FLAG} has only one of {' and '.join(marker_keys)}; give both")
+    if None not in markers:
+        options["think_tokens"] = markers
+    return options
+
+
+def _warn_of_unused(config: SpeculativeConfig, fields: Iterable[str], reason: str) -> None:
+    """Name each of these fields that the config gives."""
+    for field in fields:
+        if field in config.model_fields_set:
+            key = SpeculativeConfig.model_fields[field].alias or field
+            log.warning("%s's %s has no effect here: %s.", FLAG, key, reason)

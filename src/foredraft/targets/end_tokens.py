@@ -18,8 +18,8 @@ def read_end_tokens(
     `family_default` is the value that transformers' config class fills in. It counts only where
     the files name none: Llama's is 2, which is an ordinary character in many vocabularies.
     """
-    stated = [generation.get(_KEY), *(section.get(_KEY) for section in _text_sections(config))]
-    stated = [value for value in stated if value is not None]
+    sections = [generation, *_text_sections(config)]
+    stated = [section[_KEY] for section in sections if section.get(_KEY) is not None]
     if not stated and family_default is not None:
         stated = [family_default]
     tokens: list[int] = []

@@ -20,6 +20,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
+# Those of our dependencies that installing torch 2.11 and transformers 5.17 brings.
+WITH_TORCH_AND_TRANSFORMERS = {
+    *("torch", "filelock", "jinja2", "markupsafe"),
+    *("transformers", "httpx", "huggingface-hub", "numpy", "pyyaml", "rich", "safetensors"),
+}
 # The start of a made-up part. Its last argument is --records=FILE.
 PART_PREAMBLE = """
 import os, signal, subprocess, sys, time
@@ -279,20 +284,8 @@ def test_make_installs_only_if_no_python_has_torch(tmp_path):
 
 
 def test_the_wheels_cover_what_torch_and_transformers_do_not_bring(gpu_check):
-    def with_dependencies(names):
-        found, pending = set(), list(names)
-        while pending:
-            name = canonicalize_name(pending.pop())
-            if name not in found:
-                found.add(name)
-                requirements = map(Requirement, metadata.requires(name) or ())
-                pending += [r.name for r in requirements if not r.marker or r.marker.evaluate()]
-        return found
-
-    gathered = set(make_commands("gpu-wheels").split())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    needed = {Requirement(text).name for text in project["dependencies"]}
+    needed = {canonicalize_name(Requirement(text).name) for text in project["dependencies"]}
     needed |= set(gpu_check.TEST_PACKAGES)
-    # httpx comes with the huggingface-hub of transformers 5.17.
-    there = with_dependencies(["torch", "transformers", "httpx"]) | gathered
-    assert {canonicalize_name(name) for name in needed} <= there
+    gathered = set(make_commands("gpu-wheels").split())
+    assert needed - WITH_TORCH_AND_TRANSFORMERS - gathered == set()

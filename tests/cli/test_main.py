@@ -61,6 +61,26 @@ def test_each_command_has_its_help(command, run):
         run(f"{command} --help")
 
 
+def test_bench_compares_several_drafters(run, drafter_folder, tmp_path):
+    flags = "--max-new-tokens 12 --limit 2 --depth 2"
+    both = f"bench {{T}} --drafter {{D}} --drafter suffix {flags}"
+    status, out, _ = run(f"{both} --json --report {{tmp}}/page.html")
+    reports = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and [each["drafter"] for each in reports] == [str(drafter_folder), "suffix"]
+    assert sorted(page.name for page in tmp_path.glob("*.html")) == ["page-1.html", "page-2.html"]
+    for report in reports:
+        alone = json.loads(run(f"bench {{T}} --drafter {report['drafter']} {flags} --json")[1])
+        assert alone["by_depth"] == report["by_depth"] and "drafter" not in alone
+    assert reports[0]["by_depth"] != reports[1]["by_depth"]
+    status, out, _ = run(both)
+    assert status == 0 and out.count("Speed-up") == 1 and out.count("2/2") == 2 and "suffix" in out
+
+
+def test_bench_checks_every_drafter_before_it_measures_any(run):
+    status, out, err = run("bench {T} --drafter suffix --drafter {tmp}/missing --json")
+    assert status == 2 and not out and "missing" in err
+
+
 def test_train_then_bench(run):
     status, out, _ = run("train {T} --out {tmp}/d --steps 2 --taps 1 2 --layers 2 --no-fc-norm")
     assert status == 0 and "acceptance length" in out

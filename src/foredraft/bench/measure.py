@@ -1,6 +1,7 @@
 """Plain and speculative runs of the same prompts, interleaved so that both meet the same noise."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,44 @@ def benchmark(
 
     `prompts` is a file or a list. Without it, a dozen built-in prompts are used.
     """
-    loading, chosen, sweep = Loading.take(options), Selection.take(options), Sweep.take(options)
-    decoding, rows = Decoding.parse(options), select_prompts(prompts, chosen)
+    (report,) = benchmark_each(target, [drafter], prompts, **options)
+    return report
+
+
+def benchmark_each(
+    target: str | Path,
+    drafters: Sequence[str | Path],
+    prompts: str | Path | Sequence[Prompt] | None = None,
+    **options: Any,
+) -> Iterator[dict[str, Any]]:
+    """A report for each drafter, on the same prompts. Each has a plain run of its own beside it."""
+    loading = Loading.take(options)
+    chosen = Selection.take(options)
+    sweep = Sweep.take(options)
+    decoding = Decoding.parse(options)
+    rows = select_prompts(prompts, chosen)
     sweep.check(len(rows))
-    setup = Setup(target, drafter, loading)
-    setup.requests(rows, decoding)  # a bad prompt should not wait for the weights
+
+    def checked(drafter: str | Path) -> Setup:
+        setup = Setup(target, drafter, loading)
+        setup.requests(rows, decoding)  # a bad prompt should not wait for the weights
+        return setup
+
+    for drafter in drafters[1:]:  # nor should a bad drafter wait for the runs before it
+        checked(drafter)
+    for number, drafter in enumerate(drafters, start=1):
+        own_sweep = sweep
+        if sweep.report and len(drafters) > 1:
+            page = sweep.report.with_stem(f"{sweep.report.stem}-{number}")
+            own_sweep = sweep.model_copy(update={"report": page})
+        if number > 1:
+            gc.collect()  # the last run's target has reference cycles, and two may not fit
+        yield _measure(checked(drafter), str(target), rows, decoding, own_sweep)
+
+
+def _measure(
+    setup: Setup, target: str, rows: Sequence[Example], decoding: Decoding, sweep: Sweep
+) -> dict[str, Any]:
     runner = Runner(setup)
 
     def measure() -> dict[str, Any]:
@@ -45,7 +79,7 @@ def benchmark(
             report["sweep"] = run_sweep(runner, rows, decoding, sweep)
             report["best"] = best_settings(report["sweep"], setup)
         if sweep.report:
-            write_page(user_path(sweep.report), str(target), str(drafter), report, pairs)
+            write_page(user_path(sweep.report), target, str(setup.drafter_name), report, pairs)
         return report
 
     return runner.together(measure)

@@ -12,6 +12,9 @@ from rich.text import Text
 
 from foredraft.engine.request import Request
 
+_SPEED_HEADERS = ("Plain tok/s", "Drafted tok/s", "Speed-up", "Acceptance", "Identical")
+_LOSSY = "Lossy: with relaxed acceptance or 8-bit weights, the text is not the original's."
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -92,22 +95,9 @@ def _ratio(above: float | None, below: float | None) -> float | None:
 
 
 def tables(report: dict[str, Any]) -> Group:
-    def number(value: float | None, pattern: str) -> str:
-        return "-" if value is None else pattern.format(value)
-
-    speed = _table(
-        "Category", "Plain tok/s", "Drafted tok/s", "Speed-up", "Acceptance", "Identical"
-    )
+    speed = _table("Category", *_SPEED_HEADERS)
     for name, row in [*report["by_category"].items(), ("all", report)]:
-        speed.add_row(
-            Text(name),
-            number(row["plain_tokens_per_second"], "{:.1f}"),
-            number(row["tokens_per_second"], "{:.1f}"),
-            number(row["speedup"], "{:.2f}x"),
-            number(row["acceptance_length"], "{:.2f}"),
-            f"{row['identical']}/{row['prompts']}",
-            style="bold" if row is report else None,
-        )
+        speed.add_row(Text(name), *_speed_cells(row), style="bold" if row is report else None)
     depths = _table("Depth", "Proposed", "Accepted", "Rate")
     for row in report["by_depth"]:
         depths.add_row(
@@ -120,10 +110,42 @@ def tables(report: dict[str, Any]) -> Group:
     if report["ties"]:
         notes += f"\n{report['ties']} prompts differ only at a tie within rounding."
     if report.get("lossy"):
-        notes += (
-            "\nLossy: with relaxed acceptance or 8-bit weights, the text is not the original's."
-        )
+        notes += f"\n{_LOSSY}"
     return Group(depths, Text(notes), speed, *(_sweep(report) if "sweep" in report else ()))
+
+
+def comparison(reports: Sequence[dict[str, Any]]) -> Group:
+    """Several drafters in one table. Each report has its `drafter`."""
+    table = _table("Drafter", *(header.replace(" tok/s", "\ntok/s") for header in _SPEED_HEADERS))
+    table.columns[0].overflow = "fold"  # paths often differ only at their end
+    fastest = max(reports, key=lambda report: report["speedup"] or 0)
+    notes: list[Table | Text] = []
+    for report in reports:
+        name = report["drafter"]
+        table.add_row(
+            Text(name), *_speed_cells(report), style="bold" if report is fastest else None
+        )
+        if report["ties"]:
+            notes.append(Text(f"{name}: {report['ties']} prompts differ only at a tie."))
+    if any(report.get("lossy") for report in reports):
+        notes.append(Text(_LOSSY))
+    for report in reports:
+        if "sweep" in report:
+            notes += [Text(f"\n{report['drafter']}", style="bold"), *_sweep(report)]
+    return Group(table, *notes)
+
+
+def _speed_cells(figures: dict[str, Any]) -> list[str]:
+    def number(name: str, pattern: str) -> str:
+        return "-" if figures[name] is None else pattern.format(figures[name])
+
+    return [
+        number("plain_tokens_per_second", "{:.1f}"),
+        number("tokens_per_second", "{:.1f}"),
+        number("speedup", "{:.2f}x"),
+        number("acceptance_length", "{:.2f}"),
+        f"{figures['identical']}/{figures['prompts']}",
+    ]
 
 
 def tree_name(depth: int | None) -> str:

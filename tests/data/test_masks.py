@@ -1,13 +1,11 @@
-import itertools
 import json
-from types import SimpleNamespace
 
 import pytest
 import tiny
+from chats import chat_with, scored
 
 from foredraft import ForedraftError
 from foredraft.core.team import SOLO
-from foredraft.data.chat import Chat
 from foredraft.data.masks import Masker
 from foredraft.data.rows import Columns, read_examples
 from foredraft.train.options import Data
@@ -53,16 +51,6 @@ TEMPLATES = {
         ["<b>one\n", "two\n"],
     ),
 }
-
-
-def chat_with(template):
-    spec = SimpleNamespace(end_tokens=(0,), sees_images=False, name="it", vocabulary=260)
-    return Chat(SimpleNamespace(spec=spec, tokenizer=tiny.byte_tokenizer(template)))
-
-
-def scored(chat, text):
-    runs = itertools.groupby(zip(*text, strict=True), lambda pair: pair[1])
-    return [chat.spell([token for token, _ in run]) for flag, run in runs if flag]
 
 
 def turns(*pairs):

@@ -1,7 +1,6 @@
 """The target's tokenizer and chat template."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.images import Processor, as_parts, as_text, check_parts, image_sources
 from foredraft.data.text import TextStream
+from foredraft.data.tool_calls import with_arguments
 from foredraft.targets.interface import Media
 from foredraft.targets.source import TargetSource
 from foredraft.targets.tokenizer import first_with
@@ -49,12 +49,16 @@ class Chat:
             ids = self.tokenize(prompt, special=True)
         else:
             ids = self.tokenize_rendered(self.render(prompt, template_options))
-        if not ids or not 0 <= min(ids) <= max(ids) < self._spec.vocabulary:
+        if not ids or not self.knows(ids):
             raise ForedraftError(
                 f"the prompt's tokens are not among the {self._spec.vocabulary} of "
                 f"{self._spec.name}; use the model's own tokenizer"
             )
         return Encoded(ids)
+
+    def knows(self, ids: Sequence[int]) -> bool:
+        """Whether all of these are in the target's vocabulary."""
+        return 0 <= min(ids) <= max(ids) < self._spec.vocabulary
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(
@@ -95,6 +99,20 @@ class Chat:
         """Those that steer the rendering itself, rather than being the template's variables."""
         named = inspect.signature(self._tokenizer.apply_chat_template).parameters
         return {*named, "messages", "processor_kwargs", "images", "videos", "audio"}
+
+    def options_for_row(
+        self, defaults: Mapping[str, Any], own: Mapping[str, Any], tools: list[Any] | None
+    ) -> dict[str, Any]:
+        """The template's options, with a row's own on top. A row never chooses the template."""
+        if refused := own and sorted(own.keys() & (self.reserved_options - {"tools", "documents"})):
+            raise ForedraftError(f"its chat_template_kwargs cannot set {refused[0]}; remove that")
+        options = {**defaults, **own}
+        if tools:
+            options["tools"] = tools
+        return options
+
+    def template_source(self, options: Mapping[str, Any]) -> str:
+        return self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
 
     def token_bytes(self, token: int) -> bytes:
         """Also for a token that is only part of a character."""
@@ -146,11 +164,16 @@ class Chat:
         closing = set(self.tokenize(after, special=False)) & {*self._tokenizer.added_tokens_decoder}
         return opening, self.end_tokens | closing
 
-    def encode_images(self, messages: Any, options: Mapping[str, Any]) -> Encoded:
+    def encode_images(self, messages: Any, options: Mapping[str, Any], answer: str = "") -> Encoded:
+        """`answer` is text that follows the prompt. Some of the media's inputs must cover it."""
         if not self._spec.sees_images:
             raise ForedraftError(f"{self._spec.name} takes no images; use a vision-language model")
         if self.has_template:
             options = {"chat_template": self._tokenizer.get_chat_template(), **options}
+        if answer:
+            # The answer is a variable, so it stays text. Jinja drops a template's last newline.
+            source = options["chat_template"].removesuffix("\n") + "{{ foredraft_answer }}"
+            options = {**options, "chat_template": source, "foredraft_answer": answer}
 
         def media() -> Media:
             inputs = self._processor(messages, options)
@@ -167,9 +190,11 @@ class Chat:
     @cached_property
     def _wants_parts(self) -> bool:
         """Whether the template loses a plain string, as some for vision models do."""
+        messages = [{"role": "user", "content": _MARK}]
         try:
-            messages = [{"role": "user", "content": _MARK}]
-            return _MARK not in self._tokenizer.apply_chat_template(messages, tokenize=False)
+            if _MARK in self._tokenizer.apply_chat_template(messages, tokenize=False):
+                return False
+            return _MARK in self._tokenizer.apply_chat_template(as_parts(messages), tokenize=False)
         except Exception:  # a template is a program, and may raise anything
             return self._spec.sees_images
 
@@ -206,7 +231,7 @@ class Chat:
         for as_object in (True, False) if calls else (True,):
             try:
                 return self._tokenizer.apply_chat_template(
-                    [_with_arguments(message, as_object) for message in messages],
+                    [with_arguments(message, as_object) for message in messages],
                     **{"tokenize": False, "add_generation_prompt": generating, **options},
                 )
             except Exception as error:  # a template is a program, and may raise anything
@@ -234,17 +259,3 @@ def _thought_as_part(message: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"role": message["role"], "content": parts + as_parts([message])[0]["content"]} | {
         key: message[key] for key in ("tool_calls",) if key in message
     }
-
-
-def _with_arguments(message: Mapping[str, Any], as_object: bool) -> Mapping[str, Any]:
-    def converted(call: Mapping[str, Any]) -> dict[str, Any]:
-        given: Any = call["function"].get("arguments") or {}
-        if isinstance(given, str) == as_object:
-            given = json.loads(given) if as_object else json.dumps(given, ensure_ascii=False)
-        return {"type": "function", **call, "function": {**call["function"], "arguments": given}}
-
-    calls = message.get("tool_calls")
-    if not calls:
-        return message
-    calls = [call if "function" in call else {"function": call} for call in calls]
-    return {**message, "tool_calls": [converted(call) for call in calls]}

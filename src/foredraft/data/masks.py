@@ -1,25 +1,40 @@
 """Which tokens the assistant wrote, under any chat template.
 
-No template is parsed. We mark the other roles' text, render, and see where the marks land. Between
-two marks lie the closing of one turn, the assistant's header, its answer, and the next header. The
-answer starts after what the template gives as the generation prompt, and ends with an end marker.
+A training text is decoding's prompt, and then the last answer as the model would write it. Earlier
+answers are scored where they stand in that prompt.
 """
 
 import itertools
+import json
+import logging
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat import Chat
-from foredraft.data.images import Message
+from foredraft.data.completion import complete
+from foredraft.data.history import (
+    History,
+    Range,
+    answer_runs,
+    answer_spans,
+    is_scored,
+    rendered_answers,
+)
+from foredraft.data.images import Message, as_text, check_parts
+from foredraft.data.schema import REASONING
+from foredraft.data.tool_calls import arguments_of, with_tagged_calls
+from foredraft.data.turn_format import TAG, TurnFormat, mark
+from foredraft.targets.interface import Media
 
-_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_PIECE = re.compile(rf"{_TAG}|\w+|.", re.DOTALL)
-_MARK = re.compile(r"FOREDRAFT(\d+)([AZ])X")
+log = logging.getLogger(__name__)
 
-_Span = tuple[int, int]
+_FORMATS_KEPT = 64  # each set of a row's own template options has one
+
+
+class BrokenCall(ForedraftError):
+    """A tool call that cannot be spelled as the model would write it."""
 
 
 class Masked(NamedTuple):
@@ -32,49 +47,100 @@ class Masked(NamedTuple):
         return [at for at in range(1, len(self.mask)) if self.mask[at] and not self.mask[at - 1]]
 
 
-class Masker:
-    def __init__(self, chat: Chat, template_options: Mapping[str, Any]) -> None:
-        self._chat, self._options = chat, template_options
+class Exchange(NamedTuple):
+    """A conversation's text, split where decoding's prompt ends."""
 
-    def conversation(self, messages: Sequence[Message], tools: list[Any] | None = None) -> Masked:
+    history: list[Message]  # the turns of the prompt
+    prompt: str
+    completion: str
+    earlier: list[Range]  # the scored characters of the prompt
+    last: list[Range]  # and those of the completion
+
+
+class Masker:
+    """Turns conversations, rendered texts and token ids into tokens with a loss mask."""
+
+    def __init__(self, chat: Chat, template_options: Mapping[str, Any]) -> None:
+        self._chat = chat
+        self._options = template_options
+        self._format = TurnFormat(chat, template_options)
+        self._row_formats: dict[str, TurnFormat] = {}
+        self._warned_of_thoughts = False
+
+    def conversation(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None = None,
+        own_options: Mapping[str, Any] | None = None,
+    ) -> Masked:
+        """`own_options` are the row's options for the template."""
+        exchange = self.exchange(messages, tools, own_options)
+        prompt = self._tokenize(exchange.prompt)
+        text = exchange.prompt + exchange.completion
+        tokens = self._tokenize(text)
+        if tokens[: len(prompt)] == prompt:
+            shift = len(exchange.prompt)
+            spans = exchange.earlier + [(a + shift, b + shift) for a, b in exchange.last]
+            return Masked(tokens, _overlaps(self._chat.offsets(text, tokens, spans), spans))
+        # A token spans the seam, but the model has the prompt's own tokens before it writes.
+        offsets = self._chat.offsets(exchange.prompt, prompt, exchange.earlier)
+        written = self._chat.continuation(exchange.completion)
+        scored = [False] * len(written)
+        for span in exchange.last:
+            start, end = (len(self._chat.continuation(exchange.completion[:at])) for at in span)
+            scored[start:end] = [True] * len(scored[start:end])
+        return Masked(prompt + written, _overlaps(offsets, exchange.earlier) + scored)
+
+    def with_images(
+        self, messages: Sequence[Message], tools: list[Any] | None, own_options: Mapping[str, Any]
+    ) -> tuple[Masked, Callable[[], Media] | None]:
+        """As `conversation`, through the processor, which expands each image into tokens."""
+        options = self._chat.options_for_row(self._options, own_options, tools)
         if not self._chat.has_template:
-            return self._untemplated(messages)
-        options = {**self._options, "tools": tools} if tools else self._options
-        marked = [_marked(message, index) for index, message in enumerate(messages)]
-        text = self._chat.render(marked, options, generating=False)
-        places = {(int(m[1]), m[2]): m.span() for m in _MARK.finditer(text)}
-        spans, at = [], 0
-        for answers, run in itertools.groupby(messages, lambda m: m["role"] == "assistant"):
-            first, at = at, at + len(list(run))
-            if not answers or first == 0:  # a greeting that nothing prompted is not generated
-                continue
-            for index in (first - 1, at):
-                if index < len(messages) and (index, "Z") not in places:
-                    role = messages[index]["role"]
-                    raise ForedraftError(f"the chat template drops its {role} turn; remove that")
-            start = places[first - 1, "Z"][1]
-            end = min((left for left, _ in places.values() if left >= start), default=len(text))
-            prompt = _after(self._chat.render(marked[:first], options), first - 1)
-            start += _shared(prompt, text[start:end])
-            if at == len(messages) and (thought := self._dropped_thought(messages[-1], prompt)):
-                text = text[: places[first - 1, "Z"][1]] + prompt
-                start, text = len(text), text + thought
-                end = len(text)
-            elif not self._ends.search(text, start, end) and at < len(messages):
-                alone = _after(self._chat.render(marked[:at], options, generating=False), first - 1)
-                after = places[first - 1, "Z"][1]
-                end = after + _shared(alone, text[after:end])
-            spans += self._split(text, start, end, at - first)
-        # The marks lie outside the spans, so each span moves by those before it.
-        cuts = [mark.span() for mark in _MARK.finditer(text)]
-        moves = [sum(b - a for a, b in cuts if b <= start) for start, _ in spans]
-        spans = [(a - move, b - move) for (a, b), move in zip(spans, moves, strict=True)]
-        return self._tokens(_MARK.sub("", text), spans)
+            tokens, media = self._chat.encode_images(messages, options)
+            return self.ids(tokens), media
+        exchange = self.exchange(messages, tools, own_options)
+        prompt = self._chat.encode_images(exchange.history, options).tokens
+        answer = exchange.completion[: max((end for _, end in exchange.last), default=0)]
+        tokens, media = self._chat.encode_images(exchange.history, options, answer)
+        # Among tokens the earlier answers cannot be told apart, so they are scored all or none.
+        mask = [False] * len(prompt)
+        if exchange.earlier and all(map(is_scored, exchange.history)):
+            mask = self.ids(prompt).mask
+        return Masked(tokens, mask + [True] * (len(tokens) - len(prompt))), media
+
+    def exchange(
+        self,
+        messages: Sequence[Message],
+        tools: list[Any] | None = None,
+        own_options: Mapping[str, Any] | None = None,
+    ) -> Exchange:
+        """Turns after the last answer teach nothing, and are left out."""
+        check_parts(messages)
+        if not self._chat.has_template:
+            return self._untemplated(as_text(messages))
+        options = self._chat.options_for_row(self._options, own_options or {}, tools)
+        turns = self._with_calls_checked(as_text(messages), options)
+        runs = list(answer_runs(turns))
+        if not runs:
+            return Exchange(list(messages), self._chat.render(turns, options), "", [], [])
+        first, end = runs[-1]
+        turn_format = self._format_for(own_options or {}, options, turns[0])
+        history = History(self._chat, options, turn_format, turns[:first])
+        answer = turns[first:end]
+        text, lost_thought = complete(history.tail, answer, history.tail_with, turn_format)
+        if lost_thought:
+            self._warn_of_thoughts()
+        if not turn_format.ends.search(text) and not answer[-1].get("tool_calls"):
+            text += turn_format.unrendered_end
+        last = answer_spans(turn_format, text, 0, len(text), answer)
+        return Exchange(list(messages[:first]), history.prompt, text, history.spans(), last)
 
     def text(self, text: str) -> Masked:
         """With the template applied already. A text with no assistant's turn is scored whole."""
         if spans := self._find(text):
-            return self._tokens(text, spans)
+            tokens = self._chat.tokenize_rendered(text)
+            return Masked(tokens, _overlaps(self._chat.offsets(text, tokens, spans), spans))
         tokens = self._chat.tokenize(text, special=True)
         return Masked(tokens, [not self._user_header(text)] * len(tokens))
 
@@ -94,123 +160,115 @@ class Masker:
 
     def closing(self) -> list[int]:
         """The token that the model ends an answer with."""
-        after = self._chat.tokenize(self._gaps[2], False) if self._chat.has_template else []
+        gaps = self._format.gaps if self._chat.has_template else None
+        after = self._chat.tokenize(gaps[2] + self._format.unrendered_end, False) if gaps else []
         ends = self._chat.end_tokens
         return ([token for token in after if token in ends] or sorted(ends))[:1]
 
-    def _find(self, text: str) -> list[_Span]:
-        spans: list[_Span] = []
-        if not self._chat.has_template or not (header := self._header[0]):
-            return spans
-        at = 0
-        while (found := text.find(header, at)) >= 0:
-            start = found + _shared(self._header[1], text[found : found + 2 * len(self._header[1])])
-            end = self._ends.search(text, start)
-            at = end.end() if end else len(text)
-            spans.append((start, at))
-        return spans
+    def _tokenize(self, text: str) -> list[int]:
+        if self._chat.has_template:
+            return self._chat.tokenize_rendered(text)
+        return self._chat.tokenize(text, special=True)
 
-    def _split(self, text: str, start: int, end: int, turns: int) -> list[_Span]:
-        """Leave out what follows the last end marker, and the headers between several turns."""
-        closings = list(self._ends.finditer(text, start, end))
-        while len(closings) > 1 and not text[closings[-2].end() : closings[-1].start()].strip():
-            closings.pop()  # the model stops at the first of two in a row
-        end = closings[-1].end() if closings else end
-        if turns == 1 or not closings:
-            return [(start, end)]
-        later = self._find(text[closings[0].end() : end])
-        shift = closings[0].end()
-        return [(start, shift), *((a + shift, b + shift) for a, b in later)]
+    def _format_for(
+        self, own_options: Mapping[str, Any], options: Mapping[str, Any], opening: Message
+    ) -> TurnFormat:
+        key = json.dumps(own_options, sort_keys=True, default=str)
+        if key not in self._row_formats:
+            if len(self._row_formats) == _FORMATS_KEPT:
+                self._row_formats.clear()
+            self._row_formats[key] = TurnFormat(self._chat, {**self._options, **own_options})
+        if self._row_formats[key].gaps:
+            return self._row_formats[key]
+        # The template may need this row's tools or its system turn.
+        return TurnFormat(self._chat, options, opening if opening["role"] == "system" else None)
 
-    def _tokens(self, text: str, spans: list[_Span]) -> Masked:
-        tokens = self._chat.tokenize_rendered(text)
-        return Masked(tokens, _overlaps(self._chat.offsets(text, tokens, spans), spans))
+    def _with_calls_checked(
+        self, messages: Sequence[Message], options: Mapping[str, Any]
+    ) -> list[Message]:
+        """The messages, with each tool call in a form that the template spells."""
+        try:
+            converted = with_tagged_calls(messages)
+        except ValueError as problem:
+            raise BrokenCall(f"it {problem}") from None
+        for message in converted:
+            for call in message.get("tool_calls") or ():
+                if arguments_of(call) is None:
+                    name = call.get("function", call).get("name")
+                    raise BrokenCall(f"its call of {name!r:.60} has broken arguments; mend them")
+        if self._spells_calls(converted, options):
+            return converted
+        if any(message.get("tool_calls") for message in messages):
+            raise BrokenCall("the chat template drops its tool calls; remove the row")
+        return list(messages)  # such a model has its calls in the text
 
-    def _untemplated(self, messages: Sequence[Message]) -> Masked:
-        """A base model sees the turns' text alone, one after another."""
-        text, spans = "", []
+    def _spells_calls(self, messages: Sequence[Message], options: Mapping[str, Any]) -> bool:
+        """Whether each call's name reaches the rendered text."""
+        names: list[str] = []
+        renamed = []
         for message in messages:
-            start, text = len(text), text + "\n" * bool(text) + str(message["content"])
-            spans += [(start, len(text))] * (message["role"] == "assistant")
-        tokens = self._chat.tokenize(text, special=True)
-        return Masked(tokens, _overlaps(self._chat.offsets(text, tokens, spans), spans))
+            calls = []
+            for call in message.get("tool_calls") or ():
+                names.append(mark(len(names), "F"))
+                calls.append(
+                    {**call, "function": {**call.get("function", call), "name": names[-1]}}
+                )
+            renamed.append({**message, "tool_calls": calls} if calls else message)
+        if not names:
+            return True
+        try:
+            text = self._chat.render(renamed, options, generating=False)
+        except ForedraftError:  # it reads the calls, and may well accept their real names
+            return True
+        return all(name in text for name in names)
 
-    def _dropped_thought(self, last: Message, prompt: str) -> str:
-        """Some templates open a thought for the model, yet never render one from the history."""
-        content, thought = last["content"], last.get("reasoning_content")
-        if not prompt.rstrip().endswith("<think>") or self._renders_thoughts:
-            return ""
-        if thought:
-            content = f"{thought}\n</think>\n\n{content}"
-        if not isinstance(content, str) or "</think>" not in content or last.get("tool_calls"):
-            return ""
-        return content.removeprefix("<think>").lstrip() + self._gaps[2]
+    def _untemplated(self, messages: Sequence[Message]) -> Exchange:
+        """A base model sees the turns' text alone, one after another."""
+        if any(message.get("tool_calls") for message in messages):
+            raise BrokenCall("a model with no chat template has no spelling for its tool calls")
+        if any(message.get(name) for message in messages for name in REASONING):
+            self._warn_of_thoughts()
+        first, end = [(len(messages), len(messages)), *answer_runs(messages)][-1]
+        prompt, earlier = _joined(messages[:first], continues=False)
+        completion, last = _joined(messages[first:end], continues=bool(prompt))
+        return Exchange(list(messages[:first]), prompt, completion, earlier, last)
+
+    def _warn_of_thoughts(self) -> None:
+        if not self._warned_of_thoughts:
+            log.warning(
+                "The answers' reasoning is not trained on, since this model writes no thought "
+                "after its prompt. If it can think, turn that on with --chat-template-kwargs."
+            )
+        self._warned_of_thoughts = True
+
+    def _find(self, text: str) -> list[Range]:
+        if not self._chat.has_template:
+            return []
+        if self._format.header is None:
+            raise ForedraftError(self._format.rejection)
+        return rendered_answers(self._format, text)
 
     def _user_header(self, text: str) -> bool:
         """Whether the text is a rendered conversation."""
-        tags = re.findall(_TAG, self._gaps[1]) if self._chat.has_template else []
+        gaps = self._format.gaps if self._chat.has_template else None
+        tags = re.findall(TAG, gaps[1]) if gaps else []
         return bool(tags) and tags[-1] in text
 
-    @cached_property
-    def _gaps(self) -> list[str]:
-        """What the template puts before an answer, after it, and after the last one."""
-        roles = ["user", "assistant"] * 2
-        turns = [{"role": role, "content": f"FOREDRAFT{n}ZX"} for n, role in enumerate(roles)]
-        text = self._chat.render(turns, self._options, generating=False)
-        return [_after(text, n).split("FOREDRAFT")[0] for n in (0, 1, 3)]
 
-    @cached_property
-    def _renders_thoughts(self) -> bool:
-        answer = {"role": "assistant", "content": "<think>FOREDRAFT</think>a"}
-        turns = [{"role": "user", "content": "q"}, answer]
-        return "FOREDRAFT" in self._chat.render(turns, self._options, generating=False)
-
-    @cached_property
-    def _header(self) -> tuple[str, str]:
-        """What every answer follows, and the generation prompt, which starts with that."""
-        turn = [{"role": "user", "content": "FOREDRAFT0ZX"}]
-        prompt = _after(self._chat.render(turn, self._options), 0)
-        bare = _after(self._chat.render(turn, self._options, generating=False), 0)
-        common = _shared(prompt, self._gaps[0])
-        closing = _shared(prompt, bare)
-        closing = closing if prompt[closing:common].strip() else 0
-        header = prompt[closing:common]
-        return header.partition("<think>")[0] or header, prompt[closing:]
-
-    @cached_property
-    def _ends(self) -> re.Pattern[str]:
-        tags = [re.match(rf"\s*({_TAG})", gap) for gap in self._gaps[1:]]
-        ends = {tag[1] for tag in tags if tag}
-        ends |= {self._chat.spell([token]) for token in self._chat.end_tokens} - {""}
-        return re.compile("|".join(map(re.escape, sorted(ends))) or "(?!)")
+def _joined(messages: Sequence[Message], continues: bool) -> tuple[str, list[Range]]:
+    """The turns' text, a turn on each line, and the answers' characters in it."""
+    text, spans = "", []
+    for message in messages:
+        start = len(text)
+        if text or continues:
+            text += "\n"
+        text += str(message["content"])
+        if message["role"] == "assistant" and is_scored(message):
+            spans.append((start, len(text)))
+    return text, spans
 
 
-def _marked(message: Message, index: int) -> Message:
-    """The marks go inside any white space, which a template may trim."""
-    if message["role"] == "assistant":
-        return message
-    content = str(message["content"])
-    # Qwen tells a tool's result in a user turn by how the turn starts and ends.
-    found = re.fullmatch(r"(\s*(?:<tool_response>)?)(.*)", content, re.DOTALL)
-    assert found
-    core = found[2].rstrip().removesuffix("</tool_response>")
-    marks = f"FOREDRAFT{index}AX{core}FOREDRAFT{index}ZX"
-    return {**message, "content": found[1] + marks + found[2][len(core) :]}
-
-
-def _after(text: str, index: int) -> str:
-    return text.rpartition(f"FOREDRAFT{index}ZX")[2]
-
-
-def _shared(a: str, b: str) -> int:
-    """The length of the common start, which never ends inside a tag or a word."""
-    if b.startswith(a):
-        return len(a)
-    pairs = zip(_PIECE.finditer(a), _PIECE.finditer(b), strict=False)
-    return next((x.start() for x, y in pairs if x[0] != y[0]), min(len(a), len(b)))
-
-
-def _overlaps(offsets: Sequence[_Span], spans: Sequence[_Span]) -> list[bool]:
+def _overlaps(offsets: Sequence[Range], spans: Sequence[Range]) -> list[bool]:
     mask, ahead = [], sorted(spans, reverse=True)
     for left, right in offsets:
         while ahead and ahead[-1][1] <= left:

@@ -30,8 +30,8 @@ def read_prompts(
 
 
 def encode_prompt(row: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
-    options = {**template_options, "tools": row.tools} if row.tools else template_options
     try:
+        options = chat.options_for_row(template_options, row.template_options, row.tools)
         opening = row.verbatim and Masker(chat, template_options).opening(str(row.prompt))
         return chat.encode(opening or row.prompt, options)
     except ForedraftError as error:

@@ -7,7 +7,8 @@ from typing import Any
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.images import image_sources
-from foredraft.data.rows import Example, read_message
+from foredraft.data.messages import read_messages
+from foredraft.data.rows import Example
 from foredraft.engine.options import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.setup import PromptTooLong, Setup
@@ -58,13 +59,14 @@ def _rows(body: Body, setup: Setup, parses: bool) -> list[Example]:
     if body.tools and body.tool_choice == "auto" and not parses:
         raise ApiError(400, "transformers cannot parse this model's tool calls", "tools")
     try:
-        messages = [read_message(message) for message in body.messages]
+        messages = read_messages(body.messages)
     except ValueError as error:
         raise ValueError(f"the conversation {error}") from None
     if not all(isinstance(s, str) and s.startswith("data:") for s in image_sources(messages)):
         raise ValueError("an image must be a data: URL, since the server opens no file or address")
     tools = body.tools if body.tool_choice == "auto" else None
-    return [Example(messages, "the prompt", tools=tools or None)]
+    own = body.chat_template_kwargs  # which the log of conversations keeps with the row
+    return [Example(messages, "the prompt", tools=tools or None, template_options=own)]
 
 
 def _options(body: Body, setup: Setup, defaults: Decoding) -> Decoding:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foredraft.data.chat import Chat
-from foredraft.data.rows import REASONING
+from foredraft.data.schema import REASONING
 from foredraft.engine.request import Request
 from foredraft.serve.worker import News
 

@@ -30,9 +30,11 @@ class Traffic:
             mask = [int(at >= request.prompt_length) for at in range(len(request.tokens))]
             record: dict[str, Any] = {"input_ids": request.tokens, "loss_mask": mask}
         else:
-            record = {"messages": [*row.messages, answer]} | (
-                {"tools": row.tools} if row.tools else {}
-            )
+            record = {"messages": [*row.messages, answer]}
+            if row.tools:
+                record["tools"] = row.tools
+            if row.template_options:
+                record["chat_template_kwargs"] = row.template_options
         try:
             self._append(json.dumps(record).encode() + b"\n")
             self._failing = False

@@ -95,10 +95,10 @@ def _tokens(task: Task, tasks: Tasks) -> tuple[int, int]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Bad rows are named when they are met for real."""
-    logger = logging.getLogger(Tasks.__module__)
-    logger.disabled = True
+    """Bad rows and unused fields are named when they are met for real."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
-        logger.disabled = False
+        logging.disable(before)

@@ -16,7 +16,7 @@ from foredraft.core.team import Team
 from foredraft.data.chat import Chat, Encoded
 from foredraft.data.dumps import Dumps
 from foredraft.data.images import image_sources
-from foredraft.data.masks import Masked, Masker
+from foredraft.data.masks import BrokenCall, Masked, Masker
 from foredraft.data.prompts import encode_prompt
 from foredraft.data.rows import BadRow, Example, read_examples
 from foredraft.data.samples import Conversation, key_of
@@ -114,7 +114,9 @@ class Tasks:
         """Rows, usable or not."""
         rows = self.rows
         assert rows is not None
-        listed = rows.names if isinstance(rows, Dumps) else read_examples(rows, self.options)
+        if isinstance(rows, Dumps):
+            return sum(1 for _ in itertools.islice(rows.names, most))
+        listed = read_examples(rows, self.options, warn=False)
         return sum(1 for _ in itertools.islice(listed, most))
 
     def skip(self, reason: Unusable) -> None:
@@ -144,7 +146,6 @@ class Tasks:
         return cut
 
     def with_answer(self, row: Example) -> tuple[Masked, Callable[[], Media] | None]:
-        options = self.options.chat_template_kwargs
         try:
             if row.has_ids:
                 ids = self.chat.encode(row.prompt, {}).tokens
@@ -153,14 +154,15 @@ class Tasks:
                 return self.masker.text(str(row.prompt)), None
             messages = [*row.messages, *row.answer]
             if not image_sources(messages):
-                return self.masker.conversation(messages, row.tools), None
-            closed = {**options, "add_generation_prompt": False}
-            tokens, media = self.chat.encode_images(messages, closed)
+                return self.masker.conversation(messages, row.tools, row.template_options), None
+            text, media = self.masker.with_images(messages, row.tools, row.template_options)
+        except BrokenCall as error:
+            raise Unusable("with an unusable tool call", f"{row.where}: {error}") from None
         except ForedraftError as error:
             raise self._rejection(row, f"{row.where}: {error}") from None
-        if len(tokens) > self.max_length:  # a cut could fall inside an image
+        if len(text.tokens) > self.max_length:  # a cut could fall inside an image
             raise Unusable("too long")
-        return self.masker.ids(tokens), media
+        return text, media
 
     def _candidates(self) -> Iterator[tuple[int, Callable[[Task], Task]]]:
         if self.rows is None:
@@ -178,7 +180,10 @@ class Tasks:
         if isinstance(row, BadRow):
             return key_of(str(row))
         answer = row.answer if self.options.answers == "data" else ()
-        return key_of(row.prompt, row.followups, row.tools, row.mask, answer)
+        content: list[Any] = [row.prompt, row.followups, row.tools, row.mask, answer]
+        if row.template_options:  # other rows keep the key that version 1 stored for them
+            content.append(row.template_options)
+        return key_of(*content)
 
     def _from_row(self, task: Task, row: Example | BadRow) -> Task:
         if isinstance(row, BadRow):

@@ -1,0 +1,112 @@
+"""An answer as the model would write it after decoding's prompt.
+
+That is often not how its template renders the answer in a history. Templates drop the thought
+there, and the generation prompt may open a thought, or hold an empty one, that the history lacks.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from foredraft.core.errors import ForedraftError
+from foredraft.data.images import Message
+from foredraft.data.schema import REASONING
+from foredraft.data.turn_format import ThoughtSyntax, TurnFormat, shared_start
+
+_CONTENT_MARK = "FOREDRAFTCONTENT"
+_INLINE_OPENING, _INLINE_CLOSING = "<think>", "</think>"  # in an answer's own text
+
+Render = Callable[[Sequence[Message]], str]
+
+
+class Completion(NamedTuple):
+    text: str  # with the end of the turn, and what the template puts after that
+    lost_thought: bool  # the answer has a thought that this model would not write
+
+
+def complete(
+    prompt: str, answer: Sequence[Message], render: Render, turn_format: TurnFormat
+) -> Completion:
+    """`prompt` ends with the generation prompt. `render` gives the same text with an answer."""
+    syntax = turn_format.thought
+    opened = syntax is not None and prompt.rstrip().endswith(syntax.opening.strip())
+    turns = _Answer(answer, render, syntax, opened)
+    if syntax is None:
+        if turns.thought and (text := turns.with_rendered_thought(prompt)):
+            return Completion(text, lost_thought=False)
+        return Completion(turns.after(prompt), lost_thought=bool(turns.thought))
+
+    closed = prompt.rstrip().endswith(syntax.closing.strip())
+    thinks = opened or not (closed or turn_format.thinking_is_off)
+    thought = turns.thought if thinks else ""
+    lost_thought = thought != turns.thought
+    if thought and (text := turns.with_rendered_thought(prompt)):
+        return Completion(text, lost_thought)
+    if not thought and turns.thoughtless.startswith(prompt):
+        text = turns.after(prompt)
+        if not opened or syntax.closing.strip() in text:
+            return Completion(text, lost_thought)
+
+    # The template does not spell it, so the thought is put before the answer's own text here.
+    opening, closing = (re.escape(tag.strip()) for tag in syntax)
+    empty_thought = rf"(?:{opening}\s*)?{closing}\s*"
+    header = re.sub(rf"(?:{empty_thought}|{opening}\s*)\Z", "", prompt)
+    text = re.sub(rf"\A\s*{empty_thought}", "", turns.after(header))
+    if opened:
+        text = thought.strip("\n") + syntax.closing + text
+    elif thought:
+        text = syntax.opening + thought.strip("\n") + syntax.closing + text
+    return Completion(text, lost_thought)
+
+
+class _Answer:
+    """One or more turns of the assistant in a row, with the first one's thought taken apart."""
+
+    def __init__(
+        self, turns: Sequence[Message], render: Render, syntax: ThoughtSyntax | None, opened: bool
+    ) -> None:
+        """`opened` says that the prompt has opened a thought."""
+        self._given, *self._later = turns
+        self._render = render
+        self._opened = opened
+        self.thought: str = next(filter(None, map(self._given.get, REASONING)), "")
+        content = self._given["content"] or ""
+        inline, closing, rest = content.partition(_INLINE_CLOSING)
+        self._inline_as_the_model_writes = False
+        # Where the prompt opened the thought, a server's text has only the closing tag.
+        if syntax and closing and (opened or inline.lstrip().startswith(_INLINE_OPENING)):
+            self.thought = self.thought or inline.strip().removeprefix(_INLINE_OPENING).strip()
+            content = rest.lstrip()
+            self._inline_as_the_model_writes = syntax.opening.strip() == _INLINE_OPENING
+        self._plain = {key: value for key, value in self._given.items() if key not in REASONING}
+        self._plain["content"] = content
+        self.thoughtless = render([self._plain, *self._later])
+
+    def with_rendered_thought(self, prompt: str) -> str | None:
+        """What follows the prompt, if the template itself spells the thought there."""
+        spellings = [self._given] if self._inline_as_the_model_writes else []
+        spellings.append(self._plain | dict.fromkeys(REASONING, self.thought))
+        openings = len(self._later) + (0 if self._opened else 1)
+        for spelling in spellings:
+            whole = self._render([spelling, *self._later])
+            if whole == self.thoughtless or not whole.startswith(prompt):
+                continue
+            text = whole[len(prompt) :]
+            # A template may put its own empty thought before one that is inline.
+            if spelling is not self._given or text.count(_INLINE_OPENING) <= openings:
+                return text
+        return None
+
+    def after(self, header: str) -> str:
+        """The rendering with no thought, from the end of the answer's header."""
+        if self.thoughtless.startswith(header):
+            return self.thoughtless[len(header) :]
+        content = self._plain["content"].lstrip()
+        if content and not self._plain.get("tool_calls"):  # the history has a header of its own
+            with suppress(ForedraftError):
+                marked = self._plain | {"content": _CONTENT_MARK + content}
+                _, found, text = self._render([marked, *self._later]).partition(_CONTENT_MARK)
+                if found:
+                    return text
+        return self.thoughtless[shared_start(header, self.thoughtless) :]

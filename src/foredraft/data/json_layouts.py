@@ -1,0 +1,163 @@
+"""The rows inside a parsed JSON value: it is one, or lists them, or holds them as columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foredraft.core.errors import ForedraftError
+from foredraft.data.schema import (
+    FIELDS,
+    LIST_FIELDS,
+    Fields,
+    is_list_of,
+    is_message,
+    lookup,
+    lower_fields,
+    path_parts,
+)
+
+WRAPPERS = ("data", "rows", "train", "examples", "items", "prompts", "questions")
+
+
+def is_one_row(first_item: Any) -> bool:
+    """An array of messages or of token ids is one row, and any other is a list of rows."""
+    return is_message(first_item) or type(first_item) is int
+
+
+def has_prompt(value: Any, wanted: Sequence[str]) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    fields = lower_fields(value)
+    return any(lookup(fields, path) is not None for path in wanted)
+
+
+def rows_of_line(value: Any, wanted: Sequence[str]) -> list[Any] | None:
+    """The rows in one of a file's several values. None if the value is itself a row."""
+    if isinstance(value, list):
+        return None if value and is_one_row(value[0]) else value
+    if isinstance(value, dict) and not has_prompt(value, wanted):
+        fields = lower_fields(value)
+        lists = [fields[name] for name in WRAPPERS if isinstance(fields.get(name), list)]
+        return lists[0] if len(lists) == 1 else None
+    return None
+
+
+def rows_of_document(
+    value: Any, name: str, wanted: Sequence[str], json_lines: bool
+) -> list[Any] | None:
+    """The rows in a file's only value. None if the value is itself a row.
+
+    `json_lines` says that the file's name promises a row on each line.
+    """
+    if isinstance(value, list) and _starts_with_names(value, wanted):
+        return _zip_rows(value[0], value[1:])
+    if not isinstance(value, dict):
+        return rows_of_line(value, wanted)
+    fields = lower_fields(value)
+    if is_list_of(fields.get("columns"), str) and is_list_of(fields.get("data"), list):
+        return _zip_rows(fields["columns"], fields["data"])  # pandas' orient="split"
+    if len(wanted) == 1 and (rows := _under_named_list(fields, wanted[0])):
+        return rows
+    if has_prompt(fields, wanted):
+        return _columns(fields, name, wanted, json_lines)
+    if fields and all(has_prompt(row, wanted) for row in fields.values()):
+        return list(value.values())  # rows by their id, or pandas' orient="index"
+    return _wrapped(value, name, wanted)
+
+
+def _starts_with_names(rows: list[Any], wanted: Sequence[str]) -> bool:
+    """A spreadsheet's export is a list of lists, with its header first."""
+    if not (is_list_of(rows, list) and is_list_of(rows[0], str)):
+        return False
+    return any(cell.strip().lower() in wanted for cell in rows[0])
+
+
+def _zip_rows(names: list[str], rows: list[list[Any]]) -> list[Any]:
+    return [dict(zip(names, row, strict=False)) for row in rows]
+
+
+def _under_named_list(fields: Fields, path: str) -> list[Any]:
+    """`--field test.prompt` reads the `prompt` of each row in the list `test`."""
+    first, *rest = path_parts(path)
+    listed: Any = fields.get(first)
+    if not is_list_of(listed, dict) or not has_prompt(
+        listed[0], [".".join(rest)] if rest else FIELDS
+    ):
+        return []
+    return [] if is_message(listed[0]) else [{first: row} for row in listed]
+
+
+def _wrapped(value: dict[str, Any], name: str, wanted: Sequence[str]) -> list[Any] | None:
+    """The one list of rows in an object whose other fields describe the data set."""
+    lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
+    usual = [key for key in lists if key.strip().lower() in WRAPPERS]
+    holding = [key for key, rows in lists.items() if rows and has_prompt(rows[0], wanted)]
+    keys = [key for key in usual if key in holding] or holding or usual
+    if len(keys) > 1:
+        raise ForedraftError(
+            f"{name} has lists of rows in both {keys[0]} and {keys[1]}; "
+            f"choose one, as in --field {keys[0]}"
+        )
+    return lists[keys[0]] if keys else None
+
+
+def _columns(
+    fields: Fields, name: str, wanted: Sequence[str], json_lines: bool
+) -> list[Any] | None:
+    """The rows of an object that has a prompt's field, if that field is a whole column."""
+    path = next(path for path in wanted if lookup(fields, path) is not None)
+    column: Any = fields.get(path)
+    named_by_user = len(wanted) == 1
+    if _is_indexed_column(column):
+        indexed = {key: cells for key, cells in fields.items() if isinstance(cells, dict)}
+        return [{key: cells.get(index) for key, cells in indexed.items()} for index in column]
+    if not _may_be_a_column(column, path):
+        for key in WRAPPERS:
+            rows = fields.get(key)
+            if isinstance(rows, list) and has_prompt(rows[0], wanted) and not json_lines:
+                if named_by_user:
+                    break
+                raise ForedraftError(
+                    f"{name} has a {path} of its own, and rows in {key}; "
+                    f"choose with --field {path} or --field {key}"
+                )
+        return None
+
+    columns = {
+        key: cells
+        for key, cells in fields.items()
+        if isinstance(cells, list) and len(cells) == len(column)
+    }
+    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    only_columns = len(columns) == len(fields)
+    if not is_list_of(column, str):
+        return rows
+    if len(column) == 1:
+        return rows if only_columns else None
+    # Several texts are as many prompts, or the turns of one conversation.
+    if json_lines and (len(columns) == 1 or not only_columns):
+        return None
+    if named_by_user or (only_columns and not json_lines):
+        return rows
+    raise ForedraftError(
+        f"{name} is one object whose {path} lists {len(column)} texts; if they are separate "
+        f"prompts pass --field {path}, and if they are one conversation rename it turns"
+    )
+
+
+def _is_indexed_column(value: Any) -> bool:
+    """pandas' default is {column: {index: cell}}."""
+    if not isinstance(value, dict) or not value or is_message(value):
+        return False
+    if all(index.isdigit() for index in value):
+        return True
+    all_texts = all(isinstance(cell, str) for cell in value.values())
+    return all_texts and not has_prompt(value, FIELDS) and "content" not in value
+
+
+def _may_be_a_column(value: Any, path: str) -> bool:
+    """Not the messages, the token ids or the turns of a single row."""
+    if not isinstance(value, list) or is_list_of(value, int):
+        return False
+    if is_list_of(value, dict):
+        return not is_message(value[0]) and has_prompt(value[0], FIELDS)
+    return not (path in LIST_FIELDS and is_list_of(value, str))

@@ -1,0 +1,18 @@
+"""A tokenizer of bytes under any chat template, and reading a loss mask back as text."""
+
+import itertools
+from types import SimpleNamespace
+
+import tiny
+
+from foredraft.data.chat import Chat
+
+
+def chat_with(template, tokenizer=None):
+    spec = SimpleNamespace(end_tokens=(0,), sees_images=False, name="it", vocabulary=260)
+    return Chat(SimpleNamespace(spec=spec, tokenizer=tokenizer or tiny.byte_tokenizer(template)))
+
+
+def scored(chat, text):
+    runs = itertools.groupby(zip(*text, strict=True), lambda pair: pair[1])
+    return [chat.spell([token for token, _ in run]) for flag, run in runs if flag]

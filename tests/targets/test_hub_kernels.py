@@ -97,9 +97,12 @@ def test_a_kernel_named_in_the_config_is_downloaded_only_on_request(
     with pytest.raises(ForedraftError, match=f"needs the kernel {KERNEL} .* pass --hub-kernels"):
         tiny.load_target(folder)
     assert downloads == []
+
+    # Another name, since transformers 5.17 tries each only once in a process.
+    tiny.edit_json(folder / "config.json", attn_implementation=f"{KERNEL}-2")
     with pytest.raises(ForedraftError, match="the Hub is unreachable"):
         tiny.load_target(folder, hub_kernels=True)
-    assert downloads == [KERNEL]
+    assert downloads == [f"{KERNEL}-2"]
 
 
 @NEEDS_KERNELS_PACKAGE

@@ -41,6 +41,6 @@ def in_place(moved):
     return moved
 
 
-@pytest.fixture(params=["in_place"])
+@pytest.fixture(params=["in_place", "moved"])
 def anywhere(request):
     return request.getfixturevalue(request.param)

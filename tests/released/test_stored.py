@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from stored import contents
 
 from foredraft import Engine, collect_features, train_drafter
 from foredraft.core.guess import Guess
@@ -15,10 +16,6 @@ from foredraft.methods.store import open_drafter
 from foredraft.targets.source import Placement, TargetSource
 
 METHODS = ["eagle3", "dflash", "medusa", "mtp"]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def figures_of(folder):
@@ -81,7 +78,7 @@ def test_a_finished_run_is_not_trained_again(anywhere, values):
 @pytest.mark.parametrize("name", ["features", "half-features"])
 def test_collect_keeps_the_stored_rows_and_adds_the_rest(name, anywhere, values):
     recorded = values["features"]
-    shards = {path: path.read_bytes() for path in Path(name).glob("*.safetensors")}
+    shards = {path.name: path.read_bytes() for path in Path(name).glob("*.safetensors")}
     result = collect_features("target", name, **recorded["options"])
     assert shards.items() <= contents(name).items()
     stored = FeatureSet(result.folder, Manifest.read(result.folder))

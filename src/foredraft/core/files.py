@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ import yaml
 
 from foredraft.core.errors import ForedraftError, first_line
 
+_PARTIAL = re.compile(r"\.(.+)\.partial")
+_SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
+
 
 def user_path(name: str | Path) -> Path:
     """With ~ expanded. Unlike `Path.expanduser`, an unknown user is left for `open` to report."""
@@ -20,7 +24,7 @@ def user_path(name: str | Path) -> Path:
 
 
 def located(name: str | None) -> str | None:
-    """The same for one file, from whichever folder it is named."""
+    """The absolute path of a local file or folder. Any other name is returned unchanged."""
     return str(user_path(name).resolve()) if name and user_path(name).exists() else name
 
 
@@ -102,7 +106,8 @@ def write_json(path: Path, value: Any) -> None:
 
 def check_new_folder(folder: Path, option: str, originals: Iterable[str | Path] = ()) -> None:
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise ForedraftError(f"{option} {folder} is not empty; give a new or empty folder")
+        held = f" (it has {min(folder.iterdir()).name})" if folder.is_dir() else ""
+        raise ForedraftError(f"{option} {folder} is not empty{held}; give a new or empty folder")
     for name in originals:
         if folder.resolve().is_relative_to(user_path(name).resolve()):
             raise ForedraftError(f"{option} {folder} lies inside {name}; give another folder")
@@ -110,24 +115,60 @@ def check_new_folder(folder: Path, option: str, originals: Iterable[str | Path] 
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a folder to fill, which becomes the new or empty `folder` if all goes well."""
+    """Yield a folder to fill. If all goes well, its files appear in the new or empty `folder`.
+
+    A folder that exists is kept, since it may be a shell's working folder or a mount point.
+    """
     folder = folder.resolve()
-    partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
+    partial = _staging_place(folder) / f".{folder.name}.{os.getpid()}.partial"
     try:
         partial.mkdir(parents=True)
-        yield partial
-        partial.replace(folder)
+        try:
+            yield partial
+            if folder.exists():
+                _move_files(partial, folder)
+            else:
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise ForedraftError(
             f"cannot write {folder} ({error.strerror}); check the folder and its free space"
         ) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
-def is_leftover(path: Path) -> bool:
-    """Of a write that was killed: ours, or the safetensors library's own temporary file."""
-    return path.suffix == ".partial" or path.name.startswith(".tmp")
+def _staging_place(folder: Path) -> Path:
+    """Beside the folder, so that a kill leaves it empty, unless files cannot move from there."""
+    if folder.is_dir() and (os.path.ismount(folder) or not os.access(folder.parent, os.W_OK)):
+        return folder
+    return folder.parent
+
+
+def _move_files(source: Path, folder: Path) -> None:
+    # A model's config goes last, so that nothing loads the folder before it is whole.
+    files = sorted(source.iterdir(), key=lambda path: path.name == "config.json")
+    for path in files:
+        if os.path.lexists(folder / path.name):
+            raise ForedraftError(f"{folder} now holds a {path.name}; give a new or empty folder")
+    for path in files:
+        shutil.move(path, folder / path.name)
+
+
+def final_name(path: Path) -> str:
+    """The name that one of `atomic`'s partial files was to get. Any other file keeps its own."""
+    found = _PARTIAL.fullmatch(path.name)
+    return found[1] if found else path.name
+
+
+def is_leftover(path: Path, names: Container[str]) -> bool:
+    """Whether a kill may have left this file, while one of `names` was being written beside it."""
+    is_partial = path.name != final_name(path) and final_name(path) in names
+    return path.is_file() and (is_partial or bool(_SAFETENSORS_TEMPORARY.fullmatch(path.name)))
+
+
+def remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()
 
 
 @contextmanager

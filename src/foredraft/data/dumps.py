@@ -16,6 +16,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.data import tables
 from foredraft.data.masks import Masked, Masker
 from foredraft.data.planes import Planes, token_ids
+from foredraft.data.records import data_files
 from foredraft.data.samples import Conversation, Sample, key_of
 
 _DUMP = re.compile(r"(?!(token_freq|d2t|t2d)\b).*\.(pt|ckpt|ckpt\.gz)|hs_\d+\.safetensors")
@@ -34,6 +35,7 @@ class Dumps:
         beside = [*filter(tables.is_saved_dataset, (folder, folder.parent))]
         numbered = any(name.endswith(".safetensors") for name in self.names.values())
         self._masks = tables.saved_dataset(beside[0]) if beside and numbered else None
+        self.mask_files = data_files(beside[0]) if beside and numbered else []
 
     def where(self, key: int) -> str:
         return str(self._folder / self.names[key])

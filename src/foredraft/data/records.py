@@ -43,10 +43,10 @@ def read_records(source: str | Path, wanted: Sequence[str]) -> Iterator[Record]:
         for number, value in enumerate(tables.dataset_rows(source), start=1):
             yield Record(value, f"{source}, row {number}", path if path.is_dir() else Path())
     elif path.is_dir():
-        files = sorted(file for file in path.rglob("*") if _holds_data(file.relative_to(path)))
+        files = data_files(path)
         if not files:
             raise ForedraftError(f"{source} holds no {', '.join(_TEXT)} or .parquet file; add one")
-        for file in filter(Path.is_file, files):
+        for file in files:
             yield from _file(file, str(file), wanted)
     else:
         yield from _file(path, str(source), wanted)
@@ -59,6 +59,16 @@ def _suffix(path: Path) -> str:
 def _holds_data(file: Path) -> bool:
     hidden = any(part.startswith((".", "__")) for part in file.parts)
     return _suffix(file) in (*_TEXT, ".parquet") and not hidden and not _NOT_DATA.match(file.name)
+
+
+def data_files(path: Path) -> list[Path]:
+    """The files that hold the records of a local file or folder, in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    if tables.is_saved_dataset(path):
+        return sorted(path.rglob("data-*.arrow"))
+    held = (file for file in path.rglob("*") if _holds_data(file.relative_to(path)))
+    return sorted(filter(Path.is_file, held))
 
 
 def _is_hub_name(name: str) -> bool:

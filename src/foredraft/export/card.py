@@ -1,14 +1,20 @@
 """The model card of an exported drafter. It has only figures that were measured."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from foredraft.core.files import read_json, user_path
+from foredraft.core.files import user_path
 from foredraft.methods.network import ENGINES, Network
+from foredraft.methods.ownership import RUN_RECORD, is_run_record
 from foredraft.methods.store import Provenance
+from foredraft.nn.weights import SINGLE
+from foredraft.train.record import Figures, RunRecord
+
+log = logging.getLogger(__name__)
 
 MEASURED: dict[str, Any] = {"depth": 3, "width": 1, "suffix": False}  # as other engines draft
 
@@ -46,15 +52,15 @@ def write(
 def _figures(
     network: Network, made: Provenance, bench: Mapping[str, Any] | None, changed: bool
 ) -> list[str]:
-    lines, record = [], user_path(network.files.name) / "run.json"
-    if made.max_trained_length and record.is_file() and (run := read_json(record).get("result")):
-        answers = "the target's answers" if run["own_answers"] else "the data's answers"
+    lines = []
+    if made.max_trained_length and (run := _training_result(user_path(network.files.name))):
+        answers = "the target's answers" if run.own_answers else "the data's answers"
         lines.append(
             f"- In training for {made.target}{', before its config was changed' * changed}: "
             "an acceptance length of "
-            f"{run['acceptance_length']:.3f} for a chain of {run['depth']}, on {answers} to "
-            f"{run['held_out_conversations']} held-out prompts. It was trained for "
-            f"{run['steps']:,} steps on {run['answer_tokens']:,} answer tokens."
+            f"{run.acceptance_length:.3f} for a chain of {run.depth}, on {answers} to "
+            f"{run.held_out_conversations} held-out prompts. It was trained for "
+            f"{run.steps:,} steps on {run.answer_tokens:,} answer tokens."
         )
     if bench and bench["acceptance_length"]:
         lines.append(
@@ -63,3 +69,14 @@ def _figures(
             f"{bench['prompts']} prompts; {bench['identical']} gave plain decoding's tokens."
         )
     return lines
+
+
+def _training_result(folder: Path) -> Figures | None:
+    """That of the run that saved the folder's weights."""
+    if not is_run_record(folder / RUN_RECORD):
+        return None
+    record = RunRecord.read(folder / RUN_RECORD)
+    if not record.describes(folder / SINGLE):
+        log.warning("%s is of other weights, so the card leaves it out.", folder / RUN_RECORD)
+        return None
+    return record.result

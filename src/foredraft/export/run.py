@@ -19,6 +19,7 @@ from foredraft.export.in_target import write_target
 from foredraft.export.program import write_program
 from foredraft.methods.files import DrafterFiles, Overrides
 from foredraft.methods.network import ENGINES, Network, Package
+from foredraft.methods.ownership import seal_card
 from foredraft.methods.registry import NATIVE_NAME
 from foredraft.methods.store import open_network, provenance_for, save_drafter, target_of
 from foredraft.targets.auto_config import auto_config_error
@@ -95,6 +96,7 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
         )
         changed = bool(given.set or given.yarn_factor)
         card.write(partial, network, made, given.to, command, figures or None, changed)
+        seal_card(partial)
     return ExportResult(folder, command)
 
 

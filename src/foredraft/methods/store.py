@@ -13,11 +13,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.files import atomic, is_leftover, read_json
+from foredraft.core.files import atomic, is_leftover
 from foredraft.core.options import describe
 from foredraft.methods.files import CONFIG, DrafterFiles, Overrides
 from foredraft.methods.interface import Method, SavedDrafter
 from foredraft.methods.network import Network
+from foredraft.methods.ownership import (
+    check_descriptions,
+    has_our_config,
+    holds_a_drafter,
+    holds_something_else,
+    remove_descriptions,
+)
 from foredraft.methods.registry import (
     LOOKUP_NAME,
     NATIVE_METHOD,
@@ -29,8 +36,6 @@ from foredraft.methods.registry import (
 )
 from foredraft.nn.weights import SINGLE
 from foredraft.targets.source import TargetSource
-
-UNFINISHED = "unfinished"  # in a drafter's folder, while it is trained
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +71,8 @@ def open_drafter(
     saved = method.open(files, source, options_for(method, options))
     for pair in overrides:
         _check_effect(pair, overrides, saved, method)
+    if made and strict and not overrides and isinstance(saved, Network):
+        _check_provenance(made, method, saved)
     known = allow_other_target is not None and made and made.target_fingerprint
     if made and known and known != source.fingerprint:
         cause = f"drafter {name} was trained for {made.target}, whose weights differ from these"
@@ -120,6 +127,18 @@ def provenance_for(network: Network) -> Provenance:
     )
 
 
+def _check_provenance(made: Provenance, method: Method, saved: Network) -> None:
+    """The foredraft section says how it was trained, and the rest of the config how it runs."""
+    if made.method != method.name:
+        raise ForedraftError(
+            f"drafter {saved.files.name} was trained as {made.method}, and its files are those of "
+            f"{method.name}; restore {CONFIG}"
+        )
+    if made.taps != saved.taps:
+        cause = f"was trained on the taps {list(made.taps)}, and its config gives {[*saved.taps]}"
+        saved.files.complain("taps", cause, fatal=False)
+
+
 def _check_effect(pair: str, overrides: tuple[str, ...], saved: Any, method: Method) -> None:
     """A misspelt key would otherwise pass for a change."""
     if not isinstance(saved, Network):
@@ -162,39 +181,31 @@ def check_output(folder: Path, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise ForedraftError(f"--out {folder} is a file; give a new or empty folder")
-    held = sorted(path.name for path in folder.iterdir() if _holds_something(path))
+    held = sorted(path for path in folder.iterdir() if not is_leftover(path, (CONFIG, SINGLE)))
     if not held:
         return
-    try:
-        ours = "foredraft" in read_json(folder / CONFIG)
-    except ForedraftError:
-        ours = False
-    if not ours:
-        raise ForedraftError(
-            f"--out {folder} holds something else ({held[0]}); give a new or empty folder"
-        )
+    if not has_our_config(folder):
+        raise holds_something_else(folder, held[0])
     if not overwrite:
-        raise ForedraftError(
-            f"--out {folder} already holds a drafter; give another folder, or pass --overwrite"
-        )
-
-
-def _holds_something(path: Path) -> bool:
-    """What a run that was killed at its very start leaves does not count."""
-    begun = path.name == UNFINISHED and path.is_dir() and not any(path.glob("[!.]*"))
-    return not is_leftover(path) and not begun
+        raise holds_a_drafter(folder)
+    check_descriptions(folder)
 
 
 def save_drafter(
     folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], provenance: Provenance
 ) -> None:
-    """Both files are written in full before either replaces what the folder held."""
+    """Both files are written in full before either replaces what the folder held.
+
+    What we wrote about a drafter that is replaced, such as its model card, goes with it.
+    """
     text = json.dumps(config | {"foredraft": provenance.model_dump()}, indent=2) + "\n"
     try:
         with atomic(folder / SINGLE) as weights_path, atomic(folder / CONFIG) as config_path:
             config_path.write_text(text, encoding="utf-8")
             save_file(tensors, weights_path, metadata={"format": "pt"})
             shutil.copymode(config_path, weights_path)  # safetensors ignores the umask
+            if (folder / CONFIG).exists():
+                remove_descriptions(folder)
     except (OSError, SafetensorError) as error:
         raise ForedraftError(
             f"cannot save the drafter in {folder} ({first_line(error)}); free some space there"

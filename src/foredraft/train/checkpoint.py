@@ -3,16 +3,20 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import atomic
+from foredraft.core.options import describe
 from foredraft.train.learner import Learner
 
 FORMAT_VERSION = 1
+
+# What a checkpoint holds of a parameter: one that has had no gradient, AdamW's and Muon's.
+_STATES = ({"weight"}, {"weight", "step", "exp_avg", "exp_avg_sq"}, {"weight", "momentum"})
 
 
 class _Versioned(BaseModel):
@@ -23,13 +27,15 @@ class Progress(_Versioned):
     """All that a run needs besides tensors. Its randomness follows from the seed and the step."""
 
     settings: dict[str, Any]
-    batch_tokens: int
+    inputs: dict[str, str] = {}  # digests of the target, the data and so on; none from 0.1.0
+    batch_tokens: PositiveInt
     data: str = ""  # the conversations' digest
     # False in checkpoints from when a new drafter copied its target's head count and RoPE.
     fits_engines: bool = False
-    step: int = 0
-    epoch: int = 0
-    cursor: int = 0  # conversations used in this epoch
+    tensors: int | None = None  # how many the file holds; not known from 0.1.0
+    step: NonNegativeInt = 0
+    epoch: NonNegativeInt = 0
+    cursor: NonNegativeInt = 0  # conversations used in this epoch
     checked: float = -1.0  # how far the run had come at the last held-out check
     best: float = 0.0
     started: float = 0.0  # on the run's clock, as is the next
@@ -48,13 +54,23 @@ class Progress(_Versioned):
                     f"up to {FORMAT_VERSION}; upgrade foredraft"
                 )
             return cls.model_validate_json(text)
-        except (OSError, SafetensorError, ValidationError, KeyError, TypeError) as error:
-            raise ForedraftError(
-                f"cannot read {path} ({first_line(error):.100}); delete it to start again"
-            ) from None
+        except ValidationError as error:
+            raise _damaged(path, describe(error)) from None
+        except (KeyError, TypeError):
+            raise _damaged(path, "it has no record of a run") from None
+        except (OSError, SafetensorError) as error:
+            raise _damaged(path, first_line(error)) from None
+
+
+def is_checkpoint(path: Path) -> bool:
+    try:
+        return Progress.read(path) is not None
+    except ForedraftError:
+        return False
 
 
 def save_checkpoint(path: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    progress.tensors = len(tensors)
     try:
         with atomic(path) as partial:
             save_file(tensors, partial, metadata={"foredraft": progress.model_dump_json()})
@@ -65,9 +81,27 @@ def save_checkpoint(path: Path, progress: Progress, tensors: dict[str, Tensor]) 
         ) from None
 
 
-def load_checkpoint(path: Path, learner: Learner) -> None:
+def load_checkpoint(path: Path, progress: Progress, learner: Learner) -> None:
+    """Restore the weights and the optimiser, once every tensor is known to fit."""
     with safe_open(path, "pt") as file:
         names = list(file.keys())
-        if {name.split("/")[0] for name in names} != learner.parameters.keys():
-            raise ForedraftError(f"{path} is of another drafter; delete it to start again")
+        if progress.tensors not in (None, len(names)):
+            raise _damaged(path, f"it has {len(names)} of its {progress.tensors} tensors")
+        kinds: dict[str, set[str]] = {name: set() for name in learner.parameters}
+        for key in names:
+            name, _, kind = key.partition("/")
+            shape = file.get_slice(key).get_shape()
+            if name not in kinds or (kind != "step" and shape != [*learner.parameters[name].shape]):
+                raise ForedraftError(
+                    f"{path} is of another drafter (it has {key} of shape {shape}); "
+                    "delete it to start again"
+                )
+            kinds[name].add(kind)
+        for name, held in kinds.items():
+            if held not in _STATES:
+                raise _damaged(path, f"it lacks tensors of {name}")
         learner.restore(names, file.get_tensor)
+
+
+def _damaged(path: Path, cause: str) -> ForedraftError:
+    return ForedraftError(f"cannot read {path} ({cause:.100}); delete it to start again")

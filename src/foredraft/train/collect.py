@@ -9,14 +9,15 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.core.options import Options
 from foredraft.core.team import everyone
-from foredraft.data.features import Manifest, stored_bytes
+from foredraft.data.features import stored_bytes
 from foredraft.data.remote import Connection, Server, is_url
 from foredraft.methods.fields import check_given_taps
 from foredraft.methods.registry import DEFAULT_METHOD, recipe_of
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train.clock import Clock
 from foredraft.train.collector import Collector
-from foredraft.train.folder import claimed
+from foredraft.train.feature_folder import check_feature_folder
+from foredraft.train.lock import claimed
 from foredraft.train.options import Data, Parallelism, with_recipe
 from foredraft.train.ranks import Ranks
 from foredraft.train.size import check_room, spelled
@@ -30,7 +31,7 @@ class Collecting(Options):
     taps: tuple[int, ...] | None = None
     """Target layers whose inputs are stored. Default: those of --method. Training may use fewer."""
     overwrite: bool = False
-    """Replace features with other settings that the output folder holds."""
+    """Replace features in the output folder that have other data, settings or weights."""
     dry_run: bool = False
     """Print the size, and write nothing."""
 
@@ -70,22 +71,16 @@ def collect_features(
         size = collector.size(limit, counting=True, least=1)
         needed = size.bytes(collector.manifest)
         log.info("About %d rows and up to %d tokens: %s.", size.rows, size.tokens, spelled(needed))
-        ranks.lead(lambda: _check_folder(folder))
+        ranks.lead(lambda: check_feature_folder(folder))
         ranks.lead(lambda: check_room(folder, needed, data.disk_gb, "give a larger disk"))
         if run.dry_run:
             return CollectResult(folder, size.rows or 0, size.tokens, needed, {})
         with claimed(folder, ranks):
-            manifest = ranks.lead(lambda: collector.resume(folder, run.overwrite))
+            begun = ranks.lead(
+                lambda: collector.resume(folder, collector.inputs(folder), limit, run.overwrite)
+            )
+            manifest = begun.manifest
             clock.earlier = manifest.seconds
-            collector.fill(folder, manifest, clock, limit, size.rows)
+            collector.fill(folder, begun, clock, limit, size.rows)
     stored = stored_bytes(folder)
     return CollectResult(folder, manifest.conversations, manifest.tokens, stored, manifest.skipped)
-
-
-def _check_folder(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and Manifest.read(folder)):
-        held = [folder] if folder.is_file() else [*folder.glob("[!.]*")]
-        for path in held:
-            raise ForedraftError(
-                f"--out {folder} holds something else ({path.name}); give a new or empty folder"
-            )

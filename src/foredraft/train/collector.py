@@ -1,6 +1,7 @@
 """What makes a feature set: the rows, the target and the settings that must not change."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,24 +14,41 @@ from foredraft.core.files import located
 from foredraft.core.team import SOLO, Team
 from foredraft.data.chat import Chat
 from foredraft.data.dumps import Dumps
-from foredraft.data.features import Manifest, ends_fingerprint, shard_files
+from foredraft.data.features import FeatureSet, Manifest, ends_fingerprint, shard_files
 from foredraft.data.remote import Server, is_url
+from foredraft.targets.digests import target_digests
 from foredraft.targets.interface import Target
 from foredraft.targets.source import TargetSource
+from foredraft.train import released
 from foredraft.train.clock import Clock
+from foredraft.train.feature_folder import remove_partial_files, remove_shards
 from foredraft.train.fill import Filling
-from foredraft.train.folder import difference
+from foredraft.train.identity import SERVER, Identity
+from foredraft.train.inputs import rows_digest
 from foredraft.train.options import Data
 from foredraft.train.ranks import Ranks
 from foredraft.train.size import Size, estimate
+from foredraft.train.stored_rows import Origins, StoredRows, find_stored_rows
 from foredraft.train.tasks import Tasks
+
+log = logging.getLogger(__name__)
 
 _WRITTEN_PROMPTS = 1000  # with neither data nor any other limit
 _MAY_CHANGE = {"max_bad_share", "write_batch_size", "disk_gb", "limit"}
 
 
+@dataclass(frozen=True)
+class Begun:
+    """A feature set that is ready to be filled."""
+
+    manifest: Manifest
+    done: Origins  # of the rows that it has
+
+
 @dataclass
 class Collector:
+    """Writes the conversations of one source of rows, and the target's features for them."""
+
     source: TargetSource
     rows: str | Dumps | None
     options: Data
@@ -54,7 +72,9 @@ class Collector:
         settings = options.model_dump(mode="json", exclude={*_MAY_CHANGE, "storage"})
         named = self.rows if isinstance(self.rows, str) else options.data
         settings["data"] = None if is_url(named) else located(named)
-        settings["answers"] = "a server" if self.server else options.answers
+        settings["answers"] = SERVER if self.server else options.answers
+        if self.local:
+            settings["dtype"] = str(self.source.dtype).removeprefix("torch.")
         return Manifest(
             target=spec.name,
             target_fingerprint=self.source.fingerprint if self.local else None,
@@ -78,47 +98,148 @@ class Collector:
         chat, spec = Chat(self.source), self.source.spec
         return Tasks(self.rows, chat, spec, self.options, team, self._can_answer)
 
-    def resume(self, folder: Path, overwrite: bool) -> Manifest:
-        """The manifest to go on with. Shards that were made otherwise are refused or removed."""
-        ours, found = self.manifest, Manifest.read(folder)
+    def inputs(self, out: Path) -> dict[str, str]:
+        """Digests of the target and the rows. It reads all of the data, so call it once."""
+        source = self.source
+        inputs = target_digests(source, with_weights=self.local or source.has_weights)
+        if self.rows is not None:
+            digest = rows_digest(self.rows, self.options, source.spec.sees_images, out)
+            if digest is not None:
+                inputs["data"] = digest
+        return inputs
 
-        def deciding(manifest: Manifest) -> dict[str, Any]:
-            weights = {"the target weights": manifest.target_fingerprint}
-            return (
-                weights | {"taps": manifest.taps, "storage": manifest.storage} | manifest.settings
-            )
-
-        changed = found and difference(deciding(found), deciding(ours))
-        if changed and shard_files(folder) and not overwrite:
-            raise ForedraftError(
-                f"{folder} holds features that were made with {changed}; "
-                "match that, give another folder, or pass --overwrite"
-            )
-        for path in [*folder.glob(".*.partial"), *(shard_files(folder) if changed else ())]:
-            path.unlink()
-        if found and not changed:
-            return found
-        ours.write(folder)
-        return ours
+    def resume(
+        self, folder: Path, inputs: Mapping[str, str], limit: int | None, overwrite: bool
+    ) -> Begun:
+        """Keep what the folder holds if this command would write it. If not, refuse or clear it."""
+        found = Manifest.read(folder)
+        kept = None
+        if found and shard_files(folder):
+            kept = self._kept_rows(folder, found, inputs, limit, overwrite)
+        remove_partial_files(folder)
+        if found and kept:
+            current = {"target": self.manifest.target, "settings": self.manifest.settings}
+            return Begun(found.model_copy(update=current | {"inputs": dict(inputs)}), kept.done)
+        remove_shards(folder)
+        manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
+        manifest.write(folder)
+        return Begun(manifest, StoredRows().done)
 
     def fill(
         self,
         folder: Path,
-        manifest: Manifest,
+        begun: Begun,
         clock: Clock,
         limit: int | None,
         expected: int | None,
         until: Callable[[], float | None] = lambda: None,
     ) -> None:
-        """`until` is asked once the target is loaded."""
+        """Write the rows that are not stored yet. `until` is asked once the target is loaded."""
         target = self.target if self.local and (self.stores or not self.server) else None
         if target and self.stores:
-            manifest.ends_fingerprint = ends_fingerprint(target)
-        manifest.complete = False
+            begun.manifest.ends_fingerprint = ends_fingerprint(target)
         tasks = self.tasks(self.ranks.writers)
-        filling = Filling(folder, manifest, tasks, target, self.server, self.ranks, clock)
-        filling.run(limit, expected, until())
+        filling = Filling(folder, begun.manifest, tasks, target, self.server, self.ranks, clock)
+        filling.run(begun.done, limit, expected, until())
+
+    def row_difference(
+        self, stored: FeatureSet, inputs: Mapping[str, str]
+    ) -> tuple[str | None, StoredRows]:
+        """How the stored rows differ from the data's, in words that follow "made with"."""
+        found = stored.manifest
+        if found.inputs:
+            unchanged = found.inputs.get("data") == inputs.get("data")
+        else:
+            unchanged = self.is_untouched(stored)
+        rows = find_stored_rows(stored, self.tasks(SOLO), unchanged or not found.inputs)
+        dumps_changed = isinstance(self.rows, Dumps) and found.inputs and not unchanged
+        if rows.missing and not unchanged:
+            count = f"{len(rows.missing)} of the {len(stored.origins)} stored rows"
+            return f"other data ({count} are no longer in it)", rows
+        if dumps_changed:
+            return "other data", rows
+        if rows.encoded_otherwise and not released.has_dated_template(self.source):
+            return "another tokenizer or chat template", rows
+        return None, rows
+
+    def is_untouched(self, stored: FeatureSet) -> bool:
+        """Whether the data's files have stayed as they are since the first shard was written."""
+        first = min(shard_files(stored.folder), key=lambda path: path.stat().st_mtime)
+        stored_data = stored.manifest.settings.get("data")
+        return isinstance(self.rows, str) and released.untouched_since(
+            first, self.rows, stored_data
+        )
+
+    def _kept_rows(
+        self,
+        folder: Path,
+        found: Manifest,
+        inputs: Mapping[str, str],
+        limit: int | None,
+        overwrite: bool,
+    ) -> StoredRows | None:
+        """The rows to go on from, or None to start again.
+
+        Rows may have been added or reordered. With `overwrite`, the data must be as it was.
+        """
+        if difference := self._manifest_difference(found, inputs):
+            _refuse_unless(overwrite, folder, difference)
+            return None
+        try:
+            stored = _open_to_refill(folder, found)
+        except ForedraftError:
+            if overwrite:
+                return None
+            raise
+        difference, rows = self.row_difference(stored, inputs)
+        over_limit = limit is not None and len(stored.origins) > limit
+        if over_limit and self.options.limit:
+            difference = difference or f"--limit {len(stored.origins)}"
+        if difference:
+            _refuse_unless(overwrite, folder, difference)
+            return None
+        read_otherwise = len(rows.reread) + len(rows.missing)
+        data_changed = found.inputs and found.inputs.get("data") != inputs.get("data")
+        if overwrite and (over_limit or read_otherwise or data_changed):
+            return None
+        if read_otherwise:
+            log.warning(
+                "%d rows are kept as an earlier release read them; --overwrite writes them anew.",
+                read_otherwise,
+            )
+        return rows
+
+    def _manifest_difference(self, found: Manifest, inputs: Mapping[str, str]) -> str | None:
+        """In anything but the rows, which are compared one by one."""
+        ours = self.manifest
+        if found.target_fingerprint != ours.target_fingerprint:
+            return "other target weights, or another adapter"
+        asked = Identity(_deciding_settings(ours), inputs)
+        stored_as = Identity(_deciding_settings(found), found.inputs)
+        if (found.settings.get("data") is None) != (ours.settings["data"] is None):
+            return "other data"
+        return stored_as.difference(asked, ignored=["data"])
 
     @property
     def _can_answer(self) -> bool:
         return self.local or self.server is not None
+
+
+def _deciding_settings(manifest: Manifest) -> dict[str, Any]:
+    return {"taps": list(manifest.taps), "storage": manifest.storage} | manifest.settings
+
+
+def _open_to_refill(folder: Path, manifest: Manifest) -> FeatureSet:
+    """A shard that was deleted is no fault here, since its rows are written again."""
+    stored = FeatureSet(folder, manifest.model_copy(update={"complete": False}))
+    if manifest.complete and len(stored.lengths) >= manifest.conversations:
+        return FeatureSet(folder, manifest)
+    return stored
+
+
+def _refuse_unless(overwrite: bool, folder: Path, difference: str) -> None:
+    if not overwrite:
+        raise ForedraftError(
+            f"{folder} holds features that were made with {difference}; "
+            "match that, give another folder, or pass --overwrite"
+        )

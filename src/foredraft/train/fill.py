@@ -13,13 +13,14 @@ from pathlib import Path
 from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
 from foredraft.core.stop import Stopped, deferred_signals
-from foredraft.data.features import HELD_OUT, TRAINING, FeatureSet, Manifest, stored_bytes
+from foredraft.data.features import FeatureSet, Manifest, stored_bytes
 from foredraft.data.remote import Server
-from foredraft.data.shards import ShardWriter, Storage
+from foredraft.data.shards import HELD_OUT, TRAINING, ShardWriter
 from foredraft.targets.interface import Target
 from foredraft.train.clock import Clock, Saving
 from foredraft.train.ranks import Ranks
 from foredraft.train.server_answers import ServerAnswers
+from foredraft.train.stored_rows import Origins
 from foredraft.train.tasks import Task, Tasks
 from foredraft.train.writer import Writer, Written
 
@@ -29,9 +30,10 @@ log = logging.getLogger(__name__)
 class _Shards:
     """The two that one rank has open."""
 
-    def __init__(self, folder: Path, storage: Storage | None) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.bytes = self.rows = self.answer_tokens = 0
-        self._folder, self._storage = folder, storage or "float32"
+        self._folder, self._storage = folder, manifest.storage or "float32"
+        self._stamp = manifest.stamp
         self._open: dict[str, ShardWriter] = {}
 
     def add(self, row: Written) -> None:
@@ -39,7 +41,7 @@ class _Shards:
         if split not in self._open:
             # Held-out features keep every bit, so that their replay is exactly decoding.
             storage = "float32" if row.task.held_out else self._storage
-            self._open[split] = ShardWriter(self._folder, split, storage, origin)
+            self._open[split] = ShardWriter(self._folder, split, storage, origin, self._stamp)
         shard = self._open.pop(split)  # so that half a row is never finished
         self.bytes -= shard.size
         try:
@@ -73,18 +75,23 @@ class Filling:
     ranks: Ranks
     clock: Clock
 
-    def run(self, limit: int | None, expected: int | None, until: float | None) -> None:
-        """Until `limit` rows are stored, the rows run out, or the clock reads `until`."""
+    def run(
+        self, done: Origins, limit: int | None, expected: int | None, until: float | None
+    ) -> None:
+        """Until `limit` rows are stored, the rows run out, or the clock reads `until`.
+
+        `done` has the sorted origins of the rows that are stored already.
+        """
         ranks, manifest = self.ranks, self.manifest
-        done = FeatureSet(self.folder, manifest).origins
         held, budget = stored_bytes(self.folder), self.tasks.options.disk_gb
         room = (1e9 * budget if budget else (shutil.disk_usage(self.folder).free + held) / 2) - held
-        ranks.world.everyones(None)  # no shard may appear before every rank has looked
+        manifest.complete = False
+        ranks.lead(lambda: manifest.write(self.folder))  # no shard may appear before this
         if len(done):
             log.info("Going on from %d rows that are stored already.", len(done))
         try:
             with ExitStack() as stack:
-                shards = _Shards(self.folder, manifest.storage)
+                shards = _Shards(self.folder, manifest)
                 stop = stack.enter_context(deferred_signals())
                 stack.callback(self._save, shards)
                 pending = stack.enter_context(closing(self._pending(limit, done)))
@@ -103,10 +110,11 @@ class Filling:
         skipped += Counter(repeated=stored.written - len(stored.lengths))
         manifest.conversations, manifest.tokens = len(stored.lengths), int(stored.lengths.sum())
         manifest.skipped, manifest.complete = ranks.world.agree(dict(skipped)), True
+        manifest.content_digest = stored.content_digest
         manifest.seconds = self.clock.now()
         ranks.lead(lambda: manifest.write(self.folder))
 
-    def _pending(self, limit: int | None, done: object) -> Generator[Task, None, None]:
+    def _pending(self, limit: int | None, done: Origins) -> Generator[Task, None, None]:
         pending, team = self.tasks.pending(limit, done), self.ranks.target
         if self.server is None:
             yield from pending

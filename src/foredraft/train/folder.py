@@ -1,81 +1,221 @@
-"""A run's folder: who may write in it, and whether what it holds is this run's."""
+"""A run's folder: which files in it are ours, and writing and deleting only those."""
 
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from foredraft.core.digest import digest_file
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import is_leftover, read_json, write_json
-from foredraft.core.options import flag
-from foredraft.methods.store import UNFINISHED, check_output
-from foredraft.train.ranks import Ranks
+from foredraft.core.files import is_leftover, remove_if_empty, write_json
+from foredraft.data.features import MANIFEST, FeatureSet, Manifest
+from foredraft.methods.files import CONFIG
+from foredraft.methods.ownership import (
+    RUN_RECORD,
+    has_our_config,
+    holds_something_else,
+    is_run_record,
+    json_in,
+)
+from foredraft.nn.weights import SINGLE
+from foredraft.train import feature_folder
+from foredraft.train.checkpoint import Progress, is_checkpoint
+from foredraft.train.lock import is_lock
+from foredraft.train.record import FORMAT_VERSION, Figures, RunRecord, check_version
+
+log = logging.getLogger(__name__)
+
+_WORK, _DATA, _CHECKPOINT = "unfinished", "data", "checkpoint.safetensors"
+_DRAFTER_NOTE = "drafter.json"  # which weights the run may replace: see `replacing_drafter`
+_RELEASED_TRASH = ".unfinished.partial"  # release 0.1.0 renamed `unfinished` to delete it
+_METRICS, _PLOT, _SANITY = "metrics.jsonl", "training.png", "hidden_state_sanity.json"
+_HEAD_BYTES = 4096  # enough for a first line of figures, and for a PNG's text chunks
 
 
 class RunFolder:
     """`unfinished/` has the conversations and the checkpoint, and goes when the run ends."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.work = path, path / UNFINISHED
-        self.data, self.checkpoint = self.work / "data", self.work / "checkpoint.safetensors"
-        self._record, self._trash = path / "run.json", path / ".unfinished.partial"
+        self.path = path
+        self.record = path / RUN_RECORD
+        self.work = path / _WORK
+        self.data = self.work / _DATA
+        self.checkpoint = self.work / _CHECKPOINT
+        self._weights = path / SINGLE
+        self._note = self.work / _DRAFTER_NOTE
 
-    def check(self, settings: Mapping[str, Any], overwrite: bool) -> dict[str, Any] | None:
-        """The result, if this very run has finished here."""
-        if self.work.is_dir():
-            ours = (self.data, self.checkpoint, self.work / ".lock")
-            for path in self.work.iterdir():
-                if path not in ours and not is_leftover(path):
-                    raise ForedraftError(
-                        f"--out {self.path} holds something else ({path.relative_to(self.path)}); "
-                        "give a new or empty folder"
-                    )
-            if self.data.is_dir():
-                return None
-        record = read_json(self._record) if self._record.is_file() else {}
-        if record.get("settings") == settings and not overwrite:
-            shutil.rmtree(self._trash, ignore_errors=True)
-            return dict(record["result"])
-        check_output(self.path, overwrite)
-        return None
+    def check_ownership(self) -> None:
+        """Refuse a folder in which a run would replace or delete a file that we did not write.
+
+        Other files may lie beside a drafter or a run of ours, and are left alone.
+        """
+        if not os.path.lexists(self.path):
+            return
+        if not self.path.is_dir():
+            raise ForedraftError(f"--out {self.path} is a file; give a new or empty folder")
+        Progress.read(self.checkpoint)  # it names a damaged one, and one from a later release
+        self._check_work()
+        is_ours: dict[str, Callable[[Path], bool]] = {
+            CONFIG: lambda _: has_our_config(self.path),
+            SINGLE: lambda _: has_our_config(self.path) or self._weights_are_recorded(),
+            RUN_RECORD: is_run_record,
+            _METRICS: _is_metrics,
+            _PLOT: self._is_plot,
+            _SANITY: lambda path: {"fault", "top1_agreement"} <= json_in(path).keys(),
+        }
+        others = []
+        for path in sorted(self.path.iterdir()):
+            if path.name in is_ours:
+                if not path.is_file() or not is_ours[path.name](path):
+                    raise holds_something_else(self.path, path)
+            elif path.name not in (_WORK, _RELEASED_TRASH) and not is_leftover(path, is_ours):
+                others.append(path)
+        if others and not (self.has_drafter or self.has_begun or self.record.exists()):
+            raise holds_something_else(self.path, others[0])
+        for path in (self.record, self._note):
+            check_version(path, json_in(path))
+
+    @property
+    def has_drafter(self) -> bool:
+        """Whether it has any part of one. Ask after `check_ownership`."""
+        return (self.path / CONFIG).exists() or self._weights.exists()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a run has stored anything in `unfinished/`. Ask after `check_ownership`."""
+        if self._note.exists() or self.checkpoint.exists() or (self.data / MANIFEST).exists():
+            return True
+        # Before its first checkpoint, a run of release 0.1.0 on a feature set left only these.
+        has_figures = (self.path / _METRICS).exists() or (self.path / _SANITY).exists()
+        return self.data.is_dir() and has_figures and not self.record.exists()
+
+    def weights_were_swapped(self) -> bool:
+        """Whether the drafter's weights are others than the unfinished run left here."""
+        note = json_in(self._note)
+        if not note or note.get("saving") or not self._weights.exists():
+            return False
+        return note.get("weights") != digest_file(self._weights)
+
+    def conversations(self) -> FeatureSet:
+        """Those that the run has finished writing."""
+        manifest = Manifest.read(self.data)
+        if manifest is None or not manifest.complete:
+            raise ForedraftError(
+                f"{self.data} lacks the conversations that the checkpoint was trained on; "
+                "restore them, or pass --overwrite"
+            )
+        return FeatureSet(self.data, manifest)
 
     def begin(self) -> None:
-        self._record.unlink(missing_ok=True)
-        self.data.mkdir(exist_ok=True)
+        """Start from step 0. A drafter that is here stays until the run saves its own."""
+        with self._reporting():
+            self.checkpoint.unlink(missing_ok=True)
+            if self.record.exists():  # any work here is that of a run that has finished
+                _remove_conversations(self.data)
+            self._write_note(saving=False)
+            for name in (RUN_RECORD, _PLOT, _SANITY):
+                (self.path / name).unlink(missing_ok=True)
+            self.data.mkdir(exist_ok=True)
 
-    def finish(self, settings: Mapping[str, Any], result: Mapping[str, Any]) -> None:
-        write_json(self._record, {"settings": settings, "result": result})
-        shutil.rmtree(self._trash, ignore_errors=True)
-        shutil.rmtree(self.work.rename(self._trash))  # half of it must never look like a run
+    @contextmanager
+    def replacing_drafter(self) -> Iterator[None]:
+        """Note the digest of the weights saved within. A kill leaves a note that allows any."""
+        self._write_note(saving=True)
+        yield
+        self._write_note(saving=False)
 
+    def finish(
+        self, settings: Mapping[str, Any], inputs: Mapping[str, str], result: Figures
+    ) -> None:
+        """Write the record. From then on, what is left in `unfinished/` counts for nothing."""
+        files = {name: digest_file(self.path / name) for name in (CONFIG, SINGLE)}
+        record = RunRecord(settings=dict(settings), inputs=dict(inputs), files=files, result=result)
+        record.write(self.record)
 
-@contextmanager
-def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it."""
+    def remove_work(self) -> None:
+        """Delete our files in `unfinished/`, and the folder if it then has no others."""
+        for work in (self.work, self.path / _RELEASED_TRASH):
+            if work.is_symlink() or not work.is_dir():
+                continue
+            with self._reporting():
+                _remove_conversations(work / _DATA)
+                for path in filter(_is_work_file, sorted(work.iterdir())):
+                    path.unlink(missing_ok=True)
+                remove_if_empty(work)
+            if work.exists():
+                log.warning("%s is kept, since it has files that the run did not write.", work)
 
-    def claim() -> None:
+    def _check_work(self) -> None:
+        for folder in (self.work, self.data):
+            if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
+                raise holds_something_else(self.path, folder)
+        Manifest.read(self.data)  # it names a damaged one
+        ours = {self.data, *feature_folder.own_files(self.data)}
+        for path in sorted([*self.work.glob("*"), *self.data.glob("*")]):
+            if path not in ours and not (path.parent == self.work and _is_work_file(path)):
+                raise holds_something_else(self.path, path)
+
+    def _is_plot(self, path: Path) -> bool:
+        of_a_run = self.has_begun or self.record.exists() or (self.path / _METRICS).exists()
+        return of_a_run and b"Matplotlib" in _head(path)
+
+    def _weights_are_recorded(self) -> bool:
+        recorded = [json_in(self._note).get("weights")]
+        if isinstance(files := json_in(self.record).get("files"), dict):
+            recorded.append(files.get(SINGLE))
+        return any(recorded) and digest_file(self._weights) in recorded
+
+    def _write_note(self, saving: bool) -> None:
+        known = not saving and self._weights.exists()
+        weights = digest_file(self._weights) if known else None
+        write_json(
+            self._note, {"format_version": FORMAT_VERSION, "saving": saving, "weights": weights}
+        )
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
-        except Timeout:
-            raise ForedraftError(f"another run is using {folder}; wait, or stop it") from None
+            yield
         except OSError as error:
             raise ForedraftError(
-                f"cannot write in --out {folder} ({error.strerror}); give another folder"
+                f"cannot change {error.filename or self.path} ({error.strerror}); "
+                "check the folder's permissions, and run the same command again"
             ) from None
 
-    with ExitStack() as stack:
-        ranks.lead(claim)
-        if not all(ranks.world.everyones(folder.is_dir())):
-            raise ForedraftError(f"some ranks cannot see {folder}; put --out on shared storage")
-        yield
+
+def _remove_conversations(folder: Path) -> None:
+    for path in feature_folder.own_files(folder):
+        path.unlink(missing_ok=True)
+    remove_if_empty(folder)
 
 
-def difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """The first setting that has changed, as it was. One that `old` predates has not."""
-    for name in (name for name in new if name in old and old[name] != new[name]):
-        return f"other {name[4:]}" if name.startswith("the ") else f"{flag(name)} {old[name]}"
-    return ""
+def _is_work_file(path: Path) -> bool:
+    """Whether this file directly in `unfinished/` is ours."""
+    if path.name == _CHECKPOINT:
+        return is_checkpoint(path)
+    if path.name == _DRAFTER_NOTE:
+        return {"format_version", "saving"} <= json_in(path).keys()
+    return is_lock(path) or is_leftover(path, (_CHECKPOINT, _DRAFTER_NOTE))
+
+
+def _is_metrics(path: Path) -> bool:
+    first, ended, _ = _head(path).partition(b"\n")
+    if not ended:  # it is empty, or a kill cut its first line
+        return not first or first.startswith(b'{"step": ')
+    try:
+        figures = json.loads(first)
+    except ValueError:
+        return False
+    names = set(figures) if isinstance(figures, dict) else set()
+    return {"step", "seconds"} <= names and bool(names & {"tokens_per_second", "acceptance_length"})
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(_HEAD_BYTES)
+    except OSError as error:
+        raise ForedraftError(f"cannot read {path} ({error.strerror}); allow it") from None

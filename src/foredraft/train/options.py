@@ -134,7 +134,7 @@ class Training(Overrides):
     track: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """tensorboard, wandb or both, besides metrics.jsonl."""
     overwrite: bool = False
-    """Replace a drafter, or a run with other settings, that the output folder holds."""
+    """Replace a drafter, or a run with other data or settings, that the output folder holds."""
     dry_run: bool = False
     """Print the memory, disk and time that the run needs, and write nothing."""
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foredraft.core.digest import digest_file, digest_value
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located, user_path
 from foredraft.core.options import Options, flag
@@ -21,13 +22,16 @@ from foredraft.data.samples import FeatureSource
 from foredraft.data.stream import Stream
 from foredraft.methods.interface import Student
 from foredraft.methods.network import Network
-from foredraft.methods.registry import DEFAULT_METHOD, RECIPES, recipe_of
+from foredraft.methods.registry import DEFAULT_METHOD, NATIVE_NAME, RECIPES, recipe_of
 from foredraft.methods.sizing import Sizing
 from foredraft.methods.store import identify, open_drafter
+from foredraft.targets.digests import target_digests
 from foredraft.targets.interface import Ends
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train.collector import Collector
 from foredraft.train.feed import Online, Shared
+from foredraft.train.identity import SERVER
+from foredraft.train.inputs import drafter_digest
 from foredraft.train.metrics import check_trackers
 from foredraft.train.options import Data, Parallelism, Sources, Training
 from foredraft.train.ranks import Ranks
@@ -64,7 +68,10 @@ class Given:
 
 
 class Plan:
-    def __init__(self, target: str | Path, given: Given, world: Team) -> None:
+    """A run's target, data and drafter, checked against each other."""
+
+    def __init__(self, target: str | Path, out: Path, given: Given, world: Team) -> None:
+        self._out = out
         self.given, self.ranks = given, Ranks.of(world, given.parallelism)
         check_trackers(given.training.track)
         data, self._name = given.data.data, str(target)
@@ -82,17 +89,49 @@ class Plan:
             raise ForedraftError(
                 "--nvtx marks work on a CUDA device, and this run has none; drop it"
             )
+        if self.folder and self.manifest:
+            self._check_manifest(self.folder, self.manifest)
         self._choose_drafter()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Those that decide the result."""
+        """The options that decide the result. Paths among them only say where the inputs lay."""
         given, settings = self.given, {"the target": located(self._name), "method": self.method}
         for options in (given.data, given.sources, given.training, self._objective):
             settings |= options.model_dump(mode="json", exclude=_INCIDENTAL)
-        for name in ("data", "prompts", "warm_start", "answers"):  # a server may move
-            settings[name] = "a server" if is_url(settings[name]) else located(settings[name])
+        for name in ("data", "prompts", "warm_start"):
+            settings[name] = SERVER if is_url(settings[name]) else located(settings[name])
+        if is_url(settings["answers"]):
+            settings["answers"] = SERVER
         return settings | {"dtype": given.placement.dtype, "adapter": located(self._adapter)}
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """Digests of the target, the data, the warm start and the draft vocabulary."""
+        if self.manifest:
+            inputs = target_digests(self.source, with_weights=self.source.has_weights)
+            made_with = [self.manifest.stamp, self.manifest.storage]
+            inputs["data"] = digest_value([*made_with, self.feature_set.content_digest])
+        else:
+            inputs = self.collector.inputs(self._out)
+        if self.foreign:  # the layers may not be here
+            inputs["embedding"] = ends_fingerprint(self.ends)
+        start = self.given.training.warm_start
+        if self._saved and start != NATIVE_NAME:
+            # A run that goes on in its warm start's own folder replaces that drafter as it trains.
+            in_place = located(start) == str(self._out.resolve())
+            inputs["warm_start"] = "its own folder" if in_place else drafter_digest(self._saved)
+        if vocabulary := self.settings.get("draft_vocab"):
+            inputs["draft_vocab"] = digest_file(user_path(vocabulary))
+        return inputs
+
+    @cached_property
+    def feature_set(self) -> FeatureSet:
+        """The one that --data names."""
+        assert self.folder and self.manifest
+        stored = FeatureSet(self.folder, self.manifest, self.taps)
+        stored.check_tokens(self.source.spec)
+        return stored
 
     @cached_property
     def collector(self) -> Collector:
@@ -209,6 +248,27 @@ class Plan:
             raise ForedraftError(
                 f"{self.folder} has the taps {list(self.manifest.taps)}, and the drafter reads "
                 f"{list(self.taps)}; collect again with --taps {' '.join(map(str, self.taps))}"
+            )
+
+    def _check_manifest(self, folder: Path, manifest: Manifest) -> None:
+        spec = self.source.spec
+        widths = (spec.shape.width, spec.end_widths[1])
+        if manifest.widths != widths:
+            raise ForedraftError(
+                f"{folder} holds another target's features: their widths are {[*manifest.widths]}, "
+                f"not {[*widths]}; name {manifest.target}, or collect again"
+            )
+        if max(manifest.taps, default=0) > spec.layers:
+            raise ForedraftError(
+                f"the manifest of {folder} has the taps {list(manifest.taps)}, and {spec.name} has "
+                f"{spec.layers} layers; restore it, or name the target that it was made for"
+            )
+        tokenizer = target_digests(self.source, with_weights=False).get("tokenizer")
+        if tokenizer and manifest.inputs.get("tokenizer", tokenizer) != tokenizer:
+            log.warning(
+                "%s was made with another tokenizer or chat template than %s has now, so fewer "
+                "guesses may be accepted.",
+                *(folder, spec.name),
             )
 
     def _check_flags(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,16 @@ from foredraft.train.clock import Clock
 from foredraft.train.dry_run import Needs, measure_needs
 from foredraft.train.feed import Feed
 from foredraft.train.fit import Fit
-from foredraft.train.folder import RunFolder, claimed, difference
+from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
+from foredraft.train.lock import claimed
 from foredraft.train.options import with_recipe
 from foredraft.train.plan import Given, Plan
+from foredraft.train.record import Figures, RunRecord
+from foredraft.train.resume import check_released_vocabulary, find_start
 from foredraft.train.size import Size, check_room
 
 log = logging.getLogger(__name__)
-
-_ADJUSTABLE = ("learning_rate", "clip")  # so that a run that diverged can go on
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainR
     """
     clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(options))
     with everyone(given.placement.device) as world:
-        plan, run = Plan(target, given, world), given.training
-        finished = plan.ranks.lead(lambda: folder.check(plan.settings, run.overwrite))
-        if finished is not None:
+        plan, run = Plan(target, folder.path, given, world), given.training
+        start = plan.ranks.lead(lambda: find_start(plan, folder))
+        if isinstance(start, RunRecord):
             log.info("This run has finished already; pass --overwrite to run it again.")
-            return TrainResult(folder.path, **finished)
-        progress = plan.ranks.lead(lambda: _resumed(plan, folder))
+            return TrainResult(folder.path, **start.result.model_dump())
+        progress = None if run.dry_run else start
         size = None
         if not plan.manifest and not progress:
             counting = run.dry_run or not run.seconds
@@ -70,50 +71,50 @@ def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainR
             needed, fix = size.bytes(plan.collector.manifest), "pass --features online"
             plan.ranks.lead(lambda: check_room(folder.data, needed, given.data.disk_gb, fix))
 
+        inputs = plan.ranks.lead(lambda: plan.inputs)
+        if progress:  # it may know inputs that are no longer at hand
+            inputs = progress.inputs | inputs
         with claimed(folder.work, plan.ranks):
-            plan.ranks.lead(folder.begin)
-            stored = _conversations(plan, folder, size, clock)
+            if not progress:
+                plan.ranks.lead(folder.begin)
+            stored = _conversations(plan, folder, inputs, size, clock)
             clock.earlier = progress.seconds if progress else clock.earlier
-            result = _train(plan, stored, progress, folder, clock)
-        record = {k: v for k, v in asdict(result).items() if k not in ("folder", "needs")}
-        plan.ranks.lead(lambda: folder.finish(plan.settings, record))
+            result = _train(plan, inputs, stored, progress, folder, clock)
+            figures = Figures.model_validate(result, from_attributes=True)
+            plan.ranks.lead(lambda: folder.finish(plan.settings, inputs, figures))
+        plan.ranks.lead(folder.remove_work)
     return result
 
 
-def _resumed(plan: Plan, folder: RunFolder) -> Progress | None:
-    run, progress = plan.given.training, Progress.read(folder.checkpoint)
-    fixed = {name: value for name, value in plan.settings.items() if name not in _ADJUSTABLE}
-    if progress and (changed := difference(progress.settings, fixed)):
-        if not run.overwrite:
-            raise ForedraftError(
-                f"--out {folder.path} holds an unfinished run with {changed}; match that to go "
-                "on with it, give another folder, or pass --overwrite"
-            )
-        return None
-    return None if run.dry_run else progress
-
-
-def _conversations(plan: Plan, folder: RunFolder, size: Size | None, clock: Clock) -> FeatureSet:
+def _conversations(
+    plan: Plan, folder: RunFolder, inputs: dict[str, str], size: Size | None, clock: Clock
+) -> FeatureSet:
     """`size` is None for a run that is past writing them."""
-    if plan.manifest and plan.folder:
-        return FeatureSet(plan.folder, plan.manifest, plan.taps)
-    run, collector = plan.given.training, plan.collector
-    if size:
-        plan.ranks.lead(lambda: folder.checkpoint.unlink(missing_ok=True))
-    manifest = plan.ranks.lead(lambda: collector.resume(folder.data, run.overwrite))
-    clock.earlier = manifest.seconds
+    if plan.manifest:
+        return plan.feature_set
+    if size is None:
+        return folder.conversations()
+    run, collector, limit = plan.given.training, plan.collector, plan.limit
+    # Neither of these decides a conversation.
+    made_from = {k: v for k, v in inputs.items() if k not in ("warm_start", "draft_vocab")}
+    begun = plan.ranks.lead(lambda: collector.resume(folder.data, made_from, limit, run.overwrite))
+    clock.earlier = begun.manifest.seconds
 
     def until() -> float | None:
         share, loading = plan.given.sources.write_share, clock.now() - clock.earlier
         return run.seconds and share * run.seconds + (1 - share) * loading
 
-    if size:
-        collector.fill(folder.data, manifest, clock, plan.limit, size.rows, until)
-    return FeatureSet(folder.data, manifest)
+    collector.fill(folder.data, begun, clock, limit, size.rows, until)
+    return FeatureSet(folder.data, begun.manifest)
 
 
 def _train(
-    plan: Plan, stored: FeatureSet, resumed: Progress | None, folder: RunFolder, clock: Clock
+    plan: Plan,
+    inputs: dict[str, str],
+    stored: FeatureSet,
+    resumed: Progress | None,
+    folder: RunFolder,
+    clock: Clock,
 ) -> TrainResult:
     given, ranks, spec, fingerprint = plan.given, plan.ranks, plan.source.spec, plan.fingerprint
     if not len(stored.training):
@@ -121,11 +122,6 @@ def _train(
             "raise --minutes" if given.training.seconds and not plan.manifest else "give more rows"
         )
         raise ForedraftError(f"too few answers were written to hold one out and train; {fix}")
-    if resumed and resumed.data != stored.digest:
-        raise ForedraftError(
-            f"the conversations have changed since {folder.checkpoint} was saved; "
-            "restore them, or delete it to start again"
-        )
     counts = stored.token_counts(spec.vocabulary)
     _report(stored, int(counts.sum()))
     device = plan.ends.kernels.device
@@ -135,11 +131,15 @@ def _train(
 
     fits_engines = resumed.fits_engines if resumed else True
     student = plan.student(counts, fits_engines)
+    if resumed and not resumed.inputs:
+        plan.ranks.lead(lambda: check_released_vocabulary(student, resumed, folder))
     learner = Learner(student, given.training, ranks, given.parallelism.fsdp, device)
     progress = resumed or Progress(settings={}, batch_tokens=plan.batch_tokens, data=stored.digest)
-    progress.settings, progress.fits_engines = plan.settings, fits_engines
+    progress.settings = plan.settings
+    progress.inputs = inputs
+    progress.fits_engines = fits_engines
     if resumed:
-        load_checkpoint(folder.checkpoint, learner)
+        load_checkpoint(folder.checkpoint, resumed, learner)
         log.info("Going on from step %d, with %.1f minutes used.", resumed.step, clock.earlier / 60)
     provenance = Provenance(
         method=plan.method,
@@ -151,7 +151,8 @@ def _train(
     )
 
     def save() -> None:
-        save_drafter(folder.path, *student.export(), provenance)
+        with folder.replacing_drafter():
+            save_drafter(folder.path, *student.export(), provenance)
 
     usual = (1e-4 if student.pretrained else 1e-3) * min(1, 1024 / spec.shape.width)
     rate, seed = given.training.learning_rate or usual, given.data.seed

@@ -1,0 +1,66 @@
+"""What identifies a target for stored work: a digest of each part that decides its output.
+
+`TargetSource.fingerprint` is looser, so that a drafter serves its target in any precision.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from foredraft.core.digest import digest_file, digest_large_files, digest_value
+from foredraft.core.files import read_json
+from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from foredraft.targets.source import TargetSource
+
+_TOKENIZER_FILES = (
+    *("tokenizer*.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "*processor_config.json"),
+    *("chat_template.json", "chat_template.jinja"),
+)
+# These keys say where and by what a config was saved.
+_INCIDENTAL_KEYS = {
+    "_name_or_path",
+    "base_model_name_or_path",
+    "transformers_version",
+    "peft_version",
+}
+
+
+def target_digests(source: TargetSource, with_weights: bool) -> dict[str, str]:
+    """By part. Without `with_weights`, no weight file is fetched or read."""
+    *adapters, base = source.folders
+    digests = {
+        "config": _config_digest(base),
+        "adapter": digest_value([_adapter_digest(folder) for folder in adapters]),
+    }
+    if tokenizer_files := _tokenizer_files(source.folders):
+        digests["tokenizer"] = digest_value([digest_file(path) for path in tokenizer_files])
+    if with_weights:
+        shards = sorted({tensor.file for tensor in source.checkpoint.stored.values()})
+        digests["weights"] = digest_value([source.fingerprint, digest_large_files(shards)])
+    return digests
+
+
+def _config_digest(folder: Path) -> str:
+    """Of the generation config, only the end tokens change what is written."""
+    generation = folder / "generation_config.json"
+    end_tokens = read_json(generation).get("eos_token_id") if generation.is_file() else None
+    return digest_value([_settings_in(folder / "config.json"), end_tokens])
+
+
+def _adapter_digest(folder: Path) -> str:
+    weights = digest_large_files([folder / ADAPTER_WEIGHTS])
+    return digest_value([_settings_in(folder / ADAPTER_CONFIG), weights])
+
+
+def _settings_in(path: Path) -> dict[str, object]:
+    return {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
+
+
+def _tokenizer_files(folders: Sequence[Path]) -> list[Path]:
+    return [
+        path
+        for folder in folders
+        for pattern in _TOKENIZER_FILES
+        for path in sorted(folder.glob(pattern))
+        if path.is_file()
+    ]

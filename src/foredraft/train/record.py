@@ -1,0 +1,66 @@
+"""`run.json`: what a finished run was made from, what it saved, and its result."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from foredraft.core.digest import digest_file
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import read_json, write_json
+from foredraft.core.options import describe
+
+FORMAT_VERSION = 1
+
+
+class Figures(BaseModel):
+    """The stored fields of `TrainResult`."""
+
+    acceptance_length: float
+    depth: int
+    steps: int
+    conversations: int
+    answer_tokens: int
+    held_out_conversations: int
+    skipped: dict[str, int]
+    seconds: float
+    own_answers: bool = True
+
+
+class RunRecord(BaseModel):
+    """Release 0.1.0 wrote only `settings` and `result`."""
+
+    format_version: PositiveInt = FORMAT_VERSION
+    settings: dict[str, Any]
+    inputs: dict[str, str] = {}  # digests of the target, the data and so on
+    files: dict[str, str] = {}  # digests of the drafter's files, by name
+    result: Figures
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        raw = read_json(path)
+        check_version(path, raw)
+        try:
+            return cls.model_validate(raw)
+        except ValidationError as error:
+            raise ForedraftError(
+                f"{path} is damaged ({describe(error)}); restore it, or delete it"
+            ) from None
+
+    def describes(self, weights: Path) -> bool:
+        """False if the run is known to have saved other weights than these."""
+        recorded = self.files.get(weights.name)
+        return recorded is None or (weights.is_file() and recorded == digest_file(weights))
+
+    def write(self, path: Path) -> None:
+        write_json(path, self.model_dump(mode="json"))
+
+
+def check_version(path: Path, raw: dict[str, Any]) -> None:
+    """Refuse a run's JSON file that a later release wrote."""
+    version = raw.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ForedraftError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade foredraft"
+        )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import stored
 import tiny
+import vllm_like
 from stored import refused
 
 from foredraft import collect_features, train_drafter
@@ -78,10 +79,8 @@ def test_a_finished_run_is_older_than_a_changed_input(name, in_place, values, ca
 
 
 def test_rows_that_are_read_otherwise_now_are_stored_once(moved, values, caplog):
-    """The release stored the bare questions of rows that have these parts in their prompts now."""
-    rows = ({"system": "Be brief.", "prompt": f"A context.\n\nrow {n}"} for n in range(6))
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    options = values["features"]["options"]
+    """The release read these rows as it read those of rows.jsonl."""
+    options = values["features"]["options"] | {"data": "richer.jsonl"}
     before = stored.tokens_in("half-features")
     for _ in range(2):
         assert collect_features("target", "half-features", **options).conversations == 6
@@ -89,6 +88,12 @@ def test_rows_that_are_read_otherwise_now_are_stored_once(moved, values, caplog)
     assert "3 rows are kept as an earlier release read them" in caplog.text
     collect_features("target", "half-features", overwrite=True, **options)
     assert not any(tokens in stored.tokens_in("half-features") for tokens in before)
+
+
+def test_text_added_to_a_prompt_is_no_other_reading(moved, values):
+    stored.write_rows("A context.\n\nrow")
+    with refused("6 of the 6 stored rows", "features"):
+        collect_features("target", "features", **values["features"]["options"])
 
 
 def test_untouched_data_resumes_however_it_is_read_now(in_place, values, monkeypatch):
@@ -99,6 +104,24 @@ def test_untouched_data_resumes_however_it_is_read_now(in_place, values, monkeyp
     with stored.counting_steps() as taken:
         train_drafter("target", "half-run", **values["runs"]["half-run"]["options"])
     assert len(taken) == 6
+
+
+@pytest.mark.parametrize("reason", ["date", "server"])
+def test_tokens_that_may_rightly_differ_are_no_sign_of_another_template(reason, moved, values):
+    """A server's answers were stored as the template renders a history, not as it prompts."""
+    options = values["features"]["options"]
+    if reason == "date":
+        Path("target/chat_template.jinja").write_text("{{ strftime_now('%Y') }}" + tiny.TEMPLATE)
+    else:
+        change_the_template()
+        manifest = Path("features/manifest.json")
+        settings = json.loads(manifest.read_text())["settings"]
+        tiny.edit_json(manifest, settings=settings | {"answers": "a server"})
+    before = stored.tokens_in("features")
+    with vllm_like.serving(moved / "target", (1, 3), moved / "states") as server:
+        answers = server.url if reason == "server" else "target"
+        collect_features("target", "features", answers=answers, **options)
+    assert stored.tokens_in("features") == before
 
 
 def test_a_lost_shard_is_missed(moved, values):

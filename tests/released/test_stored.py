@@ -14,6 +14,8 @@ from foredraft.core.span import Span
 from foredraft.data.features import FeatureSet, Manifest
 from foredraft.methods.store import open_drafter
 from foredraft.targets.source import Placement, TargetSource
+from foredraft.train.options import Data
+from foredraft.train.released import released_origins
 
 METHODS = ["eagle3", "dflash", "medusa", "mtp"]
 
@@ -94,3 +96,12 @@ def test_a_drafter_is_a_warm_start(moved, values):
     rows = {name: recorded["options"][name] for name in ("data", "answer_tokens", "device")}
     train_drafter("target", "warm", warm_start="drafters/dflash", steps=1, **rows)
     assert figures_of("warm")[0]["acceptance_length"] == recorded["acceptance_length"]
+
+
+@pytest.mark.parametrize("answers", ["target", "data"])
+def test_a_row_of_each_schema_is_found_by_its_stored_key(answers, moved):
+    rows = json.loads(Path("keys.json").read_text())["rows"].values()
+    Path("all.jsonl").write_text("\n".join(json.dumps(row["record"]) for row in rows))
+    found = released_origins("all.jsonl", Data(answers=answers), "/tmp/example/all.jsonl")
+    for row, keys in zip(rows, found, strict=True):
+        assert row[answers] in keys, row["record"]

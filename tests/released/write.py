@@ -28,6 +28,7 @@ from foredraft.cli import main as cli
 from foredraft.core.guess import Guess
 from foredraft.core.span import Span
 from foredraft.data.features import FeatureSet, Manifest
+from foredraft.data.rows import read_examples
 from foredraft.engine.options import Decoding
 from foredraft.engine.setup import Loading
 from foredraft.methods.store import open_drafter
@@ -36,6 +37,8 @@ from foredraft.serve.metrics import Metrics
 from foredraft.serve.protocol import ChatBody, CompletionBody
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train import fill, learner
+from foredraft.train.options import Data
+from foredraft.train.tasks import Tasks
 
 CHECKOUT = Path(foredraft.__file__).parents[2]
 sys.path.insert(0, str(CHECKOUT / "tests"))
@@ -173,6 +176,44 @@ def stored_values():
     return values
 
 
+def row_keys():
+    """Records in each schema, with the key of each for the target's answers and for its own."""
+    user = {"role": "user", "content": "q"}
+    call = {"name": "f", "arguments": {"x": 1}}
+    parts = [{"type": "thinking", "thinking": "hm"}, {"type": "output_text", "text": "a"}, "b"]
+    turns = [("human", "q"), ("function_call", json.dumps(call)), ("observation", {"y": 2})]
+    records = {
+        "text": "q",
+        "whole-text": {"text": "<user>q<end><bot>a<end>"},
+        "context": {"Question": "q", "context": "c", "answer": 7},
+        "instruction": {"instruction": "q", "input": "i", "context": "c", "output": "a"},
+        "history": {"prompt": "q", "system": "s", "history": [["h", "i"]], "response": "a"},
+        "thought": {"prompt": "q", "reasoning": "hm", "response": "a"},
+        "turns": {"turns": ["q", "and?"], "chat_template_kwargs": {"enable_thinking": True}},
+        "ids": {"input_ids": [5, 6, 7], "labels": [-100, 6, 7]},
+        "parts": {"messages": [user, {"role": "model", "content": parts, "weight": 1}]},
+        "calls": {"messages": [user, {"role": "assistant", "tool_calls": [call]}], "tools": [call]},
+        "functions": {
+            "prompt": [user],
+            "functions": [call],
+            "completion": [user | {"role": "bot"}],
+        },
+        "sharegpt": {"conversations": json.dumps([{"from": f, "value": v} for f, v in turns[:2]])},
+        "result": {"conversations": [{"from": f, "value": v} for f, v in turns]},
+        "image": {"prompt": "q", "image": "cat.png", "response": "a"},
+    }
+    path, recorded = WORK / "scratch.jsonl", {}
+    for name, record in records.items():
+        path.write_text(json.dumps(record))
+        (row,) = read_examples(path, Data())
+        recorded[name] = {"record": record}
+        for answers in ("target", "data"):
+            tasks = mock.Mock(options=Data(answers=answers))
+            recorded[name][answers] = Tasks._origin(tasks, row)
+    path.unlink()
+    return recorded
+
+
 def flags_of(command):
     parser = cli._parser([command])
     (commands,) = [a for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
@@ -245,6 +286,7 @@ def main():
     os.chdir(WORK)
     write_inputs()
     write_record(WORK / "values.json", stored_values())
+    write_record(WORK / "keys.json", {"rows": row_keys()})
     write_record(WORK / "interface.json", public_interface())
     for plot in WORK.rglob("training.png"):  # each is larger than its drafter, and nothing reads it
         plot.unlink()

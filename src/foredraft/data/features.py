@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     own_held_out: bool  # whether the held-out answers are the target's greedy ones
     settings: dict[str, Any]  # that decided which conversations it has
     inputs: dict[str, str] = {}  # digests of the target's parts and the data; none from 0.1.0
+    # Where the data lay, if some rows keep keys from release 0.1.0 that are not today's.
+    released_data: str | None = None
     complete: bool = False
     seconds: float = 0.0
     conversations: int = 0

@@ -118,8 +118,13 @@ class Collector:
             kept = self._kept_rows(folder, found, inputs, limit, overwrite)
         remove_partial_files(folder)
         if found and kept:
-            current = {"target": self.manifest.target, "settings": self.manifest.settings}
-            return Begun(found.model_copy(update=current | {"inputs": dict(inputs)}), kept.done)
+            manifest = found.model_copy()
+            if kept.reread and not found.inputs:
+                manifest.released_data = found.settings.get("data")
+            manifest.target = self.manifest.target
+            manifest.settings = self.manifest.settings
+            manifest.inputs = dict(inputs)
+            return Begun(manifest, kept.done)
         remove_shards(folder)
         manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
         manifest.write(folder)
@@ -151,7 +156,7 @@ class Collector:
             unchanged = found.inputs.get("data") == inputs.get("data")
         else:
             unchanged = self.is_untouched(stored)
-        rows = find_stored_rows(stored, self.tasks(SOLO), unchanged or not found.inputs)
+        rows = find_stored_rows(stored, self.tasks(SOLO))
         dumps_changed = isinstance(self.rows, Dumps) and found.inputs and not unchanged
         if rows.missing and not unchanged:
             count = f"{len(rows.missing)} of the {len(stored.origins)} stored rows"

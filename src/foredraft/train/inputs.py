@@ -33,7 +33,7 @@ def rows_digest(rows: str | Dumps, columns: Columns, images: bool, out: Path) ->
     files = [path for path in data_files(user_path(rows)) if not path.resolve().is_relative_to(own)]
     digests: list[object] = [digest_file(path) for path in files]
     if images:
-        named = (image_sources(row.prompt) for row in readable_rows(rows, columns))
+        named = (image_sources(row.prompt) for row in _readable_rows(rows, columns))
         digests.append([key_of(sources) for sources in named if sources])
     return digest_value(digests)
 
@@ -46,7 +46,7 @@ def drafter_digest(drafter: Network) -> str:
     return digest_value([config, digest_large_files(weights)])
 
 
-def readable_rows(rows: str, columns: Columns) -> Iterator[Example]:
+def _readable_rows(rows: str, columns: Columns) -> Iterator[Example]:
     """In the data's own order, and in silence: problems are reported when the rows are used."""
     read = read_examples(rows, columns, warn=False)
     return (row for row in read if not isinstance(row, BadRow))
@@ -54,7 +54,7 @@ def readable_rows(rows: str, columns: Columns) -> Iterator[Example]:
 
 def _hub_digest(name: str, columns: Columns) -> str | None:
     try:
-        first = itertools.islice(readable_rows(name, columns), _HUB_ROWS)
+        first = itertools.islice(_readable_rows(name, columns), _HUB_ROWS)
         return digest_value([key_of(row.prompt, row.followups, row.answer) for row in first])
     except ForedraftError:
         return None

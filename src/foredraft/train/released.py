@@ -5,82 +5,49 @@ content: the fingerprint of the target's weights, each row's key and tokens, and
 """
 
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located, user_path
 from foredraft.data.features import FeatureSet
-from foredraft.data.images import image_sources
-from foredraft.data.records import data_files
+from foredraft.data.records import data_files, read_records
 from foredraft.data.rows import Example, read_examples
-from foredraft.data.samples import key_of
+from foredraft.data.schema import wanted_fields
 from foredraft.targets.source import TargetSource
+from foredraft.train.identity import SERVER
+from foredraft.train.options import Data
+from foredraft.train.released_keys import released_key
 from foredraft.train.tasks import Task, Tasks, Unusable
 
-_PARAGRAPH = "\n\n"
 # Files that are copied together get times this close, in either order.
 _COPY_SECONDS = 0.25
 
 
-def released_origins(row: Example, tasks: Tasks, stored_data: str | None) -> Iterator[int]:
-    """The keys that the release may have given this row, which it read from `stored_data`.
+def released_origins(data: str, options: Data, stored_data: str | None) -> Iterator[set[int]]:
+    """For each record, the keys that the release may have given it, read from `stored_data`.
 
-    It left a context, a history and some system turns out of the prompt, and keyed an image by
-    its path.
+    There are several only for images, whose paths it hashed as the command line gave them.
     """
-    answer = row.answer if tasks.options.answers == "data" else ()
-    for prompt in _shorter_prompts(row):
-        for spelling in _with_image_paths(prompt, str(tasks.rows), stored_data):
-            yield key_of(spelling, row.followups, row.tools, row.mask, answer)
-
-
-def _shorter_prompts(row: Example) -> Iterator[Any]:
-    yield row.prompt
-    if row.has_ids or row.verbatim:
-        return
-    *earlier, last = row.messages
-    system = [message for message in earlier[:1] if message["role"] == "system"]
-    for kept in (earlier, earlier[len(system) :], system, []):
-        for content in _without_context(last["content"]):
-            is_bare = not kept and isinstance(content, str)
-            yield content if is_bare else [*kept, last | {"content": content}]
-
-
-def _without_context(content: Any) -> Iterator[Any]:
-    """A context now stands above a question, or below an instruction."""
-    yield content
-    paragraphs = content.split(_PARAGRAPH) if isinstance(content, str) else []
-    for cut in range(1, len(paragraphs)):
-        yield _PARAGRAPH.join(paragraphs[cut:])
-        yield _PARAGRAPH.join(paragraphs[:cut])
-
-
-def _with_image_paths(prompt: Any, data: str, stored_data: str | None) -> Iterator[Any]:
-    """Each image by its path: as it is named now, and as it was beside the stored data."""
-    yield prompt
-    if not any(isinstance(source, Path) for source in image_sources(prompt)):
-        return
-    yield json.loads(json.dumps(prompt, default=str))
     now, then = user_path(data), Path(stored_data or data)
     if now.is_file():
         now, then = now.parent, then.parent
-
-    def as_it_was(image: Any) -> str:
-        is_beside = isinstance(image, Path) and image.is_relative_to(now)
-        return str(then / image.relative_to(now) if is_beside else image)
-
-    yield json.loads(json.dumps(prompt, default=as_it_was))
+    for record in read_records(data, wanted_fields(options.field)):
+        folders = {record.folder}
+        if record.folder.is_relative_to(now):
+            folders.add(then / record.folder.relative_to(now))
+        keys = (released_key(record.value, folder, options) for folder in folders)
+        yield {key for key in keys if key is not None}
 
 
 def encodes_otherwise(stored: FeatureSet, origin: int, row: Example, tasks: Tasks) -> bool | None:
     """Whether the row's prompt now has other tokens than it was stored with.
 
-    None if this row cannot tell: only a bare prompt is sure to be rendered as it was.
+    None if this row cannot tell: only a bare prompt that the target answered is sure to be rendered
+    as it was.
     """
-    if not isinstance(row.prompt, str) or row.verbatim:
+    is_bare = isinstance(row.prompt, str) and not row.verbatim and not row.tools
+    if not is_bare or stored.manifest.settings.get("answers") == SERVER:
         return None
     # A given answer was rendered with its prompt, and a held-out row was answered as in decoding.
     held_out_only = tasks.options.answers == "data"

@@ -1,5 +1,7 @@
 """Finding a feature set's stored rows in the data as it is now."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,8 +9,8 @@ from numpy.typing import NDArray
 
 from foredraft.data.dumps import Dumps
 from foredraft.data.features import FeatureSet
+from foredraft.data.rows import Example, read_examples
 from foredraft.train import released
-from foredraft.train.inputs import readable_rows
 from foredraft.train.tasks import Tasks
 
 Origins = NDArray[np.int64]  # sorted
@@ -31,11 +33,8 @@ class StoredRows:
         return np.array(sorted(self.found | self.reread | self.missing), np.int64)
 
 
-def find_stored_rows(stored: FeatureSet, tasks: Tasks, may_be_released: bool) -> StoredRows:
-    """It reads the data only as far as the last stored row.
-
-    With `may_be_released`, a row is also known by the key that release 0.1.0 gave it.
-    """
+def find_stored_rows(stored: FeatureSet, tasks: Tasks) -> StoredRows:
+    """It reads the data only as far as the last stored row."""
     origins = set(stored.origins.tolist())
     if tasks.rows is None or not origins:  # the target wrote the prompts, and the seed fixes them
         return StoredRows(found=origins)
@@ -43,22 +42,25 @@ def find_stored_rows(stored: FeatureSet, tasks: Tasks, may_be_released: bool) ->
         names = tasks.rows.names.keys()
         return StoredRows(found=origins & names, missing=origins - names)
 
-    rows = StoredRows(missing=origins)
+    manifest, rows = stored.manifest, StoredRows(missing=origins)
+    released_keys: Iterable[set[int]] = itertools.repeat(set())
+    if manifest.released_data or not manifest.inputs:
+        stored_data = manifest.released_data or manifest.settings.get("data")
+        released_keys = released.released_origins(tasks.rows, tasks.options, stored_data)
     verdicts: list[bool] = []
-    for row in readable_rows(tasks.rows, tasks.options):
+    examples = read_examples(tasks.rows, tasks.options, warn=False)
+    for row, keys in zip(examples, released_keys, strict=False):
         origin = tasks.origin(row)
         if origin in rows.missing:
             rows.missing.remove(origin)
             rows.found.add(origin)
-            if not stored.manifest.inputs and len(verdicts) < _ENCODED_ROWS:
+            if not manifest.inputs and isinstance(row, Example) and len(verdicts) < _ENCODED_ROWS:
                 verdict = released.encodes_otherwise(stored, origin, row, tasks)
                 if verdict is not None:
                     verdicts.append(verdict)
-        elif may_be_released and origin not in rows.found and origin not in rows.reread:
-            keys = released.released_origins(row, tasks, stored.manifest.settings.get("data"))
-            if (key := next((key for key in keys if key in rows.missing), None)) is not None:
-                rows.missing.remove(key)
-                rows.reread.add(origin)
+        elif stored_keys := keys & rows.missing:
+            rows.missing -= stored_keys
+            rows.reread.add(origin)
         if not rows.missing:
             break
     rows.encoded_otherwise = bool(verdicts) and all(verdicts)

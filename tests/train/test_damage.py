@@ -89,11 +89,17 @@ def test_collect_mends_a_damaged_set(name):
     assert stored.tokens_in("set") == whole
 
 
-def test_features_of_another_chat_template_get_a_warning(caplog):
+def test_features_of_a_slightly_different_target_get_a_warning(caplog):
     collect()
+    train_on(out="same")
+    assert "was made with" not in caplog.text
     Path("model/chat_template.jinja").write_text("<think>" + tiny.TEMPLATE)
-    train_on()
+    train_on(out="template")
     assert "made with another tokenizer or chat template" in caplog.text
+    name = "model.layers.0.mlp.up_proj.weight"
+    tiny.edit_tensors(Path("model"), lambda tensors: tensors[name].mul_(2))
+    train_on(out="weights")
+    assert "made with other target weights" in caplog.text
 
 
 def halve_the_weights():

@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 from stored import collect, refused, train, train_on, weights
 
+from foredraft import export_drafter
 from foredraft.cli.main import main
 from foredraft.core import digest
 from foredraft.data import tables
@@ -160,6 +161,13 @@ def test_a_moved_feature_set_and_the_run_on_it_go_on(monkeypatch):
     collect("renamed", overwrite=True)
     with refused("other data", "out"):
         train_on("renamed")
+
+
+def test_a_moved_drafter_asks_where_its_target_is(workspace, monkeypatch):
+    train(target=workspace / "model")
+    move_everything(monkeypatch)
+    with refused("which is not there; pass --target", "."):
+        export_drafter("out", "served", to="vllm")
 
 
 def test_a_folder_named_as_the_answers_changes_nothing():

@@ -111,6 +111,10 @@ def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
         named = named or raw["speculators_config"]["verifier"]["name_or_path"]
     if not named:
         raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
+    if not given and Path(named).is_absolute() and not Path(named).exists():
+        raise ForedraftError(
+            f"drafter {files.name} names the target {named}, which is not there; pass --target"
+        )
     return named
 
 

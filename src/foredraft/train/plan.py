@@ -30,7 +30,7 @@ from foredraft.targets.interface import Ends
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train.collector import Collector
 from foredraft.train.feed import Online, Shared
-from foredraft.train.identity import SERVER
+from foredraft.train.identity import SERVER, Identity
 from foredraft.train.inputs import drafter_digest
 from foredraft.train.metrics import check_trackers
 from foredraft.train.options import Data, Parallelism, Sources, Training
@@ -116,6 +116,8 @@ class Plan:
             inputs = self.collector.inputs(self._out)
         if self.foreign:  # the layers may not be here
             inputs["embedding"] = ends_fingerprint(self.ends)
+        if self.manifest:
+            self._compare_target(self.manifest, inputs)
         start = self.given.training.warm_start
         if self._saved and start != NATIVE_NAME:
             # A run that goes on in its warm start's own folder replaces that drafter as it trains.
@@ -263,12 +265,17 @@ class Plan:
                 f"the manifest of {folder} has the taps {list(manifest.taps)}, and {spec.name} has "
                 f"{spec.layers} layers; restore it, or name the target that it was made for"
             )
-        tokenizer = target_digests(self.source, with_weights=False).get("tokenizer")
-        if tokenizer and manifest.inputs.get("tokenizer", tokenizer) != tokenizer:
+
+    def _compare_target(self, manifest: Manifest, inputs: dict[str, str]) -> None:
+        """Another fingerprint is refused. Any lesser difference may be one of precision alone."""
+        fingerprint = self.source.fingerprint if self.source.has_weights else None
+        if fingerprint and manifest.target_fingerprint not in (None, fingerprint):
+            raise self._other_target()
+        made_from, here = Identity({}, manifest.inputs), Identity({}, inputs)
+        if difference := made_from.difference(here, ignored=["data"]):
             log.warning(
-                "%s was made with another tokenizer or chat template than %s has now, so fewer "
-                "guesses may be accepted.",
-                *(folder, spec.name),
+                "%s was made with %s, so the drafter may suit %s less well.",
+                *(self.folder, difference, self.source.spec.name),
             )
 
     def _check_flags(self) -> None:

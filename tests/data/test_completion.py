@@ -83,6 +83,32 @@ def test_the_thought_is_trained_on_when_the_model_thinks(name, spelling, caplog)
     assert ("reasoning is not trained on" in caplog.text) == (spelling != "none")
 
 
+@pytest.mark.parametrize(
+    ("name", "answer", "expected"),
+    [
+        (
+            "spells a thought only beside a call",
+            {"content": "<ponder>on\nhmm\n<over>yes"},
+            "<ponder>on\nhmm\n<over>yes<end>",
+        ),
+        (
+            "empties the thought of a finished turn",
+            {"content": [{"type": "thinking", "thinking": [{"text": "hmm"}]}, {"text": "yes"}]},
+            "<think>hmm</think>yes<end>",
+        ),
+    ],
+)
+def test_other_spellings_of_a_thought(name, answer, expected):
+    messages = [*ASKED, {"role": "assistant", **answer}]
+    assert trained(chat_with(THINKERS[name][0]), messages, {"enable_thinking": True}) == [expected]
+
+
+def test_a_template_that_keeps_only_the_space_after_a_thought():
+    source = template("<think></think>{{ m.content.split('</think>')[-1] }}", "<think>")
+    messages = [*ASKED, {"role": "assistant", **ANSWERS["inline"]}]
+    assert trained(chat_with(source), messages) == ["hmm</think>yes<end>"]
+
+
 def test_a_model_that_never_thinks_warns_once(caplog):
     chat = chat_with(tiny.TEMPLATE)
     masker = Masker(chat, {})
@@ -127,6 +153,11 @@ def test_a_model_that_ends_by_opening_the_next_turn():
         "{% endfor %}{{ '<bot>' if add_generation_prompt }}"
     )
     assert trained(chat_with(source), exchanges(*TWO)) == ["one<end>", "two<end>"]
+    calling = source.replace("== 'user'", "!= 'assistant'").replace(
+        "{{ m.content }}", "{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}"
+    )
+    call = {"tool_calls": [{"name": "f"}]}
+    assert trained(chat_with(calling), exchanges(call)) == ["f<end>"]
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"weight": 0.0}, {"train": False}])

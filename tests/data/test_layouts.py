@@ -4,6 +4,7 @@ import json
 import os
 import random
 
+import datasets
 import pandas
 import pytest
 
@@ -48,6 +49,7 @@ def test_every_table_that_pandas_writes(tmp_path, rows, separator):
         {"version": 2, "tags": ["x"], "data": ROWS, "note": {"by": "a script"}},
         {"name": "set", "instances": ROWS},
         {"questions": TEXTS},
+        {"data": {"prompt": TEXTS}},
         {"conversations": CHATS},
         {"question": TEXTS, "id": [1, 2]},
         {"messages": [row["messages"] for row in CHATS]},
@@ -89,13 +91,33 @@ def test_two_readings_name_the_flag_that_settles_them(tmp_path, value, message, 
     assert prompts(tmp_path, "a.json", json.dumps(value), field) == TEXTS
 
 
-def test_a_broken_document_is_refused_with_its_place(tmp_path, monkeypatch):
+def test_a_broken_document_is_refused_with_its_place(tmp_path, either_parser):
     text = json.dumps(ROWS, indent=1).replace('"a"\n }\n]', "'a'\n }\n]")
     with pytest.raises(ForedraftError, match="line 8 is not valid JSON"):
         prompts(tmp_path, "a.json", text)
+
+
+@pytest.mark.parametrize("value", [float("nan"), 2**70])
+def test_what_only_python_writes_is_read_up_to_a_limit(tmp_path, monkeypatch, value):
     monkeypatch.setattr(json_files, "HELD_WHOLE", 0)
-    with pytest.raises(ForedraftError, match="not valid JSON after"):
-        prompts(tmp_path, "a.json", text)
+    rows = [ROWS[0]] * 3000 + [ROWS[1] | {"id": value}]
+    assert prompts(tmp_path, "a.json", json.dumps(rows)) == [row["prompt"] for row in rows]
+    monkeypatch.setattr(json_files, "_HELD_AT_MOST", 1000)
+    with pytest.raises(ForedraftError, match="not strict JSON after"):
+        prompts(tmp_path, "a.json", json.dumps(rows))
+
+
+def test_what_stands_beside_the_rows_reaches_each(tmp_path, either_parser):
+    text = json.dumps({"system": "s", "items": ["red"], "set": ROWS[:1]})
+    system = {"role": "system", "content": "s"}
+    assert prompts(tmp_path, "a.json", text) == [[system, *CHATS[0]["messages"]]]
+
+
+def test_the_table_that_datasets_writes(tmp_path):
+    turns = [{"role": "system", "content": "It's {'a'} ['b' 'c']"}, *CHATS[0]["messages"]]
+    for column, value in (("messages", turns), ("prompt", turns), ("input_ids", [*range(40)])):
+        datasets.Dataset.from_list([{column: value}]).to_csv(tmp_path / "a.csv")
+        assert [row.prompt for row in read_prompts(tmp_path / "a.csv")] == [value]
 
 
 def test_a_huge_item_is_refused_before_it_is_held(tmp_path, monkeypatch):
@@ -103,6 +125,8 @@ def test_a_huge_item_is_refused_before_it_is_held(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "ROW_LIMIT", 1000)
     with pytest.raises(ForedraftError, match="item 2 is longer than 1,000"):
         prompts(tmp_path, "a.json", json.dumps([ROWS[0], {"prompt": "x" * 2_000_000}]))
+    with pytest.raises(ForedraftError, match="item 1 is longer than 1,000"):
+        prompts(tmp_path, "a.json", json.dumps({"prompt": "x" * 2_000_000}))
 
 
 def test_json_lines_that_were_joined_and_a_pipe(tmp_path):
@@ -138,6 +162,10 @@ def test_json_lines_across_the_look_ahead(tmp_path, monkeypatch):
         ("a.tsv", 'id\tprompt\n1\t"Unclosed\n2\tHow?\n3\t"a" b', ['"Unclosed', "How?", '"a" b']),
         ("a.tsv", 'id\tprompt\n1\t"Two\nlines, ""quoted"""\n', ['Two\nlines, "quoted"']),
         ("a.txt", "id\tQuestion\r\n1\tWhy?\r\n".encode("utf-16"), ["Why?"]),
+        ("a.csv", "prompt,note\nhello,it is a greeting", ["hello"]),
+        ("a.csv", "#,Prompt,GPT-4\n1,Why is it?,It is a long story", ["Why is it?"]),
+        ("a.txt", "Fill in\ninput\toutput\nHow?", ["Fill in", "input\toutput", "How?"]),
+        ("a.txt", '[{"a": 1}] is what?', ['[{"a": 1}] is what?']),
         ("a.txt", "prompt,answer\nWhy?,x\n", ["Why?"]),
         ("a.txt", "question, please\n[1, 2]\n", ["question, please", "[1, 2]"]),
         ("a.txt", json.dumps(ROWS, indent=1), TEXTS),
@@ -161,7 +189,24 @@ def test_a_row_is_never_taken_for_the_header(tmp_path, name, text):
     assert prompts(tmp_path, name, text, "utterance")[0] in ("Hello", "Why is that so?")
 
 
-@pytest.mark.parametrize("cell", ["['one' 'two']", "[{'role': 'user', 'content': 'cut", "7"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "Tell a joke,question\nWhy is ice slippery?,science"),
+        ("a.csv", "Why is it?,science\nWrite a poem,text\nName a colour,art"),
+        ("a.tsv", 'id\tprompt\n1\t"Hello means?\n2\tHe is 6 ft 2"'),
+        ("a.jsonl", '{"title": "t", "data": ["a"]}\n' * 2),
+        ("a.jsonl", '{"prompt": {"system": "s", "user": "q"}}'),
+        ("a.jsonl", '{"body": {"prompt": ["a", "b"]}}'),
+        ("a.jsonl", '{"messages": [{"role": "user", "said": "Why is it?"}]}'),
+    ],
+)
+def test_no_text_is_guessed(tmp_path, name, text):
+    with pytest.raises(ForedraftError):
+        prompts(tmp_path, name, text)
+
+
+@pytest.mark.parametrize("cell", ["[1 2 ... 9]", "[{'role': 'user', 'content': 'cut", "7"])
 def test_a_list_field_with_no_list_is_a_bad_row(tmp_path, cell):
     (tmp_path / "a.tsv").write_text(f"id\tturns\n1\t{cell}\n")
     (row,) = read_examples(tmp_path / "a.tsv", Columns())

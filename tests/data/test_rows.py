@@ -33,7 +33,7 @@ def read(tmp_path):
         ({"prompt": "Read doc. q", "context": "doc"}, "Read doc. q"),
         ({"instruction": "q", "input": "in", "context": "doc"}, "q\n\nin\n\ndoc"),
         ({"instruction": "q", "input": float("nan")}, "q"),
-        ({"question": "q", "System_Prompt": "s"}, [SYSTEM, *QUESTION]),
+        ({"question": "q", "System Prompt": "s"}, [SYSTEM, *QUESTION]),
         ({"messages": QUESTION, "system": [{"type": "text", "text": "s"}]}, [SYSTEM, *QUESTION]),
         ({"input": "q", "instructions": "s"}, [SYSTEM, *QUESTION]),
         ({"body": {"system": "s", "messages": QUESTION}}, [SYSTEM, *QUESTION]),
@@ -60,6 +60,8 @@ def test_what_belongs_to_the_prompt_is_used(read, caplog, row, prompt):
         ({"messages": QUESTION, "context": "doc"}, {}, "context"),
         ({"messages": [SYSTEM, *QUESTION], "system": "other"}, {}, "system"),
         ({"prompt": "q", "history": [{"me": "x", "you": "y"}]}, {}, "history"),
+        ({"prompt": "q", "context": [5, 6]}, {}, "context"),
+        ({"prompt": "q", "input": "42"}, {}, "input"),
         ({"text": "q", "input": "doc"}, {}, "input"),
         ({"prompt": "q", "weight": 0}, {}, "weight"),
     ],
@@ -81,6 +83,10 @@ REPLY = {"choices": [{"message": ANSWER}]}
         ({"request": json.dumps({"messages": QUESTION}), "response": json.dumps(REPLY)}, {}),
         ({"request.messages": QUESTION, "response.choices": REPLY["choices"]}, {}),
         ({"params": {"messages": QUESTION}, "response": ANSWER}, {}),
+        ({"query": "v=2", "request": {"messages": QUESTION}, "response": REPLY}, {}),
+        ({"prompt": "q", "chosen": [*QUESTION, ANSWER]}, {"answer_field": "chosen"}),
+        ({"messages": [{"type": "human", "data": {"content": "q"}}, ANSWER]}, {}),
+        ({"prompt": [{"speaker": "user", "text": "q"}, {"speaker": "bot", "text": "a"}]}, {}),
         ({"turns": [{"content": "q"}], "answer": "a"}, {}),
         (
             {"in": {"Ask": ["x", "q"]}, "out": [{"t": "a"}]},
@@ -96,6 +102,15 @@ REPLY = {"choices": [{"message": ANSWER}]}
 def test_nested_fields(read, row, columns):
     found = read(row, **columns)
     assert (found.prompt, found.answer) == ("q", (ANSWER,))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"name": "Bo", "role": "user"}', '[{"type": "user", "id": 3}]', json.dumps([SYSTEM, ANSWER])],
+)
+def test_an_answer_that_is_json_is_text(read, text):
+    found = read({"prompt": "q", "response": text})
+    assert (found.prompt, found.answer) == ("q", (ANSWER | {"content": text},))
 
 
 def test_arena_turns_follow_one_another(read):

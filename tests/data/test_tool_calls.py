@@ -61,6 +61,9 @@ SPELLINGS = {
         {"type": "function_call", "call_id": "1", "name": "f", "arguments": TEXT},
         {"type": "function_call_output", "call_id": "1", "output": "ok"},
     ],
+    "LlamaIndex": [says(tool_calls=[{"tool_name": "f", "tool_kwargs": ARGUMENTS}]), RESULT],
+    "Mistral's text": [says(content=f"[TOOL_CALLS] {json.dumps([CALL])}"), RESULT],
+    "Llama's text": [says(content=f"<function=f>{TEXT}</function>"), RESULT],
     "Hermes": [says(content=f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"), RESULT],
     "Glaive": [says(content=f"""<functioncall> {{"name": "f", "arguments": '{TEXT}'}}"""), RESULT],
 }
@@ -93,6 +96,8 @@ def test_each_spelling_gives_the_same_text(tasks_of, name):
         says(tool_calls=[CALL, CALL | {"arguments": '{"x": '}]),
         says(tool_calls=[CALL | {"arguments": "[2]"}]),
         says(tool_calls=[{"arguments": TEXT}]),
+        says(tool_calls=[{"name": "f", "with": ARGUMENTS}]),
+        says(toolInvocations=[CALL]),
         says(content='<tool_call>{"name": "f", "argum'),
         {"from": "function_call", "value": "f(x=2)"},
     ],
@@ -114,3 +119,9 @@ def test_calls_that_the_template_drops_are_not_trained_as_silence(tasks_of):
     tasks, (task,) = tasks_of([SPELLINGS["OpenAI"], SPELLINGS["Hermes"]], deaf)
     assert tasks.skipped["with an unusable tool call"] == 1
     assert "<tool_call>" in tasks.chat.spell(task.given[0].tokens)  # where this model has them
+
+
+def test_a_template_may_print_a_calls_id_in_place_of_its_name(tasks_of):
+    by_id = TEMPLATE.replace("c.function.name", "c.id")
+    tasks, (task,) = tasks_of([SPELLINGS["Responses"]], by_id)
+    assert '1({"x": 2})' in tasks.chat.spell(task.given[0].tokens)

@@ -94,9 +94,42 @@ def test_nothing_is_left_to_the_servers_defaults(server, answers, caplog):
 def test_a_field_that_the_server_refuses_is_left_out_and_named(server, answers, caplog, says):
     server.script = lambda body: (400, {}, {"error": says}) if "min_p" in body else reply()
     assert answers([{"prompt": "p"}, {"prompt": "q"}]) == [tokens("yes<end>")] * 2
-    assert len(server.asked) == 3 and ("top_k" in server.asked[-1]) == ("min_p" in says)
+    named = "min_p" in says  # otherwise all are left out, once a second refusal bears that out
+    assert len(server.asked) == (3 if named else 4) and ("top_k" in server.asked[-1]) == named
     (warning,) = caplog.records
     assert "min_p" in warning.getMessage()
+
+
+def test_a_passing_refusal_leaves_nothing_out(server, answers, caplog):
+    server.script = lambda _: (400, {}, {}) if len(server.asked) == 1 else reply()
+    assert len(answers([{"prompt": "p"}, {"prompt": "q"}])) == 2
+    assert server.asked[-1]["return_token_ids"] and not caplog.records
+
+
+def test_an_answer_that_the_server_broke_off_is_asked_for_again(server, answers):
+    aborted = reply({"content": "y"}, "abort")
+    server.script = lambda _: aborted if len(server.asked) == 1 else reply()
+    assert answers() == [tokens("yes<end>")]
+
+
+@pytest.mark.parametrize(
+    ("template", "content", "expected"),
+    [
+        (THINKING, "<think>\nhmm</think>yes", "hmm</think>yes<end>"),
+        (
+            tiny.TEMPLATE.replace(
+                "{{ m.content }}", "{{ '<final>' if loop.index == 2 }}{{ m.content }}"
+            ),
+            "yes",
+            "<final>yes<end>",
+        ),
+    ],
+)
+def test_unparsed_text_gets_the_tags_that_follow_the_prompt(
+    server, answers, template, content, expected
+):
+    server.script = lambda _: reply({"content": content})
+    assert answers(template=template) == [tokens(expected)]
 
 
 def test_a_refused_row_changes_no_later_request(server, answers):
@@ -133,6 +166,8 @@ def test_tokens_show_another_model(server, answers, caplog):
         ("yes", "stop", "hmm\n</think>\n\nyes<end>"),
         ("ye", "length", "hmm\n</think>\n\nye"),
         (None, "length", "hmm"),
+        ("\n\nend", "length", "hmm\n</think>\n\nend"),
+        ("\n\nyes", "stop", "hmm\n</think>\n\nyes<end>"),
     ],
 )
 def test_a_parsed_thought_is_put_back(server, answers, content, reason, expected):
@@ -145,6 +180,7 @@ def test_a_parsed_thought_is_put_back(server, answers, content, reason, expected
     [
         ([{"id": "big"}, {"id": "org/Tiny"}], None, "org/Tiny", False),
         ([{"id": "alias", "root": "/hub/models--org--tiny/snapshots/ab12"}], None, "alias", False),
+        ([{"id": "org/tiny", "root": "org/big"}], None, "org/tiny", True),
         ([{"id": "org/big"}], None, "org/big", True),
         ([{"id": "org/big"}], "org/big", "org/big", False),
         ([{"id": "org/big"}], "typo", "typo", True),

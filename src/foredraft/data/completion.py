@@ -10,9 +10,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from foredraft.core.errors import ForedraftError
+from foredraft.data.history import History
 from foredraft.data.images import Message
 from foredraft.data.schema import REASONING
-from foredraft.data.turn_format import ThoughtSyntax, TurnFormat, shared_start
+from foredraft.data.turn_format import ThoughtSyntax, shared_start
 
 _CONTENT_MARK = "FOREDRAFTCONTENT"
 _INLINE_OPENING, _INLINE_CLOSING = "<think>", "</think>"  # in an answer's own text
@@ -26,19 +27,19 @@ class Completion(NamedTuple):
 
 
 def complete(
-    prompt: str, answer: Sequence[Message], render: Render, turn_format: TurnFormat
+    history: History, answer: Sequence[Message], syntax: ThoughtSyntax | None
 ) -> Completion:
-    """`prompt` ends with the generation prompt. `render` gives the same text with an answer."""
-    syntax = turn_format.thought
+    """What follows the history's generation prompt, for a model that thinks in this syntax."""
+    prompt = history.tail
     opened = syntax is not None and prompt.rstrip().endswith(syntax.opening.strip())
-    turns = _Answer(answer, render, syntax, opened)
+    turns = _Answer(answer, history.tail_with, syntax, opened)
     if syntax is None:
         if turns.thought and (text := turns.with_rendered_thought(prompt)):
             return Completion(text, lost_thought=False)
         return Completion(turns.after(prompt), lost_thought=bool(turns.thought))
 
     closed = prompt.rstrip().endswith(syntax.closing.strip())
-    thinks = opened or not (closed or turn_format.thinking_is_off)
+    thinks = opened or not (closed or (turns.thought and history.thinking_is_off()))
     thought = turns.thought if thinks else ""
     lost_thought = thought != turns.thought
     if thought and (text := turns.with_rendered_thought(prompt)):
@@ -70,31 +71,49 @@ class _Answer:
         self._given, *self._later = turns
         self._render = render
         self._opened = opened
+        self._opening = syntax.opening.strip() if syntax else _INLINE_OPENING
         self.thought: str = next(filter(None, map(self._given.get, REASONING)), "")
         content = self._given["content"] or ""
-        inline, closing, rest = content.partition(_INLINE_CLOSING)
         self._inline_as_the_model_writes = False
-        # Where the prompt opened the thought, a server's text has only the closing tag.
-        if syntax and closing and (opened or inline.lstrip().startswith(_INLINE_OPENING)):
-            self.thought = self.thought or inline.strip().removeprefix(_INLINE_OPENING).strip()
-            content = rest.lstrip()
-            self._inline_as_the_model_writes = syntax.opening.strip() == _INLINE_OPENING
+        if syntax:
+            content = self._take_inline_thought(content, syntax)
         self._plain = {key: value for key, value in self._given.items() if key not in REASONING}
         self._plain["content"] = content
-        self.thoughtless = render([self._plain, *self._later])
+        try:
+            self.thoughtless = render([self._plain, *self._later])
+        except ForedraftError:
+            if content or not self.thought:
+                raise
+            self.thoughtless = ""  # a thought is all it has, and Mistral's refuse an empty turn
+
+    def _take_inline_thought(self, content: str, syntax: ThoughtSyntax) -> str:
+        """The text after a thought that is in the model's own tags, or in <think> tags."""
+        own = (syntax.opening.strip(), syntax.closing.strip())
+        for opening, closing in (own, (_INLINE_OPENING, _INLINE_CLOSING)):
+            starts = content.lstrip().startswith(opening)
+            # Where the prompt opened the thought, a server's text has only the closing tag.
+            continues = self._opened and not self.thought and closing in content
+            if starts or continues:
+                inline, _, rest = content.partition(closing)
+                self.thought = self.thought or inline.strip().removeprefix(opening).strip()
+                self._inline_as_the_model_writes = (opening, closing) == own and closing in content
+                return rest.lstrip()
+        return content
 
     def with_rendered_thought(self, prompt: str) -> str | None:
         """What follows the prompt, if the template itself spells the thought there."""
         spellings = [self._given] if self._inline_as_the_model_writes else []
         spellings.append(self._plain | dict.fromkeys(REASONING, self.thought))
+        thought = self.thought.strip()
         openings = len(self._later) + (0 if self._opened else 1)
         for spelling in spellings:
             whole = self._render([spelling, *self._later])
-            if whole == self.thoughtless or not whole.startswith(prompt):
-                continue
             text = whole[len(prompt) :]
+            has_thought = whole.count(thought) > self.thoughtless.count(thought)
+            if not has_thought or not whole.startswith(prompt):
+                continue
             # A template may put its own empty thought before one that is inline.
-            if spelling is not self._given or text.count(_INLINE_OPENING) <= openings:
+            if spelling is not self._given or text.count(self._opening) <= openings:
                 return text
         return None
 

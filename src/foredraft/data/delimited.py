@@ -63,6 +63,9 @@ class _Table:
             place = f"line {self._taken[0][0]}"
             if is_too_long("".join(line for _, line in self._taken), self._limit):
                 yield too_long(place, self._limit)
+            elif len(self._taken) > 1 and self._are_whole_rows():
+                problem = "opens a quotation that a later row closes; quote those cells as CSV does"
+                yield Entry(place, None, problem)
             elif problem:
                 yield Entry(place, None, problem)
             elif any(cell.strip() for cell in cells[len(self._header.cells) :]):
@@ -95,6 +98,12 @@ class _Table:
         self._given_back.extendleft(reversed(self._taken[1:]))
         del self._taken[1:]
         return cells
+
+    def _are_whole_rows(self) -> bool:
+        """Whether each line of what csv read as one row is also a row of plain TSV."""
+        rows = [line.split("\t") for _, line in self._taken]
+        width = len(self._header.cells)
+        return self._header.delimiter == "\t" and all(len(row) == width and row[0] for row in rows)
 
     def _holds_data(self, cells: list[str]) -> bool:
         """Files that were joined repeat their header."""

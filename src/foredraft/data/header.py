@@ -16,6 +16,7 @@ NO_DELIMITER = "\x1f"  # a table of one column may leave its commas unquoted
 _DELIMITERS = ("\t", ",", ";", "|")
 _USUAL_NAMES = {*FIELDS, *ANSWER_FIELDS, *SYSTEM_FIELDS, "id", "category", "context"}
 _NAME_WORDS = 4  # a cell with more words is a sentence
+_LABEL = re.compile(r"[a-z0-9_-]*( [a-z]+)?")  # such as "science" or "open qa"
 _LOOKED_AT = 1 << 16  # characters of each line
 
 
@@ -62,13 +63,16 @@ def starts_with_header(head: list[str], name: str, wanted: Sequence[str]) -> boo
     """Whether a .txt file is a table, as spreadsheets save one, and not a prompt a line."""
     candidates = _candidates(head, wanted)
     first = next((at for at, line in enumerate(head) if line.strip()), 0)
+    lines = [line.rstrip("\n").split("\t") for line in head if line.strip()]
     for header in candidates:
-        if header.delimiter == "\t" and _all_names(header.filled):
-            return True
         if header.line == first and all(cell in {*_USUAL_NAMES, *wanted} for cell in header.cells):
             return True
-    rows = [line.rstrip("\n").split("\t") for line in head if line.strip()]
-    if len(rows) > 1 and all(len(row) == len(rows[0]) > 1 and row[0] for row in rows):
+        below = [line for line in head[header.line + 1 :] if line.strip()]
+        has_tabs = header.delimiter == "\t" and below and all("\t" in line for line in below[:3])
+        if has_tabs and _all_names(header.filled):
+            return True
+    is_a_grid = len(lines) > 1 and all(len(cells) == len(lines[0]) > 1 for cells in lines)
+    if is_a_grid and _all_names(lines[0]):
         raise ForedraftError(
             f"{name} has tabs between cells, and no header that names a known column; "
             "name the column with --field, or add a header such as prompt"
@@ -110,14 +114,17 @@ def _may_be_a_row(header: Header, head: list[str]) -> bool:
         above = [cell for cell in _cells(head[header.line - 1], header.delimiter) if cell]
         if len(above) >= len(header.filled) and _all_names(above) and _usual_names(header) < 2:
             return True  # that line is as good a header
-    if any(row[header.column] in FIELDS for row in rows):
-        return True  # the column holds labels
-    # A survey's header has questions for names. Its prompts are then longer than those answers.
-    sentences = [at for at, cell in enumerate(header.cells) if cell and not _is_name(cell)]
-    if not sentences or _usual_names(header) > 1:
+    if _usual_names(header) > 1:
         return False
-    sizes = [sum(len(row[at]) for row in rows) for at in range(len(header.cells))]
-    return sizes[header.column] < max(sizes) or not rows
+    if not rows:
+        return not _all_names(header.filled)
+    prompts = [row[header.column] for row in rows]
+    if any(cell in FIELDS for cell in prompts):
+        return True
+    # Labels below the known name, and sentences all down another column: those are the prompts.
+    are_labels = all(_LABEL.fullmatch(cell) for cell in prompts)
+    phrases = [at for at, cell in enumerate(header.cells) if " " in cell or header.line]
+    return are_labels and any(row[at].count(" ") > 1 for row in rows for at in phrases)
 
 
 def _fits_its_rows(header: Header, head: list[str]) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat import Chat
 from foredraft.data.images import Message
-from foredraft.data.turn_format import TurnFormat, after_mark, mark, shared_start
+from foredraft.data.turn_format import TurnFormat, after_mark, mark, shared_start, thinking_switch
 
 _MARK = re.compile(r"FOREDRAFT\d+[AZ]X")
 
@@ -48,6 +48,15 @@ class History:
         turns = self._marked if self._marked_prompt else self._turns
         text = self._chat.render([*turns, *answer], self._options, generating=False)
         return after_mark(text, len(turns) - 1)
+
+    def thinking_is_off(self) -> bool:
+        """Whether turning thinking on would change this prompt, and turning it off would not."""
+        try:
+            on = self._chat.render(self._turns, {**self._options, **thinking_switch(True)})
+            off = self._chat.render(self._turns, {**self._options, **thinking_switch(False)})
+        except ForedraftError:
+            return False
+        return on != self.prompt and off == self.prompt
 
     def spans(self) -> list[Range]:
         """The earlier answers' characters in the prompt."""

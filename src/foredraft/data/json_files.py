@@ -14,14 +14,17 @@ from foredraft.data.json_layouts import (
     is_one_row,
     rows_of_document,
     rows_of_line,
+    with_shared_fields,
 )
 from foredraft.data.lines import Entry, is_too_long, read_lines, too_long
 from foredraft.data.schema import path_parts
 
 HELD_WHOLE = 16 << 20  # the largest document that `json` parses; it is the more lenient
 _LOOK_AHEAD = 1 << 19  # characters from which a file's layout is told
-_COLUMNS_LIMIT = 256 << 20  # characters of a document whose rows cannot be streamed
+_HELD_AT_MOST = 256 << 20  # characters of a document whose rows cannot be streamed
 _GAP = re.compile(r"[\s,\ufeff]*")  # what joining files by hand leaves between values
+_OPENS_A_DOCUMENT = re.compile(rf'\[|\{{\s*$|\{{\s*"({"|".join(WRAPPERS)})"\s*:\s*\[\s*\{{')
+_END_OF_A_CELL = re.compile(r'(?<!\\)"|\]')
 _MEND = "mend it, or use a .txt file with a prompt on each line"
 
 
@@ -47,7 +50,7 @@ class JsonFile:
             start += self._file.read(HELD_WHOLE)
             if len(start) <= HELD_WHOLE:
                 return self._held(start)
-        return self._streamed(start)
+        return self._large(start)
 
     def _has_a_value_a_line(self, start: str) -> bool:
         first, _, rest = start.lstrip().partition("\n")
@@ -56,8 +59,11 @@ class JsonFile:
         if rest.strip() and _is_json(first):
             return True
         # A first row that is broken or long must not spoil the others, unlike a document's start.
-        opens_a_document = first.startswith("[") or rest.startswith((" ", "\t"))
-        return self._json_lines and not opens_a_document and first.strip() != "{"
+        later = rest.split("\n", 2)[:2]
+        if len(later) == 2 and all(_is_json(line) and line.endswith(("}", "]")) for line in later):
+            return True  # inside a document, a comma would part them
+        opens_a_document = _OPENS_A_DOCUMENT.match(first) or rest.startswith((" ", "\t"))
+        return self._json_lines and not opens_a_document
 
     def _by_line(self, start: str) -> Iterator[Entry]:
         for number, line in enumerate(read_lines(self._file, self._limit, start), start=1):
@@ -97,60 +103,78 @@ class JsonFile:
         place = f"line {getattr(error, 'lineno', 1)}"
         return ForedraftError(f"{self._name}, {place} is not valid JSON ({_cause(error)}); {_MEND}")
 
-    def _streamed(self, start: str) -> Iterator[Entry]:
+    def _large(self, start: str) -> Iterator[Entry]:
         import ijson  # only here, so that a machine without it reads every other file
 
-        number = 0
+        count = 0
         try:
-            prefix = self._prefix_of_rows(start)
-            source = _Source(start, self._file, self._limit if prefix else _COLUMNS_LIMIT)
-            values = ijson.items(source, prefix, multiple_values=True, use_float=True)
-            first = list(itertools.islice(values, 1 if prefix else 2))
-            for number, value in enumerate(itertools.chain(first, values), start=1):
-                source.count = 0
-                if not prefix:
-                    yield from self._of_value(f"value {number}", value, alone=len(first) == 1)
-                elif key := self._named_list(prefix):
-                    yield Entry(f"item {number}", {key: value})
-                else:
-                    yield Entry(f"item {number}", value)
-        except _TooLong:
+            for count, entry in enumerate(self._streamed(start), start=1):  # noqa: B007
+                yield entry
+        except _TooLong as limit:
             raise ForedraftError(
-                f"{self._name}, item {number + 1} is longer than {source.limit:,} characters; "
+                f"{self._name}, item {count + 1} is longer than {limit.args[0]:,} characters; "
                 "split it, or save the rows as JSON Lines"
             ) from None
-        except ijson.JSONError as error:
+        except (ijson.JSONError, UnicodeError) as error:
+            # Python writes NaN, long integers and lone surrogates, which only its own parser reads.
+            if self._file.seekable():
+                self._file.seek(0)
+                if len(text := self._file.read(_HELD_AT_MOST + 1)) <= _HELD_AT_MOST:
+                    yield from itertools.islice(self._held(text), count, None)
+                    return
             raise ForedraftError(
-                f"{self._name} is not valid JSON after {number:,} rows ({first_line(error):.80}); "
+                f"{self._name} is not strict JSON after {count:,} rows ({first_line(error):.80}); "
                 "mend it, or save the rows as JSON Lines"
             ) from None
 
-    def _prefix_of_rows(self, start: str) -> str:
-        """ijson's name for the items of the document's list of rows. Empty if it shows none."""
+    def _streamed(self, start: str) -> Iterator[Entry]:
+        import ijson
+
+        prefix, beside = self._layout(start)
+        source = _Source(start, self._file, self._limit, self._limit if prefix else _HELD_AT_MOST)
+        values = ijson.items(source, prefix, multiple_values=True, use_float=True)
+        first = list(itertools.islice(values, 1 if prefix else 2))
+        for number, value in enumerate(itertools.chain(first, values), start=1):
+            source.count = 0
+            if not prefix:
+                yield from self._of_value(f"value {number}", value, alone=len(first) == 1)
+            elif key := self._named_list(prefix):
+                yield Entry(f"item {number}", {key: value})
+            else:
+                yield Entry(f"item {number}", with_shared_fields([value], beside)[0])
+
+    def _layout(self, start: str) -> tuple[str, dict[str, str]]:
+        """ijson's name for the items of the list of rows, and the texts that precede that list.
+
+        The name is empty if the document's start shows no such list.
+        """
         import ijson
 
         data = start[:_LOOK_AHEAD].encode(errors="surrogateescape")
         prefixes = []
-        with suppress(ijson.JSONError):  # the start ends in mid-value
-            for prefix, event, _ in ijson.parse(data):
+        beside = {}
+        with suppress(ijson.JSONError, UnicodeError):  # the start ends in mid-value
+            for prefix, event, value in ijson.parse(data):
                 if event == "start_array" and "." not in prefix:
                     prefixes.append(f"{prefix}.item".lstrip("."))
+                elif event == "string" and "." not in prefix:
+                    beside[prefix] = value
         if "item" in prefixes:
             prefixes = ["item"]
         for prefix in prefixes:
             key = prefix.rpartition(".")[0].strip().lower()
             first = None
-            with suppress(ijson.JSONError):  # a row may be longer than the start
+            with suppress(ijson.JSONError, UnicodeError):  # a row may be longer than the start
                 first = next(ijson.items(data, prefix), None)
-            if isinstance(first, list) and not (first and is_one_row(first[0])):
-                return ""  # cells, whose columns are named elsewhere
             if is_one_row(first):
                 continue
-            if not key or key in WRAPPERS or has_prompt(first, self._wanted):
-                return prefix
-            if isinstance(first, dict) and self._named_list(prefix):
-                return prefix
-        return ""
+            if isinstance(first, list) and not (first and is_one_row(first[0])):
+                break  # cells, whose columns are named elsewhere
+            is_the_long_one = prefix == prefixes[-1] and key in ("", *WRAPPERS)
+            is_named = isinstance(first, dict) and self._named_list(prefix)
+            if is_the_long_one or is_named or has_prompt(first, self._wanted):
+                return prefix, beside
+        return "", {}
 
     def _named_list(self, prefix: str) -> str:
         """The key of the list of rows, if the user's `--field` starts with it."""
@@ -160,25 +184,30 @@ class JsonFile:
 
 
 class _TooLong(Exception):
-    """A row passed its limit before it was whole."""
+    """A value passed a limit before it was whole. That limit is the argument."""
 
 
 class _Source:
-    """A text file's bytes for ijson. It gives no more than `limit` characters for one row."""
+    """A text file's bytes for ijson, which would itself hold a value of any length."""
 
-    def __init__(self, start: str, file: IO[str], limit: int) -> None:
+    def __init__(self, start: str, file: IO[str], cell_limit: int, value_limit: int) -> None:
+        """The limits are in characters: for one text, and for a value that is held whole."""
         self._start = start
         self._offset = 0
         self._file = file
-        self.limit = limit
-        self.count = 0  # characters given since the last row
+        self._cell_limit = cell_limit
+        self._value_limit = value_limit
+        self._cell = 0  # characters given since a text or a list last ended
+        self.count = 0  # and since the last value
 
     def read(self, size: int) -> bytes:
-        if self.count > self.limit + size and size:
-            raise _TooLong
+        for count, limit in ((self._cell, self._cell_limit), (self.count, self._value_limit)):
+            if count > limit + size:
+                raise _TooLong(limit)
         text = self._start[self._offset : self._offset + size] or self._file.read(size)
         self._offset += len(text)
         self.count += len(text)
+        self._cell = 0 if _END_OF_A_CELL.search(text) else self._cell + len(text)
         return text.encode(errors="surrogateescape")
 
 

@@ -1,5 +1,6 @@
 """The rows inside a parsed JSON value: it is one, or lists them, or holds them as columns."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ from foredraft.core.errors import ForedraftError
 from foredraft.data.schema import (
     FIELDS,
     LIST_FIELDS,
+    PART_FIELDS,
+    SPEAKER_FIELDS,
     Fields,
     is_list_of,
     is_message,
@@ -14,6 +17,8 @@ from foredraft.data.schema import (
     lower_fields,
     path_parts,
 )
+
+log = logging.getLogger(__name__)
 
 WRAPPERS = ("data", "rows", "train", "examples", "items", "prompts", "questions")
 
@@ -36,8 +41,10 @@ def rows_of_line(value: Any, wanted: Sequence[str]) -> list[Any] | None:
         return None if value and is_one_row(value[0]) else value
     if isinstance(value, dict) and not has_prompt(value, wanted):
         fields = lower_fields(value)
-        lists = [fields[name] for name in WRAPPERS if isinstance(fields.get(name), list)]
-        return lists[0] if len(lists) == 1 else None
+        for name in WRAPPERS:
+            rows = fields.get(name)
+            if isinstance(rows, list) and (len(fields) == 1 or has_prompt(rows[0], wanted)):
+                return with_shared_fields(rows, {key: fields[key] for key in fields if key != name})
     return None
 
 
@@ -59,6 +66,9 @@ def rows_of_document(
         return rows
     if has_prompt(fields, wanted):
         return _columns(fields, name, wanted, json_lines)
+    inner = next(iter(value.values()), None)
+    if len(fields) == 1 and fields.keys() & WRAPPERS and isinstance(inner, dict):
+        return rows_of_document(inner, name, wanted, json_lines) or [inner]
     if fields and all(has_prompt(row, wanted) for row in fields.values()):
         return list(value.values())  # rows by their id, or pandas' orient="index"
     return _wrapped(value, name, wanted)
@@ -97,7 +107,23 @@ def _wrapped(value: dict[str, Any], name: str, wanted: Sequence[str]) -> list[An
             f"{name} has lists of rows in both {keys[0]} and {keys[1]}; "
             f"choose one, as in --field {keys[0]}"
         )
-    return lists[keys[0]] if keys else None
+    if not keys:
+        return None
+    for other in set(holding) - set(keys):
+        log.warning(
+            "Only %s is read from %s. For its other list, pass --field %s.", keys[0], name, other
+        )
+    return with_shared_fields(
+        lists[keys[0]], {key: value[key] for key in value if key not in lists}
+    )
+
+
+def with_shared_fields(rows: list[Any], beside: Mapping[str, Any]) -> list[Any]:
+    """The rows, each with the parts of a prompt that stand beside their list."""
+    shared = {key: value for key, value in lower_fields(beside).items() if key in PART_FIELDS}
+    if not shared:
+        return rows
+    return [shared | (row if isinstance(row, dict) else {"input": row}) for row in rows]
 
 
 def _columns(
@@ -107,7 +133,7 @@ def _columns(
     path = next(path for path in wanted if lookup(fields, path) is not None)
     column: Any = fields.get(path)
     named_by_user = len(wanted) == 1
-    if _is_indexed_column(column):
+    if _is_indexed_column(column, fields):
         indexed = {key: cells for key, cells in fields.items() if isinstance(cells, dict)}
         return [{key: cells.get(index) for key, cells in indexed.items()} for index in column]
     if not _may_be_a_column(column, path):
@@ -128,6 +154,7 @@ def _columns(
         if isinstance(cells, list) and len(cells) == len(column)
     }
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    rows = with_shared_fields(rows, {key: fields[key] for key in fields if key not in columns})
     only_columns = len(columns) == len(fields)
     if not is_list_of(column, str):
         return rows
@@ -144,14 +171,16 @@ def _columns(
     )
 
 
-def _is_indexed_column(value: Any) -> bool:
-    """pandas' default is {column: {index: cell}}."""
+def _is_indexed_column(value: Any, fields: Fields) -> bool:
+    """pandas' default is {column: {index: cell}}. An index of names shows in a second column."""
     if not isinstance(value, dict) or not value or is_message(value):
         return False
-    if all(index.isdigit() for index in value):
-        return True
-    all_texts = all(isinstance(cell, str) for cell in value.values())
-    return all_texts and not has_prompt(value, FIELDS) and "content" not in value
+    alike = [
+        cells
+        for cells in fields.values()
+        if isinstance(cells, dict) and cells.keys() == value.keys()
+    ]
+    return all(index.isdigit() for index in value) or len(alike) == len(fields) > 1
 
 
 def _may_be_a_column(value: Any, path: str) -> bool:
@@ -159,5 +188,6 @@ def _may_be_a_column(value: Any, path: str) -> bool:
     if not isinstance(value, list) or is_list_of(value, int):
         return False
     if is_list_of(value, dict):
-        return not is_message(value[0]) and has_prompt(value[0], FIELDS)
+        has_speaker = lower_fields(value[0]).keys() & SPEAKER_FIELDS
+        return not has_speaker and has_prompt(value[0], FIELDS)
     return not (path in LIST_FIELDS and is_list_of(value, str))

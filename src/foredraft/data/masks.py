@@ -128,11 +128,12 @@ class Masker:
         turn_format = self._format_for(own_options or {}, options, turns[0])
         history = History(self._chat, options, turn_format, turns[:first])
         answer = turns[first:end]
-        text, lost_thought = complete(history.tail, answer, history.tail_with, turn_format)
+        text, lost_thought = complete(history, answer, turn_format.thought)
         if lost_thought:
             self._warn_of_thoughts()
-        if not turn_format.ends.search(text) and not answer[-1].get("tool_calls"):
-            text += turn_format.unrendered_end
+        if not turn_format.ends.search(text):
+            calls = answer[-1].get("tool_calls")
+            text += turn_format.unrendered_call_end if calls else turn_format.unrendered_end
         last = answer_spans(turn_format, text, 0, len(text), answer)
         return Exchange(list(messages[:first]), history.prompt, text, history.spans(), last)
 
@@ -165,6 +166,29 @@ class Masker:
         ends = self._chat.end_tokens
         return ([token for token in after if token in ends] or sorted(ends))[:1]
 
+    def raw_completion(
+        self,
+        messages: Sequence[Message],
+        text: str,
+        tools: list[Any] | None,
+        own_options: Mapping[str, Any],
+    ) -> str:
+        """What follows the prompt, given the text of a server that may have parsed it or not."""
+        syntax = self._format.thought
+        try:
+            probe = [*messages, {"role": "assistant", "content": mark(0, "C")}]
+            exchange = self.exchange(probe, tools, own_options)
+        except ForedraftError:
+            return text
+        before, found, _ = exchange.completion.partition(mark(0, "C"))
+        if syntax and exchange.prompt.rstrip().endswith(syntax.opening.strip()):
+            return re.sub(rf"\A\s*{re.escape(syntax.opening.strip())}\n?", "", text)
+        # gpt-oss writes the name of a channel first, which servers take off.
+        names_a_channel = re.search(TAG, before) and not (
+            syntax and syntax.closing.strip() in before
+        )
+        return before + text if found and names_a_channel and not re.match(TAG, text) else text
+
     def _tokenize(self, text: str) -> list[int]:
         if self._chat.has_template:
             return self._chat.tokenize_rendered(text)
@@ -196,31 +220,31 @@ class Masker:
                 if arguments_of(call) is None:
                     name = call.get("function", call).get("name")
                     raise BrokenCall(f"its call of {name!r:.60} has broken arguments; mend them")
-        if self._spells_calls(converted, options):
-            return converted
-        if any(message.get("tool_calls") for message in messages):
+        spells = self._spells_calls(converted, options)
+        if not any(message.get("tool_calls") for message in messages):
+            return converted if spells else list(messages)  # else its calls belong in the text
+        if spells is False:
             raise BrokenCall("the chat template drops its tool calls; remove the row")
-        return list(messages)  # such a model has its calls in the text
+        return converted
 
-    def _spells_calls(self, messages: Sequence[Message], options: Mapping[str, Any]) -> bool:
-        """Whether each call's name reaches the rendered text."""
-        names: list[str] = []
-        renamed = []
+    def _spells_calls(self, messages: Sequence[Message], options: Mapping[str, Any]) -> bool | None:
+        """Whether each call reaches the rendered text. None if the template rejects the probe."""
+        marks: list[str] = []
+        marked = []
         for message in messages:
             calls = []
             for call in message.get("tool_calls") or ():
-                names.append(mark(len(names), "F"))
-                calls.append(
-                    {**call, "function": {**call.get("function", call), "name": names[-1]}}
-                )
-            renamed.append({**message, "tool_calls": calls} if calls else message)
-        if not names:
+                marks.append(mark(len(marks), "F"))
+                # Kimi's template prints a call's id and its arguments, but not its name.
+                calls.append({**call, "function": {"name": marks[-1], "arguments": {marks[-1]: 1}}})
+            marked.append({**message, "tool_calls": calls} if calls else message)
+        if not marks:
             return True
         try:
-            text = self._chat.render(renamed, options, generating=False)
-        except ForedraftError:  # it reads the calls, and may well accept their real names
-            return True
-        return all(name in text for name in names)
+            text = self._chat.render(marked, options, generating=False)
+        except ForedraftError:
+            return None
+        return all(each in text for each in marks)
 
     def _untemplated(self, messages: Sequence[Message]) -> Exchange:
         """A base model sees the turns' text alone, one after another."""

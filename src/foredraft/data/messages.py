@@ -4,7 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from foredraft.data.schema import REASONING, Fields, lower_fields, unpack
+from foredraft.data.schema import (
+    REASONING,
+    SPEAKER_FIELDS,
+    Fields,
+    is_list_of,
+    lower_fields,
+    unpack,
+)
 from foredraft.data.tool_calls import read_calls
 
 _SPEAKERS = {
@@ -21,6 +28,7 @@ _ROLES = {name: role for role, names in _SPEAKERS.items() for name in (role, *na
 _ROLES |= dict.fromkeys((*_CALLERS, "reasoning"), "assistant")
 
 _CONTENT = ("content", "value", "parts", "text", "message", "output", "summary")
+_CALL_FIELDS = ("tool_calls", "toolcalls", "tool_call", "function_call", "functioncall")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text")
 # A part is known by its type or, in Gemini's and Bedrock's APIs, by its only key.
 _CALL_PARTS = ("tool_use", "tool_call", "tool-call", "function_call", "functioncall", "tooluse")
@@ -33,19 +41,36 @@ _RESULT_PARTS = (
 )
 
 
-def read_messages(items: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Raises ValueError with a message that reads on from the row's name."""
+def read_messages(items: Sequence[Mapping[str, Any]], strict: bool = True) -> list[dict[str, Any]]:
+    """Raises ValueError with a message that reads on from the row's name.
+
+    If `strict`, a turn whose text or calls may stand in a field that is not read is an error too.
+    """
     messages: list[dict[str, Any]] = []
     for item in items:
         fields = lower_fields(item)
         # In OpenAI's Responses API, one turn is several items: a thought, a text, and calls.
         is_piece = fields.get("type") in ("function_call", "reasoning") and "role" not in fields
+        if isinstance(fields.get("data"), Mapping) and "role" not in fields:  # LangChain's
+            fields = lower_fields(fields.pop("data")) | fields
         for message in _read_item(fields):
+            if strict:
+                _check_nothing_hidden(message)
             if messages and _continues(messages[-1], message, is_piece):
                 _merge(messages[-1], message)
             else:
                 messages.append(message)
     return messages
+
+
+def _check_nothing_hidden(message: Fields) -> None:
+    if message["content"] or message.keys() & {"tool_calls", "reasoning"}:
+        return
+    for name, value in message.items():
+        holds_calls = "tool" in name or "call" in name
+        holds_text = isinstance(value, str) and " " in value.strip()
+        if (holds_calls and isinstance(value, list | Mapping)) or (holds_text and name != "name"):
+            raise ValueError(f"has a turn with {name!r:.40} and no content; rename that field")
 
 
 def _continues(last: Fields, message: Fields, is_piece: bool) -> bool:
@@ -64,7 +89,9 @@ def _merge(last: Fields, message: Fields) -> None:
 
 def _read_item(fields: Fields) -> list[Fields]:
     """One message, after a tool's turn for each result that is a part of it."""
-    said = fields.pop("role", None) or fields.pop("from", None) or fields.pop("type", None)
+    if str(fields.get("speaker")).lower() == "system":  # in dialogue corpora, the assistant
+        raise ValueError("has a turn whose speaker is system; give it a role, system or assistant")
+    said = next((fields.pop(name) for name in (*SPEAKER_FIELDS, "type") if name in fields), None)
     speaker = str(said).strip().lower()
     if speaker not in _ROLES:
         raise ValueError(
@@ -100,19 +127,23 @@ def _read_item(fields: Fields) -> list[Fields]:
 
 def _calls_beside_content(fields: Fields) -> list[Fields]:
     """They are taken out of `fields`. LangChain keeps the API's own under `additional_kwargs`."""
-    names = ("tool_calls", "toolcalls", "tool_call", "function_call", "function_calls")
-    found = [fields.pop(name) for name in names if name in fields]
+    found = [fields.pop(name) for name in _CALL_FIELDS if name in fields]
     extra = fields.get("additional_kwargs")
     if isinstance(extra, Mapping):
-        found += [extra[name] for name in names if extra.get(name)]
-    found += [fields.pop("invalid_tool_calls")] if "invalid_tool_calls" in fields else []
+        found += [extra[name] for name in _CALL_FIELDS if extra.get(name)]
     # Parquet gives a turn with no call the same structure, with nothing in it.
     found = [each for each in map(unpack, found) if not _is_hollow(each)]
-    return read_calls(found[0]) if found else []
+    calls = read_calls(found[0]) if found else []
+    invalid = fields.pop("invalid_tool_calls", [])
+    if is_list_of(invalid, dict):
+        calls += read_calls([call for call in invalid if call.get("name")])
+    return calls
 
 
 def _is_hollow(value: Any) -> bool:
-    return not any(value.values()) if isinstance(value, Mapping) else not value
+    if isinstance(value, Mapping):
+        return not any(value.values())
+    return not value or value in ("auto", "none")  # a request's setting, and no call
 
 
 def _is_part(item: Any) -> bool:
@@ -146,7 +177,7 @@ class _Parts:
         kind = str(part.get("type", untyped)).lower()
         inner = part[kind] if isinstance(part.get(kind), Mapping) else part
         if kind in REASONING or part.get("thought") is True:
-            self.thought += str(part.get(kind) or part.get("text", ""))
+            self.thought += _as_text(part.get(kind) or part.get("text", ""))
         elif kind in _TEXT_PARTS:
             self._shown.append(
                 {"type": "text", "text": str(part.get("text", part.get("content", "")))}

@@ -9,7 +9,7 @@ from foredraft.data.schema import (
     FIELDS,
     LIST_FIELDS,
     PROMPT_FIELDS,
-    REQUEST_FIELDS,
+    SPEAKER_FIELDS,
     Fields,
     fields_at,
     is_list_of,
@@ -17,10 +17,13 @@ from foredraft.data.schema import (
     lookup,
     lower_fields,
     path_parts,
+    starts_as_messages,
     unpack,
 )
 
 _STARTS_AS_A_LIST = re.compile(r"""\s*\[\s*[\[{"'\d]""")
+
+_PART_TYPES = ("text", "input_text", "image", "image_url")
 
 
 class PromptField(NamedTuple):
@@ -31,6 +34,7 @@ class PromptField(NamedTuple):
     row: Fields
     beside: Fields  # the row's fields, and over them those of the object that holds the prompt
     named_by_user: bool
+    in_request: bool = False  # whether an object inside the row holds it
 
 
 def find_prompt(record: Any, wanted: Sequence[str]) -> PromptField:
@@ -50,39 +54,40 @@ def find_prompt(record: Any, wanted: Sequence[str]) -> PromptField:
     if isinstance(value, Mapping) and not is_message(value):  # a whole request, or a whole row
         inner = find_prompt(value, FIELDS)
         outside = {key: held for key, held in beside.items() if key not in (name, path)}
-        return inner._replace(row=row, beside=outside | inner.beside)
+        return inner._replace(row=row, beside=outside | inner.beside, in_request=True)
     beside = {key: held for key, held in beside.items() if key not in (name, path)}
     value = _checked(name, _parsed(name, value, named_by_user))
-    return PromptField(name, value, row, beside, named_by_user)
+    return PromptField(name, value, row, beside, named_by_user, in_request=bool(parents))
 
 
 def _choose(row: Fields, wanted: Sequence[str]) -> str:
-    paths = [path for path in wanted if path not in REQUEST_FIELDS or len(wanted) == 1]
-    present = [path for path in paths if lookup(row, path) is not None]
-    usable = [path for path in present if len(wanted) == 1 or _holds_its_kind(path, row[path])]
-    if not usable and len(wanted) > 1:
-        usable = [path for path in REQUEST_FIELDS if lookup(row, path) is not None]
+    present = [path for path in wanted if lookup(row, path) is not None]
+    usable = [path for path in present if len(wanted) == 1 or _holds_its_kind(path, row)]
     if not usable and present:
         raise ValueError(
             f"has {row[present[0]]!r:.40} in {present[0]!r}, which should hold a list; "
             "name the prompt's field with --field"
         )
     if not usable:
-        usual = ", ".join(paths)
+        usual = ", ".join(path for path in wanted if "." not in path or len(wanted) == 1)
         raise ValueError(
             f"has no text in any of the fields {usual}; "
             f"name one of its own ({', '.join(row) or 'none':.100}) with --field"
         )
-    rivals = [path for path in usable if path in PROMPT_FIELDS and row[path] != row[usable[0]]]
-    if usable[0] in PROMPT_FIELDS and rivals:
-        raise ValueError(f"has both {usable[0]} and {rivals[0]}; choose one with --field")
-    return usable[0]
+    chosen, *others = usable
+    for rival in others:
+        if chosen in PROMPT_FIELDS and rival in PROMPT_FIELDS and row[rival] != row[chosen]:
+            raise ValueError(f"has both {chosen} and {rival}; choose one with --field")
+    if chosen.endswith(".prompt") and is_list_of(texts := lookup(row, chosen), str) and texts[1:]:
+        raise ValueError(f"asks for several prompts at once; choose one with --field {chosen}.0")
+    return chosen
 
 
-def _holds_its_kind(name: str, value: Any) -> bool:
+def _holds_its_kind(name: str, row: Fields) -> bool:
     """A column called `turns` may count them, and one called `conversation` may name it."""
     if name not in LIST_FIELDS:
         return True
+    value = row[name]
     if isinstance(value, str):
         return _STARTS_AS_A_LIST.match(value) is not None
     return isinstance(value, list | Mapping)
@@ -92,22 +97,25 @@ def _parsed(name: str, value: Any, named_by_user: bool) -> Any:
     """A table's cell holds a list as text. Outside a list field, only messages are read so."""
     if not isinstance(value, str):
         return [value] if is_message(value) else value
-    listed = unpack(value)
     if name in LIST_FIELDS or name == "tokens" or name.endswith("_ids"):
-        if isinstance(listed, list):
-            return listed
-        if _STARTS_AS_A_LIST.match(value) or not named_by_user:
-            raise ValueError(f"has a list in {name!r} that does not parse; write it as JSON")
-    return listed if is_list_of(listed, dict) and all(map(is_message, listed)) else value
+        promises_a_list = not named_by_user or bool(_STARTS_AS_A_LIST.match(value))
+    else:
+        promises_a_list = starts_as_messages(value) and value.rstrip().endswith("]")
+    if not promises_a_list:
+        return value
+    listed = unpack(value)
+    if not isinstance(listed, list):
+        raise ValueError(f"has a list in {name!r} that does not parse; write it as JSON")
+    is_other_json = starts_as_messages(value) and not all(map(is_message, listed))
+    return value if is_other_json and name not in LIST_FIELDS else listed
 
 
 def _checked(name: str, value: Any) -> Any:
     if is_list_of(value, dict) and not any(_has_speaker(item) for item in value):
-        texts = [text_of(item) for item in value]
         # Arena-Hard's turns are objects. Elsewhere, objects with no role are one turn's parts.
         if name == "turns":
-            value = texts
-        elif name not in LIST_FIELDS:
+            value = [text_of(item) for item in value]
+        elif name not in LIST_FIELDS and all(item.get("type") in _PART_TYPES for item in value):
             return [{"role": "user", "content": value}]
     if isinstance(value, str) and value.strip():
         return value
@@ -119,4 +127,4 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _has_speaker(item: Mapping[str, Any]) -> bool:
-    return bool(lower_fields(item).keys() & {"role", "from"})
+    return bool(lower_fields(item).keys() & {*SPEAKER_FIELDS})

@@ -1,7 +1,9 @@
 """The fields that add to a row's prompt: its system turn, history, context, tools and options."""
 
 import json
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from foredraft.data.messages import read_messages, text_of
@@ -10,25 +12,20 @@ from foredraft.data.schema import (
     ANSWER_FIELDS,
     FIELDS,
     HISTORY_FIELDS,
+    LIST_FIELDS,
+    PART_FIELDS,
     REASONING,
     SYSTEM_FIELDS,
     is_list_of,
     is_message,
+    lower_fields,
     path_parts,
     unpack,
 )
 from foredraft.data.tool_calls import read_tools
 
-# These belong to a prompt wherever they are found. Those that no code below takes are reported.
-_OF_THE_PROMPT = {
-    *FIELDS,
-    *SYSTEM_FIELDS,
-    *HISTORY_FIELDS,
-    *("context", "contexts", "passage", "passages", "document", "documents", "article", "table"),
-    *("choices", "options", "choice_a", "option_a", "examples", "few_shot", "background"),
-    *("instructions", "starter_code", "prefix", "suffix", "audio", "video", "videos"),
-    *("tools", "functions", "chat_template_kwargs", "enable_thinking", "reasoning_effort"),
-}
+_OF_THE_PROMPT = {*FIELDS, *PART_FIELDS}  # those that no code below takes are reported
+_SPELLINGS = {name.replace("_", ""): name for name in PART_FIELDS}  # also systemPrompt, and so on
 # Any other text this long may be a document, unless its name says that it is about the answer.
 _DOCUMENT_LENGTH = 200
 _OF_THE_ANSWER = (
@@ -43,7 +40,9 @@ class PromptParts:
 
     def __init__(self, found: PromptField, answer_field: str | None) -> None:
         self._found = found
-        self._left = dict(found.beside)
+        self._left = {_usual_spelling(name): value for name, value in found.beside.items()}
+        if isinstance(extra := self._left.pop("extra_body", None), Mapping):  # OpenAI's client's
+            self._left |= lower_fields(extra)
         if answer_field:
             path = answer_field.strip().lower()
             self._left.pop(path, None)
@@ -51,7 +50,7 @@ class PromptParts:
 
     def tools(self) -> list[dict[str, Any]] | None:
         for name in ("tools", "functions"):
-            if tools := read_tools(self._left.get(name)):
+            if name in self._left and (tools := read_tools(self._left[name])):
                 del self._left[name]
                 return tools
         return None
@@ -66,6 +65,8 @@ class PromptParts:
     def around(self, text: str) -> list[dict[str, Any]]:
         """The conversation that ends with this user turn."""
         history = self._history()
+        if history[-1:] == [{"role": "user", "content": text}]:  # it has this turn already
+            history.pop()
         return self.with_system([*history, {"role": "user", "content": self._with_context(text)}])
 
     def with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -74,8 +75,8 @@ class PromptParts:
         names: tuple[str, ...] = SYSTEM_FIELDS
         if self._found.name == "input":
             names = (*names, "instructions")  # OpenAI's Responses API
-        for name in names:
-            given = self._left.get(name)
+        for name in filter(self._left.__contains__, names):
+            given = self._left[name]
             parts = unpack(given)
             text = text_of(parts) if is_list_of(parts, dict) else None
             if text := text or text_of(given):
@@ -91,12 +92,14 @@ class PromptParts:
             missing = _belongs_to_the_prompt(name, value) and not _is_within(value, conversation)
             if weightless or missing:
                 names.append(name)
+        if self._left.keys() >= set("abcd"):  # the choices, as MMLU's tables have them
+            names.append("A, B, C, D")
         return names
 
     def _history(self) -> list[dict[str, Any]]:
         """Earlier turns, as messages or as [user, assistant] pairs."""
-        for name in (*HISTORY_FIELDS, "context"):
-            turns = unpack(self._left.get(name))
+        for name in filter(self._left.__contains__, (*HISTORY_FIELDS, "context")):
+            turns = unpack(self._left[name])
             if name != "context" and is_list_of(turns, list) and all(map(_is_pair, turns)):
                 turns = [
                     {"role": role, "content": text}
@@ -113,9 +116,13 @@ class PromptParts:
         if self._found.name == "instruction":
             material = [self._take_text(name) for name in ("input", "context")]
             return "\n\n".join([text, *dict.fromkeys(filter(None, material))])
-        context = self._left.get("context")
-        if self._found.named_by_user or context is None or _is_within(context, text):
+        if self._found.named_by_user or "context" not in self._left:
             return text  # --field asks for that field and no other
+        context = unpack(self._left["context"])
+        is_text = isinstance(context, str) or is_list_of(context, str)  # not ids, nor metadata
+        if not is_text or _is_within(context, text):
+            return text
+        self._left["context"] = context
         return f"{self._take_text('context')}\n\n{text}"
 
     def _take_text(self, name: str) -> str:
@@ -127,15 +134,20 @@ class PromptParts:
         return json.dumps(value, ensure_ascii=False, default=str)
 
 
+@lru_cache(maxsize=1024)
+def _usual_spelling(name: str) -> str:
+    return _SPELLINGS.get(re.sub(r"[\s_-]", "", name), name)
+
+
 def _is_pair(turn: list[Any]) -> bool:
     return len(turn) == 2 and is_list_of(turn, str)
 
 
 def _belongs_to_the_prompt(name: str, value: Any) -> bool:
-    if unpack(value) in ([], {}):
+    if value in ({}, "[]", "{}"):
         return False
     if name in _OF_THE_PROMPT:
-        is_a_count = not isinstance(value, bool) and str(value).isdigit()
+        is_a_count = name in LIST_FIELDS and str(value).isdigit()
         return not is_a_count
     is_long = isinstance(value, str) and len(value) >= _DOCUMENT_LENGTH
     return is_long and not any(word in name for word in _OF_THE_ANSWER)

@@ -24,7 +24,13 @@ _TEXT = (".jsonl", ".ndjson", ".json", *_TABLES, ".txt")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|requirements)\.", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*[\[{"])')
 # In a .txt file the first prompt may well start with a bracket.
-_STARTS_AS_JSON_ROWS = re.compile(r'\s*(\{\s*"|\[\s*\{\s*"|\[\s*\n\s*")')
+_STARTS_AS_JSON_ROWS = re.compile(
+    r"""\s* (?: \{"                            # JSON Lines
+              | [\[{] \s*\n\s* ["{]            # a document with indents
+              | \[\{" .* (?:\}\]\s*$ | .{999})  # one without
+        )""",
+    re.VERBOSE,
+)
 
 
 class Record(NamedTuple):

@@ -79,19 +79,23 @@ class Server:
         self, route: str, body: dict[str, Any], extensions: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """`extensions` are fields beyond OpenAI's. Those that the server refuses are left out."""
-        sent = {name: v for name, v in (extensions or {}).items() if name not in self._refused}
-        refused: list[str] = []
+        wanted = {name: v for name, v in (extensions or {}).items() if name not in self._refused}
+        sent = wanted
+        guessed = False
         while True:
             try:
-                data = json.dumps({"model": self._model, **body, **sent}).encode()
-                reply = self._request(route, data)
+                reply = self._post(route, body | sent)
                 break
             except Failure as failure:
                 if failure.status not in _INVALID_REQUEST or not sent:
                     raise
-                named = [name for name in sent if name in str(failure)] or list(sent)
-                sent = {name: value for name, value in sent.items() if name not in named}
-                refused += named
+                named = [name for name in sent if name in str(failure)]
+                guessed = not named
+                sent = {name: sent[name] for name in sent if named and name not in named}
+        if guessed:  # the server named none of them, so see that its refusal was no accident
+            with suppress(Failure):
+                return self._post(route, body | wanted)
+        refused = [name for name in wanted if name not in sent]
         # Only now is it known that they were the cause, and not the row.
         with self._lock:
             news = [name for name in refused if name not in self._refused]
@@ -130,6 +134,9 @@ class Server:
                     yield item, None if isinstance(result, Failure) else result
             finally:
                 leaving.set()
+
+    def _post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
+        return self._request(route, json.dumps({"model": self._model, **body}).encode())
 
     def _with_retries(
         self, work: Callable[[], _Result], leaving: threading.Event, pauses: bool = True
@@ -175,6 +182,10 @@ class Server:
         wanted = _short_name(target)
         same = [name for name in listed if _short_name(name) == wanted]
         same = same or [name for name, root in listed.items() if _short_name(root) == wanted]
+        for name in same:
+            root = listed[name]
+            if re.fullmatch(r"\w[^/]*/[^/]+", root) and _short_name(root) != wanted:  # a hub id
+                log.warning("The server at %s runs %.200s under the name %s.", self.url, root, name)
         if same and (len(same) == 1 or len({listed[name] for name in same}) == 1):
             return same[0]
         if target in listed:
@@ -236,7 +247,9 @@ def _seconds_until(retry_after: str) -> float | None:
     if re.fullmatch(r"\d+(\.\d+)?", retry_after.strip()):
         return float(retry_after)
     date = email.utils.parsedate_tz(retry_after)
-    return email.utils.mktime_tz(date) - time.time() if date else None
+    with suppress(ValueError, OverflowError):
+        return email.utils.mktime_tz(date) - time.time() if date else None
+    return None
 
 
 def _short_name(model: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from foredraft.data.schema import (
     is_message,
     lookup,
     lower_fields,
+    starts_as_messages,
     unpack,
     wanted_fields,
 )
@@ -32,11 +34,21 @@ from foredraft.data.schema import (
 log = logging.getLogger(__name__)
 
 # Where gateway logs and batch results keep the API's reply.
-_REPLIES = ("response.choices.0", "response.body.choices.0")
+_REPLIES = (
+    "response.choices.0",
+    "response.body.choices.0",
+    "response_body.choices.0",
+    "output.choices.0",
+)
 _ANSWER_PATHS = (
     *(f"{reply}.{name}" for reply in _REPLIES for name in ("message", "text")),
     *ANSWER_FIELDS,
 )
+
+_FAILED_REPLY = re.compile(r'\s*(\{\s*"error"\s*:|data: ?\{)')  # or one that is still in pieces
+
+# A table's other values, such as dates and images, hold no text.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=lambda _: None)
 
 
 class Columns(Options):
@@ -130,15 +142,14 @@ def _read_record(
     else:
         messages = parts.with_system(read_messages(content))
     if messages[-1]["role"] != "assistant":
-        messages += _answer(found, answer_field)
+        messages += _answer(found, answer_field, messages)
     example = _conversation(example, messages, fields, record.folder)
     return example, parts.unused("\n".join(str(message["content"]) for message in messages))
 
 
 def _check_text(value: Any) -> None:
     try:
-        # A table's other values, such as dates and images, hold no text.
-        text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=lambda _: None)
+        text = _ENCODER.encode(value)
         text.encode()
     except UnicodeError:
         raise ValueError("is not valid Unicode; save it as UTF-8") from None
@@ -163,28 +174,48 @@ def _conversation(example: Example, messages: list[Any], fields: Fields, folder:
     return replace(example, prompt=prompt, answer=tuple(messages[last + 1 :]))
 
 
-def _answer(found: PromptField, answer_field: str | None) -> list[dict[str, Any]]:
+def _answer(
+    found: PromptField, answer_field: str | None, prompt: list[Any]
+) -> list[dict[str, Any]]:
     for path in (answer_field.strip().lower(),) if answer_field else _ANSWER_PATHS:
         value = lookup(found.row, path)
-        if value is None:
+        if value is None and found.in_request:
             value = lookup(found.beside, path)
-        if answer := _as_turns(unpack(value)):
+        if value is None:
+            continue
+        if isinstance(value, str) and found.in_request and _FAILED_REPLY.match(value):
+            return []
+        answer = _without_repeats(_as_turns(value), prompt)
+        if answer and (answer[0]["role"] == "assistant" or not isinstance(value, str)):
             return answer
         if isinstance(value, str | int | float):
-            thoughts = {name: found.beside[name] for name in REASONING if name in found.beside}
-            thoughts = {name: text for name, text in thoughts.items() if isinstance(text, str)}
-            return read_messages([{"role": "assistant", "content": str(value), **thoughts}])
+            answer_turn = {"role": "assistant", "content": str(value)}
+            thoughts = (found.beside.get(name) for name in REASONING)
+            if thought := next((each for each in thoughts if isinstance(each, str)), None):
+                answer_turn |= dict.fromkeys(REASONING, thought)
+            return [answer_turn]
     return []
 
 
 def _as_turns(value: Any) -> list[dict[str, Any]]:
     """A message, a list of them or an API's reply, as messages. Empty for any other value."""
-    if isinstance(value, Mapping):
-        fields = lower_fields(value)
-        value = [value] if "role" in fields or is_message(value) else fields.get("output")
+    if isinstance(value, str):  # an answer may well be JSON, and then it stays text
+        value = unpack(value) if starts_as_messages(value) else None
+        if not (isinstance(value, list) and all(map(is_message, value))):
+            return []
+    elif isinstance(value, Mapping):
+        value = [value] if is_message(value) else lower_fields(value).get("output")
     with suppress(ValueError):  # such a field may hold anything, and may not be needed
         return read_messages(value) if is_list_of(value, dict) else []
     return []
+
+
+def _without_repeats(answer: list[dict[str, Any]], prompt: list[Any]) -> list[dict[str, Any]]:
+    """In preference data, an answer's field holds the whole conversation."""
+    for count in range(min(len(answer), len(prompt)), 0, -1):
+        if answer[:count] == prompt[-count:]:
+            return answer[count:]
+    return answer
 
 
 def _mask(fields: Fields, length: int) -> list[bool] | None:

@@ -6,6 +6,8 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 Fields = dict[str, Any]  # a row, or an object inside it, with its names in lower case
@@ -15,16 +17,33 @@ TOKEN_FIELDS = ("input_ids", "token_ids")
 LIST_FIELDS = (*MESSAGE_FIELDS, *TOKEN_FIELDS, "turns")
 PROMPT_FIELDS = ("prompt", "instruction", "question", "query", "problem")
 # Batch files and gateway logs keep a whole API request under one of these.
-ENVELOPES = ("body", "request", "params", "request.body")
-REQUEST_FIELDS = tuple(
-    f"{envelope}.{name}" for envelope in ENVELOPES for name in ("messages", "prompt", "input")
-)
-FIELDS = (*LIST_FIELDS, *PROMPT_FIELDS, "text", "input", *REQUEST_FIELDS)  # in order of preference
+ENVELOPES = ("body", "request", "params", "request.body", "request_body")
+_REQUEST_CHATS = tuple(f"{envelope}.messages" for envelope in (*ENVELOPES, "input"))
+_REQUEST_TEXTS = tuple(f"{each}.{name}" for each in ENVELOPES for name in ("prompt", "input"))
+# In order of preference. A log's own `query` or `text` is seldom the prompt of its request.
+FIELDS = (*LIST_FIELDS, *_REQUEST_CHATS, *PROMPT_FIELDS, "text", "input", *_REQUEST_TEXTS)
 
 ANSWER_FIELDS = ("response", "output", "answer", "completion", "solution")
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction")
 HISTORY_FIELDS = ("history", "chat_history", "conversation_history")
 REASONING = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
+# These add to a prompt wherever they are found.
+PART_FIELDS = (
+    *SYSTEM_FIELDS,
+    *HISTORY_FIELDS,
+    *("context", "contexts", "passage", "passages", "document", "documents", "article", "story"),
+    *("table", "choices", "options", "choice_a", "option_a", "examples", "few_shot", "background"),
+    *("instructions", "starter_code", "prefix", "suffix", "audio", "video", "videos"),
+    *("tools", "functions", "chat_template_kwargs", "enable_thinking", "reasoning_effort"),
+)
+SPEAKER_FIELDS = ("role", "from", "speaker", "author", "sender")
+
+_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
+# A string, or the end of another item, and the space before the next item if it has no comma.
+_ITEM_END = re.compile(rf"""({_STRING}|[\d\]}}])(\s+(?=['"\d\[{{-]))?""")
+_LITERAL_SKELETON = 100_000  # characters outside strings; `ast` takes about 1 KB for each
+_SPACED_INTEGERS = re.compile(r"\[[-\d\s]+\]")
+_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content)['"]\s*:""", re.I)
 
 
 def wanted_fields(field: str | None) -> tuple[str, ...]:
@@ -32,24 +51,30 @@ def wanted_fields(field: str | None) -> tuple[str, ...]:
     return (field.strip().lower(),) if field else FIELDS
 
 
-def path_parts(path: str) -> list[str]:
+@lru_cache(maxsize=1024)
+def path_parts(path: str) -> tuple[str, ...]:
     """`choices[0].text` and `choices.0.text` are the same path."""
-    return path.replace("[", ".").replace("]", "").split(".")
+    return tuple(path.replace("[", ".").replace("]", "").split("."))
 
 
 def lookup(fields: Fields, path: str) -> Any:
     """The value at a dotted path, or None. A flattened table's column may have dots in its name."""
     if path in fields:
         return fields[path]
-    parts = path_parts(path)
-    for length in range(len(parts), 0, -1):
-        name = ".".join(parts[:length])
+    for name, rest in _splits(path):
         if name in fields:
-            return _inside(fields[name], parts[length:])
+            return _inside(fields[name], rest)
     return None
 
 
-def _inside(value: Any, parts: list[str]) -> Any:
+@lru_cache(maxsize=1024)
+def _splits(path: str) -> list[tuple[str, tuple[str, ...]]]:
+    """Each field that a path may start with, the longest first, and the parts that are left."""
+    parts = path_parts(path)
+    return [(".".join(parts[:length]), parts[length:]) for length in range(len(parts), 0, -1)]
+
+
+def _inside(value: Any, parts: tuple[str, ...]) -> Any:
     if not parts:
         return value
     value = unpack(value)
@@ -90,15 +115,21 @@ def unpack(value: Any) -> Any:
 
 
 def _python_literal(text: str) -> Any:
-    """pandas writes a list into a table's cell this way."""
-    try:
+    """pandas writes a list into a table's cell this way, and NumPy does so with no commas."""
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        if _SPACED_INTEGERS.fullmatch(text):
+            return [int(word) for word in text[1:-1].split()]
+        if len(re.sub(_STRING, "", text)) > _LITERAL_SKELETON:
+            return text
+        with_commas = _ITEM_END.sub(lambda item: item[1] + ("," if item[2] else ""), text)
         with warnings.catch_warnings(action="ignore"):  # about escapes in the user's text
-            value = ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text
-    # NumPy prints ['a' 'b'], which Python would read as one string. So it must print back alike.
-    prints_alike = "".join(repr(value).split()) == "".join(text.split())
-    return value if prints_alike and isinstance(value, list | dict) else text
+            value = ast.literal_eval(with_commas.strip())
+        return value if isinstance(value, list | dict) else text
+    return text
+
+
+def starts_as_messages(text: str) -> bool:
+    return _STARTS_AS_MESSAGES.match(text) is not None
 
 
 def is_message(value: Any) -> bool:

@@ -8,13 +8,16 @@ from typing import Any
 from foredraft.data.images import Message
 from foredraft.data.schema import is_list_of, unpack
 
-_ARGUMENTS = ("arguments", "args", "parameters", "input")
+_ARGUMENTS: tuple[str, ...] = ("arguments", "args", "parameters", "params", "input", "kwargs")
+_ARGUMENTS += tuple(f"tool_{name}" for name in _ARGUMENTS)
 _NAMES = ("name", "toolName", "toolname", "tool_name")
 _IDS = ("call_id", "toolCallId", "toolcallid", "toolUseId", "tool_call_id", "id")
-# Hermes' data sets, and Glaive's, spell a call in the answer's text.
-_TAGS = ("<tool_call>", "<functioncall>")
+# Some data sets spell a call in the answer's text: as Hermes, Glaive, Mistral or Llama does.
+_TAGS = ("<tool_call>", "<functioncall>", "[TOOL_CALLS]", "<|python_tag|>", "<function=")
 _TAGGED = re.compile(
-    r"<tool_call>(.*?)(?:</tool_call>|\Z)|<functioncall>(.*?)(?:</functioncall>|<\|endoftext\|>|\Z)",
+    r"(?:<tool_call>|<functioncall>|\[TOOL_CALLS\]|<\|python_tag\|>|<function=(?P<name>[\w.-]+)>)"
+    r"\s*(?P<call>[\[{].*?)"
+    r"(?:</tool_call>|</functioncall>|</function>|<\|endoftext\|>|<\|eom_id\|>|\Z)",
     re.DOTALL,
 )
 _QUOTED_ARGUMENTS = re.compile(r"""("arguments":\s*)'(.*)'(\s*\}\s*)\Z""", re.DOTALL)
@@ -30,13 +33,16 @@ def _read_call(call: Any) -> dict[str, Any]:
     if not isinstance(call, Mapping):
         raise ValueError(f"has a tool call that is no JSON object ({call!r:.60}); mend it")
     function = unpack(call.get("function"))
-    if isinstance(function, Mapping) and function.get("name") and "arguments" in function:
+    if isinstance(function, Mapping) and function.keys() >= {"name", "arguments"}:
         return {**call, "function": function}
     described = function if isinstance(function, Mapping) else call
-    name = _first(described, _NAMES) or function
+    name = _first(described, _NAMES) or described.get("name", function)
     if not isinstance(name, str):
         raise ValueError(f"has a tool call with no name ({call!r:.60}); mend it")
     arguments = _first(described, _ARGUMENTS) or _first(call, _ARGUMENTS) or {}
+    unread = [key for key, value in described.items() if value and isinstance(value, Mapping)]
+    if not arguments and unread:
+        raise ValueError(f"has a tool call with {unread[0]!r:.40} and no arguments; rename that")
     read = {"type": "function", "function": {"name": name, "arguments": arguments}}
     if call_id := _first(call, _IDS):
         read["id"] = call_id
@@ -89,12 +95,17 @@ def _untagged(answer: Message) -> Message:
     content = answer["content"]
     if not isinstance(content, str) or answer.get("tool_calls"):
         return answer
-    texts = [(found[1] or found[2] or "").strip() for found in _TAGGED.finditer(content)]
-    if not texts or not all(text.startswith(("{", "[")) for text in texts):
-        return answer  # it only speaks of the tag, or has a model's own spelling inside
-    texts = [_QUOTED_ARGUMENTS.sub(r"\1\2\3", text) for text in texts]
-    calls = [call for text in texts for call in read_calls(text)]
-    return {**answer, "content": _TAGGED.sub("", content).strip(), "tool_calls": calls}
+    thought, closing, text = content.rpartition("</think>")  # a thought may speak of a call
+    calls = []
+    for found in _TAGGED.finditer(text):
+        spelled = _QUOTED_ARGUMENTS.sub(r"\1\2\3", found["call"].strip())
+        calls += read_calls(
+            {"name": found["name"], "arguments": spelled} if found["name"] else spelled
+        )
+    if not calls:
+        return answer
+    content = thought + closing + _TAGGED.sub("", text)
+    return {**answer, "content": content.strip(), "tool_calls": calls}
 
 
 def read_tools(given: Any) -> list[dict[str, Any]] | None:

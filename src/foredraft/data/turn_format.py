@@ -70,8 +70,15 @@ class TurnFormat:
     @cached_property
     def unrendered_end(self) -> str:
         """The end token of a model, such as GLM, that ends an answer by opening the next turn."""
-        tag = re.match(rf"\s*({TAG})", self.gaps[1]) if self.gaps else None
-        return tag[0] if tag and tag[1] in self._end_tokens else ""
+        return self._leading_end_token(self.gaps[1]) if self.gaps else ""
+
+    @cached_property
+    def unrendered_call_end(self) -> str:
+        """The same after a tool call, where the next turn is the tool's."""
+        turns = [_turn("user", 0), _turn("assistant", 1) | {"tool_calls": [_CALL]}]
+        called = self._render(turns) or ""
+        answered = self._render([*turns, _turn("tool", 2) | {"tool_call_id": _CALL["id"]}]) or ""
+        return self._leading_end_token(answered[shared_start(called, answered) :])
 
     @cached_property
     def thought(self) -> ThoughtSyntax | None:
@@ -85,25 +92,12 @@ class TurnFormat:
         )
 
     @cached_property
-    def thinking_is_off(self) -> bool:
-        """Whether the template has a switch for thinking, and these options leave it off."""
-        on, off = self._switched_prompts
-        if on != off:
-            return self._render([_turn("user", 0)], generating=True) == off
-        return False
-
-    @cached_property
-    def _switched_prompts(self) -> list[str | None]:
-        """A generation prompt with thinking on, and with it off."""
-        turns = [_turn("user", 0)]
-        return [
-            self._render(turns, generating=True, enable_thinking=flag, thinking=flag)
-            for flag in (True, False)
-        ]
-
-    @cached_property
     def _end_tokens(self) -> set[str]:
         return {self._chat.spell([token]) for token in self._chat.end_tokens} - {""}
+
+    def _leading_end_token(self, text: str) -> str:
+        tag = re.match(rf"\s*({TAG})", text)
+        return tag[0] if tag and tag[1] in self._end_tokens else ""
 
     def _thought_in(self, answer: Message) -> ThoughtSyntax | None:
         text = after_mark(self._render([_turn("user", 0), answer]) or "", 0)
@@ -129,7 +123,9 @@ class TurnFormat:
 
     def _thought_when_off(self) -> ThoughtSyntax | None:
         """With thinking off, many generation prompts end with an empty thought."""
-        on, off = self._switched_prompts
+        turns = [_turn("user", 0)]
+        on = self._render(turns, generating=True, **thinking_switch(True))
+        off = self._render(turns, generating=True, **thinking_switch(False))
         if on is None or off is None:
             return None
         on, off = after_mark(on, 0), after_mark(off, 0)
@@ -149,6 +145,11 @@ class TurnFormat:
             except ForedraftError as error:
                 self.rejection = str(error)
         return None
+
+
+def thinking_switch(on: bool) -> dict[str, Any]:
+    """The template options that turn thinking on or off, in each family's spelling."""
+    return {"enable_thinking": on, "thinking": on}
 
 
 def mark(index: int, side: str = "Z") -> str:

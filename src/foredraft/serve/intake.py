@@ -59,7 +59,7 @@ def _rows(body: Body, setup: Setup, parses: bool) -> list[Example]:
     if body.tools and body.tool_choice == "auto" and not parses:
         raise ApiError(400, "transformers cannot parse this model's tool calls", "tools")
     try:
-        messages = read_messages(body.messages)
+        messages = read_messages(body.messages, strict=False)
     except ValueError as error:
         raise ValueError(f"the conversation {error}") from None
     if not all(isinstance(s, str) and s.startswith("data:") for s in image_sources(messages)):

@@ -16,6 +16,7 @@ from foredraft.data.rows import Example
 from foredraft.data.samples import Conversation, key_of
 from foredraft.data.schema import REASONING, is_list_of
 from foredraft.data.stream import take_states
+from foredraft.data.tool_calls import with_arguments
 from foredraft.train.tasks import Task, Tasks, Unusable
 from foredraft.train.writer import prompt_request
 
@@ -26,11 +27,14 @@ log = logging.getLogger(__name__)
 _NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 _EXTENSIONS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "return_token_ids": True}
 
+_CUT_MARK = "FOREDRAFTCUT"
+
 
 class _Reply(NamedTuple):
     """One answer, as the server gave it."""
 
     message: dict[str, Any]
+    is_chat: bool  # rather than the continuation of a text
     ended: bool  # rather than cut off at the length limit
     tokens: list[int] | None  # the answer's, if the server offers them
     prompt_tokens: list[int] | None
@@ -85,7 +89,8 @@ class ServerAnswers:
         template_options = {**options.chat_template_kwargs, **row.template_options}
         extras = {"tools": row.tools, "chat_template_kwargs": template_options}
         extras = {name: value for name, value in extras.items() if value}
-        messages, replies = row.messages, []
+        messages = [with_arguments(message, as_object=False) for message in row.messages]
+        replies = []
         for followup in (*row.followups, None):
             reply = self._complete({"messages": messages, **extras}, sampler, options.answer_tokens)
             replies.append((replace(row, prompt=messages, verbatim=False), reply))
@@ -116,10 +121,13 @@ class ServerAnswers:
             (message,) = read_messages([{"role": "assistant", "content": said["content"], **kept}])
         except (KeyError, IndexError, TypeError, ValueError, AttributeError):
             raise Failure("gave a reply with no answer in it") from None
+        if choice.get("finish_reason") in ("abort", "error"):
+            raise Failure("broke off an answer")
         tokens = choice.get("token_ids")
         prompt_tokens = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         return _Reply(
             message,
+            is_chat=chats,
             ended=choice.get("finish_reason") != "length",
             tokens=tokens if is_list_of(tokens, int) else None,
             prompt_tokens=prompt_tokens if is_list_of(prompt_tokens, int) else None,
@@ -162,8 +170,15 @@ class ServerAnswers:
         """The tokens of an answer that came as text. One that was cut off gets no closing."""
         chat, masker, message = self._tasks.chat, self._tasks.masker, reply.message
         if message.keys() == {"role", "content"}:
-            closing = masker.closing() if reply.ended else []
-            return chat.continuation(message["content"]) + closing
+            text = message["content"]
+            if reply.is_chat:
+                text = masker.raw_completion(row.messages, text, row.tools, row.template_options)
+            return chat.continuation(text) + (masker.closing() if reply.ended else [])
+        message = {**message, "content": message["content"].lstrip()}  # the template has that space
+        if not reply.ended and message["content"]:
+            message["content"] += _CUT_MARK
+        elif not reply.ended and "reasoning" in message:
+            message |= dict.fromkeys(REASONING, message["reasoning"] + _CUT_MARK)
         try:  # the server took a thought or a call out of the text, and the template spells them
             exchange = masker.exchange([*row.messages, message], row.tools, row.template_options)
         except BrokenCall:
@@ -171,9 +186,6 @@ class ServerAnswers:
         except ForedraftError:
             raise Unusable("rejected by the chat template") from None
         text = exchange.completion[: max((end for _, end in exchange.last), default=0)]
-        if reply.ended:
-            return chat.continuation(text)
-        last_words = (message["content"] or message.get("reasoning", "")).strip()
-        if last_words in text and not message.get("tool_calls"):
-            return chat.continuation(text[: text.rindex(last_words) + len(last_words)])
+        if reply.ended or _CUT_MARK in text:
+            return chat.continuation(text.partition(_CUT_MARK)[0])
         return chat.continuation(text)[:-1][: self._options.answer_tokens]

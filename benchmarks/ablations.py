@@ -19,34 +19,35 @@ import torch
 from torch import Tensor
 
 from foredraft import train_drafter
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.data.samples import pack
-from foredraft.methods.replay import replay_acceptance
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.data.features.samples import pack
+from foredraft.datagen import clock
+from foredraft.methods.training.replay import replay_acceptance
 from foredraft.nn.weights import checkpoint_tensors, open_weights
-from foredraft.train import clock, fit
+from foredraft.train import trainer
 from foredraft.train.plan import Plan
 
 CHOICES = json.loads(Path(__file__).with_suffix(".json").read_text())
 
 
-def from_target_layer(student: Any, plan: Plan) -> None:
+def from_target_layer(trainable: Any, plan: Plan) -> None:
     """The last layer's weights, wherever the shapes agree."""
     prefix = f"model.layers.{plan.source.spec.layers - 1}."
     theirs = open_weights(plan.source.spec.name, "target", lambda key: key.startswith(prefix))
-    for name, tensor in checkpoint_tensors(student.model).items():
+    for name, tensor in checkpoint_tensors(trainable.model).items():
         if found := theirs.get(name.replace("layers.0.", prefix)):
             weight = found.read().float()
             tensor.copy_(weight if weight.shape == tensor.shape else weight.repeat(1, 2) / 2)
 
 
-def trained_head(student: Any, _: Plan) -> None:
-    head = student.model.lm_head
+def trained_head(trainable: Any, _: Plan) -> None:
+    head = trainable.model.lm_head
     head.weight = torch.nn.Parameter(head.weight.clone())
 
 
-def random_head(student: Any, plan: Plan) -> None:
-    trained_head(student, plan)
-    student.model.lm_head.weight.data.normal_(std=0.02)
+def random_head(trainable: Any, plan: Plan) -> None:
+    trained_head(trainable, plan)
+    trainable.model.lm_head.weight.data.normal_(std=0.02)
 
 
 STARTS: dict[str, Callable[[Any, Plan], None]] = {
@@ -55,19 +56,19 @@ STARTS: dict[str, Callable[[Any, Plan], None]] = {
 
 
 def acceptance(
-    student: Any, plan: Plan, folder: Path, more: Callable[[Any], Tensor] | None
+    trainable: Any, plan: Plan, folder: Path, more: Callable[[Any], Tensor] | None
 ) -> float:
     """Of a chain of three. `more` gives tokens that join a conversation's draft vocabulary."""
     manifest = Manifest.read(folder)
     assert manifest
-    stored, tokens, passes = FeatureSet(folder, manifest, plan.taps), 0, 0
-    usual = student.vocabulary
+    stored, tokens, passes = FeatureSet(folder, manifest, plan.aux_layers), 0, 0
+    usual = trainable.vocabulary
     for sample in stored.fetch(map(stored.conversation, stored.held_out)):
         batch = pack([sample], torch.device("cpu"))
         if more:
-            student.vocabulary = torch.cat([usual, more(batch)]).unique()
-            student.model.lm_head.weight.data = plan.ends.head(student.vocabulary).weight
-        counts = replay_acceptance(student, [batch], 3)
+            trainable.vocabulary = torch.cat([usual, more(batch)]).unique()
+            trainable.model.lm_head.weight.data = plan.ends.head(trainable.vocabulary).weight
+        counts = replay_acceptance(trainable, [batch], 3)
         tokens, passes = tokens + counts[0], passes + counts[1]
     return tokens / passes
 
@@ -76,10 +77,10 @@ def run(target: str, folder: Path, seconds: float, options: dict[str, Any]) -> d
     made: list[Any] = []
     start, rows = STARTS.get(options.pop("start", "")), options.pop("rows", None)
     data, widen = folder / options.pop("data", "greedy"), options.pop("prompt_tokens", False)
-    new_student, new_set = Plan.student, FeatureSet.__init__
+    new_trainable, new_set = Plan.trainable, FeatureSet.__init__
 
-    def student(plan: Plan, counts: Tensor) -> Any:
-        made.extend([new_student(plan, counts), plan])
+    def trainable(plan: Plan, counts: Tensor) -> Any:
+        made.extend([new_trainable(plan, counts), plan])
         if start:
             start(*made)
         return made[0]
@@ -90,15 +91,15 @@ def run(target: str, folder: Path, seconds: float, options: dict[str, Any]) -> d
 
     def timed(plan: Plan, counts: Tensor) -> Any:
         """Loading is left out."""
-        result, ticks.start = student(plan, counts), time.process_time()
+        result, ticks.start = trainable(plan, counts), time.process_time()
         return result
 
     ticks = SimpleNamespace(start=None)
     with (
         tempfile.TemporaryDirectory() as out,
-        mock.patch.object(Plan, "student", timed),
+        mock.patch.object(Plan, "trainable", timed),
         mock.patch.object(FeatureSet, "__init__", fewer_rows),
-        mock.patch.object(fit, "_CHECKS", ()),
+        mock.patch.object(trainer, "_CHECKS", ()),
         mock.patch.object(
             clock.Clock, "now", lambda _: time.process_time() - ticks.start if ticks.start else 0.0
         ),

@@ -15,7 +15,7 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft.data.prompts import read_prompts
+from foredraft.data.readers.prompts import read_prompts
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import served

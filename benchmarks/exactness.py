@@ -7,10 +7,10 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM
 
-from foredraft.data.prompts import read_prompts
-from foredraft.engine.options import Decoding
+from foredraft.data.readers.prompts import read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "seed": 1}
 SETTINGS = [
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int)
     args = parser.parse_args()
 
-    setup = Setup(args.target, args.drafter, Loading(device="cpu"))
+    setup = Setup(args.target, args.drafter, EngineConfig(device="cpu"))
     runner, rows = Runner(setup), read_prompts(args.prompts, args.limit)
 
     def decode(settings: dict) -> list:

@@ -20,9 +20,9 @@ from shrink import tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from foredraft import ForedraftError
-from foredraft.core.layout import causal_rows
+from foredraft.core.layout import causal_layout
 from foredraft.targets.quiet import quiet, summary
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "tests"))
@@ -93,10 +93,10 @@ def own_text(model) -> tuple[list[int], str | None]:
 def head_only_fault(folder: Path, engine) -> str:
     target = engine._runner.target
     try:
-        ends = TargetSource(folder, Placement(device="cpu")).load_ends()
+        ends = TargetSource(folder, DeviceConfig(device="cpu")).load_embedding_and_head()
     except ForedraftError:
         return "[head-only refused]"
-    final = target.forward(PROMPT, causal_rows(0, 0, len(PROMPT)), ()).final
+    final = target.forward(PROMPT, causal_layout(0, 0, len(PROMPT)), ()).final
     ours, theirs = ends.logits(final), target.logits(final)
     return "" if torch.allclose(ours, theirs, atol=1e-4) else "[head-only WRONG]"
 

@@ -20,27 +20,28 @@ import torch
 from gpu_records import Record, append_record
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from foredraft.core.batch import Batch
 from foredraft.core.sampling import Sampler
-from foredraft.core.span import Features
-from foredraft.core.team import SOLO
-from foredraft.engine.fixed.decoder import FixedDecoder, Graphs
-from foredraft.engine.loop import Loop
-from foredraft.engine.proposer import Proposer
+from foredraft.core.span import HiddenStates
+from foredraft.datagen.options import Parallelism
+from foredraft.datagen.ranks import Ranks
+from foredraft.distributed.group import SINGLE_RANK
+from foredraft.engine.core import EngineCore
+from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
-from foredraft.engine.shapes import DynamicTree
-from foredraft.engine.slots import Slots
-from foredraft.kernels.twin import Kernels
+from foredraft.engine.spec.fixed_trees import DynamicTree
+from foredraft.engine.spec.proposer import Proposer
+from foredraft.kernels.torch_ops import Kernels
 from foredraft.methods.eagle3.drafter import Eagle3Drafter
-from foredraft.methods.registry import recipe_of
+from foredraft.methods.registry import method_config_of
 from foredraft.nn import weights
+from foredraft.nn.batch import Batch
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
-from foredraft.targets.dense import DenseConfig, DenseTarget, DenseWeights
 from foredraft.targets.interface import TargetSpec
+from foredraft.targets.native.decoder import NativeConfig, NativeTarget, NativeWeights
 from foredraft.train.learner import Learner
-from foredraft.train.options import Parallelism, Training
-from foredraft.train.ranks import Ranks
+from foredraft.train.options import Training
 
 PROMPT_TOKENS = 256
 TIMED_STEPS = 64
@@ -91,23 +92,23 @@ def random_llama(size: ModelSize, device: torch.device) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def dense_target(model: Any, size: ModelSize) -> DenseTarget:
+def dense_target(model: Any, size: ModelSize) -> NativeTarget:
     """Our decoder, with the weights of transformers' `model`."""
     shape, rope = size.shape, Rope(rope_theta=5e5)
     end_widths = shape.width, shape.width
     spec = TargetSpec(
         "random", "llama", size.vocabulary, 8192, size.layers, shape, rope, end_widths, (), False
     )
-    config = DenseConfig(size.vocabulary, shape, rope, (None,) * size.layers, tied=False)
-    stored = DenseWeights(config, as_stored(model.state_dict()), "random")
-    return DenseTarget(spec, stored, Kernels(model.device, model.dtype), model.dtype)
+    config = NativeConfig(size.vocabulary, shape, rope, (None,) * size.layers, tied=False)
+    stored = NativeWeights(config, as_stored(model.state_dict()), "random")
+    return NativeTarget(spec, stored, Kernels(model.device, model.dtype), model.dtype)
 
 
-def as_drafter(student: Any, target: DenseTarget) -> Eagle3Drafter:
+def as_drafter(trainable: Any, target: NativeTarget) -> Eagle3Drafter:
     with torch.device("meta"):
-        model = type(student.model)(student.model.config)
-    weights.load(model, as_stored(weights.checkpoint_tensors(student.model)), target.kernels)
-    return Eagle3Drafter(model, student.vocabulary, target)
+        model = type(trainable.model)(trainable.model.config)
+    weights.load(model, as_stored(weights.checkpoint_tensors(trainable.model)), target.kernels)
+    return Eagle3Drafter(model, trainable.vocabulary, target)
 
 
 @torch.no_grad()
@@ -133,15 +134,17 @@ def read_seconds(byte_count: int, kernels: Kernels) -> float:
 
 
 def step_seconds(
-    target: DenseTarget, drafter: Eagle3Drafter | None, batch: int, mode: str
+    target: NativeTarget, drafter: Eagle3Drafter | None, batch: int, mode: str
 ) -> float:
-    slots = Slots(target, drafter)
+    slots = KVCacheManager(target, drafter)
     proposer = None
     if drafter is not None:
         proposer = Proposer(target, drafter, None, DynamicTree(5, 4, 15), scratch=96)
     graphs = Graphs(target, drafter, mode == "compiled", slots.take())
-    whole_step = None if mode == "eager" else FixedDecoder(graphs, proposer, False)
-    with closing(Loop(target, slots, batch, proposer, keeps=None, whole_step=whole_step)) as loop:
+    whole_step = None if mode == "eager" else CudaGraphExecutor(graphs, proposer, False)
+    with closing(
+        EngineCore(target, slots, batch, proposer, keeps=None, whole_step=whole_step)
+    ) as loop:
         for _ in range(batch):
             loop.waiting.append(Request([1] * PROMPT_TOKENS, 4096, Sampler(), frozenset()))
         while not loop.running or not all(request.decoding for request in loop.running):
@@ -150,7 +153,7 @@ def step_seconds(
 
 
 def measure_decoding(
-    target: DenseTarget, drafter: Eagle3Drafter, modes: list[str], weight_bytes: int
+    target: NativeTarget, drafter: Eagle3Drafter, modes: list[str], weight_bytes: int
 ) -> Iterator[Measurement]:
     limit = read_seconds(weight_bytes, target.kernels)
     bandwidth = weight_bytes / limit / 1e9
@@ -173,19 +176,19 @@ def measure_decoding(
             )
 
 
-def measure_training(target: DenseTarget, student: Any, tokens: int) -> Iterator[Measurement]:
+def measure_training(target: NativeTarget, trainable: Any, tokens: int) -> Iterator[Measurement]:
     device, width = target.kernels.device, target.spec.shape.width
-    features = Features(*(torch.randn(tokens, n * width, device=device) for n in (3, 1)))
+    features = HiddenStates(*(torch.randn(tokens, n * width, device=device) for n in (3, 1)))
     ids = torch.randint(target.spec.vocabulary, (tokens,), device=device)
     batch = Batch(ids, features, [tokens // 4] * 4, torch.ones(tokens, dtype=torch.bool))
-    learner = Learner(student, Training(), Ranks.of(SOLO, Parallelism()), False, device)
+    learner = Learner(trainable, Training(), Ranks.of(SINGLE_RANK, Parallelism()), False, device)
 
     def train_step(progress: float) -> None:
         learner.gradients([batch], progress)
         learner.update(0.0)
 
     for progress in (0.0, 1.0):  # the unroll grows deeper as training goes on
-        depth = student.steps(progress)
+        depth = trainable.steps(progress)
         rate = tokens / median_seconds(partial(train_step, progress), device, repeats=5)
         yield (
             f"Training EAGLE-3, unrolled to depth {depth}: {rate:,.0f} tokens/s",
@@ -201,15 +204,15 @@ def measure(size: ModelSize, device: torch.device, parts: set[str]) -> Iterator[
     weight_bytes = sum(p.nbytes for key, p in model.named_parameters() if "embed_tokens" not in key)
     target = dense_target(model, size)
     del model
-    student = recipe_of("eagle3", {}).student(None, target, torch.rand(size.vocabulary))
+    trainable = method_config_of("eagle3", {}).trainable(None, target, torch.rand(size.vocabulary))
 
     modes = ["eager", "graphs"] if "decode" in parts else []
     if "compile" in parts:
         modes.append("compiled")
     if modes:
-        yield from measure_decoding(target, as_drafter(student, target), modes, weight_bytes)
+        yield from measure_decoding(target, as_drafter(trainable, target), modes, weight_bytes)
     if "train" in parts:
-        yield from measure_training(target, student, size.training_tokens)
+        yield from measure_training(target, trainable, size.training_tokens)
     if device.type == "cuda":
         peak_gb = torch.cuda.max_memory_allocated() / 1e9
         yield f"Peak memory: {peak_gb:.1f} GB", {"name": "peak_memory", "gb": peak_gb}

@@ -16,11 +16,11 @@ import llama_cpp
 import numpy as np
 import torch
 
-from foredraft.data.prompts import as_rows, read_prompts
-from foredraft.data.rows import Example
-from foredraft.engine.options import Decoding
+from foredraft.data.readers.examples import Example
+from foredraft.data.readers.prompts import as_rows, read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 PAUSE = 0.05  # lets one engine's spinning threads sleep before the next engine is timed
 
@@ -99,7 +99,9 @@ def main() -> None:
     ours: dict[str, tuple[Runner, Decoding]] = {}
     for name, (quantize, sampling, plain) in drafted.items():
         # A runner learns what drafting is worth, so each has its own.
-        runner = Runner(Setup(args.target, args.drafter, Loading(device="cpu", quantize=quantize)))
+        runner = Runner(
+            Setup(args.target, args.drafter, EngineConfig(device="cpu", quantize=quantize))
+        )
         ours[name] = runner, Decoding(**sampling)
         ours.setdefault(plain, (runner, Decoding(nodes=0, **sampling)))
     setup, rows = runner.setup, read_prompts(args.prompts, args.limit)

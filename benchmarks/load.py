@@ -9,10 +9,10 @@ import gc
 import time
 from collections import deque
 
-from foredraft.data.prompts import as_rows, read_prompts
-from foredraft.engine.options import Decoding
+from foredraft.data.readers.prompts import as_rows, read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 SLICE = 0.25  # seconds
 
@@ -53,7 +53,7 @@ def main() -> None:
 
     prompts = [row.prompt for row in read_prompts(args.prompts)]
     numbered = (f"{n}. {prompts[n % len(prompts)]}" for n in range(10**6))
-    runner = Runner(Setup(args.target, args.drafter, Loading()))
+    runner = Runner(Setup(args.target, args.drafter, EngineConfig()))
     # The cache's growth and first use would be charged to whichever side came to it first.
     runner.bound(40_000 * runner.slots.token_bytes)
     for pages in (cache.pages(()) for cache in runner.target.caches):

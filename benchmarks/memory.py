@@ -6,7 +6,7 @@ from pathlib import Path
 
 from foredraft import Engine
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.nn.weights import open_weights
 
 
@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument("--drafter", required=True)
     args = parser.parse_args()
 
-    setup = Setup(args.target, args.drafter, Loading(device="cpu"))
+    setup = Setup(args.target, args.drafter, EngineConfig(device="cpu"))
     files = {
         t.file for name in (args.target, args.drafter) for t in open_weights(name, "").values()
     }

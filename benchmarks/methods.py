@@ -10,11 +10,11 @@ from collections import Counter
 from contextlib import closing
 
 from foredraft import train_drafter
-from foredraft.data.prompts import read_prompts
-from foredraft.engine.options import Decoding
-from foredraft.engine.proposer import Policy
+from foredraft.data.readers.prompts import read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
+from foredraft.engine.spec.proposer import Policy
 
 NODES, LONG_MATCH = 8, 4
 SETTINGS = {
@@ -54,7 +54,7 @@ def main() -> None:
             if drafter == "random":
                 train_drafter(args.target, folder, steps=1, limit=2, learning_rate=1e-12)
             runner = Runner(
-                Setup(args.target, folder if drafter == "random" else drafter, Loading())
+                Setup(args.target, folder if drafter == "random" else drafter, EngineConfig())
             )
         runs |= {(drafter, name): (runner, SETTINGS[name]) for name in settings.split(",")}
     runs = {("none", "plain"): (runner, {"nodes": 0})} | runs

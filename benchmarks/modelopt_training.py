@@ -29,12 +29,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from foredraft import train_drafter
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.data.samples import Sample, pack
-from foredraft.methods.registry import recipe_of
-from foredraft.methods.replay import replay_acceptance
-from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.data.features.samples import Sample, pack
+from foredraft.methods.checkpoint.store import open_drafter
+from foredraft.methods.registry import method_config_of
+from foredraft.methods.training.replay import replay_acceptance
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 CPU = torch.device("cpu")
 CONVERSATIONS, TIMED_STEPS = 4, 8
@@ -43,13 +43,13 @@ CONVERSATIONS, TIMED_STEPS = 4, 8
 class Bench:
     def __init__(self, target: str, features: Path) -> None:
         self.name, self.folder = target, features
-        self.source = TargetSource(target, Placement(device="cpu"))
-        manifest, self.taps = (
+        self.source = TargetSource(target, DeviceConfig(device="cpu"))
+        manifest, self.aux_layers = (
             Manifest.read(features),
-            recipe_of("eagle3", {}).default_taps(self.source),
+            method_config_of("eagle3", {}).default_aux_layers(self.source),
         )
         assert manifest
-        self.stored = FeatureSet(features, manifest, self.taps)
+        self.stored = FeatureSet(features, manifest, self.aux_layers)
         self.counts = self.stored.token_counts(self.source.spec.vocabulary)
 
     def groups(self) -> Iterator[list[Sample]]:
@@ -75,7 +75,7 @@ class Bench:
             "rope_scaling": {"rope_type": "default", "rope_theta": theta},
             "use_aux_hidden_state": True,
             "use_last_layernorm": True,
-            "eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps],
+            "eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.aux_layers],
         } | ({} if vocabulary is None else {"draft_vocab_size": len(vocabulary)})
         settings = {"eagle_offline": True, "eagle_use_torch_compile": False}
         settings |= {"eagle_export_rope_scaling": {}, "eagle_architecture_config": sizes}
@@ -86,10 +86,10 @@ class Bench:
 
     def acceptance(self, folder: str) -> float:
         saved = open_drafter(folder, self.source, None)
-        student = saved.student(self.source.load_ends(), saved.objective())
-        stored = FeatureSet(self.folder, self.stored.manifest, saved.taps)
+        trainable = saved.trainable(self.source.load_embedding_and_head(), saved.objective())
+        stored = FeatureSet(self.folder, self.stored.manifest, saved.aux_layers)
         samples = stored.fetch(map(stored.conversation, stored.held_out))
-        tokens, passes = replay_acceptance(student, (pack([s], CPU) for s in samples), 3)
+        tokens, passes = replay_acceptance(trainable, (pack([s], CPU) for s in samples), 3)
         return tokens / passes
 
 
@@ -99,7 +99,7 @@ def peer_loss(model: Any, samples: list[Sample]) -> Tensor:
 
     given = {
         "base_model_hidden_states": padded(lambda s: s.features.final.float()),
-        "aux_hidden_states": padded(lambda s: s.features.taps.float()),
+        "aux_hidden_states": padded(lambda s: s.features.aux_states.float()),
     }
     ids = padded(lambda s: torch.tensor(s.conversation.tokens[:-1]))
     mask = padded(lambda s: torch.tensor(s.conversation.mask[:-1]))
@@ -132,10 +132,10 @@ def megabytes(field: str) -> float:
 def time_steps(target: str, features: Path, side: str) -> dict[str, float]:
     bench = Bench(target, features)
     if side == "foredraft":
-        options = {"draft_vocab_size": len(bench.counts), "ttt_start": 0, "taps": bench.taps}
-        ends = bench.source.load_ends()
-        student = recipe_of("eagle3", options).student(bench.source, ends, bench.counts)
-        step = stepper(student.model, lambda part: student.loss(pack(part, CPU), 1.0), False)
+        options = {"draft_vocab_size": len(bench.counts), "ttt_start": 0, "taps": bench.aux_layers}
+        ends = bench.source.load_embedding_and_head()
+        trainable = method_config_of("eagle3", options).trainable(bench.source, ends, bench.counts)
+        step = stepper(trainable.model, lambda part: trainable.loss(pack(part, CPU), 1.0), False)
     else:
         model = bench.peer(None)
         step = stepper(model, lambda part: peer_loss(model, part), side == "one by one")
@@ -150,7 +150,7 @@ def time_steps(target: str, features: Path, side: str) -> dict[str, float]:
 
 def train_peer(target: str, features: Path, minutes: float, rate: float) -> float:
     bench = Bench(target, features)
-    model = bench.peer(recipe_of("eagle3", {}).vocabulary(bench.source.spec, bench.counts))
+    model = bench.peer(method_config_of("eagle3", {}).vocabulary(bench.source.spec, bench.counts))
     step, start = stepper(model, lambda part: peer_loss(model, part), True), time.perf_counter()
     for index, samples in enumerate(bench.groups(), start=1):
         if (done := (time.perf_counter() - start) / 60 / minutes) >= 1:

@@ -6,8 +6,8 @@ import time
 
 import torch
 
-from foredraft.core.layout import causal_rows
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.core.layout import causal_layout
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 48)
 
@@ -20,13 +20,13 @@ def main() -> None:
     parser.add_argument("--kernels", default="auto")
     args = parser.parse_args()
 
-    target = TargetSource(args.target, Placement(kernels=args.kernels)).load()
-    target.forward([0] * args.context, causal_rows(0, 0, args.context), ())
+    target = TargetSource(args.target, DeviceConfig(kernels=args.kernels)).load()
+    target.forward([0] * args.context, causal_layout(0, 0, args.context), ())
     times: dict[int, list[float]] = {rows: [] for rows in ROWS}
     for _ in range(21):
         for rows in ROWS:
             start = time.perf_counter()
-            features = target.forward([0] * rows, causal_rows(0, args.context, rows), ())
+            features = target.forward([0] * rows, causal_layout(0, args.context, rows), ())
             target.kernels.argmax(target.logits(features.final))
             times[rows].append(1000 * (time.perf_counter() - start))
     for rows in ROWS:

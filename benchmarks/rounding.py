@@ -6,12 +6,12 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from foredraft.core.layout import causal_rows
-from foredraft.data.prompts import read_prompts
-from foredraft.engine.options import Decoding
+from foredraft.core.layout import causal_layout
+from foredraft.data.readers.prompts import read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.targets.interface import Target
 
 
@@ -19,7 +19,7 @@ def log_probs(target: Target, answered: Request) -> Tensor:
     """[answer tokens, V]. It overwrites slot 0."""
     tokens = answered.tokens[:-1]
     target.reset(0)
-    final = target.forward(tokens, causal_rows(0, 0, len(tokens)), ()).final
+    final = target.forward(tokens, causal_layout(0, 0, len(tokens)), ()).final
     return target.logits(final[answered.prompt_length - 1 :]).log_softmax(-1)
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     args = parser.parse_args()
 
     original, rounded = (
-        Runner(Setup(args.target, None, Loading(device="cpu", quantize=name)))
+        Runner(Setup(args.target, None, EngineConfig(device="cpu", quantize=name)))
         for name in ("none", "all")
     )
     options, sums = Decoding(batch_size=16), Counter[str]()

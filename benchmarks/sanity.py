@@ -16,14 +16,14 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from foredraft.core.span import Features
-from foredraft.data.chat import Chat
-from foredraft.data.masks import Masker
-from foredraft.data.rows import Columns, read_examples
-from foredraft.data.samples import Conversation, Sample, pack
-from foredraft.methods.registry import recipe_of
-from foredraft.targets.source import Placement, TargetSource
-from foredraft.train.sanity import check_features
+from foredraft.core.span import HiddenStates
+from foredraft.data.chat.masks import Masker
+from foredraft.data.chat.template import Chat
+from foredraft.data.features.samples import Conversation, Sample, pack
+from foredraft.data.readers.examples import Columns, read_examples
+from foredraft.methods.registry import method_config_of
+from foredraft.targets.source import DeviceConfig, TargetSource
+from foredraft.train.sanity.check import check_features
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from vllm_like import planes_of
@@ -62,8 +62,11 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=3)
     args = parser.parse_args()
 
-    source = TargetSource(args.target, Placement(device="cpu"))
-    ends, taps = source.load_ends(), recipe_of("eagle3", {}).default_taps(source)
+    source = TargetSource(args.target, DeviceConfig(device="cpu"))
+    ends, aux_layers = (
+        source.load_embedding_and_head(),
+        method_config_of("eagle3", {}).default_aux_layers(source),
+    )
     model, other = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
         for name in (args.target, args.other)
@@ -74,17 +77,17 @@ def main() -> None:
         samples = {}
         for row in itertools.islice(rows, 6):
             tokens, mask = (x[:320] for x in masker.conversation([*row.messages, *row.answer]))
-            ours, theirs = (planes_of(each, tokens[:-1], taps) for each in (model, other))
+            ours, theirs = (planes_of(each, tokens[:-1], aux_layers) for each in (model, other))
             raw = ours[:, 3].clone()
             ours[:, 3], theirs[:, 3] = model.model.norm(raw), other.model.norm(theirs[:, 3])
             for name, planes in faults(ours, raw, theirs, model.model.norm).items():
-                features = Features(planes[:, :3].flatten(1), planes[:, 3])
+                features = HiddenStates(planes[:, :3].flatten(1), planes[:, 3])
                 logits = model.lm_head(ours[:, 3]) if "logits" in name else None
                 sample = Sample(Conversation(0, tokens, mask), features, logits)
                 samples.setdefault(name, []).append(sample)
         for name, each in samples.items():
             with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
-                check_features(pack(each, torch.device("cpu")), ends, taps, Path(out), False)
+                check_features(pack(each, torch.device("cpu")), ends, aux_layers, Path(out), False)
                 record = json.loads((Path(out) / "hidden_state_sanity.json").read_text())
             verdicts.setdefault(name, Counter())[record["fault"]] += 1
             agreement += [record["top1_agreement"]] * (name == "healthy")

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 import foredraft
-from foredraft.data.prompts import read_prompts
+from foredraft.data.readers.prompts import read_prompts
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import served

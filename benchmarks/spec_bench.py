@@ -5,10 +5,10 @@ automaton. The sample is evenly spaced within each category, and uses the first 
 import argparse
 from collections import Counter, defaultdict
 
-from foredraft.data.prompts import read_prompts
-from foredraft.engine.options import Decoding
+from foredraft.data.readers.prompts import read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 SETTINGS = {"plain": {"nodes": 0}, "alone": {"suffix": False}, "merged": {}}
 
@@ -22,7 +22,7 @@ def main() -> None:
     args = parser.parse_args()
 
     # A runner learns what drafting is worth, so each setting has its own.
-    runners = {name: Runner(Setup(args.target, args.drafter, Loading())) for name in SETTINGS}
+    runners = {name: Runner(Setup(args.target, args.drafter, EngineConfig())) for name in SETTINGS}
     categories = defaultdict(list)
     for row in read_prompts(args.prompts, None):
         categories[row.category].append(row)

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from foredraft.core.layout import Layout, causal_rows
-from foredraft.data.prompts import read_prompts
-from foredraft.engine.options import Decoding
+from foredraft.core.layout import Layout, causal_layout
+from foredraft.data.readers.prompts import read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.kernels.choose import choose_kernels
 from foredraft.kernels.operands import Heads
 from foredraft.nn.layers import Linear
@@ -104,7 +104,7 @@ def profile(runner: Runner, rows: Any, options: Decoding, machine: Machine) -> N
             size, proposing = len(calls["pass"][0][1][0]), sum(each for each, _ in building)
             if request.finish_reason:
                 break
-            looking = attention_seconds(causal_rows(request.slot, length, min(size, 32)))
+            looking = attention_seconds(causal_layout(request.slot, length, min(size, 32)))
             parts = {
                 "target matmul": (took["pass"] - looking, *sizes(target._decoder.layers), size),
                 "attention": (
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     args = parser.parse_args()
 
-    runner = Runner(Setup(args.target, args.drafter, Loading(device="cpu")))
+    runner = Runner(Setup(args.target, args.drafter, EngineConfig(device="cpu")))
     options = Decoding(temperature=args.temperature)
     profile(runner, read_prompts(args.prompts, args.limit), options, Machine())
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import foredraft
-from foredraft.data.prompts import read_prompts
+from foredraft.data.readers.prompts import read_prompts
 
 
 def main() -> None:

@@ -16,10 +16,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from foredraft.core.batch import Batch
-from foredraft.core.span import Features
-from foredraft.methods.registry import RECIPES, recipe_of
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.core.span import HiddenStates
+from foredraft.methods.registry import METHOD_CONFIGS, method_config_of
+from foredraft.nn.batch import Batch
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny
@@ -47,14 +47,16 @@ class Allocations(TorchDispatchMode):
 
 
 def step(target: Path, method: str, length: int, **options) -> Allocations:
-    source = TargetSource(target, Placement(device="cpu"))
-    recipe, spec = recipe_of(method, options), source.spec
-    widths = len(recipe.default_taps(source)) * spec.shape.width, spec.shape.width
-    student = recipe.student(source, source.load_ends(), torch.full((spec.vocabulary,), 100))
-    features = Features(*(torch.randn(length, width) for width in widths))
+    source = TargetSource(target, DeviceConfig(device="cpu"))
+    method_config, spec = method_config_of(method, options), source.spec
+    widths = len(method_config.default_aux_layers(source)) * spec.shape.width, spec.shape.width
+    trainable = method_config.trainable(
+        source, source.load_embedding_and_head(), torch.full((spec.vocabulary,), 100)
+    )
+    features = HiddenStates(*(torch.randn(length, width) for width in widths))
     tokens = torch.randint(spec.vocabulary, (length,))
     with Allocations() as seen:
-        student.loss(Batch(tokens, features, [length], torch.ones(length).bool()), 1.0).backward()
+        trainable.loss(Batch(tokens, features, [length], torch.ones(length).bool()), 1.0).backward()
     return seen
 
 
@@ -90,7 +92,7 @@ def main() -> None:
         small = tiny.make_target(folder / "small", **SIZES)
         by_data(small, folder)
         large = tiny.make_target(folder / "large", **SIZES | {"vocab_size": 150_000})
-        for method in RECIPES:
+        for method in METHOD_CONFIGS:
             peaks = [step(small, method, n).peak / 1e6 for n in (2048, 4096, 8192, 16384)]
             print(f"{method}, 2K to 16K tokens:", *(f"{peak:.0f}" for peak in peaks), "MB")
             seen = step(large, method, 1024, draft_vocab_size=150_000)

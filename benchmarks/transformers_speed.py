@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft import Engine
-from foredraft.data.prompts import encode_prompt, read_prompts
-from foredraft.engine.setup import Loading, Setup
+from foredraft.data.readers.prompts import encode_prompt, read_prompts
+from foredraft.engine.setup import EngineConfig, Setup
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=128)
     args = parser.parse_args()
 
-    chat, count = Setup(args.target, None, Loading()).chat, args.max_new_tokens
+    chat, count = Setup(args.target, None, EngineConfig()).chat, args.max_new_tokens
     prompts = [
         encode_prompt(row, chat, {}).tokens for row in read_prompts(args.prompts, args.limit)
     ]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import tiny
 
-from foredraft.data.chat import Chat
+from foredraft.data.chat.template import Chat
 
 
 def chat_with(template, tokenizer=None):

@@ -5,7 +5,7 @@ import json
 import tiny
 import torch
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 def config(**changes):
@@ -19,9 +19,9 @@ def tensors(change):
 def shift_taps(by):
     def plant(folder):
         raw = json.loads((folder / "config.json").read_text())
-        taps = [tap + by for tap in raw[TAPS]]
-        nested = raw["eagle_config"] | {TAPS: [tap - 1 for tap in taps]}
-        config(drop=["foredraft"], eagle_config=nested, **{TAPS: taps})(folder)
+        aux_layers = [tap + by for tap in raw[AUX_LAYERS]]
+        nested = raw["eagle_config"] | {AUX_LAYERS: [tap - 1 for tap in aux_layers]}
+        config(drop=["foredraft"], eagle_config=nested, **{AUX_LAYERS: aux_layers})(folder)
 
     return plant
 

@@ -11,8 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from foredraft import ForedraftError, collect_features, train_drafter
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.train import fill, learner
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.datagen import fill
+from foredraft.train import learner
 
 ROWS = {"data": "rows.jsonl", "answer_tokens": 4, "write_batch_size": 1, "device": "cpu"}
 RUN = {"steps": 6, "batch_tokens": 16, "device": "cpu"}

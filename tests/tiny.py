@@ -15,18 +15,18 @@ from transformers import (
 )
 
 from foredraft import Engine, train_drafter
-from foredraft.core.batch import Batch
-from foredraft.core.guess import Guess
-from foredraft.core.layout import causal_rows
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.layout import causal_layout
 from foredraft.core.span import Span
-from foredraft.data.prompts import as_rows
-from foredraft.data.samples import Conversation, Sample, pack
-from foredraft.engine.options import Decoding
-from foredraft.methods.interface import Drafter
-from foredraft.methods.registry import recipe_of
-from foredraft.methods.store import Provenance, save_drafter
-from foredraft.targets.source import Placement, TargetSource
-from foredraft.train import fill
+from foredraft.data.features.samples import Conversation, Sample, pack
+from foredraft.data.readers.prompts import as_rows
+from foredraft.datagen import fill
+from foredraft.engine.config import Decoding
+from foredraft.methods.base import Drafter
+from foredraft.methods.checkpoint.store import Provenance, save_drafter
+from foredraft.methods.registry import method_config_of
+from foredraft.nn.batch import Batch
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 SPECIAL = ["<end>", "<user>", "<bot>", "<think>"]
 VOCABULARY = 256 + len(SPECIAL)
@@ -88,41 +88,44 @@ def reference(folder):
     return auto.from_pretrained(folder, dtype=torch.float32, **eager)
 
 
-def load_target(folder, **placement):
-    return TargetSource(folder, Placement.parse({"device": "cpu"} | placement)).load()
+def load_target(folder, **device_config):
+    return TargetSource(folder, DeviceConfig.parse({"device": "cpu"} | device_config)).load()
 
 
-def make_student(target, seed=0, method="eagle3", **options):
+def make_trainable(target, seed=0, method="eagle3", **options):
     """Untrained, with uneven norms, nothing at zero, and a draft vocabulary that has gaps."""
     torch.manual_seed(seed)
-    source, counts = TargetSource(target.spec.name, Placement()), torch.rand(target.spec.vocabulary)
-    recipe = recipe_of(method, {"draft_vocab_size": 200} | options)
-    student = recipe.student(source, target, counts)
-    student.method, student.taps = method, recipe.prepare(source)
-    for parameter in student.model.parameters():
+    source, counts = (
+        TargetSource(target.spec.name, DeviceConfig()),
+        torch.rand(target.spec.vocabulary),
+    )
+    method_config = method_config_of(method, {"draft_vocab_size": 200} | options)
+    trainable = method_config.trainable(source, target, counts)
+    trainable.method, trainable.aux_layers = method, method_config.prepare(source)
+    for parameter in trainable.model.parameters():
         if parameter.ndim == 1:
             parameter.data.normal_(1.0, 0.2)
         elif parameter.requires_grad:
             parameter.data.mul_(3) if parameter.any() else parameter.data.normal_(0, 0.2)
-    return student
+    return trainable
 
 
-def save_student(student, target, folder):
+def save_trainable(trainable, target, folder):
     folder.mkdir(exist_ok=True)
     provenance = Provenance(
-        method=student.method,
-        taps=student.taps,
+        method=trainable.method,
+        taps=trainable.aux_layers,
         target=target.spec.name,
-        target_fingerprint=TargetSource(target.spec.name, Placement()).fingerprint,
+        target_fingerprint=TargetSource(target.spec.name, DeviceConfig()).fingerprint,
         max_trained_length=0,
     )
-    save_drafter(folder, *student.export(), provenance)
+    save_drafter(folder, *trainable.export(), provenance)
     return folder
 
 
 def overfit(target_folder, out, **options):
     """Train, and keep the last weights rather than those that are best on the held-out row."""
-    with mock.patch("foredraft.train.fit.replay_acceptance", return_value=(1, 1)):
+    with mock.patch("foredraft.train.trainer.replay_acceptance", return_value=(1, 1)):
         settings = {"device": "cpu", "learning_rate": 0.01, **options}
         return train_drafter(target_folder, out, **settings).folder
 
@@ -133,18 +136,18 @@ def conversations():
     return [(torch.randint(VOCABULARY, (n,), generator=generator).tolist(), p) for n, p in sizes]
 
 
-def features_of(target, tokens, taps):
-    return target.forward(tokens[:-1], causal_rows(0, 0, len(tokens) - 1), taps)
+def features_of(target, tokens, aux_layers):
+    return target.forward(tokens[:-1], causal_layout(0, 0, len(tokens) - 1), aux_layers)
 
 
 @torch.no_grad()
-def sample_of(target, taps, tokens, mask, key=0):
-    return Sample(Conversation(key, tokens, mask), features_of(target, tokens, taps))
+def sample_of(target, aux_layers, tokens, mask, key=0):
+    return Sample(Conversation(key, tokens, mask), features_of(target, tokens, aux_layers))
 
 
-def packed(target, taps):
+def packed(target, aux_layers):
     samples = [
-        sample_of(target, taps, tokens, [at >= prompt for at in range(len(tokens))], key)
+        sample_of(target, aux_layers, tokens, [at >= prompt for at in range(len(tokens))], key)
         for key, (tokens, prompt) in enumerate(conversations())
     ]
     return pack(samples, torch.device("cpu"))
@@ -170,23 +173,25 @@ def watch_writing(monkeypatch):
 
 
 @torch.no_grad()
-def assert_decodes_as_trained(student, drafter, target, also=lambda *_: None):
+def assert_decodes_as_trained(trainable, drafter, target, also=lambda *_: None):
     """Along forced paths. `also` gets (logits, tokens, row, depth)."""
-    batch, first = packed(target, drafter.taps), 0
-    trained = torch.cat([*student.logits(student.model, batch, min(3, drafter.max_depth or 3))], 1)
+    batch, first = packed(target, drafter.aux_layers), 0
+    trained = torch.cat(
+        [*trainable.logits(trainable.model, batch, min(3, drafter.max_depth or 3))], 1
+    )
     for tokens, prompt in conversations():
-        features, heard = features_of(target, tokens, drafter.taps), 0
+        features, heard = features_of(target, tokens, drafter.aux_layers), 0
         drafter.reset(1)
         for row in range(prompt - 1, len(tokens) - 1, 3):
             drafter.observe({1: Span.cut(tokens, heard, features[heard : row + 1])})
-            heard, guesses = row + 1, [Guess(1, tokens[row + 1])]
+            heard, guesses = row + 1, [DraftNode(1, tokens[row + 1])]
             for depth in range(min(len(trained), len(tokens) - 1 - row)):
                 decoded, at = drafter.expand(guesses)[-1], first + row - (prompt - 1)
                 torch.testing.assert_close(decoded, trained[depth, at], atol=5e-4, rtol=1e-4)
                 also(decoded, tokens, row, depth)
                 # The true token comes after a sibling that it must not see.
                 given, true = guesses[-1].state, [*tokens, 0][row + depth + 2]
-                guesses = [Guess(1, token, depth + 1, given=given) for token in (3, true)]
+                guesses = [DraftNode(1, token, depth + 1, given=given) for token in (3, true)]
         first += len(tokens) - prompt
 
 
@@ -220,7 +225,7 @@ def edit_tensors(folder, change):
 class Scripted(Drafter):
     """Knows the true text. `rank(step, depth)` is the place that it gives the true token."""
 
-    taps = (1,)
+    aux_layers = (1,)
 
     def __init__(self, text, rank=lambda step, depth: 0, vocabulary=VOCABULARY):
         self.text, self.rank, self.vocabulary = text, rank, torch.arange(vocabulary).int()
@@ -249,10 +254,10 @@ class Scripted(Drafter):
         return logits
 
 
-def engine_with(folder, drafter, **loading):
+def engine_with(folder, drafter, **engine_config):
     saved = SimpleNamespace(load=lambda target: drafter)
     with mock.patch("foredraft.engine.setup.open_drafter", return_value=saved):
-        return Engine.load(folder, "scripted", device="cpu", **loading)
+        return Engine.load(folder, "scripted", device="cpu", **engine_config)
 
 
 def greedy(folder, prompt, count):

@@ -15,16 +15,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @torch.no_grad()
-def planes_of(model, tokens, taps):
+def planes_of(model, tokens, aux_layers):
     """[T, taps + 1, H], the last before the final norm."""
     raw = []
     with model.model.norm.register_forward_pre_hook(lambda _, given: raw.append(given[0])):
         states = model.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    return torch.stack([*(states[tap][0] for tap in taps), raw[0][0]], dim=1)
+    return torch.stack([*(states[tap][0] for tap in aux_layers), raw[0][0]], dim=1)
 
 
 @contextmanager
-def serving(folder, taps, storage):
+def serving(folder, aux_layers, storage):
     """`fault(number, tensors)` may change a request's tensors, or return an HTTP status."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer, one_at_a_time = AutoTokenizer.from_pretrained(folder), threading.Lock()
@@ -54,7 +54,7 @@ def serving(folder, taps, storage):
                     body["messages"], add_generation_prompt=True, return_dict=False
                 )
                 choice = self.answer(tokens, body) if body["max_tokens"] > 1 else {"text": ""}
-                tensors = {"hidden_states": planes_of(model, tokens, taps)}
+                tensors = {"hidden_states": planes_of(model, tokens, aux_layers)}
             tensors["token_ids"], number = torch.tensor(tokens), next(numbers)
             if status := state.fault(number, tensors):
                 return self.reply(status, {"error": "planted"})

@@ -3,14 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from foredraft import aliases
+
 if TYPE_CHECKING:
     from foredraft.bench.measure import benchmark
     from foredraft.core.errors import ForedraftError
+    from foredraft.datagen.collect import CollectResult, collect_features
     from foredraft.doctor.run import diagnose
     from foredraft.engine.engine import Completion, Engine
     from foredraft.export.pretrained import DrafterModel, register_auto_classes
     from foredraft.export.run import ExportResult, export_drafter
-    from foredraft.train.collect import CollectResult, collect_features
     from foredraft.train.run import TrainResult, train_drafter
 
 __all__ = [
@@ -37,9 +39,11 @@ _MODULES = {
     "engine.engine": ("Completion", "Engine"),
     "export.pretrained": ("DrafterModel", "register_auto_classes"),
     "export.run": ("ExportResult", "export_drafter"),
-    "train.collect": ("CollectResult", "collect_features"),
+    "datagen.collect": ("CollectResult", "collect_features"),
     "train.run": ("TrainResult", "train_drafter"),
 }
+
+aliases.install()
 
 
 def __getattr__(name: str) -> Any:

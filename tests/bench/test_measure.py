@@ -7,8 +7,8 @@ from foredraft.bench.ties import is_tie
 from foredraft.core.sampling import Sampler
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
-from foredraft.methods.eagle3.saved import SavedEagle3
+from foredraft.engine.setup import EngineConfig, Setup
+from foredraft.methods.eagle3.checkpoint import Eagle3Checkpoint
 
 PROMPT = list(range(10, 40))
 
@@ -21,7 +21,7 @@ def test_figures_equal_hand_counts(plain, target_folder, drafter_folder, monkeyp
     # Passes accept 0, 1, 2, 0, 1, 2 guesses; the last has room for only two.
     answer = plain.generate(PROMPT, max_new_tokens=13).token_ids
     drafter = Restarting(PROMPT + answer, lambda step, depth: depth >= step % 3)
-    monkeypatch.setattr(SavedEagle3, "load", lambda *_: drafter)
+    monkeypatch.setattr(Eagle3Checkpoint, "load", lambda *_: drafter)
     chain = {"depth": 3, "width": 1, "suffix": False, "max_new_tokens": 13}
     report = benchmark(target_folder, drafter_folder, [PROMPT] * 3, limit=2, **chain)
 
@@ -41,7 +41,7 @@ def test_a_tie_is_told_from_a_fault(plain, target_folder, copy_of, kernels):
     (best,) = plain.generate(PROMPT, max_new_tokens=1).token_ids
     twin, other, folder = best + 1, best + 2, copy_of(target_folder)
     tiny.edit_tensors(folder, lambda t: t["lm_head.weight"][twin].copy_(t["lm_head.weight"][best]))
-    runner = Runner(Setup(folder, None, Loading(device="cpu", kernels=kernels)))
+    runner = Runner(Setup(folder, None, EngineConfig(device="cpu", kernels=kernels)))
     a, b, c = (Request([*PROMPT, t], 99, Sampler(), frozenset()) for t in (best, twin, other))
     with torch.no_grad():
         # The native kernels never round differently, so there any difference is a fault.

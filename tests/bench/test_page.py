@@ -6,7 +6,7 @@ import tiny
 
 from foredraft import benchmark
 from foredraft.cli.main import main
-from foredraft.data.chat import Chat
+from foredraft.data.chat.template import Chat
 
 MARKUP = "<script>alert(1)</script>$\\bad{$ <img src=x>"
 

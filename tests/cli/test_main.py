@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from foredraft.cli.main import main
-from foredraft.targets.dense import DenseTarget
+from foredraft.targets.native.decoder import NativeTarget
 from foredraft.targets.probe import Probe
 from foredraft.targets.source import TargetSource
 
@@ -95,7 +95,7 @@ def test_train_then_bench(run):
 
 
 def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
-    monkeypatch.setattr(DenseTarget, "commit", lambda *_: None)
+    monkeypatch.setattr(NativeTarget, "commit", lambda *_: None)
     monkeypatch.setattr(Probe, "check", lambda *_: None)  # which would drop the broken tier
     status, out, err = run("bench {T} --drafter {D} --prompts {P} --depth 3 --width 4 --json")
     assert status == 2 and json.loads(out)["identical"] < 6 and "other tokens" in err

@@ -4,8 +4,8 @@ import pytest
 import tiny
 from chats import chat_with, scored
 
-from foredraft.data.masks import Masker
-from foredraft.data.messages import read_messages
+from foredraft.data.chat.masks import Masker
+from foredraft.data.chat.messages import read_messages
 
 
 def template(answer, asking="", before=""):

@@ -14,8 +14,8 @@ from transformers import AutoProcessor
 
 from foredraft import Engine, ForedraftError, train_drafter
 from foredraft.cli.main import main
-from foredraft.data.chat import Chat, Encoded
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.data.chat.template import Chat, Encoded
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 COUNT, IMAGE = 21, families.IMAGE_TOKEN
 
@@ -178,5 +178,5 @@ def test_text_alone_gets_the_start_token_that_the_processor_adds(llava, copy_of)
     processor.save_pretrained(folder)
     words = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
     expected = processed(folder, words)["input_ids"][0].tolist()
-    assert Chat(TargetSource(folder, Placement())).encode("hi", {}).tokens == expected
+    assert Chat(TargetSource(folder, DeviceConfig())).encode("hi", {}).tokens == expected
     assert expected[:2] == [2, 1]

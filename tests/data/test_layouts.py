@@ -9,9 +9,9 @@ import pandas
 import pytest
 
 from foredraft import ForedraftError
-from foredraft.data import json_files, records
-from foredraft.data.prompts import read_prompts
-from foredraft.data.rows import BadRow, Columns, read_examples
+from foredraft.data.readers import json_files, records
+from foredraft.data.readers.examples import BadRow, Columns, read_examples
+from foredraft.data.readers.prompts import read_prompts
 
 TEXTS = ["Where do swifts sleep?", "It's 5 o'clock, isn't it"]
 ROWS = [{"prompt": text, "answer": "a"} for text in TEXTS]

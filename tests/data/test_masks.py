@@ -5,11 +5,11 @@ import tiny
 from chats import chat_with, scored
 
 from foredraft import ForedraftError
-from foredraft.core.team import SOLO
-from foredraft.data.masks import Masker
-from foredraft.data.rows import Columns, read_examples
-from foredraft.train.options import Data
-from foredraft.train.tasks import Tasks
+from foredraft.data.chat.masks import Masker
+from foredraft.data.readers.examples import Columns, read_examples
+from foredraft.datagen.options import Data
+from foredraft.datagen.tasks import Tasks
+from foredraft.distributed.group import SINGLE_RANK
 
 # Each has a habit of some real family's template.
 TEMPLATES = {
@@ -97,7 +97,9 @@ def test_messages_sharegpt_text_and_ids_give_the_same_conversation(target, tmp_p
     rows = [{"messages": turns(*pairs)}, {"conversations": shared}, {"text": text}]
     for row in [*rows, {"input_ids": ids}]:
         (data := tmp_path / "a.jsonl").write_text(json.dumps(row))
-        tasks = Tasks(str(data), chat, target.spec, Data(answers="data"), SOLO, can_answer=False)
+        tasks = Tasks(
+            str(data), chat, target.spec, Data(answers="data"), SINGLE_RANK, can_answer=False
+        )
         (found,) = next(tasks.pending(None)).given
         assert found.tokens == ids
         assert scored(chat, (found.tokens, found.mask)) == ["né<end>", "yes<end>"]

@@ -12,10 +12,10 @@ import pytest
 from PIL import Image
 
 from foredraft import ForedraftError
-from foredraft.data import records
-from foredraft.data.images import image_sources
-from foredraft.data.prompts import read_prompts
-from foredraft.data.rows import BadRow, Columns, read_examples
+from foredraft.data.chat.images import image_sources
+from foredraft.data.readers import records
+from foredraft.data.readers.examples import BadRow, Columns, read_examples
+from foredraft.data.readers.prompts import read_prompts
 
 TEXTS = ["café\u2028au lait", 'two; "three", four']
 ROWS = [{"prompt": text, "id": 7} for text in TEXTS]

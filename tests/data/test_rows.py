@@ -7,8 +7,8 @@ import tiny
 from chats import chat_with
 
 from foredraft import ForedraftError
-from foredraft.data.prompts import encode_prompt
-from foredraft.data.rows import BadRow, Columns, read_examples
+from foredraft.data.readers.examples import BadRow, Columns, read_examples
+from foredraft.data.readers.prompts import encode_prompt
 
 QUESTION = [{"role": "user", "content": "q"}]
 ANSWER = {"role": "assistant", "content": "a"}

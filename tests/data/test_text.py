@@ -2,7 +2,7 @@ import random
 
 import tiny
 
-from foredraft.data.text import TextStream
+from foredraft.data.chat.text import TextStream
 
 
 def test_pieces_join_to_the_whole_text_cut_at_the_first_stop():

@@ -5,9 +5,9 @@ import json
 import pytest
 from chats import chat_with, scored
 
-from foredraft.core.team import SOLO
-from foredraft.train.options import Data
-from foredraft.train.tasks import Tasks
+from foredraft.datagen.options import Data
+from foredraft.datagen.tasks import Tasks
+from foredraft.distributed.group import SINGLE_RANK
 
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or [] %}"
@@ -75,7 +75,9 @@ def tasks_of(target, tmp_path):
         rows = [[{"role": "user", "content": "q"}, *c, says(content="a")] for c in conversations]
         (tmp_path / "a.json").write_text(json.dumps([{"messages": row} for row in rows]))
         chat, options = chat_with(template), Data(answers=answers)
-        tasks = Tasks(str(tmp_path / "a.json"), chat, target.spec, options, SOLO, can_answer=False)
+        tasks = Tasks(
+            str(tmp_path / "a.json"), chat, target.spec, options, SINGLE_RANK, can_answer=False
+        )
         return tasks, list(tasks.pending(None))
 
     return tasks_of

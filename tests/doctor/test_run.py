@@ -4,7 +4,7 @@ import json
 import pytest
 import tiny
 import torch
-from faults import FAULTS, TAPS, config, rope, tensors
+from faults import AUX_LAYERS, FAULTS, config, rope, tensors
 
 from foredraft import Engine, ForedraftError, diagnose
 from foredraft.cli.main import main
@@ -73,8 +73,8 @@ def test_planted_faults_are_named_and_repaired(
 @pytest.mark.parametrize(
     ("setting", "plant"),
     [
-        ("taps", config(drop=["foredraft", "eagle_config"], **{TAPS: [1, 2, 2]})),
-        ("taps", config(drop=["foredraft", "eagle_config"], **{TAPS: [1, 2, 5]})),
+        ("taps", config(drop=["foredraft", "eagle_config"], **{AUX_LAYERS: [1, 2, 2]})),
+        ("taps", config(drop=["foredraft", "eagle_config"], **{AUX_LAYERS: [1, 2, 5]})),
         ("rope", rope(rope_type="dynamic", factor=2.0)),
         ("d2t", tensors(lambda held: {"d2t": held["d2t"].float()})),
         ("d2t", tensors(lambda held: {"d2t": held["d2t"][1:].clone()})),
@@ -100,7 +100,7 @@ def test_a_harmless_fault_is_reported_only_if_the_files_show_it(
 
     rope(rope_theta=10100.0)(folder := copy_of(healthy))
     assert found() == set()
-    config(rope_theta=10000.0, **{TAPS: [3, 2, 1]})(folder)
+    config(rope_theta=10000.0, **{AUX_LAYERS: [3, 2, 1]})(folder)
     table = 7 * target.embed(torch.arange(tiny.VOCABULARY))
     tensors(lambda _: {"embed_tokens.weight": table})(folder)
     assert found() == {"rope", "tap_order", "taps", "embedding"}
@@ -149,7 +149,7 @@ def test_the_command(target_folder, healthy, prompts_file, copy_of, capsys):
 
 
 def test_a_lost_mtp_vocabulary_is_not_made_up(target_folder, target, tmp_path):
-    folder = tiny.save_student(tiny.make_student(target, method="mtp"), target, tmp_path / "a")
+    folder = tiny.save_trainable(tiny.make_trainable(target, method="mtp"), target, tmp_path / "a")
     tiny.edit_tensors(folder, lambda held: (held.pop("d2t"), held.pop("t2d")))
     with pytest.raises(ForedraftError, match="lost its vocabulary map"):
         diagnose(target_folder, folder, PROMPTS, fix=tmp_path / "fixed", **RUN)

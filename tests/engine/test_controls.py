@@ -9,8 +9,8 @@ import torch
 
 from foredraft import Engine, ForedraftError
 from foredraft.cli.main import main
-from foredraft.engine.proposer import Proposer
-from foredraft.engine.relaxed import Relaxed
+from foredraft.engine.spec.proposer import Proposer
+from foredraft.engine.spec.relaxed_acceptance import Relaxed
 
 BEGIN, END, PROMPT = 3, 2, list(range(10, 30))
 RELAXED = {"relaxed_thinking": True, "think_tokens": (BEGIN, END), "suffix": False, "width": 1}

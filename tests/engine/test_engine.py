@@ -77,8 +77,8 @@ def test_the_suffix_automaton_alone_and_merged(tmp_path):
         intermediate_size=2,
     )
     target = tiny.load_target(folder)
-    useless = tiny.save_student(
-        tiny.make_student(target, draft_vocab_size=2), target, tmp_path / "d"
+    useless = tiny.save_trainable(
+        tiny.make_trainable(target, draft_vocab_size=2), target, tmp_path / "d"
     )
     expected = Engine.load(folder).generate_batch(tiny.PROMPTS)
     for drafter, shape in itertools.product(["suffix", useless], [{"depth": 4}, {"nodes": 6}]):
@@ -97,23 +97,23 @@ def test_sampled_text_has_exactly_the_targets_distribution(tmp_path):
     folder = tiny.make_target(tmp_path / "t", vocab_size=5, num_hidden_layers=1, eos_token_id=None)
     tiny.remove_end_tokens(folder)
     target, model, prompt, runs = tiny.load_target(folder), tiny.reference(folder), [1, 2], 6000
-    student = tiny.make_student(target, draft_vocab_size=4)
-    engine = Engine.load(folder, tiny.save_student(student, target, tmp_path / "d"))
+    trainable = tiny.make_trainable(target, draft_vocab_size=4)
+    engine = Engine.load(folder, tiny.save_trainable(trainable, target, tmp_path / "d"))
 
     answers = list(itertools.product(range(5), repeat=3))
     scores = model(torch.tensor([prompt + list(answer) for answer in answers])).logits[:, 1:-1]
     scores = scores.flatten(0, 1).detach()
     for warp in (TemperatureLogitsWarper(2.0), TopKLogitsWarper(4), TopPLogitsWarper(0.85)):
         scores = warp(None, scores)
-    chances = scores.softmax(-1).gather(1, torch.tensor(answers).view(-1, 1)).view(-1, 3).prod(1)
+    probs = scores.softmax(-1).gather(1, torch.tensor(answers).view(-1, 1)).view(-1, 3).prod(1)
 
     options = {"temperature": 2.0, "top_k": 4, "top_p": 0.85, "max_new_tokens": 3, "width": 2}
     results = engine.generate_batch([prompt] * runs, batch_size=200, **options)
     assert runs < passes(results) < 2 * runs  # some guesses were accepted, and some not
     counts = Counter(tuple(each) for each in tokens(results))
-    seen, possible = torch.tensor([counts[answer] for answer in answers]), chances > 0
+    seen, possible = torch.tensor([counts[answer] for answer in answers]), probs > 0
     assert seen[~possible].sum() == 0 and 15 < possible.sum() < 125
-    chi_square = ((seen - runs * chances).square() / (runs * chances))[possible].sum()
+    chi_square = ((seen - runs * probs).square() / (runs * probs))[possible].sum()
     assert torch.special.gammaincc((possible.sum() - 1) / 2, chi_square / 2) > 0.001
 
 

@@ -8,19 +8,19 @@ import torch
 
 from foredraft import Engine, ForedraftError
 from foredraft.cli.main import main
-from foredraft.core.guess import Guess
-from foredraft.core.layout import causal_rows
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.layout import causal_layout
 from foredraft.core.span import Span
-from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.methods.checkpoint.store import open_drafter
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 TOKENS = list(range(5, 45))
 
 
 def logits(folder, quantize, tier):
-    target = TargetSource(folder, Placement(device="cpu", tier=tier), quantize).load()
+    target = TargetSource(folder, DeviceConfig(device="cpu", tier=tier), quantize).load()
     with torch.inference_mode():
-        return target.logits(target.forward(TOKENS, causal_rows(0, 0, len(TOKENS)), ()).final)
+        return target.logits(target.forward(TOKENS, causal_layout(0, 0, len(TOKENS)), ()).final)
 
 
 @pytest.mark.parametrize("tier", ["dense", "hooked", "opaque"])
@@ -45,12 +45,12 @@ def test_drafting_changes_no_token(target_folder, drafter_folder, quantize, samp
 
 def test_a_rounded_drafter_guesses_almost_alike(target_folder, drafter_folder):
     def guesses(quantize):
-        source = TargetSource(target_folder, Placement(device="cpu"), quantize)
+        source = TargetSource(target_folder, DeviceConfig(device="cpu"), quantize)
         target = source.load()
         drafter = open_drafter(drafter_folder, source, False).load(target)
-        features = tiny.features_of(target, TOKENS, drafter.taps)
+        features = tiny.features_of(target, TOKENS, drafter.aux_layers)
         drafter.observe({0: Span.cut(TOKENS, 0, features)})
-        return drafter.expand([Guess(0, TOKENS[-1])])
+        return drafter.expand([DraftNode(0, TOKENS[-1])])
 
     original = guesses("none")
     assert 1e-3 < (guesses("drafter") - original).std() / original.std() < 0.1

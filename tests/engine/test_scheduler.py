@@ -9,10 +9,11 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from foredraft import Engine, ForedraftError
-from foredraft.data.prompts import as_rows
-from foredraft.engine import planner, runner
-from foredraft.engine.costs import Costs
-from foredraft.engine.options import Decoding
+from foredraft.data.readers.prompts import as_rows
+from foredraft.engine import runner
+from foredraft.engine.config import Decoding
+from foredraft.engine.spec import adaptive_tree
+from foredraft.engine.spec.cost_model import Costs
 
 START = list(range(10, 80))
 TREE = {"depth": 3, "width": 2, "nodes": 5}
@@ -64,7 +65,7 @@ def test_a_prefix_is_computed_once_and_drafts_as_if_it_were_not(
 ):
     drafter = target_folder
     if method != "assistant":
-        drafter = tiny.save_student(tiny.make_student(target, method=method), target, tmp_path)
+        drafter = tiny.save_trainable(tiny.make_trainable(target, method=method), target, tmp_path)
     engine = Engine.load(target_folder, drafter)
     ours, rows, logits = engine._runner, {"target": 0, "drafter": 0}, []
     forward, observe, expand = ours.target.forward, ours.drafter.observe, ours.drafter.expand
@@ -111,7 +112,7 @@ def test_the_budget_falls_to_none_under_load_and_comes_back(
     monkeypatch.setattr(
         runner, "measure_costs", lambda *_: Costs({1: 1.0, 6: 1.0, 7: 2.0, 99: 94.0})
     )
-    monkeypatch.setattr(planner, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     engine = Engine.load(target_folder, drafter_folder)
     lasting = request(engine, tiny.PROMPTS[1], max_new_tokens=70)
     with closing(engine._runner.loop(Decoding(batch_size=32, suffix=False))) as loop:
@@ -134,7 +135,7 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
 
     costs = Costs({1: 1.0, 5: 1.0, 6: 3.0, 99: 300.0})
     monkeypatch.setattr(runner, "measure_costs", lambda *_: costs)
-    monkeypatch.setattr(planner, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     text = START + plain.generate(START, max_new_tokens=41).token_ids
     engine = tiny.engine_with(target_folder, SureOfTheFirst(text))
     known, strange = (request(engine, p, max_new_tokens=41) for p in (START, START[::-1]))
@@ -167,7 +168,7 @@ def test_twins_that_give_way_to_each_other(graphs, plain, target_folder, drafter
 def test_a_prefix_that_the_resting_drafter_never_heard_stays_in_budget(tmp_path):
     folder = tiny.make_target(tmp_path / "t", max_position_embeddings=2048)
     target = tiny.load_target(folder)
-    drafter = tiny.save_student(tiny.make_student(target), target, tmp_path / "d")
+    drafter = tiny.save_trainable(tiny.make_trainable(target), target, tmp_path / "d")
     engine = Engine.load(folder, drafter, device="cpu")
     engine._runner.bound(1100 * engine._runner.slots.token_bytes)
     prefix, options = (START * 9)[:600], Decoding(batch_size=4, draft_schedule={1: 2})

@@ -20,8 +20,10 @@ def states(target_folder):
         ).hidden_states
 
 
-def trained_logits(student, target):
-    return next(student.logits(student.model, tiny.packed(target, student.taps), 3))[:, 0]
+def trained_logits(trainable, target):
+    return next(trainable.logits(trainable.model, tiny.packed(target, trainable.aux_layers), 3))[
+        :, 0
+    ]
 
 
 @pytest.mark.parametrize(
@@ -29,11 +31,11 @@ def trained_logits(student, target):
 )
 @torch.no_grad()
 def test_eagle3_drafts_a_chain_from_transformers_states(options, target, states, tmp_path):
-    student = tiny.make_student(target, taps=(1, 2, 3), **options)
+    trainable = tiny.make_trainable(target, taps=(1, 2, 3), **options)
     foredraft.register_auto_classes()
-    model = AutoModel.from_pretrained(tiny.save_student(student, target, tmp_path))
+    model = AutoModel.from_pretrained(tiny.save_trainable(trainable, target, tmp_path))
     drafted = torch.zeros(1, 0, 56)
-    for depth, expected in enumerate(trained_logits(student, target)):
+    for depth, expected in enumerate(trained_logits(trainable, target)):
         out = model(IDS[:, 1 : PROMPT + 1 + depth], states, draft_states=drafted)
         torch.testing.assert_close(out.logits[0, -1], expected, **CLOSE)
         drafted = torch.cat([drafted, out.last_hidden_state[:, -1:]], dim=1)
@@ -42,16 +44,16 @@ def test_eagle3_drafts_a_chain_from_transformers_states(options, target, states,
 @pytest.mark.parametrize("options", [{"draft_vocab_size": 260}, {"sliding_window": 9}])
 @torch.no_grad()
 def test_dflash_drafts_a_block_whatever_the_padding(options, target, states, tmp_path):
-    student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3), **options)
+    trainable = tiny.make_trainable(target, method="dflash", layers=2, taps=(1, 3), **options)
     foredraft.register_auto_classes()
-    model = AutoModelForCausalLM.from_pretrained(tiny.save_student(student, target, tmp_path))
+    model = AutoModelForCausalLM.from_pretrained(tiny.save_trainable(trainable, target, tmp_path))
 
     def padded(x):
         return torch.cat([torch.cat([x[:, :4] * 0, x], 1), torch.cat([x, x[:, :4] * 0], 1)])
 
     ids, real = IDS[:, 1 : PROMPT + 1], torch.ones(1, PROMPT)
     logits = model(padded(ids), tuple(map(padded, states)), padded(real)).logits
-    torch.testing.assert_close(logits, trained_logits(student, target).expand(2, -1, -1), **CLOSE)
+    torch.testing.assert_close(logits, trained_logits(trainable, target).expand(2, -1, -1), **CLOSE)
 
 
 def test_other_models_load_as_before(target_folder):
@@ -61,9 +63,9 @@ def test_other_models_load_as_before(target_folder):
 
 
 def test_it_trains_and_saves(target, states, tmp_path):
-    student = tiny.make_student(target, taps=(1, 2, 3))
+    trainable = tiny.make_trainable(target, taps=(1, 2, 3))
     first = foredraft.DrafterModel.from_pretrained(
-        tiny.save_student(student, target, tmp_path / "a")
+        tiny.save_trainable(trainable, target, tmp_path / "a")
     )
     model, ids = copy.deepcopy(first), IDS[:, 1 : PROMPT + 1]
     model(ids, states).logits.square().mean().backward()
@@ -76,7 +78,7 @@ def test_it_trains_and_saves(target, states, tmp_path):
 
 def test_a_capped_head_is_not_borrowed_as_a_matrix(tmp_path):
     target = tiny.load_target(tiny.make_target(tmp_path / "target", "gemma2"))
-    student = tiny.make_student(target, method="dflash", draft_vocab_size=tiny.VOCABULARY)
+    trainable = tiny.make_trainable(target, method="dflash", draft_vocab_size=tiny.VOCABULARY)
     foredraft.register_auto_classes()
     with pytest.raises(foredraft.ForedraftError, match="a bias or a cap"):
-        AutoModel.from_pretrained(tiny.save_student(student, target, tmp_path / "drafter"))
+        AutoModel.from_pretrained(tiny.save_trainable(trainable, target, tmp_path / "drafter"))

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 from foredraft import Engine, ForedraftError, export_drafter
 from foredraft.cli.main import main
-from foredraft.methods import fields
-from foredraft.methods.eagle3.engines import sglang_taps
+from foredraft.methods.checkpoint import fields
+from foredraft.methods.eagle3.engines import sglang_aux_layers
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 PLAIN = {"fc_norm": False, "taps": (1, 2, 4)}
 WHOLE = {"method": "dflash", "layers": 2, "taps": (1, 3), "draft_vocab_size": tiny.VOCABULARY}
 ENGINES = ("vllm", "sglang", "trtllm", "speculators", "llamacpp")
@@ -23,7 +23,7 @@ ENGINES = ("vllm", "sglang", "trtllm", "speculators", "llamacpp")
 
 @pytest.fixture
 def saved(target, tmp_path):
-    return lambda **o: tiny.save_student(tiny.make_student(target, **o), target, tmp_path / "d")
+    return lambda **o: tiny.save_trainable(tiny.make_trainable(target, **o), target, tmp_path / "d")
 
 
 def config_of(result):
@@ -33,11 +33,11 @@ def config_of(result):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("options", [PLAIN, WHOLE], ids=["eagle3", "dflash"])
 def test_an_export_decodes_as_its_original_trains(engine, options, target, target_folder, tmp_path):
-    student = tiny.make_student(target, **options)
-    folder = tiny.save_student(student, target, tmp_path / "d")
+    trainable = tiny.make_trainable(target, **options)
+    folder = tiny.save_trainable(trainable, target, tmp_path / "d")
     result = export_drafter(folder, tmp_path / "out", to=engine)
     drafter = Engine.load(target_folder, result.folder, device="cpu")._runner.drafter
-    tiny.assert_decodes_as_trained(student, drafter, target)
+    tiny.assert_decodes_as_trained(trainable, drafter, target)
     assert str(result.folder) in result.command
     assert result.command in (result.folder / "README.md").read_text()
 
@@ -46,8 +46,8 @@ def test_each_engine_gets_taps_in_its_own_numbering(saved, tmp_path):
     folder = saved(**PLAIN)
     out = {engine: export_drafter(folder, tmp_path / engine, to=engine) for engine in ENGINES}
     for engine in ("vllm", "llamacpp", "speculators"):
-        assert config_of(out[engine])[TAPS] == [1, 2, 4]
-    assert config_of(out["sglang"])["eagle_config"][TAPS] == [0, 1, 3]
+        assert config_of(out[engine])[AUX_LAYERS] == [1, 2, 4]
+    assert config_of(out["sglang"])["eagle_config"][AUX_LAYERS] == [0, 1, 3]
     assert yaml.safe_load((tmp_path / "trtllm" / "speculative_config.yaml").read_text()) == {
         "speculative_config": {
             "decoding_type": "Eagle3",
@@ -119,7 +119,7 @@ def test_a_shuffled_vocabulary_is_sorted(saved, tmp_path):
 
 def test_sglang_takes_a_deepseek_targets_list_as_it_stands(target):
     spec = replace(target.spec, family="glm4_moe_lite")
-    assert [sglang_taps(each, spec) for each in ([1, 5], [2, 5])] == [[2, 6], [2, 5]]
+    assert [sglang_aux_layers(each, spec) for each in ([1, 5], [2, 5])] == [[2, 6], [2, 5]]
 
 
 def test_a_writer_that_loses_something_is_caught(saved, tmp_path, monkeypatch):
@@ -169,14 +169,21 @@ def test_programs_run_without_foredraft(target, tmp_path):
     expected, (tokens, prompt) = {}, tiny.conversations()[0]
     variants = [{}, {"layers": 2, "sliding_window": 5}, {"method": "dflash", "taps": (1, 3)}]
     for number, options in enumerate(variants):
-        student = tiny.make_student(target, **options)
-        folder = tiny.save_student(student, target, tmp_path / f"d{number}")
+        trainable = tiny.make_trainable(target, **options)
+        folder = tiny.save_trainable(trainable, target, tmp_path / f"d{number}")
         out = export_drafter(folder, tmp_path / f"p{number}", to="torch-export").folder
-        taps = tiny.features_of(target, tokens, student.taps).taps[None, :prompt]
+        aux_layers = tiny.features_of(target, tokens, trainable.aux_layers).aux_layers[
+            None, :prompt
+        ]
         ids = torch.tensor([tokens[1 : prompt + 1]])
-        torch.save((torch.cat([ids] * 3), torch.cat([0 * taps, taps, -taps])), out / "inputs.pt")
-        logits = next(student.logits(student.model, tiny.packed(target, student.taps), 3))[:, 0]
-        expected[out] = logits if "method" in options else logits[:1], student.vocabulary
+        torch.save(
+            (torch.cat([ids] * 3), torch.cat([0 * aux_layers, aux_layers, -aux_layers])),
+            out / "inputs.pt",
+        )
+        logits = next(
+            trainable.logits(trainable.model, tiny.packed(target, trainable.aux_layers), 3)
+        )[:, 0]
+        expected[out] = logits if "method" in options else logits[:1], trainable.vocabulary
     subprocess.run([sys.executable, "-c", RUN, *expected], check=True)
     for out, (logits, vocabulary) in expected.items():
         found, ids = torch.load(out / "outputs.pt")
@@ -185,6 +192,8 @@ def test_programs_run_without_foredraft(target, tmp_path):
 
 
 def test_speculators_is_refused_a_scaled_embedding(target, tmp_path):
-    folder = tiny.save_student(tiny.make_student(target, method="dflash"), target, tmp_path / "a")
+    folder = tiny.save_trainable(
+        tiny.make_trainable(target, method="dflash"), target, tmp_path / "a"
+    )
     with pytest.raises(ForedraftError, match="has no input_embedding_scale"):
         export_drafter(folder, tmp_path / "b", to="speculators", set={"input_embedding_scale": 2})

@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from transformers import Qwen3Config, Qwen3Model
 
 from foredraft import Engine, ForedraftError, train_drafter
-from foredraft.core.span import Features
-from foredraft.methods.dflash.config import spread_taps
+from foredraft.core.span import HiddenStates
+from foredraft.methods.checkpoint.store import open_drafter
+from foredraft.methods.dflash.config import spread_aux_layers
 from foredraft.methods.dflash.loss import dpace_weights
 from foredraft.methods.dflash.model import DFlash
-from foredraft.methods.registry import recipe_of
-from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.methods.registry import method_config_of
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 
 def paper_logits(folder, model, tokens, row):
@@ -28,9 +28,9 @@ def paper_logits(folder, model, tokens, row):
     qwen = Qwen3Model(Qwen3Config(**raw, attn_implementation="eager"))
     assert not qwen.load_state_dict(w, strict=False).missing_keys[1:]  # all but the embedding
     states = model(torch.tensor([tokens[: row + 1]]), output_hidden_states=True).hidden_states
-    taps = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
+    aux_layers = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
     context = torch.nn.functional.rms_norm(
-        taps @ w["fc.weight"].T, [56], w["hidden_norm.weight"], 1e-6
+        aux_layers @ w["fc.weight"].T, [56], w["hidden_norm.weight"], 1e-6
     )
     block = [tokens[row + 1]] + [raw["dflash_config"]["mask_token_id"]] * (raw["block_size"] - 1)
     x, positions = model.model.embed_tokens(torch.tensor(block)), torch.arange(row + 1 + len(block))
@@ -52,10 +52,10 @@ def paper_logits(folder, model, tokens, row):
 )
 @torch.no_grad()
 def test_training_logits_are_the_papers(target, target_folder, tmp_path, options):
-    student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3), **options)
-    folder, model = tiny.save_student(student, target, tmp_path), tiny.reference(target_folder)
+    trainable = tiny.make_trainable(target, method="dflash", layers=2, taps=(1, 3), **options)
+    folder, model = tiny.save_trainable(trainable, target, tmp_path), tiny.reference(target_folder)
     batch = tiny.packed(target, (1, 3))
-    trained = torch.cat([*student.logits(student.model, batch, student.max_depth)], dim=1)
+    trained = torch.cat([*trainable.logits(trainable.model, batch, trainable.max_depth)], dim=1)
     tokens, prompt = tiny.conversations()[0]
     for row in range(prompt - 1, len(tokens) - 5, 4):
         expected = paper_logits(folder, model, tokens, row)
@@ -64,12 +64,18 @@ def test_training_logits_are_the_papers(target, target_folder, tmp_path, options
 
 @torch.no_grad()
 def test_a_block_sees_nothing_from_its_anchor_on(target, tmp_path):
-    student, batch = tiny.make_student(target, method="dflash"), tiny.packed(target, (3,))
-    before, index = student.unroll(student.model, batch, 3), 5
-    row, taps, tokens = batch.scored[index], batch.features.taps.clone(), batch.next_tokens.clone()
-    taps[row + 1 :], tokens[row + 1 :] = torch.randn_like(taps[row + 1 :]), 9
-    changed = replace(batch, features=Features(taps, batch.features.final), next_tokens=tokens)
-    moved = (student.unroll(student.model, changed, 3) - before).abs().amax((0, 2))
+    trainable, batch = tiny.make_trainable(target, method="dflash"), tiny.packed(target, (3,))
+    before, index = trainable.unroll(trainable.model, batch, 3), 5
+    row, aux_layers, tokens = (
+        batch.scored[index],
+        batch.features.aux_states.clone(),
+        batch.next_tokens.clone(),
+    )
+    aux_layers[row + 1 :], tokens[row + 1 :] = torch.randn_like(aux_layers[row + 1 :]), 9
+    changed = replace(
+        batch, features=HiddenStates(aux_layers, batch.features.final), next_tokens=tokens
+    )
+    moved = (trainable.unroll(trainable.model, changed, 3) - before).abs().amax((0, 2))
     assert moved[: index + 1].max() < 1e-5 and moved[index + 1] > 0.01
 
 
@@ -81,22 +87,27 @@ def test_dpace_weights_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("width", "layers", "taps", "unnamed"),
+    ("width", "layers", "aux_layers", "unnamed"),
     [(32, 1, (6, 9, 11), (2, 10)), (2048, 5, (2, 4, 6, 8, 10), (2, 4, 6, 8, 10))],
 )
 def test_defaults_follow_the_width_and_dumps_keep_other_tools_taps(
-    tmp_path, width, layers, taps, unnamed
+    tmp_path, width, layers, aux_layers, unnamed
 ):
     folder = tiny.make_target(tmp_path, hidden_size=width, num_hidden_layers=12)
-    source, recipe = TargetSource(folder, Placement()), recipe_of("dflash", {})
-    student = recipe.student(source, source.load_ends(), torch.rand(tiny.VOCABULARY))
-    assert (len(student.model.config.windows), recipe.prepare(source)) == (layers, taps)
-    assert recipe.for_unnamed_taps(source).prepare(source) == unnamed
+    source, method_config = TargetSource(folder, DeviceConfig()), method_config_of("dflash", {})
+    trainable = method_config.trainable(
+        source, source.load_embedding_and_head(), torch.rand(tiny.VOCABULARY)
+    )
+    assert (len(trainable.model.config.windows), method_config.prepare(source)) == (
+        layers,
+        aux_layers,
+    )
+    assert method_config.for_unnamed_aux_layers(source).prepare(source) == unnamed
 
 
 def test_spread_taps_are_the_engines_and_never_repeat(target_folder, tmp_path):
-    assert [tap - 1 for tap in spread_taps(5, 36)] == [1, 9, 17, 25, 33]
-    assert [tap - 1 for tap in spread_taps(5, 30)] == [1, 8, 14, 20, 27]
+    assert [tap - 1 for tap in spread_aux_layers(5, 36)] == [1, 9, 17, 25, 33]
+    assert [tap - 1 for tap in spread_aux_layers(5, 30)] == [1, 8, 14, 20, 27]
     with pytest.raises(ForedraftError, match="3 draft layers would repeat a tap in the 4 layers"):
         train_drafter(target_folder, tmp_path, method="dflash", layers=3)
 
@@ -105,18 +116,20 @@ def test_spread_taps_are_the_engines_and_never_repeat(target_folder, tmp_path):
     ("vocabulary", "given", "token"), [(260, {}, 0), (300, {}, 260), (300, {"mask_token_id": 7}, 7)]
 )
 def test_the_mask_token(tmp_path, vocabulary, given, token):
-    source = TargetSource(tiny.make_target(tmp_path, vocab_size=vocabulary), Placement())
-    student = recipe_of("dflash", given).student(source, source.load_ends(), torch.rand(vocabulary))
-    assert student.export()[0]["dflash_config"]["mask_token_id"] == token
+    source = TargetSource(tiny.make_target(tmp_path, vocab_size=vocabulary), DeviceConfig())
+    trainable = method_config_of("dflash", given).trainable(
+        source, source.load_embedding_and_head(), torch.rand(vocabulary)
+    )
+    assert trainable.export()[0]["dflash_config"]["mask_token_id"] == token
 
 
 def test_the_confidence_head_shapes_the_tree(target, target_folder, tmp_path):
     """Guesses that it doubts stay near the root."""
-    student = tiny.make_student(target, method="dflash", markov_rank=4, confidence_head=True)
-    head, depths = student.model.confidence_head.proj, []
+    trainable = tiny.make_trainable(target, method="dflash", markov_rank=4, confidence_head=True)
+    head, depths = trainable.model.confidence_head.proj, []
     for bias in (20.0, -20.0):
         head.weight.data.zero_(), head.bias.data.fill_(bias)
-        engine = Engine.load(target_folder, tiny.save_student(student, target, tmp_path))
+        engine = Engine.load(target_folder, tiny.save_trainable(trainable, target, tmp_path))
         depths.append(tiny.depths(engine, "hi", nodes=40, suffix=False, max_new_tokens=9)[0][0])
     assert depths[0] > depths[1] == 1
 
@@ -136,10 +149,10 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
     ],
 )
 def test_other_trainers_settings_are_honoured(target_folder, tmp_path, written, meant, kernels):
-    source = TargetSource(target_folder, Placement(device="cpu", kernels=kernels))
+    source = TargetSource(target_folder, DeviceConfig(device="cpu", kernels=kernels))
     target = source.load()
-    student = tiny.make_student(target, method="dflash", layers=2, taps=(1, 3))
-    folder = tiny.save_student(student, target, tmp_path)
+    trainable = tiny.make_trainable(target, method="dflash", layers=2, taps=(1, 3))
+    folder = tiny.save_trainable(trainable, target, tmp_path)
     tiny.edit_json(
         folder / "config.json", drop=["is_causal", "dflash_config", "sample_from_anchor"]
     )
@@ -147,18 +160,18 @@ def test_other_trainers_settings_are_honoured(target_folder, tmp_path, written, 
     table = target.embed(torch.arange(tiny.VOCABULARY))
     tiny.edit_tensors(folder, lambda tensors: tensors.update({"embed_tokens.weight": table}))
 
-    weights, student.model = (
-        student.model.state_dict(),
-        DFlash(replace(student.model.config, **meant)),
+    weights, trainable.model = (
+        trainable.model.state_dict(),
+        DFlash(replace(trainable.model.config, **meant)),
     )
-    student.model.load_state_dict(weights)
+    trainable.model.load_state_dict(weights)
     drafter = open_drafter(folder, source, False).load(target)
-    tiny.assert_decodes_as_trained(student, drafter, target)
+    tiny.assert_decodes_as_trained(trainable, drafter, target)
 
 
 @pytest.mark.parametrize(("given", "block"), [({}, 4), ({"block_size": 9}, 9)])
 def test_a_window_must_be_longer_than_the_block_in_use(target_folder, given, block):
-    source = TargetSource(target_folder, Placement(device="cpu"))
-    assert recipe_of("dflash", given | {"sliding_window": block + 1}).prepare(source)
+    source = TargetSource(target_folder, DeviceConfig(device="cpu"))
+    assert method_config_of("dflash", given | {"sliding_window": block + 1}).prepare(source)
     with pytest.raises(ForedraftError, match=f"above the block of {block}"):
-        recipe_of("dflash", given | {"sliding_window": block}).prepare(source)
+        method_config_of("dflash", given | {"sliding_window": block}).prepare(source)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from foredraft import DrafterModel, Engine, ForedraftError, train_drafter
+from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.eagle3.mixing import mix_states
-from foredraft.methods.store import open_drafter
-from foredraft.nn import unroll
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.nn.attention import unrolled
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 VARIANTS = {
     "default": {},
@@ -46,7 +46,7 @@ def paper_logits(folder, model, tokens, row, depth):
             x = torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
         return x.repeat_interleave(config["num_attention_heads"] // len(x), dim=0)
 
-    def network(x, embeds):
+    def checkpoint(x, embeds):
         if joined := "eh_proj" in w:
             x = torch.cat([norm(embeds, "enorm"), x], dim=1) @ w["eh_proj"].T
         for index in range(config["num_hidden_layers"]):
@@ -72,14 +72,18 @@ def paper_logits(folder, model, tokens, row, depth):
     model(torch.tensor([tokens[: row + 1]]))
     for hook in hooks:
         hook.remove()
-    taps = [outputs[index] for index in config["eagle_config"]["eagle_aux_hidden_state_layer_ids"]]
+    aux_layers = [
+        outputs[index] for index in config["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+    ]
     if config["fc_norm"]:
-        taps = [norm(tap, f"fc_norm.{index}") for index, tap in enumerate(taps)]
-    taps = torch.cat(taps, dim=1)
-    states = (norm(taps, "input_norm") if config["norm_before_fc"] else taps) @ w["fc"].T
+        aux_layers = [norm(tap, f"fc_norm.{index}") for index, tap in enumerate(aux_layers)]
+    aux_layers = torch.cat(aux_layers, dim=1)
+    states = (norm(aux_layers, "input_norm") if config["norm_before_fc"] else aux_layers) @ w[
+        "fc"
+    ].T
     table = w.get("embed_tokens", model.model.embed_tokens.weight)
     for _ in range(depth + 1):
-        last = network(states, table[tokens[1 : len(states) + 1]])
+        last = checkpoint(states, table[tokens[1 : len(states) + 1]])
         states = torch.cat([states, norm(last, "norm") if config["norm_output"] else last])
     return (norm(last, "norm") @ w["lm_head"].T)[0]
 
@@ -90,20 +94,20 @@ def paper_logits(folder, model, tokens, row, depth):
 def test_training_decoding_and_the_paper_agree(
     target_folder, tmp_path, monkeypatch, variant, kernels
 ):
-    monkeypatch.setattr(unroll, "_QUERIES", 8)
-    source = TargetSource(target_folder, Placement(device="cpu", kernels=kernels))
+    monkeypatch.setattr(unrolled, "_QUERIES", 8)
+    source = TargetSource(target_folder, DeviceConfig(device="cpu", kernels=kernels))
     target, model = source.load(), tiny.reference(target_folder)
-    student = tiny.make_student(target, **VARIANTS[variant])
-    folder = tiny.save_student(student, target, tmp_path)
+    trainable = tiny.make_trainable(target, **VARIANTS[variant])
+    folder = tiny.save_trainable(trainable, target, tmp_path)
     drafter = open_drafter(folder, source, False).load(target)
-    assert drafter.vocabulary.tolist() == student.vocabulary.tolist()
+    assert drafter.vocabulary.tolist() == trainable.vocabulary.tolist()
 
     def as_in_the_paper(decoded, *place):
         torch.testing.assert_close(
             decoded, paper_logits(folder, model, *place), atol=5e-4, rtol=1e-4
         )
 
-    tiny.assert_decodes_as_trained(student, drafter, target, as_in_the_paper)
+    tiny.assert_decodes_as_trained(trainable, drafter, target, as_in_the_paper)
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -111,14 +115,16 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
     target, target_folder, tmp_path, steps
 ):
     options = {"loss_decay": 0.5, "teacher_sharpness": 1, "feature_loss": 0, "ttt_steps": steps}
-    student, model = tiny.make_student(target, **options), tiny.reference(target_folder)
+    trainable, model = tiny.make_trainable(target, **options), tiny.reference(target_folder)
     folder, batch = (
-        tiny.save_student(student, target, tmp_path),
-        tiny.packed(target, student.taps),
+        tiny.save_trainable(trainable, target, tmp_path),
+        tiny.packed(target, trainable.aux_layers),
     )
 
     def cross_entropy(tokens, row, step):
-        teacher = model(torch.tensor([tokens[: row + step + 2]])).logits[0, -1, student.vocabulary]
+        teacher = model(torch.tensor([tokens[: row + step + 2]])).logits[
+            0, -1, trainable.vocabulary
+        ]
         return F.cross_entropy(paper_logits(folder, model, tokens, row, step), teacher.softmax(0))
 
     with torch.no_grad():
@@ -133,8 +139,10 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
             for step in range(steps)
         ]
     expected = sum(0.5**step * loss for step, loss in enumerate(by_step))
-    torch.testing.assert_close(student.loss(batch, progress=1.0), expected, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(student.loss(batch, progress=0.0), by_step[0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(trainable.loss(batch, progress=1.0), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        trainable.loss(batch, progress=0.0), by_step[0], atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("step", range(4))
@@ -156,8 +164,8 @@ def test_mixing_replaces_the_stated_rows_within_each_conversation(step):
 def test_mixing_trains_a_drafter_and_differs_only_after_the_first_step(
     target, target_folder, prompts_file, tmp_path
 ):
-    plain, mixing = (tiny.make_student(target, mix_hidden_states=on) for on in (False, True))
-    batch = tiny.packed(target, plain.taps)
+    plain, mixing = (tiny.make_trainable(target, mix_hidden_states=on) for on in (False, True))
+    batch = tiny.packed(target, plain.aux_layers)
     assert plain.loss(batch, 0.0) == mixing.loss(batch, 0.0)
     assert plain.loss(batch, 1.0) != mixing.loss(batch, 1.0)
     options = {"steps": 60, "answer_tokens": 21, "learning_rate": 0.01, "ttt_start": 0}
@@ -184,28 +192,31 @@ def test_with_nothing_mixed_in_every_step_is_scored_on_the_same_tokens(
     target, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("foredraft.methods.eagle3.loss.mix_states", lambda inputs, *_: inputs)
-    student = tiny.make_student(target, mix_hidden_states=True)
+    trainable = tiny.make_trainable(target, mix_hidden_states=True)
     scored = []
-    monkeypatch.setattr(student, "_distil", lambda states, *_: scored.append(states) or 0)
-    student.loss(tiny.packed(target, student.taps), 1.0)
+    monkeypatch.setattr(trainable, "_distil", lambda states, *_: scored.append(states) or 0)
+    trainable.loss(tiny.packed(target, trainable.aux_layers), 1.0)
     assert len(scored[0]) == 3 and (scored[0] == scored[0][0]).all()
 
 
 @pytest.mark.parametrize("variant", ["default", "narrow"])
 @torch.no_grad()
 def test_embeddings_in_place_of_ids(target, target_folder, tmp_path, variant):
-    student, (tokens, _) = tiny.make_student(target, **VARIANTS[variant]), tiny.conversations()[0]
-    model, ids = student.model, torch.tensor(tokens[1:])
-    taps, embeds = (
-        tiny.features_of(target, tokens, student.taps).taps,
+    trainable, (tokens, _) = (
+        tiny.make_trainable(target, **VARIANTS[variant]),
+        tiny.conversations()[0],
+    )
+    model, ids = trainable.model, torch.tensor(tokens[1:])
+    aux_layers, embeds = (
+        tiny.features_of(target, tokens, trainable.aux_layers).aux_layers,
         model.embedding(target.embed)(ids),
     )
-    folder = tiny.save_student(student, target, tmp_path)
+    folder = tiny.save_trainable(trainable, target, tmp_path)
     standalone = DrafterModel.from_pretrained(folder)
-    by_ids = standalone(ids[None], taps[None]).logits[0]
+    by_ids = standalone(ids[None], aux_layers[None]).logits[0]
     expected = paper_logits(folder, tiny.reference(target_folder), tokens, 20, 0)
     torch.testing.assert_close(by_ids[20], expected, atol=5e-4, rtol=1e-4)
     embeds[10] = 1  # no token's
-    by_embeds = standalone(hidden_states=taps[None], inputs_embeds=embeds[None]).logits[0]
+    by_embeds = standalone(hidden_states=aux_layers[None], inputs_embeds=embeds[None]).logits[0]
     changed = (by_embeds - by_ids).abs().amax(1) > 1e-4
     assert not changed[:10].any() and changed[10]

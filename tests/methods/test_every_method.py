@@ -6,10 +6,11 @@ import torch
 
 from foredraft import Engine, ForedraftError, benchmark, train_drafter
 from foredraft.methods import registry
-from foredraft.methods.store import open_drafter
-from foredraft.nn import losses, unroll
-from foredraft.targets.source import Placement, TargetSource
-from foredraft.train import fit
+from foredraft.methods.checkpoint.store import open_drafter
+from foredraft.nn import losses
+from foredraft.nn.attention import unrolled
+from foredraft.targets.source import DeviceConfig, TargetSource
+from foredraft.train import trainer
 
 WHOLE = {"draft_vocab_size": tiny.VOCABULARY}
 VARIANTS = {
@@ -29,7 +30,7 @@ DEPTH = 3
 
 
 def test_every_registered_method_is_covered():
-    assert {name.split("-")[0] for name in VARIANTS} == registry.RECIPES.keys()
+    assert {name.split("-")[0] for name in VARIANTS} == registry.METHOD_CONFIGS.keys()
 
 
 @pytest.fixture
@@ -46,25 +47,27 @@ def dirty_memory():
 def test_the_saved_drafter_decodes_the_logits_that_it_trained(
     name, kernels, target_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(unroll, "_QUERIES", 8)
-    source = TargetSource(target_folder, Placement(device="cpu", kernels=kernels))
+    monkeypatch.setattr(unrolled, "_QUERIES", 8)
+    source = TargetSource(target_folder, DeviceConfig(device="cpu", kernels=kernels))
     target = source.load()
-    student = tiny.make_student(target, method=name.split("-")[0], **VARIANTS[name])
-    drafter = open_drafter(tiny.save_student(student, target, tmp_path), source, False).load(target)
-    assert drafter.vocabulary.tolist() == student.vocabulary.tolist()
-    assert drafter.max_depth == student.max_depth
-    tiny.assert_decodes_as_trained(student, drafter, target)
+    trainable = tiny.make_trainable(target, method=name.split("-")[0], **VARIANTS[name])
+    drafter = open_drafter(tiny.save_trainable(trainable, target, tmp_path), source, False).load(
+        target
+    )
+    assert drafter.vocabulary.tolist() == trainable.vocabulary.tolist()
+    assert drafter.max_depth == trainable.max_depth
+    tiny.assert_decodes_as_trained(trainable, drafter, target)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_large_vocabulary_changes_no_gradient(name, target, monkeypatch):
-    student = tiny.make_student(target, method=name.split("-")[0], **VARIANTS[name])
-    taps = getattr(student.model.config, "taps", ())
-    batch, found = tiny.packed(target, taps), []
-    trained = [each for each in student.model.parameters() if each.requires_grad]
+    trainable = tiny.make_trainable(target, method=name.split("-")[0], **VARIANTS[name])
+    aux_layers = getattr(trainable.model.config, "taps", ())
+    batch, found = tiny.packed(target, aux_layers), []
+    trained = [each for each in trainable.model.parameters() if each.requires_grad]
     for size in (1 << 21, 1 << 12):
         monkeypatch.setattr(losses, "chunk_size", lambda _, size=size: size)
-        loss = student.loss(batch, 1.0)
+        loss = trainable.loss(batch, 1.0)
         found.append([loss, *torch.autograd.grad(loss, trained, materialize_grads=True)])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
@@ -79,7 +82,9 @@ def memorised(request, target_folder, tmp_path_factory):
     options |= {"ttt_start": 0} if name.startswith("eagle3") or name == "mtp" else {}
     options |= {"anchor_share": 1} if name.startswith("dflash") else {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fit, "_CHECKS", ())  # keep the last weights, whatever the held-out row says
+        patch.setattr(
+            trainer, "_CHECKS", ()
+        )  # keep the last weights, whatever the held-out row says
         stored = tiny.watch_writing(patch)
         options |= VARIANTS[name] | {"method": name.split("-")[0]}
         result = train_drafter(target_folder, folder / "out", data=data, **options)
@@ -122,14 +127,16 @@ def test_train_says_first_that_no_engine_serves_it(
 
 @pytest.mark.parametrize("name", ["dflash-dspark", "medusa", "mtp-vanilla", "eagle3-mla"])
 def test_every_missing_tensor_is_named(name, target, target_folder, tmp_path):
-    student = tiny.make_student(target, method=name.split("-")[0], **VARIANTS[name])
-    source = TargetSource(target_folder, Placement(device="cpu"))
-    for key in student.export()[1].keys() - {"t2d"}:
+    trainable = tiny.make_trainable(target, method=name.split("-")[0], **VARIANTS[name])
+    source = TargetSource(target_folder, DeviceConfig(device="cpu"))
+    for key in trainable.export()[1].keys() - {"t2d"}:
         if key.startswith("layers.1.") and key.endswith(
             ("hidden_norm.weight", "input_layernorm.weight")
         ):
             continue  # saved under two names
-        tiny.edit_tensors(tiny.save_student(student, target, tmp_path), lambda t, k=key: t.pop(k))
+        tiny.edit_tensors(
+            tiny.save_trainable(trainable, target, tmp_path), lambda t, k=key: t.pop(k)
+        )
         with pytest.raises(ForedraftError, match=key):
             open_drafter(tmp_path, source, False)
 

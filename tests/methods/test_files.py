@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foredraft import Engine, ForedraftError, train_drafter
-from foredraft.methods.files import DrafterFiles
+from foredraft.methods.checkpoint.files import DrafterFiles
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 WHOLE = {"draft_vocab_size": tiny.VOCABULARY}
 
 
@@ -21,30 +21,30 @@ def rewrite(folder, name, rename=lambda key: key):
     (save_file if name.endswith(".safetensors") else torch.save)(held, folder / name)
 
 
-def check(student, folder, target, **options):
+def check(trainable, folder, target, **options):
     engine = Engine.load(target.spec.name, folder, device="cpu", **options)
-    tiny.assert_decodes_as_trained(student, engine._runner.drafter, target)
+    tiny.assert_decodes_as_trained(trainable, engine._runner.drafter, target)
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "drafter.pt", "eagle.safetensors"])
 def test_the_original_eagle3_with_no_head(name, target, tmp_path, caplog):
-    student = tiny.make_student(target, fc_norm=False, taps=(1, 2, 3), **WHOLE)
-    folder = tiny.save_student(student, target, tmp_path)
+    trainable = tiny.make_trainable(target, fc_norm=False, taps=(1, 2, 3), **WHOLE)
+    folder = tiny.save_trainable(trainable, target, tmp_path)
     rewrite(folder, name, lambda key: None if "lm_head" in key else f"model.{key}")
     torch.save({"step": torch.ones(1)}, folder / "training_state.pt")
-    drop = ["foredraft", TAPS, "rope_parameters", "rope_theta"]
+    drop = ["foredraft", AUX_LAYERS, "rope_parameters", "rope_theta"]
     tiny.edit_json(folder / "config.json", drop=drop, architectures=["LlamaForCausalLM"])
-    check(student, folder, target)
+    check(trainable, folder, target)
     for assumption in ("uses the target's", "so the taps are [1, 2, 3]", "no RoPE base"):
         assert assumption in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["original", "shared head", "modelopt"])
 def test_medusa(layout, target, tmp_path, caplog):
-    student = tiny.make_student(target, method="medusa", blocks=2, **WHOLE)
-    for head in student.model.lm_heads if layout == "shared head" else ():
+    trainable = tiny.make_trainable(target, method="medusa", blocks=2, **WHOLE)
+    for head in trainable.model.lm_heads if layout == "shared head" else ():
         head.weight.data = target.head(torch.arange(tiny.VOCABULARY)).weight
-    folder = tiny.save_student(student, target, tmp_path)
+    folder = tiny.save_trainable(trainable, target, tmp_path)
 
     def rename(key):
         kind, head, *rest = key.split(".")
@@ -60,17 +60,17 @@ def test_medusa(layout, target, tmp_path, caplog):
         )
         config = {"model_type": "llama", "medusa": {"num_medusa_heads": 3, "num_medusa_layers": 2}}
     (folder / "config.json").write_text(json.dumps(config))
-    check(student, folder, target)
+    check(trainable, folder, target)
     assert ("left out" if layout == "modelopt" else "the 3 in its weights") in caplog.text
 
 
 def test_set_overrides_every_spelling_and_notices_a_typo(target, tmp_path, caplog):
     options = {"taps": (0, 1, 3), "rope_parameters": {"rope_theta": 50}, "norm_output": True}
-    student = tiny.make_student(target, **options)
-    folder = tiny.save_student(student, target, tmp_path)
+    trainable = tiny.make_trainable(target, **options)
+    folder = tiny.save_trainable(trainable, target, tmp_path)
     wrong = {"rope_theta": 9, "rope_parameters": {"rope_theta": 9}, "norm_output": False}
-    tiny.edit_json(folder / "config.json", **wrong, **{TAPS: [1, 2, 3]})
-    check(student, folder, target, set={"taps": [0, 1, 3], "rope_theta": 50, "norm_output": True})
+    tiny.edit_json(folder / "config.json", **wrong, **{AUX_LAYERS: [1, 2, 3]})
+    check(trainable, folder, target, set={"taps": [0, 1, 3], "rope_theta": 50, "norm_output": True})
     assert "changes nothing" not in caplog.text
     Engine.load(target.spec.name, folder, set="norm_outptu=true")
     assert "norm_outptu=true changes nothing" in caplog.text
@@ -80,7 +80,7 @@ def test_set_overrides_every_spelling_and_notices_a_typo(target, tmp_path, caplo
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash", "medusa", "mtp"])
 def test_a_config_alone_gives_random_weights(method, target, plain, tmp_path, caplog):
-    folder = tiny.save_student(tiny.make_student(target, method=method), target, tmp_path / "d")
+    folder = tiny.save_trainable(tiny.make_trainable(target, method=method), target, tmp_path / "d")
     engine = Engine.load(target.spec.name, folder / "config.json")
     assert engine.generate("hi", depth=2).text == plain.generate("hi").text
     assert "random ones" in caplog.text
@@ -119,7 +119,7 @@ def test_megatron_is_refused_by_name(target_folder, tmp_path):
 
 
 def test_a_mask_embedding_is_not_dropped_silently(target, tmp_path):
-    folder = tiny.save_student(tiny.make_student(target, method="dflash"), target, tmp_path)
+    folder = tiny.save_trainable(tiny.make_trainable(target, method="dflash"), target, tmp_path)
     torch.save({}, folder / "mask_embedding.pt")
     with pytest.raises(ForedraftError, match="mask_embedding"):
         Engine.load(target.spec.name, folder)

@@ -11,13 +11,13 @@ from transformers import Qwen2VLTextConfig, Qwen3Config, Qwen3Model
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLRotaryEmbedding
 
 from foredraft import DrafterModel, ForedraftError, diagnose
-from foredraft.methods.eagle3.engines import sglang_taps
-from foredraft.methods.files import Overrides
-from foredraft.methods.store import open_network
+from foredraft.methods.checkpoint.files import Overrides
+from foredraft.methods.checkpoint.store import open_checkpoint
+from foredraft.methods.eagle3.engines import sglang_aux_layers
 from foredraft.nn.rope import Rope
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.source import DeviceConfig, TargetSource
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 BASE = {"rope_theta": 50.0}
 YARN = BASE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 SECTION = {"mrope_section": [2, 2, 2]}
@@ -26,16 +26,16 @@ DOCTOR = {"prompts": tiny.PROMPTS[:4], "max_new_tokens": 8, "device": "cpu"}
 
 def foreign(target, folder, changes, drop=(), **options):
     """A student, saved as if by another trainer, with these changes to its config."""
-    student = tiny.make_student(target, **options)
-    tiny.save_student(student, target, folder)
+    trainable = tiny.make_trainable(target, **options)
+    tiny.save_trainable(trainable, target, folder)
     tiny.edit_json(folder / "config.json", drop=["foredraft", *drop])
     tiny.edit_json(folder / "config.json", **changes)
-    return student
+    return trainable
 
 
 def opened(target, folder, *overrides):
-    source = TargetSource(target.spec.name, Placement(device="cpu"))
-    return open_network(folder, source, Overrides(set=overrides))
+    source = TargetSource(target.spec.name, DeviceConfig(device="cpu"))
+    return open_checkpoint(folder, source, Overrides(set=overrides))
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
@@ -53,8 +53,8 @@ def opened(target, folder, *overrides):
 )
 def test_spellings_of_rope_give_the_trained_logits(method, trained, written, target, tmp_path):
     keys = ["rope_theta", "rope_parameters", "rope_scaling", "partial_rotary_factor"]
-    student = foreign(target, tmp_path, written, keys, method=method, rope_parameters=trained)
-    tiny.assert_decodes_as_trained(student, opened(target, tmp_path).load(target), target)
+    trainable = foreign(target, tmp_path, written, keys, method=method, rope_parameters=trained)
+    tiny.assert_decodes_as_trained(trainable, opened(target, tmp_path).load(target), target)
 
 
 def test_mrope_on_text_is_what_qwen2_vl_computes():
@@ -88,39 +88,39 @@ def test_an_unknown_key_is_named_and_not_called_a_typo(target, tmp_path):
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        ("eagle3", {"eagle_config": {TAPS: [1, 2, 4]}}),
-        ("eagle3", {"eagle_config": {TAPS: [1, 2, 4]}, TAPS: [1, 2, 4]}),
+        ("eagle3", {"eagle_config": {AUX_LAYERS: [1, 2, 4]}}),
+        ("eagle3", {"eagle_config": {AUX_LAYERS: [1, 2, 4]}, AUX_LAYERS: [1, 2, 4]}),
         ("eagle3", {"eagle_config": {"layer_ids": [1, 2, 4]}}),
         ("eagle3", {"target_layer_ids": [0, 1, 3]}),
         ("dflash", {"dflash_config": {"target_layer_ids": [1, 2, 4]}}),
         ("dflash", {"dflash_config": {"layer_ids": [1, 2, 4]}}),
         ("dflash", {"dspark_target_layer_ids": [0, 1, 3]}),
-        ("dflash", {TAPS: [1, 2, 4]}),
+        ("dflash", {AUX_LAYERS: [1, 2, 4]}),
     ],
 )
 def test_spellings_of_the_taps_give_the_trained_logits(method, changes, target, tmp_path):
-    keys = [TAPS, "eagle_config", "dflash_config", "target_layer_ids"]
-    student = foreign(target, tmp_path, changes, keys, method=method, taps=(1, 2, 4))
-    network = opened(target, tmp_path)
-    assert (network.taps, network.files.complaints) == ((1, 2, 4), {})
-    tiny.assert_decodes_as_trained(student, network.load(target), target)
+    keys = [AUX_LAYERS, "eagle_config", "dflash_config", "target_layer_ids"]
+    trainable = foreign(target, tmp_path, changes, keys, method=method, taps=(1, 2, 4))
+    checkpoint = opened(target, tmp_path)
+    assert (checkpoint.aux_layers, checkpoint.files.complaints) == ((1, 2, 4), {})
+    tiny.assert_decodes_as_trained(trainable, checkpoint.load(target), target)
 
 
 def test_a_dflash_whose_two_lists_of_taps_disagree_warns(target, tmp_path, caplog):
-    foreign(target, tmp_path, {TAPS: [0, 2]}, method="dflash", taps=(1, 3))
-    assert opened(target, tmp_path).taps == (1, 3)
+    foreign(target, tmp_path, {AUX_LAYERS: [0, 2]}, method="dflash", taps=(1, 3))
+    assert opened(target, tmp_path).aux_layers == (1, 3)
     assert "[1, 3] (which is used) and [0, 2]" in caplog.text
 
 
 def test_sglang_takes_a_list_with_the_layer_count_as_it_stands_only_for_gpt_oss(target):
-    assert sglang_taps([2, 4], replace(target.spec, family="gpt_oss")) == [2, 4]
-    assert sglang_taps([2, 4], target.spec) == [3, 5]
+    assert sglang_aux_layers([2, 4], replace(target.spec, family="gpt_oss")) == [2, 4]
+    assert sglang_aux_layers([2, 4], target.spec) == [3, 5]
 
 
 @pytest.mark.parametrize(
     ("method", "setting", "changes"),
     [
-        ("eagle3", "taps", {TAPS: [1, 1, 9]}),
+        ("eagle3", "taps", {AUX_LAYERS: [1, 1, 9]}),
         ("dflash", "taps", {"dflash_config": {"target_layer_ids": [2, 3, 5]}}),
         ("dflash", "rope", {"rope_scaling": {"rope_type": "longrope"}}),
         ("mtp", "rope", {"rope_parameters": {"rope_theta": "high"}, "rope_theta": "high"}),
@@ -147,9 +147,12 @@ def scaled_block_logits(model, folder, ids, scale):
     qwen = Qwen3Model(Qwen3Config(**raw, attn_implementation="eager"))
     qwen.load_state_dict(weights, strict=False)
     states = model(ids[:, :-1], output_hidden_states=True).hidden_states
-    taps = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
+    aux_layers = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
     context = torch.nn.functional.rms_norm(
-        taps @ weights["fc.weight"].T, [56], weights["hidden_norm.weight"], raw["rms_norm_eps"]
+        aux_layers @ weights["fc.weight"].T,
+        [56],
+        weights["hidden_norm.weight"],
+        raw["rms_norm_eps"],
     )
     block = [int(ids[0, -1])] + [raw["mask_token_id"]] * (raw["block_size"] - 1)
     x, (layer,) = scale * model.get_input_embeddings().weight[block], qwen.layers
@@ -187,4 +190,4 @@ def test_a_dflash_on_a_scaled_embedding(family, changes, scale, warning, tmp_pat
 
 def test_a_multiplier_outside_the_embedding_is_known_too(tmp_path):
     folder = tiny.make_target(tmp_path, "granite", embedding_multiplier=12.0)
-    assert TargetSource(folder, Placement()).spec.embedding_scale == 12
+    assert TargetSource(folder, DeviceConfig()).spec.embedding_scale == 12

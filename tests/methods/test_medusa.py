@@ -4,17 +4,17 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from foredraft.methods.registry import recipe_of
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.methods.registry import method_config_of
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 
 def test_head_i_is_taught_the_token_i_plus_2_ahead(target, target_folder, tmp_path):
     options = {"loss": "hard", "loss_decay": 0.5, "feature_loss": 0, "draft_vocab_size": 260}
-    student, model = (
-        tiny.make_student(target, method="medusa", **options),
+    trainable, model = (
+        tiny.make_trainable(target, method="medusa", **options),
         tiny.reference(target_folder),
     )
-    w = load_file(tiny.save_student(student, target, tmp_path) / "model.safetensors")
+    w = load_file(tiny.save_trainable(trainable, target, tmp_path) / "model.safetensors")
     expected = 0
     for head in range(3):
         losses = []
@@ -25,15 +25,15 @@ def test_head_i_is_taught_the_token_i_plus_2_ahead(target, target_folder, tmp_pa
             labels = torch.tensor(tokens[prompt + head + 1 :], dtype=torch.long)
             losses += F.cross_entropy(x @ w[f"lm_heads.{head}.weight"].T, labels, reduction="none")
         expected += 0.5**head * torch.stack(losses).mean().item()
-    loss = student.loss(tiny.packed(target, ()), 0.0)
+    loss = trainable.loss(tiny.packed(target, ()), 0.0)
     assert loss.item() == pytest.approx(expected, rel=1e-4)
 
 
 @torch.no_grad()
 def test_a_new_head_is_the_targets(target, target_folder, tmp_path):
-    source, batch = TargetSource(target_folder, Placement()), tiny.packed(target, ())
-    student = recipe_of("medusa", {}).student(source, target, torch.rand(260))
+    source, batch = TargetSource(target_folder, DeviceConfig()), tiny.packed(target, ())
+    trainable = method_config_of("medusa", {}).trainable(source, target, torch.rand(260))
     expected = target.logits(batch.features.final[batch.scored]).expand(3, -1, -1)
     torch.testing.assert_close(
-        next(student.logits(student.model, batch, 3)), expected, atol=1e-4, rtol=1e-4
+        next(trainable.logits(trainable.model, batch, 3)), expected, atol=1e-4, rtol=1e-4
     )

@@ -11,13 +11,13 @@ from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from foredraft import Engine, ForedraftError, export_drafter, train_drafter
-from foredraft.core.guess import Guess
-from foredraft.core.layout import causal_rows
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.layout import causal_layout
 from foredraft.core.span import Span
+from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.mtp.native import find_native
-from foredraft.methods.registry import MethodOptions, recipe_of
-from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.methods.registry import MethodOptions, method_config_of
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 PROMPT, CLOSE = list(range(10, 31)), {"atol": 1e-3, "rtol": 1e-3}
 
@@ -65,16 +65,16 @@ def qwen_layout(folder, like):
 
 def native_logits(folder, tokens, path, mode="auto", kernels="auto"):
     """After all of `tokens`, then after each guess of `path`."""
-    source = TargetSource(folder, Placement(device="cpu", kernels=kernels))
+    source = TargetSource(folder, DeviceConfig(device="cpu", kernels=kernels))
     target = source.load()
     drafter = open_drafter("native", source, False, MethodOptions(mtp_mode=mode)).load(target)
-    features = target.forward(tokens[:-1], causal_rows(0, 0, len(tokens) - 1), ())
+    features = target.forward(tokens[:-1], causal_layout(0, 0, len(tokens) - 1), ())
     for start, end in ((0, 1), (1, 9), (9, len(features))):
         drafter.observe({0: Span.cut(tokens, start, features[start:end])})
-    guess = Guess(0, tokens[-1])
+    guess = DraftNode(0, tokens[-1])
     logits = [drafter.expand([guess])]
     for token in path:
-        guess = Guess(0, token, guess.depth + 1, given=guess.state)
+        guess = DraftNode(0, token, guess.depth + 1, given=guess.state)
         logits.append(drafter.expand([guess]))
     return torch.cat(logits)
 
@@ -174,11 +174,11 @@ def test_qwens_layout_reused_to_any_depth(name, tmp_path):
 def test_fine_tuning_starts_from_the_native_modules_and_improves_them(name, prompts_file, tmp_path):
     folder = tmp_path / "target"
     deepseek(folder, int(name[-1])) if "deep" in name else make_qwen_like(name, folder)
-    source = TargetSource(folder, Placement(device="cpu"))
+    source = TargetSource(folder, DeviceConfig(device="cpu"))
     target = source.load()
-    student = recipe_of("mtp", {}).student(source, target, torch.rand(260))
+    trainable = method_config_of("mtp", {}).trainable(source, target, torch.rand(260))
     native = open_drafter("native", source, False).load(target)
-    tiny.assert_decodes_as_trained(student, native, target)
+    tiny.assert_decodes_as_trained(trainable, native, target)
 
     options = {"steps": 30, "answer_tokens": 16, "learning_rate": 0.01, "draft_vocab_size": 150}
     tuned = train_drafter(folder, tmp_path / "d", method="mtp", data=prompts_file, **options)
@@ -199,7 +199,7 @@ def test_fp8_modules_are_scaled_block_by_block(tmp_path):
     tiny.edit_tensors(folder, lambda t: t.update({key: rounded, key + "_scale_inv": scale}))
     method = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     tiny.edit_json(folder / "config.json", quantization_config=method)
-    native = find_native(TargetSource(folder, Placement()))
+    native = find_native(TargetSource(folder, DeviceConfig()))
     read = native.tensors(1)["layers.0.eh_proj.weight"].read()
     assert read[40, 70] == rounded[40, 70].float() * scale[1, 2]
 
@@ -229,9 +229,9 @@ def test_tuned_modules_go_back_into_the_targets_layout(family, tmp_path):
     else:
         qwen_layout(folder := families.make(family, tmp_path / "target"), like=3)
     target, before = tiny.load_target(folder), load_file(folder / "model.safetensors")
-    student = tiny.make_student(target, method="mtp", draft_vocab_size=None)
+    trainable = tiny.make_trainable(target, method="mtp", draft_vocab_size=None)
     out = export_drafter(
-        tiny.save_student(student, target, tmp_path / "d"), tmp_path / "out", to="vllm"
+        tiny.save_trainable(trainable, target, tmp_path / "d"), tmp_path / "out", to="vllm"
     )
     after = load_file(out.folder / "model.safetensors")
     assert {k: t.shape for k, t in after.items()} == {k: t.shape for k, t in before.items()}
@@ -240,7 +240,7 @@ def test_tuned_modules_go_back_into_the_targets_layout(family, tmp_path):
         key.startswith(("mtp.", "model.layers.4.", "model.layers.5.")) for key in changed
     )
     drafter = Engine.load(out.folder, "native", device="cpu")._runner.drafter
-    tiny.assert_decodes_as_trained(student, drafter, target)
+    tiny.assert_decodes_as_trained(trainable, drafter, target)
 
 
 def test_speculators_layout(tmp_path):
@@ -256,14 +256,14 @@ def test_speculators_layout(tmp_path):
     (other := tmp_path / "d").mkdir()
     torch.save(tensors, other / "pytorch_model.bin")
     (other / "config.json").write_text('{"speculators_model_type": "mtp"}')
-    source = TargetSource(folder, Placement(device="cpu"))
+    source = TargetSource(folder, DeviceConfig(device="cpu"))
     ours, theirs = (open_drafter(name, source, False).stored for name in ("native", other))
     assert ours.keys() == theirs.keys()
     assert all(ours[key].read().equal(theirs[key].read()) for key in ours)
 
 
 def test_a_handover_needs_the_same_mode(target_folder, target, tmp_path):
-    tiny.save_student(tiny.make_student(target, method="mtp", modules=2), target, tmp_path)
+    tiny.save_trainable(tiny.make_trainable(target, method="mtp", modules=2), target, tmp_path)
     held = Engine.load(target_folder, tmp_path, mtp_mode="eagle").prefill("abc")
     with pytest.raises(ForedraftError, match="another mtp_mode"):
         Engine.load(target_folder, tmp_path).resume(held)

@@ -7,7 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).parents[2] / "docs" / "contributing.md").read_text()
+EXAMPLE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+RELEASED_EXAMPLE = (Path(__file__).parents[1] / "released" / "files" / "stepper.txt").read_text()
 
 USER = """
 import json, sys, foredraft
@@ -34,8 +38,8 @@ def run_with(folder, source, *arguments):
     return subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
 
 
-def test_a_method_from_outside_trains_and_decodes(target_folder, prompts_file, tmp_path):
-    source = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+@pytest.mark.parametrize("source", [EXAMPLE, RELEASED_EXAMPLE], ids=["today's", "released"])
+def test_a_method_from_outside_trains_and_decodes(source, target_folder, prompts_file, tmp_path):
     done = run_with(tmp_path, source, "-c", USER, target_folder, tmp_path / "out", prompts_file)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout.splitlines()[-1])

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from foredraft import Engine, ForedraftError, diagnose, export_drafter, train_drafter
-from foredraft.methods.sizing import Sizing
+from foredraft.methods.training.sizing import Sizing
 from foredraft.train.learner import Learner
 
 # The target's own attention, which earlier releases gave to a new drafter.
@@ -53,7 +53,7 @@ def test_the_head_count_divides_the_width(width, heads, kv_heads, expected, targ
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash", "mtp"])
 def test_a_new_drafter_has_plain_rope_over_the_whole_head(method, odd_target):
-    config, _ = tiny.make_student(odd_target, method=method).export()
+    config, _ = tiny.make_trainable(odd_target, method=method).export()
     assert (config["num_attention_heads"], config["num_key_value_heads"]) == (4, 2)
     assert config["rope_parameters"] == {"rope_type": "default", "rope_theta": 1e4}
     assert "partial_rotary_factor" not in config
@@ -61,16 +61,18 @@ def test_a_new_drafter_has_plain_rope_over_the_whole_head(method, odd_target):
 
 @pytest.mark.parametrize(("options", "heads"), [({}, 4), ({"hidden_size": 50}, 2)])
 def test_the_default_eagle3_opens_in_transformers(options, heads, odd_target, tmp_path):
-    folder = tiny.save_student(tiny.make_student(odd_target, **options), odd_target, tmp_path / "d")
+    folder = tiny.save_trainable(
+        tiny.make_trainable(odd_target, **options), odd_target, tmp_path / "d"
+    )
     exported = export_drafter(folder, tmp_path / "out", to="sglang").folder
     assert AutoConfig.from_pretrained(exported).num_attention_heads == heads
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm", "speculators", "llamacpp"])
 def test_export_refuses_what_transformers_rejects(engine, odd_target, tmp_path, caplog):
-    student = tiny.make_student(odd_target, num_attention_heads=6, fc_norm=False)
+    trainable = tiny.make_trainable(odd_target, num_attention_heads=6, fc_norm=False)
     assert "6 heads do not divide the width of 56" in caplog.text
-    folder = tiny.save_student(student, odd_target, tmp_path / "d")
+    folder = tiny.save_trainable(trainable, odd_target, tmp_path / "d")
     with pytest.raises(ForedraftError, match=r"not a multiple.*--num-attention-heads divides 56"):
         export_drafter(folder, tmp_path / "out", to=engine)
     assert not (tmp_path / "out").exists()
@@ -87,7 +89,7 @@ def test_export_refuses_what_transformers_rejects(engine, odd_target, tmp_path, 
 )
 def test_partial_rope_goes_only_to_engines_that_read_it(options, engine, target, tmp_path):
     options = options | {"rope_parameters": COPIED["rope_parameters"], "taps": (1, 2, 3)}
-    folder = tiny.save_student(tiny.make_student(target, **options), target, tmp_path / "d")
+    folder = tiny.save_trainable(tiny.make_trainable(target, **options), target, tmp_path / "d")
     with pytest.raises(ForedraftError, match=r"takes partial_rotary_factor to be 1\.0, not 0\.5"):
         export_drafter(folder, tmp_path / "refused", to=engine)
     exported = export_drafter(folder, tmp_path / "out", to="vllm").folder
@@ -95,9 +97,9 @@ def test_partial_rope_goes_only_to_engines_that_read_it(options, engine, target,
 
 
 def test_an_older_drafter_decodes_and_doctor_says_that_engines_reject_it(odd_target, tmp_path):
-    student, name = tiny.make_student(odd_target, **COPIED), odd_target.spec.name
-    folder = tiny.save_student(student, odd_target, tmp_path)
-    tiny.assert_decodes_as_trained(student, Engine.load(name, folder)._runner.drafter, odd_target)
+    trainable, name = tiny.make_trainable(odd_target, **COPIED), odd_target.spec.name
+    folder = tiny.save_trainable(trainable, odd_target, tmp_path)
+    tiny.assert_decodes_as_trained(trainable, Engine.load(name, folder)._runner.drafter, odd_target)
     report = diagnose(name, folder, tiny.PROMPTS[:2], max_new_tokens=8)
     (difference,) = report["engines"]["vllm"]
     assert difference.startswith("transformers rejects its config")

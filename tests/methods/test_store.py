@@ -8,15 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import Engine, ForedraftError
-from foredraft.methods import store
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.methods.checkpoint import store
+from foredraft.targets.source import DeviceConfig, TargetSource
 
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 @pytest.fixture(scope="module")
 def source(target_folder):
-    return TargetSource(target_folder, Placement(device="cpu"))
+    return TargetSource(target_folder, DeviceConfig(device="cpu"))
 
 
 def test_format_version_1(drafter_folder):
@@ -27,7 +27,7 @@ def test_format_version_1(drafter_folder):
     }
     config = json.loads((drafter_folder / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLMEagle3"]
-    assert (config[TAPS], config["eagle_config"][TAPS]) == ([0, 2, 4], [-1, 1, 3])
+    assert (config[AUX_LAYERS], config["eagle_config"][AUX_LAYERS]) == ([0, 2, 4], [-1, 1, 3])
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 10000
     assert config["foredraft"] | {
         "target": "",
@@ -85,7 +85,7 @@ def test_bad_tensors_are_refused(source, drafter_folder, copy_of, change, messag
     [
         ({"hidden_size": 64}, "made for another target"),
         ({"vocab_size": 300}, "made for another target"),
-        ({TAPS: [2, 15, 27]}, "taps layers"),
+        ({AUX_LAYERS: [2, 15, 27]}, "taps layers"),
         ({"fc_norm": False}, "nothing uses, fc_norm.0"),
         ({"layer_types": ["chunked_attention"]}, "layer_types"),
         ({"num_attention_heads": "many"}, "num_attention_heads"),
@@ -111,7 +111,7 @@ def test_other_spellings_draft_alike(target_folder, drafter_folder, copy_of):
             tensors[name.replace("midlayer", "layers.0")] = tensors.pop(name)
 
     tiny.edit_tensors(folder := copy_of(drafter_folder), respell)
-    tiny.edit_json(folder / "config.json", drop=[TAPS, "foredraft", "rope_parameters"])
+    tiny.edit_json(folder / "config.json", drop=[AUX_LAYERS, "foredraft", "rope_parameters"])
     ours, theirs = (
         Engine.load(target_folder, each).generate_batch(tiny.PROMPTS, depth=3, max_new_tokens=30)
         for each in (drafter_folder, folder)
@@ -139,5 +139,5 @@ def test_a_failed_save_leaves_the_old_drafter(target, drafter_folder, copy_of, m
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     monkeypatch.setattr(store, "save_file", full_disk)
     with pytest.raises(ForedraftError, match="No space left"):
-        tiny.save_student(tiny.make_student(target), target, folder)
+        tiny.save_trainable(tiny.make_trainable(target), target, folder)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

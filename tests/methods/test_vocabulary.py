@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from foredraft.methods.vocabulary import Vocabulary
+from foredraft.methods.training.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
-from foredraft.nn.latent import Latent, LatentAttention
+from foredraft.nn.attention.latent import Latent, LatentAttention
+from foredraft.nn.attention.unrolled import UnrolledAttend
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
-from foredraft.nn.unroll import UnrolledAttend
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
 

@@ -6,15 +6,15 @@ import tiny
 import torch
 
 from foredraft.kernels.operands import Heads
-from foredraft.kernels.twin import split_heads
+from foredraft.kernels.torch_ops import split_heads
 from foredraft.nn.rope import Rope
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 
 @pytest.mark.parametrize(("name", "kind"), [("phi", ()), ("gemma4", ("full_attention",))])
 def test_a_drafters_rope_turns_as_its_targets_does(name, kind, tmp_path):
     folder = families.make(name, tmp_path)
-    spec, positions = TargetSource(folder, Placement()).spec, torch.arange(0, 250, 10)
+    spec, positions = TargetSource(folder, DeviceConfig()).spec, torch.arange(0, 250, 10)
     dim, rope = spec.shape.head_dim, Rope.from_config(spec.rope.to_config())
     qkv = torch.randn(len(positions), 3 * dim)
     ours = split_heads(Heads(0, 1, 1, dim), qkv, rope.table(dim, positions))[0][:, 0]

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 job, name, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 target = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-ids, taps = torch.load(folder / "inputs.pt")
+ids, aux_layers = torch.load(folder / "inputs.pt")
 drafter, length = folder / "drafter", ids.shape[1]
 SIZES = {
     "num_attention_heads": 4,
@@ -30,7 +30,7 @@ def randomize(module):
 def block(mask_token, size=4):
     embeds = target.get_input_embeddings()(torch.tensor([[ids[0, -1], *[mask_token] * (size - 1)]]))
     positions = torch.arange(length + size)[None]
-    return {"noise_embedding": embeds, "target_hidden": taps, "position_ids": positions}
+    return {"noise_embedding": embeds, "target_hidden": aux_layers, "position_ids": positions}
 
 
 def modelopt(mode, settings):
@@ -52,7 +52,9 @@ def modelopt_eagle3():
     module._maybe_init_rope()
     module.config._attn_implementation = "eager"
     mask = torch.full((length, length), -torch.inf).triu(1)[None, None]
-    return module.lm_head(module(module.fc(taps), target.get_input_embeddings()(ids), mask)[0])
+    return module.lm_head(
+        module(module.fc(aux_layers), target.get_input_embeddings()(ids), mask)[0]
+    )
 
 
 def modelopt_dflash():
@@ -71,7 +73,7 @@ def modelopt_dflash():
 def speculators_logits(model):
     seen, documents = [], torch.zeros(1, length, dtype=torch.long)
     model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits))
-    model(taps, ids, documents, position_ids=torch.arange(length)[None], ttt_steps=1)
+    model(aux_layers, ids, documents, position_ids=torch.arange(length)[None], ttt_steps=1)
     return seen[0]
 
 
@@ -111,7 +113,7 @@ def load_in_speculators():
     if config.speculators_model_type == "eagle3":
         return speculators_logits(model)
     given = block(config.mask_token_id)
-    x, context = given["noise_embedding"], model.hidden_norm(model.fc(taps))
+    x, context = given["noise_embedding"], model.hidden_norm(model.fc(aux_layers))
     turns = model.rotary_emb(x, given["position_ids"])
     for layer in model.layers:
         mask = torch.zeros(1, 1, 4, length + 4)

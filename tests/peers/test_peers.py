@@ -11,7 +11,7 @@ import tiny
 import torch
 
 import foredraft
-from foredraft.data.prompts import read_prompts
+from foredraft.data.readers.prompts import read_prompts
 
 HERE = Path(__file__).parent
 DFLASH = {"method": "dflash", "layers": 2, "taps": (1, 3)}
@@ -21,29 +21,29 @@ def given(name):
     return os.environ.get(name) or pytest.skip(f"set {name} to run this")
 
 
-def compare(job, target, folder, taps):
+def compare(job, target, folder, aux_layers):
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(4, tiny.VOCABULARY, (1, 16), generator=generator)
-    states = torch.randn(1, 16, 56 * len(taps), generator=generator)
+    states = torch.randn(1, 16, 56 * len(aux_layers), generator=generator)
     torch.save((ids, states), folder / "inputs.pt")
     command = [given("FOREDRAFT_PEERS_PYTHON"), HERE / "in_trainers.py", job, target, folder]
     subprocess.run(command, check=True, env=os.environ | {"TORCHDYNAMO_DISABLE": "1"})
     model = foredraft.DrafterModel.from_pretrained(folder / "drafter", target=target)
-    assert model.taps == taps
+    assert model.taps == aux_layers
     theirs = torch.load(folder / "logits.pt")
     torch.testing.assert_close(model(ids, states).logits, theirs, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("job", "taps"),
+    ("job", "aux_layers"),
     [
         ("modelopt_eagle3", (1, 2, 3)),
         ("modelopt_dflash", (1, 3)),
         ("speculators_eagle3", (1, 2, 3)),
     ],
 )
-def test_their_drafter_gives_their_logits_here(job, taps, target_folder, tmp_path):
-    compare(job, target_folder, tmp_path, taps)
+def test_their_drafter_gives_their_logits_here(job, aux_layers, target_folder, tmp_path):
+    compare(job, target_folder, tmp_path, aux_layers)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_their_drafter_gives_their_logits_here(job, taps, target_folder, tmp_pat
 )
 def test_our_drafter_gives_our_logits_there(job, engine, options, target, tmp_path):
     given("FOREDRAFT_PEERS_PYTHON")
-    ours = tiny.save_student(tiny.make_student(target, **options), target, tmp_path / "ours")
+    ours = tiny.save_trainable(tiny.make_trainable(target, **options), target, tmp_path / "ours")
     foredraft.export_drafter(ours, tmp_path / "drafter", to=engine)
     compare(job, target.spec.name, tmp_path, options["taps"])
 

@@ -13,7 +13,7 @@ import vllm_like
 from stored import refused
 
 from foredraft import collect_features, train_drafter
-from foredraft.train import tasks
+from foredraft.datagen import tasks
 
 
 def change_one_row():

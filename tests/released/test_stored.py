@@ -9,13 +9,13 @@ import torch
 from stored import contents
 
 from foredraft import Engine, collect_features, train_drafter
-from foredraft.core.guess import Guess
+from foredraft.core.draft_node import DraftNode
 from foredraft.core.span import Span
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, TargetSource
-from foredraft.train.options import Data
-from foredraft.train.released import released_origins
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.datagen.options import Data
+from foredraft.datagen.storage.released import released_origins
+from foredraft.methods.checkpoint.store import open_drafter
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 METHODS = ["eagle3", "dflash", "medusa", "mtp"]
 
@@ -29,15 +29,15 @@ def figures_of(folder):
 )
 @torch.inference_mode()
 def test_a_drafter_gives_the_recorded_logits(method, folder, moved, values):
-    source = TargetSource("target", Placement(device="cpu"))
+    source = TargetSource("target", DeviceConfig(device="cpu"))
     target = source.load()
     drafter = open_drafter(folder, source, False).load(target)
     tokens = list(range(10, 20))
     drafter.reset(1)
-    drafter.observe({1: Span.cut(tokens, 0, tiny.features_of(target, tokens, drafter.taps))})
-    root = Guess(1, tokens[-1])
+    drafter.observe({1: Span.cut(tokens, 0, tiny.features_of(target, tokens, drafter.aux_layers))})
+    root = DraftNode(1, tokens[-1])
     first = drafter.expand([root])[0].clone()
-    second = drafter.expand([Guess(1, 20, 1, given=root.state)])[0]
+    second = drafter.expand([DraftNode(1, 20, 1, given=root.state)])[0]
     expected = torch.tensor(values["drafters"][method]["logits"])
     torch.testing.assert_close(torch.stack([first, second]), expected, atol=1e-3, rtol=1e-3)
 
@@ -87,7 +87,7 @@ def test_collect_keeps_the_stored_rows_and_adds_the_rest(name, anywhere, values)
     assert stored.written == result.conversations == 6
     conversations = [stored.conversation(index) for index in range(6)]
     assert [each.tokens for each in conversations] == recorded["tokens"]
-    sums = [float(each.features.taps.abs().sum()) for each in stored.fetch(conversations)]
+    sums = [float(each.features.aux_states.abs().sum()) for each in stored.fetch(conversations)]
     assert sums == pytest.approx(recorded["sums"], rel=1e-3)
 
 

@@ -22,23 +22,23 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from foredraft.core.guess import Guess
+from foredraft.data.rows import read_examples
+from foredraft.engine.options import Decoding
+from foredraft.methods.store import open_drafter
+from foredraft.train.tasks import Tasks
 
 import foredraft
 from foredraft.cli import main as cli
-from foredraft.core.guess import Guess
 from foredraft.core.span import Span
 from foredraft.data.features import FeatureSet, Manifest
-from foredraft.data.rows import read_examples
-from foredraft.engine.options import Decoding
+from foredraft.datagen.options import Data
 from foredraft.engine.setup import Loading
-from foredraft.methods.store import open_drafter
 from foredraft.serve.app import Service
 from foredraft.serve.metrics import Metrics
 from foredraft.serve.protocol import ChatBody, CompletionBody
 from foredraft.targets.source import Placement, TargetSource
 from foredraft.train import fill, learner
-from foredraft.train.options import Data
-from foredraft.train.tasks import Tasks
 
 CHECKOUT = Path(foredraft.__file__).parents[2]
 sys.path.insert(0, str(CHECKOUT / "tests"))

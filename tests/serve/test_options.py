@@ -5,8 +5,8 @@ import pytest
 import tiny
 
 from foredraft import ForedraftError, export_drafter
-from foredraft.engine.options import Decoding
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.config import Decoding
+from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.serve.run import _set_up
 from foredraft.serve.translate import translate
 
@@ -46,8 +46,8 @@ def test_max_concurrency_is_a_schedule():
 def test_our_own_export_for_tensorrt_llm(target_folder, drafter_folder, tmp_path):
     export_drafter(drafter_folder, tmp_path, to="trtllm")
     options = translate(str(tmp_path / "speculative_config.yaml"))
-    setup = Setup(target_folder, options.pop("drafter"), Loading.take(options))
-    assert setup.saved.taps == (0, 2, 4) and Decoding.parse(options).depth == 3
+    setup = Setup(target_folder, options.pop("drafter"), EngineConfig.take(options))
+    assert setup.saved.aux_layers == (0, 2, 4) and Decoding.parse(options).depth == 3
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_the_method_must_be_the_drafters(method, target_folder, drafter_folder):
     ],
 )
 def test_the_checkpoint_gives_the_default_depth(method, options, depth, target, tmp_path):
-    folder = tiny.save_student(tiny.make_student(target, **options), target, tmp_path)
+    folder = tiny.save_trainable(tiny.make_trainable(target, **options), target, tmp_path)
     config = json.dumps({"method": method, "model": str(folder)})
     _, defaults = _set_up(target.spec.name, None, config, {})
     assert (defaults.depth, defaults.width, defaults.suffix) == (depth, 1, False)

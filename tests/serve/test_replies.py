@@ -5,12 +5,12 @@ import json
 import pytest
 import tiny
 
-from foredraft.engine.options import Decoding
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.config import Decoding
+from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.serve.intake import make_requests
 from foredraft.serve.protocol import ChatBody
 from foredraft.serve.replies import ChatChoice
-from foredraft.serve.worker import News
+from foredraft.serve.worker import RequestOutput
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -31,7 +31,7 @@ def setup(tmp_path_factory):
     folder = tiny.make_target(tmp_path_factory.mktemp("parsed"))
     template = {"start_anchor": "<bot>", "fields": FIELDS}
     tiny.edit_json(folder / "tokenizer_config.json", response_template=template)
-    return Setup(folder, None, Loading())
+    return Setup(folder, None, EngineConfig())
 
 
 def answer(setup, reply, streams, **settings):
@@ -42,7 +42,7 @@ def answer(setup, reply, streams, **settings):
         request.emit(token, False)
         if streams or request.finish_reason:
             pieces.append(
-                choice.piece(News(0, request.text.take(), slice(0), request.finish_reason))
+                choice.piece(RequestOutput(0, request.text.take(), slice(0), request.finish_reason))
             )
     deltas = [piece["delta"] for piece in pieces]
     calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]

@@ -4,9 +4,9 @@ import pytest
 import tiny
 
 from foredraft import Engine, ForedraftError, collect_features
-from foredraft.data.features import FeatureSet, Manifest
+from foredraft.data.features.feature_set import FeatureSet, Manifest
 from foredraft.targets.end_tokens import read_end_tokens
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 PROMPT, LIMIT = "hi", 12
 
@@ -60,9 +60,9 @@ def test_the_text_section_counts_and_the_vision_section_does_not():
 def test_a_familys_default_counts_only_where_no_file_names_one(target_folder, copy_of):
     folder = copy_of(target_folder)
     tiny.edit_json(folder / "config.json", drop=["eos_token_id"])
-    assert TargetSource(folder, Placement()).spec.end_tokens == (0,)
+    assert TargetSource(folder, DeviceConfig()).spec.end_tokens == (0,)
     (folder / "generation_config.json").unlink()
-    assert TargetSource(folder, Placement()).spec.end_tokens == (2,)  # LlamaConfig's
+    assert TargetSource(folder, DeviceConfig()).spec.end_tokens == (2,)  # LlamaConfig's
 
 
 def test_text_in_place_of_an_id_is_refused():

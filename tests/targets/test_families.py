@@ -11,8 +11,8 @@ import torch
 from transformers import Cache
 
 from foredraft import Engine, benchmark, train_drafter
-from foredraft.core.layout import causal_rows
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.core.layout import causal_layout
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 PROMPT, COUNT = list(range(10, 31)), 31  # past every window
 
@@ -59,16 +59,16 @@ def test_a_drafter_trains_and_changes_no_output(case, prompts_file, tmp_path):
 @torch.no_grad()
 def test_the_head_only_target_rebuilds_the_models_logits(case):
     _, folder = case
-    source = TargetSource(folder, Placement(device="cpu"))
+    source = TargetSource(folder, DeviceConfig(device="cpu"))
     layers, model = source.spec.layers, tiny.reference(folder)
-    features = source.load().forward(PROMPT, causal_rows(0, 0, len(PROMPT)), (0, 2, layers))
+    features = source.load().forward(PROMPT, causal_layout(0, 0, len(PROMPT)), (0, 2, layers))
     out = model(torch.tensor([PROMPT]), output_hidden_states=True)
-    first, second, last = features.taps.chunk(3, dim=1)
+    first, second, last = features.aux_states.chunk(3, dim=1)
     close = {"atol": 1e-3, "rtol": 1e-3}
     torch.testing.assert_close(first, out.hidden_states[0][0], **close)
     torch.testing.assert_close(second, out.hidden_states[2][0], **close)
 
-    ends, ids = source.load_ends(), torch.arange(3, 200, 3)
+    ends, ids = source.load_embedding_and_head(), torch.arange(3, 200, 3)
     for final in (features.final, ends.final_norm(last.contiguous())):
         torch.testing.assert_close(ends.logits(final), out.logits[0], **close)
     torch.testing.assert_close(ends.head(ids)(features.final), out.logits[0, :, ids], **close)

@@ -11,16 +11,16 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import Engine, ForedraftError, train_drafter
-from foredraft.core.layout import causal_rows
+from foredraft.core.layout import causal_layout
 from foredraft.nn import weights
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 PROMPT = list(range(10, 31))
 
 
 @torch.no_grad()
 def assert_logits(target, model):
-    final = target.forward(PROMPT, causal_rows(0, 0, len(PROMPT)), ()).final
+    final = target.forward(PROMPT, causal_layout(0, 0, len(PROMPT)), ()).final
     expected = model(torch.tensor([PROMPT])).logits[0]
     torch.testing.assert_close(target.logits(final).float().cpu(), expected, atol=5e-4, rtol=1e-4)
 
@@ -30,7 +30,7 @@ def test_16_bit_matrices_stay_packed_and_give_fp32_logits(name, tmp_path):
     folder = families.make(name, tmp_path, dtype=torch.bfloat16)
     target = tiny.load_target(folder)
     assert_logits(target, tiny.reference(folder))
-    layer = target._stock.parts.layers[-1]
+    layer = target._hf_model.parts.layers[-1]
     matrices = [m for w in layer.parameters() if w.shape[-2:].numel() > 1000 for m in w._matrices]
     assert len(matrices) > 3
     assert all(m.packed.planes.dtype == torch.bfloat16 and m.wide is None for m in matrices)
@@ -143,7 +143,7 @@ class OwnModel(LlamaForCausalLM):
 def test_remote_code_runs_only_when_trusted(target, target_folder, copy_of, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
     folder, mark = copy_of(target_folder), tmp_path / "ran"
-    cache = tiny.load_target(folder, tier="hooked")._stock.cache_name
+    cache = tiny.load_target(folder, tier="hooked")._hf_model.cache_name
     (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark), cache=cache))
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     tiny.edit_json(folder / "config.json", model_type="own", auto_map=classes)
@@ -151,7 +151,7 @@ def test_remote_code_runs_only_when_trusted(target, target_folder, copy_of, tmp_
         Engine.load(folder)
     assert not mark.exists()
 
-    own, layout = tiny.load_target(folder, trust_remote_code=True), causal_rows(0, 0, len(PROMPT))
+    own, layout = tiny.load_target(folder, trust_remote_code=True), causal_layout(0, 0, len(PROMPT))
     ours, theirs = (t.logits(t.forward(PROMPT, layout, ()).final) for t in (own, target))
     torch.testing.assert_close(ours, 3 * theirs, atol=1e-3, rtol=1e-4)
 
@@ -197,7 +197,7 @@ def test_the_head_only_target_fetches_only_its_shards(name, tmp_path, monkeypatc
     config = json.loads((folder / "config.json").read_text())
     config.get("text_config", config)["intermediate_size"] = 10**11
     (folder / "config.json").write_text(json.dumps(config))
-    TargetSource(folder, Placement(device="cpu")).load_ends()
+    TargetSource(folder, DeviceConfig(device="cpu")).load_embedding_and_head()
     assert set(asked) - {weights.SINGLE, weights.INDEX} == needed < set(places.values())
 
 

@@ -9,13 +9,13 @@ import tiny
 import torch
 
 from foredraft import Engine, ForedraftError
-from foredraft.core.layout import causal_rows
+from foredraft.core.layout import causal_layout
 from foredraft.core.tree import Tree
-from foredraft.kernels.twin import Kernels
-from foredraft.nn.cache import Cache
+from foredraft.kernels.torch_ops import Kernels
+from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.nn.rope import Rope
 from foredraft.targets import source, tiers
-from foredraft.targets.opaque import OpaqueTarget, Rollback
+from foredraft.targets.hf.sequential import HFSequentialTarget, Rollback
 
 PROMPT = list(range(10, 31))
 
@@ -28,7 +28,7 @@ def said(caplog):
 
 FAULTS = {
     "rope": (Rope, "_amplitude", lambda _: 1.01, "hooked", "on a prompt"),
-    "commit": (Cache, "commit", lambda *_: None, "opaque", "after a rejected guess"),
+    "commit": (PagedKVCache, "commit", lambda *_: None, "opaque", "after a rejected guess"),
 }
 
 
@@ -50,8 +50,8 @@ def test_the_check_works_with_half_precision_activations(name, tmp_path, monkeyp
     monkeypatch.setattr(source, "choose_kernels", lambda device, dtype, _: Kernels(device, dtype))
     tiny.load_target(folder)
     assert f"): {families.tier_of(name)} tier" in said.text and "differ" not in said.text
-    monkeypatch.setattr(Cache, "commit", lambda *_: None)
-    monkeypatch.setattr(OpaqueTarget, "_rewind", lambda *_: None)
+    monkeypatch.setattr(PagedKVCache, "commit", lambda *_: None)
+    monkeypatch.setattr(HFSequentialTarget, "_rewind", lambda *_: None)
     said.clear()
     tiny.load_target(folder)
     assert "whole text" in said.text
@@ -99,7 +99,7 @@ def walk(target, model):
         chunk = not text or step in (3, 30) or rng.random() < 0.15
         new = rng.choices(range(4, 200), k=rng.choice([1, 12]) if chunk else rng.randint(1, 5))
         chain = Tree(new, [*range(-1, len(new) - 1)]).layout(slot, len(text))
-        layout = causal_rows(slot, len(text), len(new)) if chunk else chain
+        layout = causal_layout(slot, len(text), len(new)) if chunk else chain
         logits = target.logits(target.forward(new, layout, ()).final)
         kept = len(new) if chunk else rng.randint(1, len(new))
         target.commit([(slot, len(text), range(kept))])

@@ -11,7 +11,7 @@ from stored import collect, contents, refused, train, train_on, weights
 
 from foredraft import DrafterModel, ForedraftError, diagnose, export_drafter
 from foredraft.core.files import atomic_folder
-from foredraft.train import fit
+from foredraft.train import trainer
 from foredraft.train.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -99,14 +99,14 @@ def test_answers_that_another_run_wrote_are_not_dropped_unasked():
 
 def test_files_that_appear_during_a_run_outlive_it(monkeypatch, caplog):
     mine = ["notes.txt", "unfinished/notes.txt", "unfinished/data/a/b", ".unfinished.partial/c"]
-    run = fit.Fit.run
+    run = trainer.Trainer.run
 
     def run_and_write(self):
         run(self)
         for name in mine:
             write(f"out/{name}")
 
-    monkeypatch.setattr(fit.Fit, "run", run_and_write)
+    monkeypatch.setattr(trainer.Trainer, "run", run_and_write)
     train()
     ours = {"config.json", "model.safetensors", "metrics.jsonl", "run.json"}
     assert contents("out").keys() == ours | set(mine)

@@ -16,7 +16,7 @@ from stored import collect, refused, train, train_on, weights
 from foredraft import export_drafter
 from foredraft.cli.main import main
 from foredraft.core import digest
-from foredraft.data import tables
+from foredraft.data.readers import tables
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

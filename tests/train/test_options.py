@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from foredraft import ForedraftError, train_drafter
 from foredraft.cli.main import main
-from foredraft.data.samples import pack
-from foredraft.methods.store import open_drafter
-from foredraft.nn import unroll
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.data.features.samples import pack
+from foredraft.methods.checkpoint.store import open_drafter
+from foredraft.nn.attention import unrolled
+from foredraft.targets.source import DeviceConfig, TargetSource
 from foredraft.train import learner, optimizers
 from foredraft.train.dry_run import _kept_bytes
 from foredraft.train.optimizers import Muon
@@ -71,15 +71,17 @@ def test_bad_rows_are_named_and_too_many_stop_the_run(target_folder, tmp_path, c
 def test_a_conversations_answers_cost_what_they_would_apart(method, target):
     """An answer sees earlier turns as context, and no guess runs on into the next turn."""
     options = METHODS[method] | ({"anchor_share": 1} if method == "dflash" else {})
-    student, (tokens, _) = (
-        tiny.make_student(target, method=method, **options),
+    trainable, (tokens, _) = (
+        tiny.make_trainable(target, method=method, **options),
         tiny.conversations()[2],
     )
 
     def loss(*parts):
         masks = [(end, [at in scored for at in range(end)]) for end, scored in parts]
-        samples = [tiny.sample_of(target, student.taps, tokens[:end], m) for end, m in masks]
-        return student.loss(pack(samples, torch.device("cpu")), 1.0)
+        samples = [
+            tiny.sample_of(target, trainable.aux_layers, tokens[:end], m) for end, m in masks
+        ]
+        return trainable.loss(pack(samples, torch.device("cpu")), 1.0)
 
     first, second = range(5, 14), range(15, 38)
     torch.testing.assert_close(loss((41, {*first, *second})), loss((14, first), (38, second)))
@@ -87,8 +89,8 @@ def test_a_conversations_answers_cost_what_they_would_apart(method, target):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_warm_start_keeps_the_drafter_and_its_vocabulary(method, target, target_folder, tmp_path):
-    student = tiny.make_student(target, method=method, **METHODS[method])
-    start = tiny.save_student(student, target, tmp_path / "start")
+    trainable = tiny.make_trainable(target, method=method, **METHODS[method])
+    start = tiny.save_trainable(trainable, target, tmp_path / "start")
     options = QUICK | {"warm_start": start, "learning_rate": 1e-12}
     train_drafter(target_folder, tmp_path / "out", **options)
     before, after = (load_file(each / "model.safetensors") for each in (start, tmp_path / "out"))
@@ -182,13 +184,13 @@ def test_a_dry_run_writes_nothing(budget, target_folder, tmp_path, capfd):
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
 def test_activations_grow_linearly(method, tmp_path, monkeypatch):
-    monkeypatch.setattr(unroll, "_KEPT_CONTEXT", 64)
+    monkeypatch.setattr(unrolled, "_KEPT_CONTEXT", 64)
     target = tiny.load_target(tiny.make_target(tmp_path, max_position_embeddings=4096))
-    student, kept = tiny.make_student(target, method=method), []
+    trainable, kept = tiny.make_trainable(target, method=method), []
     for length in (1024, 4096):
-        sample = tiny.sample_of(target, student.taps, [5] * length, [True] * length)
+        sample = tiny.sample_of(target, trainable.aux_layers, [5] * length, [True] * length)
         batch = pack([sample], torch.device("cpu"))
-        kept.append(_kept_bytes(lambda batch=batch: student.loss(batch, 1.0)))
+        kept.append(_kept_bytes(lambda batch=batch: trainable.loss(batch, 1.0)))
     assert kept[1] < 4.2 * kept[0]
 
 
@@ -204,21 +206,23 @@ def test_no_tensor_is_tokens_by_vocabulary(method, tmp_path):
             return out
 
     target = tiny.load_target(tiny.make_target(tmp_path, vocab_size=150_000, hidden_size=8))
-    student = tiny.make_student(target, method=method, draft_vocab_size=150_000)
-    batch = pack([tiny.sample_of(target, student.taps, [5] * 65, [True] * 65)], torch.device("cpu"))
+    trainable = tiny.make_trainable(target, method=method, draft_vocab_size=150_000)
+    batch = pack(
+        [tiny.sample_of(target, trainable.aux_layers, [5] * 65, [True] * 65)], torch.device("cpu")
+    )
     with Largest() as largest:
-        student.loss(batch, 1.0).backward()
+        trainable.loss(batch, 1.0).backward()
     assert 150_000 < largest.size < 64 * 150_000 / 4
 
 
 def test_a_narrow_warm_start_has_the_loss_that_it_was_saved_with(target, target_folder, tmp_path):
-    student = tiny.make_student(target, hidden_size=24)
-    student.start_anew()
-    source = TargetSource(target_folder, Placement())
-    saved = open_drafter(tiny.save_student(student, target, tmp_path), source, None)
-    batch = tiny.packed(target, student.taps)
-    found = saved.student(target, saved.objective()).loss(batch, 1.0)
-    torch.testing.assert_close(found, student.loss(batch, 1.0), atol=1e-3, rtol=1e-3)
+    trainable = tiny.make_trainable(target, hidden_size=24)
+    trainable.start_anew()
+    source = TargetSource(target_folder, DeviceConfig())
+    saved = open_drafter(tiny.save_trainable(trainable, target, tmp_path), source, None)
+    batch = tiny.packed(target, trainable.aux_layers)
+    found = saved.trainable(target, saved.objective()).loss(batch, 1.0)
+    torch.testing.assert_close(found, trainable.loss(batch, 1.0), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from foredraft import ForedraftError, collect_features, train_drafter
 from foredraft.core.stop import Stopped
-from foredraft.core.team import Team
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.nn import unroll
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.distributed.group import Group
+from foredraft.nn.attention import unrolled
 from foredraft.nn.layers import LayerShape
-from foredraft.targets.sharded import Split
+from foredraft.targets.native.tensor_parallel import Split
 from foredraft.train import learner
 from foredraft.train.optimizers import whole
 
@@ -67,7 +67,7 @@ def run(folder, out, name, stop_after=None, **options):
     options = COMMON | DRAFTERS[name] | {"steps": 5, "method": name.split("-")[0]} | options
     with (
         mock.patch.object(learner.Learner, "gradients", watched),
-        mock.patch.multiple(unroll, _QUERIES=8, _KEPT_CONTEXT=20),
+        mock.patch.multiple(unrolled, _QUERIES=8, _KEPT_CONTEXT=20),
         mock.patch("foredraft.train.metrics._plot"),
     ):
         train_drafter(folder / "target", folder / out, data=folder / "rows.json", **options)
@@ -160,9 +160,9 @@ def test_ranks_count_a_cut_row_once(folder):
 
 def test_more_ranks_than_kv_heads_share_them():
     shape = LayerShape(width=8, mlp_width=9, heads=6, kv_heads=2, head_dim=2, eps=1)
-    splits = [Split(shape, Team(rank, 4), "it") for rank in range(4)]
+    splits = [Split(shape, Group(rank, 4), "it") for rank in range(4)]
     heads = [(s._outputs["q_proj"].start // 2, s.shape.heads) for s in splits]
     assert heads == [(0, 1), (1, 2), (3, 1), (4, 2)]
     assert [s._outputs["k_proj"].start // 2 for s in splits] == [0, 0, 1, 1]
     with pytest.raises(ForedraftError, match="cannot be split over 3"):
-        Split(shape, Team(0, 3), "it")
+        Split(shape, Group(0, 3), "it")

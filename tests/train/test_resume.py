@@ -13,8 +13,9 @@ import torch
 
 from foredraft import ForedraftError, collect_features, train_drafter
 from foredraft.cli.main import main
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.train import checkpoint, clock, learner, metrics
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.datagen import clock
+from foredraft.train import checkpoint, learner, metrics
 from foredraft.train.checkpoint import Progress
 
 RUN = {"steps": 60, "limit": 40, "answer_tokens": 12, "write_batch_size": 4, "device": "cpu"}

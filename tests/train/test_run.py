@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from foredraft import Engine, ForedraftError, train_drafter
-from foredraft.train import fit
+from foredraft.train import trainer
 
 QUICK = {"answer_tokens": 24, "learning_rate": 0.01, "device": "cpu"}
 
@@ -41,12 +41,14 @@ def test_answers_and_features_are_the_targets_own(target_folder, prompts_file, t
         assert tokens[size:] == tiny.greedy(target_folder, tokens[:size], 24)
         states = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         expected = torch.cat([states[1][0], states[3][0], states[4][0]], dim=1)
-        ours = torch.cat([features.taps, features.final], dim=1)
+        ours = torch.cat([features.aux_states, features.final], dim=1)
         torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
 
 
 def test_a_memorised_answer_is_accepted_whole(target_folder, tmp_path, stored, monkeypatch):
-    monkeypatch.setattr(fit, "_CHECKS", ())  # keep the last weights, whatever the held-out row says
+    monkeypatch.setattr(
+        trainer, "_CHECKS", ()
+    )  # keep the last weights, whatever the held-out row says
     (data := tmp_path / "two.txt").write_text("first\nsecond")
     options = QUICK | {"steps": 200, "ttt_start": 0, "teacher_sharpness": 100, "feature_loss": 0}
     out = train_drafter(target_folder, tmp_path / "out", data=data, **options).folder
@@ -58,11 +60,11 @@ def test_a_memorised_answer_is_accepted_whole(target_folder, tmp_path, stored, m
 def test_the_best_checkpoint_is_kept(target_folder, prompts_file, tmp_path, monkeypatch):
     scores, weights = [1.2, 1.9, 1.5, 1.4, 1.3], []
 
-    def scripted(student, *_):
-        weights.append(student.model.fc.weight.detach().clone())
+    def scripted(trainable, *_):
+        weights.append(trainable.model.fc.weight.detach().clone())
         return 10 * scores[len(weights) - 1], 10
 
-    monkeypatch.setattr(fit, "replay_acceptance", scripted)
+    monkeypatch.setattr(trainer, "replay_acceptance", scripted)
     result = train_drafter(target_folder, tmp_path, data=prompts_file, steps=20, **QUICK)
     assert (result.acceptance_length, result.steps, len(weights)) == (1.9, 20, 5)
     assert torch.equal(load_file(tmp_path / "model.safetensors")["fc.weight"], weights[1])
@@ -109,7 +111,7 @@ def test_a_timed_run_skips_checks_that_it_cannot_afford(
         return 10, 10
 
     monkeypatch.setattr(time, "monotonic", clock)
-    monkeypatch.setattr(fit, "replay_acceptance", slow_check)
+    monkeypatch.setattr(trainer, "replay_acceptance", slow_check)
     result = train_drafter(target_folder, tmp_path, minutes=1.5, limit=5, **QUICK)
     assert len(made) == checks and 88 < result.seconds < 91
 

@@ -14,17 +14,18 @@ import vllm_like
 from safetensors.torch import save_file
 
 from foredraft import ForedraftError, collect_features, train_drafter
-from foredraft.core.span import Features
-from foredraft.data import remote, shards
-from foredraft.data.features import FeatureSet, Manifest
-from foredraft.data.samples import Conversation, Sample, pack
+from foredraft.core.span import HiddenStates
+from foredraft.data import remote
+from foredraft.data.features import shards
+from foredraft.data.features.feature_set import FeatureSet, Manifest
+from foredraft.data.features.samples import Conversation, Sample, pack
 from foredraft.targets import tiers
-from foredraft.train.sanity import check_features
+from foredraft.train.sanity.check import check_features
 
-TAPS = (1, 2, 3)
+AUX_LAYERS = (1, 2, 3)
 DATA = {"answer_tokens": 40, "device": "cpu"}
 # One step over every conversation, so that their order and names do not matter.
-ONE_STEP = {"steps": 1, "batch_tokens": 10**5, "taps": TAPS, "ttt_start": 0, "device": "cpu"}
+ONE_STEP = {"steps": 1, "batch_tokens": 10**5, "taps": AUX_LAYERS, "ttt_start": 0, "device": "cpu"}
 
 
 def losses(folder):
@@ -37,7 +38,7 @@ def collected(target_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("collected")
     (folder / "rows.txt").write_text("\n".join(f"question {n * 7919}" for n in range(14)))
     out = folder / "set"
-    collect_features(target_folder, out, data=folder / "rows.txt", taps=TAPS, **DATA)
+    collect_features(target_folder, out, data=folder / "rows.txt", taps=AUX_LAYERS, **DATA)
     return out
 
 
@@ -55,7 +56,7 @@ def model(target_folder):
 @pytest.fixture
 def server(target_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "_PAUSES", (0.0, 0.0))
-    with vllm_like.serving(target_folder, TAPS, tmp_path / "states") as state:
+    with vllm_like.serving(target_folder, AUX_LAYERS, tmp_path / "states") as state:
         yield state
 
 
@@ -70,8 +71,8 @@ def dump(kind, model, texts, folder, change=lambda held, number: None):
     """As each tool lays its files out."""
     (states := folder / {"speculators": "hidden_states"}.get(kind, "rows_0-99")).mkdir(parents=True)
     for number, text in enumerate(texts):
-        planes, ids = vllm_like.planes_of(model, text.tokens, TAPS), torch.tensor(text.tokens)
-        taps, final = planes[:, :-1].flatten(1), model.model.norm(planes[:, -1])
+        planes, ids = vllm_like.planes_of(model, text.tokens, AUX_LAYERS), torch.tensor(text.tokens)
+        aux_layers, final = planes[:, :-1].flatten(1), model.model.norm(planes[:, -1])
         held = {"input_ids": ids, "loss_mask": torch.tensor(text.mask).long()}
         if kind == "speculators":
             save_file(
@@ -79,15 +80,21 @@ def dump(kind, model, texts, folder, change=lambda held, number: None):
             )
         elif kind.startswith("modelopt"):
             raw = kind == "modelopt-prenorm"
-            held |= {"aux_hidden_states": taps, "hidden_states": planes[:, -1] if raw else final}
+            held |= {
+                "aux_hidden_states": aux_layers,
+                "hidden_states": planes[:, -1] if raw else final,
+            }
             held |= {"conversation_id": str(number), "hidden_states_prenorm": raw}
             change(held, number)
             torch.save(held, states / f"{number}.pt")
         else:
             held |= {
-                "specforge": {"aux_hidden_state": taps[None], "hidden_state": final[None]},
-                "specforge-dspark": {"hidden_states": taps, "target_last_hidden_states": final},
-                "specforge-dflash": {"hidden_states": taps[None]},
+                "specforge": {"aux_hidden_state": aux_layers[None], "hidden_state": final[None]},
+                "specforge-dspark": {
+                    "hidden_states": aux_layers,
+                    "target_last_hidden_states": final,
+                },
+                "specforge-dflash": {"hidden_states": aux_layers[None]},
             }[kind]
             torch.save(held, data := io.BytesIO())
             (states / f"data_{number}.ckpt.gz").write_bytes(gzip.compress(data.getvalue()))
@@ -206,11 +213,11 @@ FAULTS = {
 def examine(model, target, texts, folder, change, stops=False):
     samples = []
     for text in texts:
-        planes = vllm_like.planes_of(model, text.tokens[:-1], TAPS)
+        planes = vllm_like.planes_of(model, text.tokens[:-1], AUX_LAYERS)
         normed = with_plane(planes, 3, model.model.norm(planes[:, 3]))
         planes = change(normed, model.model.norm, planes[:, 3])
-        samples.append(Sample(text, Features(planes[:, :3].flatten(1), planes[:, 3])))
-    return check_features(pack(samples, torch.device("cpu")), target, TAPS, folder, stops)
+        samples.append(Sample(text, HiddenStates(planes[:, :3].flatten(1), planes[:, 3])))
+    return check_features(pack(samples, torch.device("cpu")), target, AUX_LAYERS, folder, stops)
 
 
 @pytest.mark.parametrize(("fault", "change"), [(k, c) for k, each in FAULTS.items() for c in each])
@@ -325,7 +332,7 @@ def test_a_set_serves_fewer_taps_and_refuses_others(target_folder, collected, co
     with pytest.raises(ForedraftError, match="collect again with --taps 0 3"):
         train_drafter(target_folder, tmp_path / "c", data=collected, **options | {"taps": (0, 3)})
     with pytest.raises(ForedraftError, match="made with --answer-tokens 40"):
-        collect_features(target_folder, collected, **rows | {"answer_tokens": 9}, taps=TAPS)
+        collect_features(target_folder, collected, **rows | {"answer_tokens": 9}, taps=AUX_LAYERS)
     tiny.edit_json((newer := copy_of(collected)) / "manifest.json", format_version=2)
     with pytest.raises(ForedraftError, match="upgrade foredraft"):
         train_drafter(target_folder, tmp_path / "c", data=newer, **options)
@@ -334,18 +341,18 @@ def test_a_set_serves_fewer_taps_and_refuses_others(target_folder, collected, co
 def test_dumps_are_taken_to_have_their_tools_taps_and_not_ours(texts, tmp_path):
     deep = tiny.make_target(tmp_path / "deep", num_hidden_layers=12)
     dumps = dump("modelopt", tiny.reference(deep), texts, tmp_path / "dumps")
-    for name, data, taps in (("theirs", dumps, [2, 6, 9]), ("ours", None, [6, 9, 11])):
+    for name, data, aux_layers in (("theirs", dumps, [2, 6, 9]), ("ours", None, [6, 9, 11])):
         options = {"data": data, "ignore_sanity": True} if data else {"answer_tokens": 8}
         train_drafter(deep, tmp_path / name, steps=1, batch_tokens=32, device="cpu", **options)
         config = json.loads((tmp_path / name / "config.json").read_text())
-        assert config["eagle_aux_hidden_state_layer_ids"] == taps
+        assert config["eagle_aux_hidden_state_layer_ids"] == aux_layers
 
 
 def test_a_confidence_head_needs_final_states_in_a_warm_start_too(
     target, target_folder, texts, model, tmp_path
 ):
-    student = tiny.make_student(target, method="dflash", taps=TAPS, confidence_head=True)
-    start = tiny.save_student(student, target, tmp_path / "start")
+    trainable = tiny.make_trainable(target, method="dflash", taps=AUX_LAYERS, confidence_head=True)
+    start = tiny.save_trainable(trainable, target, tmp_path / "start")
     bare = dump("specforge-dflash", model, texts, tmp_path / "dump")
     options = {"warm_start": start, "steps": 1, "loss": "hard", "feature_loss": 0}
     with pytest.raises(ForedraftError, match="no confidence head"):

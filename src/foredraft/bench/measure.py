@@ -11,12 +11,12 @@ from foredraft.bench.sweep import Sweep, best_settings, run_sweep
 from foredraft.bench.ties import is_tie
 from foredraft.core.files import user_path
 from foredraft.core.progress import progress_bar
-from foredraft.data.chat import Prompt
-from foredraft.data.rows import Example
-from foredraft.data.selection import Selection, select_prompts
-from foredraft.engine.options import Decoding
+from foredraft.data.chat.template import Prompt
+from foredraft.data.readers.examples import Example
+from foredraft.data.readers.selection import Selection, select_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 _WARM_UP_TOKENS = 8
 
@@ -42,7 +42,7 @@ def benchmark_each(
     **options: Any,
 ) -> Iterator[dict[str, Any]]:
     """A report for each drafter, on the same prompts. Each has a plain run of its own beside it."""
-    loading = Loading.take(options)
+    engine_config = EngineConfig.take(options)
     chosen = Selection.take(options)
     sweep = Sweep.take(options)
     decoding = Decoding.parse(options)
@@ -50,7 +50,7 @@ def benchmark_each(
     sweep.check(len(rows))
 
     def checked(drafter: str | Path) -> Setup:
-        setup = Setup(target, drafter, loading)
+        setup = Setup(target, drafter, engine_config)
         setup.requests(rows, decoding)  # a bad prompt should not wait for the weights
         return setup
 

@@ -13,13 +13,13 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.core.options import Options
 from foredraft.core.progress import progress_bar
-from foredraft.data.rows import Example
-from foredraft.engine.options import Decoding
+from foredraft.data.readers.examples import Example
+from foredraft.engine.config import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Setup
+from foredraft.methods.checkpoint.serving import engine_flags, trtllm_config
 from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
-from foredraft.methods.serving import engine_flags, trtllm_config
 
 _TREE = {"depth", "width", "nodes", "tree", "draft_schedule", "suffix", "suffix_threshold"}
 

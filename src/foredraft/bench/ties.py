@@ -4,7 +4,7 @@ from contextlib import closing
 
 import torch
 
-from foredraft.engine.loop import Loop
+from foredraft.engine.core import EngineCore
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 
@@ -22,7 +22,7 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
 
     start = plain.tokens[:position]
     probe = Request(start, position + 1, sampler, frozenset(), features=[], media=plain.media)
-    with closing(Loop(target, runner.slots, batch_size=1)) as loop:
+    with closing(EngineCore(target, runner.slots, batch_size=1)) as loop:
         loop.complete(probe)
     assert probe.features
     logits = target.logits(probe.features[-1].final[-1:])[0].float()

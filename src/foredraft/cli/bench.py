@@ -9,11 +9,11 @@ from rich.console import Console
 from foredraft.bench.measure import benchmark_each
 from foredraft.bench.report import comparison, tables
 from foredraft.bench.sweep import Sweep
-from foredraft.cli.flags import add_options, add_target, leads, with_ranks
+from foredraft.cli.flags import add_options, add_target, is_first_rank, with_ranks
 from foredraft.core.errors import ForedraftError
-from foredraft.data.selection import Selection
-from foredraft.engine.options import Decoding
-from foredraft.engine.setup import Loading
+from foredraft.data.readers.selection import Selection
+from foredraft.engine.config import Decoding
+from foredraft.engine.setup import EngineConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", dest="as_json", action="store_true", help="print an object for each drafter"
     )
-    for options in (Selection, Sweep, Decoding, Loading):
+    for options in (Selection, Sweep, Decoding, EngineConfig):
         add_options(parser, options)
 
 
@@ -40,12 +40,12 @@ def run(target: str, drafter: list[str], as_json: bool = False, **options: Any) 
     try:
         for name, report in zip(drafter, measured, strict=True):
             reports.append({"drafter": name, **report} if compares else report)
-            if as_json and leads():
+            if as_json and is_first_rank():
                 print(json.dumps(reports[-1]), flush=True)
     finally:  # a later drafter's failure does not lose the earlier figures
-        if reports and not as_json and leads():
+        if reports and not as_json and is_first_rank():
             Console().print(comparison(reports) if compares else tables(reports[0]), crop=False)
-    if not leads() or options.get("relaxed_thinking"):
+    if not is_first_rank() or options.get("relaxed_thinking"):
         return
     for name, report in zip(drafter, reports, strict=True):
         if faults := report["prompts"] - report["identical"] - report["ties"]:

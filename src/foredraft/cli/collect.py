@@ -4,13 +4,13 @@ import argparse
 import shlex
 from typing import Any
 
-from foredraft.cli.flags import add_options, leads
+from foredraft.cli.flags import add_options, is_first_rank
 from foredraft.cli.train import add_common, output_of
 from foredraft.data.remote import Connection
-from foredraft.targets.source import Placement
-from foredraft.train.collect import Collecting, collect_features
-from foredraft.train.options import Data, Parallelism
-from foredraft.train.size import spelled
+from foredraft.datagen.collect import Collecting, collect_features
+from foredraft.datagen.options import Data, Parallelism
+from foredraft.datagen.size import spelled
+from foredraft.targets.source import DeviceConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,13 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, Collecting)
     add_options(parser, Connection, only=["server_model", "server_timeout"])
     add_options(parser, Parallelism, only=["tensor_parallel"])
-    add_options(parser, Placement)
+    add_options(parser, DeviceConfig)
 
 
 def run(target: str, **given: Any) -> None:
     out, options = output_of(given)
     result = collect_features(target, out, **options)
-    if not leads():
+    if not is_first_rank():
         return
     size = (
         f"{result.conversations:,} conversations, {result.tokens:,} tokens, {spelled(result.bytes)}"

@@ -6,8 +6,8 @@ from typing import Any
 
 from foredraft.cli.flags import add_options, add_target
 from foredraft.doctor.run import Examining, diagnose
-from foredraft.methods.network import ENGINES
-from foredraft.targets.source import Placement
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES
+from foredraft.targets.source import DeviceConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-    for options in (Examining, Placement):
+    for options in (Examining, DeviceConfig):
         add_options(parser, options)
 
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
-from foredraft.core.team import launched
+from foredraft.distributed.group import launched
 
 
-def leads() -> bool:
+def is_first_rank() -> bool:
     """Whether this process is the one that prints."""
     return not launched() or os.environ.get("RANK") == "0"
 
@@ -34,7 +34,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def add_options(
     parser: argparse.ArgumentParser, options: type[Options], only: Container[str] | None = None
 ) -> None:
-    title = options.__name__.lower().removesuffix("recipe")
+    title = options.__name__.lower().removesuffix("config").removesuffix("method")
     group = parser.add_argument_group(title, options.__doc__)
     for name, field in options.model_fields.items():
         if only is not None and name not in only:

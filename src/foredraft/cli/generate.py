@@ -7,14 +7,14 @@ from typing import Any
 
 from foredraft.cli.flags import add_options, add_target, with_ranks
 from foredraft.core.errors import ForedraftError
-from foredraft.data.images import with_images
-from foredraft.data.prompts import read_prompts
-from foredraft.data.rows import Columns, Example
+from foredraft.data.chat.images import with_images
+from foredraft.data.readers.examples import Columns, Example
+from foredraft.data.readers.prompts import read_prompts
+from foredraft.engine.config import Decoding
 from foredraft.engine.engine import Completion
-from foredraft.engine.options import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_options(parser, Columns, only=["field"])
     add_options(parser, Decoding)
-    add_options(parser, Loading)
+    add_options(parser, EngineConfig)
 
 
 def run(
@@ -51,12 +51,12 @@ def run(
     if colour and as_json:
         raise ForedraftError("--colour is for a terminal, and --json for a program; drop one")
     options = with_ranks(options)
-    loading, decoding = Loading.take(options), Decoding.parse(options)
+    engine_config, decoding = EngineConfig.take(options), Decoding.parse(options)
     if images and prompts is not None:
         raise ForedraftError('--image goes with --prompt; in a file, give each row an "image"')
     single = with_images(prompt, images) if images else prompt
     rows = [Example(single, "--prompt")] if prompts is None else read_prompts(prompts, None, field)
-    setup = Setup(target, drafter, loading)
+    setup = Setup(target, drafter, engine_config)
     requests = setup.requests(rows, decoding)
     runner = Runner(setup)
 

@@ -58,9 +58,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(arguments: dict[str, Any], log: logging.Logger) -> None:
     import torch
 
-    from foredraft.cli.flags import leads
+    from foredraft.cli.flags import is_first_rank
 
-    log.setLevel(logging.INFO if leads() else logging.WARNING)
+    log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
     try:
         arguments.pop("run")(**arguments)
     except (torch.OutOfMemoryError, MemoryError) as error:

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from foredraft.cli.flags import add_options, add_target, with_ranks
-from foredraft.engine.options import Decoding
-from foredraft.engine.setup import Loading
+from foredraft.engine.config import Decoding
+from foredraft.engine.setup import EngineConfig
 from foredraft.serve.options import Serving
 from foredraft.serve.run import BATCH_SIZE, serve
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, Serving)
     own = {"batch_size", "max_new_tokens", "seed"}
     add_options(parser, Decoding, only=Decoding.model_fields.keys() - own)
-    add_options(parser, Loading)
+    add_options(parser, EngineConfig)
 
 
 def run(target: str, **options: Any) -> None:

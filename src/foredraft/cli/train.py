@@ -4,19 +4,20 @@ import argparse
 import shlex
 from typing import Any
 
-from foredraft.cli.flags import add_options, add_target, leads
+from foredraft.cli.flags import add_options, add_target, is_first_rank
 from foredraft.core.errors import ForedraftError
 from foredraft.data.remote import Connection
-from foredraft.methods.registry import DEFAULT_METHOD, RECIPES
-from foredraft.targets.source import Placement
-from foredraft.train.options import Data, Parallelism, Sources, Training, with_recipe
+from foredraft.datagen.options import Data, Parallelism, with_recipe
+from foredraft.methods.registry import DEFAULT_METHOD, METHOD_CONFIGS
+from foredraft.targets.source import DeviceConfig
+from foredraft.train.options import Sources, Training
 from foredraft.train.run import train_drafter
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
     parser.add_argument("--out", metavar="DIR", help="a new or empty folder, or a run to resume")
-    parser.add_argument("--method", choices=RECIPES, help=f"(default: {DEFAULT_METHOD})")
+    parser.add_argument("--method", choices=METHOD_CONFIGS, help=f"(default: {DEFAULT_METHOD})")
     parser.add_argument("--config", metavar="FILE", help="YAML options, which flags override")
 
 
@@ -25,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for options in (Training, Data, Sources):
         add_options(parser, options)
     listed: set[str] = set()  # methods share many options, and each flag is listed once
-    for recipe in RECIPES.values():
-        add_options(parser, recipe, only=recipe.model_fields.keys() - listed)
-        listed |= recipe.model_fields.keys()
-    for others in (Connection, Parallelism, Placement):
+    for method_config in METHOD_CONFIGS.values():
+        add_options(parser, method_config, only=method_config.model_fields.keys() - listed)
+        listed |= method_config.model_fields.keys()
+    for others in (Connection, Parallelism, DeviceConfig):
         add_options(parser, others)
 
 
@@ -43,7 +44,7 @@ def output_of(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def run(target: str, **given: Any) -> None:
     out, options = output_of(given)
     result = train_drafter(target, out, **options)
-    if not leads():
+    if not is_first_rank():
         return
     if result.needs:
         print(result.needs)

@@ -6,7 +6,7 @@ Rows of all requests are laid end to end, so a ragged batch has no padding to co
 from typing import NamedTuple
 
 
-class Row(NamedTuple):
+class TokenPosition(NamedTuple):
     """Sees its slot's cache entries [0, prefix), then those of its branch."""
 
     slot: int
@@ -19,12 +19,12 @@ class Row(NamedTuple):
         """What RoPE and sliding windows use. In a tree it is below the row's cache entry."""
         return self.prefix + len(self.branch) - 1
 
-    def child(self, entry: int) -> "Row":
-        return Row(self.slot, self.prefix, (*self.branch, entry))
+    def child(self, entry: int) -> "TokenPosition":
+        return TokenPosition(self.slot, self.prefix, (*self.branch, entry))
 
 
-Layout = list[Row]
+Layout = list[TokenPosition]
 
 
-def causal_rows(slot: int, start: int, count: int) -> Layout:
-    return [Row(slot, position, (position,)) for position in range(start, start + count)]
+def causal_layout(slot: int, start: int, count: int) -> Layout:
+    return [TokenPosition(slot, position, (position,)) for position in range(start, start + count)]

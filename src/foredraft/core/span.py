@@ -9,33 +9,37 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Features:
+class HiddenStates:
     """What the target computed for some rows."""
 
-    taps: Tensor  # [T, taps * H], shallow to deep; tap k is the residual stream entering layer k
+    aux_states: (
+        Tensor  # [T, taps * H], shallow to deep; tap k is the residual stream entering layer k
+    )
     final: Tensor  # [T, H], after the final norm
 
-    def __getitem__(self, rows: slice | Tensor) -> "Features":
-        return Features(self.taps[rows], self.final[rows])
+    def __getitem__(self, rows: slice | Tensor) -> "HiddenStates":
+        return HiddenStates(self.aux_states[rows], self.final[rows])
 
     def __len__(self) -> int:
         return self.final.shape[0]
 
-    def copy(self) -> "Features":
+    def copy(self) -> "HiddenStates":
         """A view would keep all of a pass's rows alive."""
-        return Features(self.taps.clone(), self.final.clone())
+        return HiddenStates(self.aux_states.clone(), self.final.clone())
 
-    def take(self, rows: Sequence[int]) -> "Features":
+    def take(self, rows: Sequence[int]) -> "HiddenStates":
         """Ascending rows. A run of neighbours, the usual case, needs no copy."""
         if rows[-1] - rows[0] + 1 == len(rows):
             return self if len(rows) == len(self) else self[rows[0] : rows[-1] + 1]
         return self[torch.tensor(rows, device=self.final.device)]
 
     @staticmethod
-    def join(parts: Sequence["Features"]) -> "Features":
+    def join(parts: Sequence["HiddenStates"]) -> "HiddenStates":
         if len(parts) == 1:
             return parts[0]
-        return Features(torch.cat([p.taps for p in parts]), torch.cat([p.final for p in parts]))
+        return HiddenStates(
+            torch.cat([p.aux_states for p in parts]), torch.cat([p.final for p in parts])
+        )
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,10 @@ class Span:
 
     start: int
     tokens: list[int]  # [T + 1]: the token at `start`, then each that came next
-    features: Features  # [T]
+    features: HiddenStates  # [T]
 
     @classmethod
-    def cut(cls, tokens: Sequence[int], start: int, features: Features) -> Self:
+    def cut(cls, tokens: Sequence[int], start: int, features: HiddenStates) -> Self:
         """Shifts tokens against features. `tokens` is the whole text."""
         covered = list(tokens[start : start + 1 + len(features)])
         assert len(covered) == len(features) + 1, "a committed position needs its next token"

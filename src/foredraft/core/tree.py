@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foredraft.core.layout import Layout, Row
+from foredraft.core.layout import Layout, TokenPosition
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Tree:
 
     def layout(self, slot: int, length: int) -> Layout:
         """Node n is written at cache entry `length + n`, and sees only its ancestors there."""
-        rows = [Row(slot, length, (length,))]
+        rows = [TokenPosition(slot, length, (length,))]
         for node in range(1, len(self.tokens)):
             rows.append(rows[self.parents[node]].child(length + node))
         return rows

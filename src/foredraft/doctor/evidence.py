@@ -8,13 +8,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from foredraft.core.span import Features
-from foredraft.data.samples import Conversation, Sample, pack
-from foredraft.engine.loop import Loop
+from foredraft.core.span import HiddenStates
+from foredraft.data.features.samples import Conversation, Sample, pack
+from foredraft.engine.core import EngineCore
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
-from foredraft.engine.slots import Slots
-from foredraft.methods.network import Network
-from foredraft.methods.replay import Pass, replay_passes
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.methods.training.replay import Pass, replay_passes
 from foredraft.targets.interface import Target
 
 DEPTH = 3
@@ -48,24 +48,26 @@ class Score:
 @dataclass(frozen=True)
 class Evidence:
     target: Target
-    taps: tuple[int, ...]
+    aux_layers: tuple[int, ...]
     samples: Sequence[Sample]
 
     @classmethod
-    def capture(cls, target: Target, requests: list[Request], taps: tuple[int, ...]) -> Self:
+    def capture(cls, target: Target, requests: list[Request], aux_layers: tuple[int, ...]) -> Self:
         for request in requests:
             request.features = []
-        with closing(Loop(target, Slots(target), _BATCH, taps=taps)) as loop:
+        with closing(
+            EngineCore(target, KVCacheManager(target), _BATCH, aux_layers=aux_layers)
+        ) as loop:
             loop.complete(*requests)
         samples = []
         for request in (request for request in requests if len(request.new_tokens) > 1):
             mask = [at >= request.prompt_length for at in range(len(request.tokens))]
-            features, request.features = Features.join(request.features or []), None
+            features, request.features = HiddenStates.join(request.features or []), None
             samples.append(Sample(Conversation(0, request.tokens, mask), features))
-        return cls(target, taps, samples)
+        return cls(target, aux_layers, samples)
 
     def part(self, which: slice) -> Self:
-        return type(self)(self.target, self.taps, self.samples[which])
+        return type(self)(self.target, self.aux_layers, self.samples[which])
 
     def glimpse(self, prompts: int, tokens: int) -> Self:
         """The first answer tokens of the first prompts."""
@@ -75,29 +77,33 @@ class Evidence:
             end = min(len(text.tokens), text.mask.index(True) + tokens)
             short = Conversation(0, text.tokens[:end], text.mask[:end])
             samples.append(Sample(short, each.features[: end - 1]))
-        return type(self)(self.target, self.taps, samples)
+        return type(self)(self.target, self.aux_layers, samples)
 
     @torch.no_grad()
-    def score(self, network: Network) -> Score:
-        student, device = (
-            network.student(self.target, network.objective()),
+    def score(self, checkpoint: DrafterCheckpoint) -> Score:
+        trainable, device = (
+            checkpoint.trainable(self.target, checkpoint.objective()),
             self.target.kernels.device,
         )
-        depth = min(DEPTH, student.max_depth or DEPTH)
-        batch = pack([self._with_taps(each, network.taps) for each in self.samples], device)
+        depth = min(DEPTH, trainable.max_depth or DEPTH)
+        batch = pack(
+            [self._with_aux_layers(each, checkpoint.aux_layers) for each in self.samples], device
+        )
         later, valid = batch.teachers(batch.scored, depth)
-        labels = student.columns(batch.next_tokens[later]).split(128, dim=1)
+        labels = trainable.columns(batch.next_tokens[later]).split(128, dim=1)
         found, guesses = [], []
         for logits, label in zip(
-            student.logits(student.model, batch, depth, 128), labels, strict=True
+            trainable.logits(trainable.model, batch, depth, 128), labels, strict=True
         ):
             right = logits.gather(2, label.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
             found.append(right.where(label >= 0, _FLOOR).nan_to_num(_FLOOR).clamp(min=_FLOOR).cpu())
-            guesses.append(student.vocabulary[logits.argmax(2)])
+            guesses.append(trainable.vocabulary[logits.argmax(2)])
         likelihood = (torch.cat(found, dim=1) * valid).mean(0)
         return Score(likelihood, list(replay_passes(batch, torch.cat(guesses, dim=1))))
 
-    def _with_taps(self, sample: Sample, taps: tuple[int, ...]) -> Sample:
-        planes = sample.features.taps.unflatten(1, (len(self.taps), self.target.spec.shape.width))
-        picked = planes[:, [self.taps.index(tap) for tap in taps]].flatten(1)
-        return Sample(sample.conversation, Features(picked, sample.features.final))
+    def _with_aux_layers(self, sample: Sample, aux_layers: tuple[int, ...]) -> Sample:
+        planes = sample.features.aux_states.unflatten(
+            1, (len(self.aux_layers), self.target.spec.shape.width)
+        )
+        picked = planes[:, [self.aux_layers.index(tap) for tap in aux_layers]].flatten(1)
+        return Sample(sample.conversation, HiddenStates(picked, sample.features.final))

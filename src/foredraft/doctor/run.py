@@ -11,17 +11,22 @@ from pydantic import Field
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic_folder, check_new_folder, user_path
 from foredraft.core.progress import progress_bar
-from foredraft.data.chat import Prompt
-from foredraft.data.rows import Example
-from foredraft.data.selection import Selection, select_prompts
+from foredraft.data.chat.template import Prompt
+from foredraft.data.readers.examples import Example
+from foredraft.data.readers.selection import Selection, select_prompts
 from foredraft.doctor.evidence import Evidence, Score
 from foredraft.doctor.search import Choices, Search
-from foredraft.engine.options import Decoding
-from foredraft.engine.setup import Loading, Setup
-from foredraft.methods.files import Overrides
-from foredraft.methods.network import ENGINES, Network
-from foredraft.methods.store import open_network, provenance_for, provenance_of, save_drafter
-from foredraft.targets.source import Placement
+from foredraft.engine.config import Decoding
+from foredraft.engine.setup import EngineConfig, Setup
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
+from foredraft.methods.checkpoint.files import Overrides
+from foredraft.methods.checkpoint.store import (
+    open_checkpoint,
+    provenance_for,
+    provenance_of,
+    save_drafter,
+)
+from foredraft.targets.source import DeviceConfig
 
 log = logging.getLogger(__name__)
 
@@ -50,32 +55,35 @@ def diagnose(
     **options: Any,
 ) -> dict[str, Any]:
     """What `foredraft doctor --json` prints. `options` are that command's flags."""
-    placement, given = Placement.take(options), Examining.parse(options)
+    device_config, given = DeviceConfig.take(options), Examining.parse(options)
     if given.fix is not None:
         check_new_folder(user_path(given.fix), "--fix", [drafter, target])
-    rows, setup = select_prompts(prompts, given), Setup(target, None, Loading(**dict(placement)))
+    rows, setup = (
+        select_prompts(prompts, given),
+        Setup(target, None, EngineConfig(**dict(device_config))),
+    )
     decoding = Decoding(**given.model_dump(include={"max_new_tokens", "chat_template_kwargs"}))
     requests = setup.requests(rows, decoding)
-    network = open_network(drafter, setup.source, given, strict=False)
-    if network.files.config_only:
+    checkpoint = open_checkpoint(drafter, setup.source, given, strict=False)
+    if checkpoint.files.config_only:
         raise ForedraftError(f"drafter {drafter} has no weights to examine; restore them")
-    made = provenance_of(network.files)
-    if made and made.taps != network.taps and not given.set:
-        cause = (
-            f"was trained on the taps {list(made.taps)}, and its config gives {list(network.taps)}"
-        )
-        network.files.complain("taps", cause)
+    made = provenance_of(checkpoint.files)
+    if made and made.taps != checkpoint.aux_layers and not given.set:
+        cause = f"was trained on the taps {list(made.taps)}, and its config gives {list(checkpoint.aux_layers)}"
+        checkpoint.files.complain("taps", cause)
 
     model = setup.source.load()
-    doubts = network.doubts(model)
-    readings = (read(network) for doubt in doubts for read in doubt.readings.values())
-    taps = sorted({tap for each in (network, *readings) for tap in each.taps})
+    hypotheses = checkpoint.hypotheses(model)
+    readings = (
+        read(checkpoint) for hypothesis in hypotheses for read in hypothesis.readings.values()
+    )
+    aux_layers = sorted({tap for each in (checkpoint, *readings) for tap in each.aux_layers})
     log.info("Capturing the target's answers to %d prompts.", len(requests))
-    evidence = Evidence.capture(model, requests, tuple(taps))
+    evidence = Evidence.capture(model, requests, tuple(aux_layers))
     if len(evidence.samples) < 2:
         raise ForedraftError("fewer than two prompts got an answer; give more")
     seen, unseen = (evidence.part(slice(first, None, 2)) for first in (0, 1))
-    search = Search(network, doubts)
+    search = Search(checkpoint, hypotheses)
     with progress_bar("Searching") as show:
         choices = search.confirmed(search.run(seen, show), unseen, evidence)
     best, own, fixed = (
@@ -84,10 +92,12 @@ def diagnose(
         search.score(choices, evidence),
     )
 
-    impossible = {doubt.setting for doubt in doubts if not doubt.possible}
+    impossible = {hypothesis.setting for hypothesis in hypotheses if not hypothesis.possible}
     findings = [
-        _finding(search, choices, setting, network, unseen, setting not in impossible - {*choices})
-        for setting in dict.fromkeys([*network.files.complaints, *choices])
+        _finding(
+            search, choices, setting, checkpoint, unseen, setting not in impossible - {*choices}
+        )
+        for setting in dict.fromkeys([*checkpoint.files.complaints, *choices])
     ]
     if made and made.target_fingerprint not in (None, setup.source.fingerprint):
         text = f"it was trained for other weights, those of {made.target}; train on from it"
@@ -107,15 +117,20 @@ def diagnose(
         "fixed_acceptance_length": fixed.acceptance_length,
         "prompts": len(evidence.samples),
         **_breakdown(own, fixed),
-        "assumptions": network.files.assumptions,
-        "engines": {engine: network.differences(engine, model) for engine in ENGINES},
+        "assumptions": checkpoint.files.assumptions,
+        "engines": {engine: checkpoint.differences(engine, model) for engine in ENGINES},
     }
 
 
 def _finding(
-    search: Search, choices: Choices, setting: str, network: Network, unseen: Evidence, mends: bool
+    search: Search,
+    choices: Choices,
+    setting: str,
+    checkpoint: DrafterCheckpoint,
+    unseen: Evidence,
+    mends: bool,
 ) -> dict[str, Any]:
-    shown = network.files.complaints.get(setting)
+    shown = checkpoint.files.complaints.get(setting)
     if setting not in choices:
         return {"setting": setting, "message": shown, "repairable": mends}
     without = dict(choices)
@@ -135,7 +150,7 @@ def _thinking(
     rows: Sequence[Example],
     decoding: Decoding,
     evidence: Evidence,
-    network: Network,
+    checkpoint: DrafterCheckpoint,
     own: Score,
 ) -> list[dict[str, Any]]:
     """No file can mend this: the drafter has to be served as it was trained."""
@@ -148,15 +163,17 @@ def _thinking(
         if requests[0].tokens in seen:
             continue
         seen.append(list(requests[0].tokens))
-        other = Evidence.capture(evidence.target, requests, network.taps)
+        other = Evidence.capture(evidence.target, requests, checkpoint.aux_layers)
         if len(other.samples) < 2:
             continue
         halves = [slice(first, None, 2) for first in (0, 1)]
-        pairs = [[each.part(half).score(network) for each in (other, evidence)] for half in halves]
+        pairs = [
+            [each.part(half).score(checkpoint) for each in (other, evidence)] for half in halves
+        ]
         gains = [(a.acceptance_length - 1, b.acceptance_length - 1) for a, b in pairs]
         if all(theirs > max(_OTHER_MODE * ours, ours + 0.1) for theirs, ours in gains):
             text = (
-                f"its acceptance length is {other.score(network).acceptance_length:.2f} with "
+                f"its acceptance length is {other.score(checkpoint).acceptance_length:.2f} with "
                 f"{switch} {str(value).lower()}, against {own.acceptance_length:.2f} here; "
                 "serve it in that mode, or train it on this one"
             )

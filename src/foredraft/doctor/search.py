@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from foredraft.doctor.evidence import Evidence, Score
-from foredraft.methods.network import Doubt, Network
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint, Hypothesis
 
 _MARGIN = 0.01  # nats a token, by which a reading must beat the files' own
 _TIE = 0.003
@@ -19,15 +19,17 @@ Choices = Mapping[str, str]  # the reading taken for each setting that departs f
 
 
 class Search:
-    def __init__(self, network: Network, doubts: Sequence[Doubt]) -> None:
-        self._network, self._doubts = network, doubts
+    def __init__(self, checkpoint: DrafterCheckpoint, hypotheses: Sequence[Hypothesis]) -> None:
+        self._checkpoint, self._hypotheses = checkpoint, hypotheses
         self._scores: dict[tuple[int, frozenset[tuple[str, str]]], tuple[Score, Evidence]] = {}
 
-    def read(self, choices: Choices) -> Network:
-        network = self._network
-        for doubt in (doubt for doubt in self._doubts if doubt.setting in choices):
-            network = doubt.readings[choices[doubt.setting]](network)
-        return network
+    def read(self, choices: Choices) -> DrafterCheckpoint:
+        checkpoint = self._checkpoint
+        for hypothesis in (
+            hypothesis for hypothesis in self._hypotheses if hypothesis.setting in choices
+        ):
+            checkpoint = hypothesis.readings[choices[hypothesis.setting]](checkpoint)
+        return checkpoint
 
     def score(self, choices: Choices, evidence: Evidence) -> Score:
         if (key := (id(evidence), frozenset(choices.items()))) not in self._scores:
@@ -40,11 +42,11 @@ class Search:
         if own.acceptance_length > _POOR:
             return choices
         # Two grave faults can hide each other, so that mending either alone gains nothing.
-        peek, shown = evidence.glimpse(prompts=3, tokens=24), self._network.files.complaints
+        peek, shown = evidence.glimpse(prompts=3, tokens=24), self._checkpoint.files.complaints
         forced = {setting: text for setting, text in choices.items() if setting in shown}
         pairs = [
             forced | {a.setting: first, b.setting: second}
-            for a, b in itertools.combinations(self._doubts, 2)
+            for a, b in itertools.combinations(self._hypotheses, 2)
             for first, second in itertools.product([*a.readings][:_PAIRED], [*b.readings][:_PAIRED])
         ]
         if not pairs:
@@ -58,14 +60,16 @@ class Search:
     ) -> Choices:
         """One setting at a time until none changes, which undoes what another fault forced."""
         choices, glimpse = dict(start), evidence.glimpse(prompts=5, tokens=56)
-        shown = self._network.files.complaints
-        doubts = sorted(self._doubts, key=lambda doubt: doubt.setting not in shown)
+        shown = self._checkpoint.files.complaints
+        hypotheses = sorted(
+            self._hypotheses, key=lambda hypothesis: hypothesis.setting not in shown
+        )
         for sweep in range(_SWEEPS):
             before = dict(choices)
-            for at, doubt in enumerate(doubts):
-                show((sweep + at / len(doubts)) / _SWEEPS, doubt.setting)
-                choices.pop(doubt.setting, None)
-                choices |= self._best(doubt, choices, evidence, glimpse)
+            for at, hypothesis in enumerate(hypotheses):
+                show((sweep + at / len(hypotheses)) / _SWEEPS, hypothesis.setting)
+                choices.pop(hypothesis.setting, None)
+                choices |= self._best(hypothesis, choices, evidence, glimpse)
             if choices == before:
                 break
         return choices
@@ -75,7 +79,7 @@ class Search:
         kept = dict(choices)
         for setting in choices:
             without = {key: text for key, text in kept.items() if key != setting}
-            if setting in self._network.files.complaints:
+            if setting in self._checkpoint.files.complaints:
                 continue
             likelier = self.score(kept, unseen).beats(self.score(without, unseen), _MARGIN)
             ours, theirs = (self.score(c, everything).acceptance_length for c in (kept, without))
@@ -84,27 +88,33 @@ class Search:
         return kept
 
     def _best(
-        self, doubt: Doubt, others: Choices, evidence: Evidence, glimpse: Evidence
+        self, hypothesis: Hypothesis, others: Choices, evidence: Evidence, glimpse: Evidence
     ) -> Choices:
         def score(text: str, on: Evidence) -> Score:
-            return self.score({**others, doubt.setting: text}, on)
+            return self.score({**others, hypothesis.setting: text}, on)
 
-        shown = doubt.setting in self._network.files.complaints
+        shown = hypothesis.setting in self._checkpoint.files.complaints
         # A glimpse is enough to drop most readings.
-        least = self.score(others, glimpse).mean if doubt.readings and not shown else -float("inf")
-        ranked = sorted(doubt.readings, key=lambda text: -score(text, glimpse).mean)[:_FINALISTS]
-        ranked += [*doubt.readings][:1]
-        finalists = [t for t in doubt.readings if t in ranked and score(t, glimpse).mean > least]
+        least = (
+            self.score(others, glimpse).mean if hypothesis.readings and not shown else -float("inf")
+        )
+        ranked = sorted(hypothesis.readings, key=lambda text: -score(text, glimpse).mean)[
+            :_FINALISTS
+        ]
+        ranked += [*hypothesis.readings][:1]
+        finalists = [
+            t for t in hypothesis.readings if t in ranked and score(t, glimpse).mean > least
+        ]
         if not finalists:
             return {}
         # The first reading has most reason to be right, so another must clearly beat it.
         best, first = (
             max(finalists, key=lambda t: score(t, evidence).mean),
-            next(iter(doubt.readings)),
+            next(iter(hypothesis.readings)),
         )
         if first in finalists and not score(best, evidence).beats(score(first, evidence), _MARGIN):
             best = first
         top = score(best, evidence).mean
         own = self.score(others, evidence)
         wins = top > own.mean - _TIE if shown else score(best, evidence).beats(own, _MARGIN)
-        return {doubt.setting: best} if wins or not doubt.possible else {}
+        return {hypothesis.setting: best} if wins or not hypothesis.possible else {}

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from foredraft.core.errors import ForedraftError
-from foredraft.data.chat import Prompt
-from foredraft.data.prompts import as_rows
-from foredraft.engine import handover
-from foredraft.engine.options import Decoding
+from foredraft.data.chat.template import Prompt
+from foredraft.data.readers.prompts import as_rows
+from foredraft.engine import kv_transfer
+from foredraft.engine.config import Decoding
 from foredraft.engine.request import FinishReason, Request
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Engine:
         `options` are the loading flags of the command line, such as `device="cpu"`. With
         `tensor_parallel` or `data_parallel`, every rank makes the same calls and gets the results.
         """
-        return cls(Runner(Setup(target, drafter, Loading.parse(options))))
+        return cls(Runner(Setup(target, drafter, EngineConfig.parse(options))))
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """`prompt` is one user turn, a list of chat messages, or a list of token ids."""
@@ -75,11 +75,11 @@ class Engine:
 
     def prefill(self, prompt: Prompt, **options: Any) -> bytes:
         """The request after its first token, with its options and both models' caches."""
-        return handover.prefill(self._runner, *self._request(prompt, options))
+        return kv_transfer.prefill(self._runner, *self._request(prompt, options))
 
     def resume(self, prefilled: bytes) -> Completion:
         """Finish what `prefill` began, in any engine with the same target and drafter."""
-        return Completion.of(handover.resume(self._runner, prefilled))
+        return Completion.of(kv_transfer.resume(self._runner, prefilled))
 
     def _request(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Request, Decoding]:
         decoding = Decoding.parse(options)

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from foredraft.core.sampling import Sampler, SamplingOps
-from foredraft.core.span import Features
-from foredraft.data.text import TextStream
+from foredraft.core.span import HiddenStates
+from foredraft.data.chat.text import TextStream
 from foredraft.engine.penalties import Penalties
-from foredraft.engine.relaxed import Relaxed
+from foredraft.engine.spec.relaxed_acceptance import Relaxed
 from foredraft.targets.interface import Media
 
 FinishReason = Literal["stop", "length"]
@@ -38,7 +38,7 @@ class Request:
     sampler: Sampler
     end_tokens: frozenset[int]
     text: TextStream | None = None
-    features: list[Features] | None = None  # given a list, every committed position's go there
+    features: list[HiddenStates] | None = None  # given a list, every committed position's go there
     media: Callable[[], Media] | None = None  # for a prompt with images
     relaxed: Relaxed | None = None
     penalties: Penalties | None = None

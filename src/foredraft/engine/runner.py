@@ -7,23 +7,23 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from foredraft.core.errors import ForedraftError
-from foredraft.engine.costs import ContextCosts, measure_costs
-from foredraft.engine.fixed.decoder import FixedDecoder, Graphs
-from foredraft.engine.fleet import Fleet, Replica
-from foredraft.engine.loop import KEPT, Loop
-from foredraft.engine.odds import Odds
-from foredraft.engine.options import Decoding
-from foredraft.engine.planner import Planner
-from foredraft.engine.proposer import Proposer
+from foredraft.engine.config import Decoding
+from foredraft.engine.core import KEPT, EngineCore
+from foredraft.engine.data_parallel import DataParallelEngine, Replica
+from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
 from foredraft.engine.setup import Setup
-from foredraft.engine.shapes import DynamicTree, shape_for
-from foredraft.engine.slots import Slots
+from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
+from foredraft.engine.spec.calibration import AcceptanceCalibrator
+from foredraft.engine.spec.cost_model import ContextCosts, measure_costs
+from foredraft.engine.spec.fixed_trees import DynamicTree, shape_for
+from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
 from foredraft.methods.registry import new_lookup, new_pool
-from foredraft.targets.dense import DenseTarget
 from foredraft.targets.interface import Target
-from foredraft.targets.led import Led
+from foredraft.targets.native.decoder import NativeTarget
+from foredraft.targets.tensor_parallel_driver import TensorParallelDriver
 
 log = logging.getLogger(__name__)
 
@@ -34,45 +34,60 @@ _RELAXED_DEPTH = 3
 class Runner:
     def __init__(self, setup: Setup) -> None:
         """This reads the weights."""
-        team, saved, setup.saved = setup.crew.target, setup.saved, None  # it may hold large tensors
-        target: Any = setup.source.load(team)
-        self.drafter = saved.load(target) if saved and team.leads else None
-        self.target: Target = Led(target, team) if team.size > 1 and team.leads else target
-        self.setup, self.slots = setup, Slots(self.target, self.drafter)
-        if setup.loading.quantize == "all":
+        group, saved, setup.saved = (
+            setup.crew.target,
+            setup.saved,
+            None,
+        )  # it may hold large tensors
+        target: Any = setup.source.load(group)
+        self.drafter = saved.load(target) if saved and group.is_first_rank else None
+        self.target: Target = (
+            TensorParallelDriver(target, group)
+            if group.size > 1 and group.is_first_rank
+            else target
+        )
+        self.setup, self.slots = setup, KVCacheManager(self.target, self.drafter)
+        if setup.engine_config.quantize == "all":
             log.warning("8-bit weights are lossy: the text may differ from the original target's.")
         self._graphs = self._make_graphs()
-        self._odds = {True: Odds(), False: Odds()}  # greedy and sampled guesses differ
+        self._calibrator = {
+            True: AcceptanceCalibrator(),
+            False: AcceptanceCalibrator(),
+        }  # greedy and sampled guesses differ
         self._pools = cache(new_pool)  # by size; they outlive a call
         self._warn = cache(log.warning)  # each only once
-        if setup.loading.cache_gb:
-            self.bound(1e9 * setup.loading.cache_gb)
+        if setup.engine_config.cache_gb:
+            self.bound(1e9 * setup.engine_config.cache_gb)
 
     def bound(self, size: float) -> None:
         """Keep the caches within this many bytes. Every rank calls it."""
         crew = self.setup.crew
         blocks = int(size / (self.slots.token_bytes or 1)) // BLOCK
-        blocks = min(crew.world.everyones(blocks))
+        blocks = min(crew.world.all_gather_object(blocks))
         self.setup.capacity = (blocks - bool(self._graphs)) * BLOCK  # one is for padding
-        if crew.target.leads:
+        if crew.target.is_first_rank:
             self.slots.bound(blocks)
 
     def together(self, work: Callable[[], _T]) -> _T:
         """Loops are used inside this, so that any other ranks take their part."""
         return self.setup.crew.together(work, self.target, self._replica)
 
-    def loop(self, options: Decoding, drafting: bool = True, keeps: int = KEPT) -> Loop | Fleet:
+    def loop(
+        self, options: Decoding, drafting: bool = True, keeps: int = KEPT
+    ) -> EngineCore | DataParallelEngine:
         replicas = self.setup.crew.replicas
         if replicas.size == 1:
             return self.local_loop(options, drafting, keeps)
-        return Fleet(self._replica(options, drafting, keeps), replicas, options, drafting, keeps)
+        return DataParallelEngine(
+            self._replica(options, drafting, keeps), replicas, options, drafting, keeps
+        )
 
-    def local_loop(self, options: Decoding, drafting: bool = True, keeps: int = KEPT) -> Loop:
+    def local_loop(self, options: Decoding, drafting: bool = True, keeps: int = KEPT) -> EngineCore:
         drafting = drafting and self.setup.drafts and options.nodes != 0
         proposer = self._proposer(options) if drafting else None
-        whole = FixedDecoder(self._graphs, proposer, options.suffix) if self._graphs else None
+        whole = CudaGraphExecutor(self._graphs, proposer, options.suffix) if self._graphs else None
         kept = keeps if options.share_prefixes else None
-        return Loop(
+        return EngineCore(
             self.target, self.slots, options.batch_size, proposer, keeps=kept, whole_step=whole
         )
 
@@ -102,15 +117,15 @@ class Runner:
         return Replica(self.local_loop(options, drafting, keeps), self.setup.chat)
 
     def _make_graphs(self) -> Graphs | None:
-        loading, target, drafter = self.setup.loading, self.target, self.drafter
-        asked = loading.graphs == "on" or loading.compile
-        if loading.graphs == "off" and asked:
+        engine_config, target, drafter = self.setup.engine_config, self.target, self.drafter
+        asked = engine_config.graphs == "on" or engine_config.compile
+        if engine_config.graphs == "off" and asked:
             raise ForedraftError("--compile applies to what --graphs off turns off; drop one")
-        if not asked and (loading.graphs == "off" or target.kernels.device.type != "cuda"):
+        if not asked and (engine_config.graphs == "off" or target.kernels.device.type != "cuda"):
             return None
         obstacles = {
             "the target is split over ranks": self.setup.crew.target.size > 1,
-            "the target is not on the dense tier": not isinstance(target, DenseTarget),
+            "the target is not on the dense tier": not isinstance(target, NativeTarget),
             "the native kernels replay passes already": target.kernels.exact,
             "this kind of drafter has no fixed step": drafter and not drafter.fixed,
         }
@@ -121,8 +136,8 @@ class Runner:
                 )
             log.info("No CUDA graphs, since %s.", reason)
             return None
-        assert isinstance(target, DenseTarget)
-        return Graphs(target, drafter, loading.compile, self.slots.take())
+        assert isinstance(target, NativeTarget)
+        return Graphs(target, drafter, engine_config.compile, self.slots.take())
 
     def _proposer(self, options: Decoding) -> Proposer:
         lookup = None
@@ -142,9 +157,9 @@ class Runner:
         # The text now depends on the tree, so the clock must not pick it.
         if options.relaxed_thinking:
             return Proposer(*sources, DynamicTree(_RELAXED_DEPTH, 1, None), options.scratch)
-        return Proposer(*sources, self._planner, options.scratch, self._odds)
+        return Proposer(*sources, self._tree_policy, options.scratch, self._calibrator)
 
     @cached_property
-    def _planner(self) -> Planner:
+    def _tree_policy(self) -> AdaptiveTreePolicy:
         costs = measure_costs(self.target, self.slots)
-        return Planner(costs, ContextCosts(self.target, costs), not self.target.branches)
+        return AdaptiveTreePolicy(costs, ContextCosts(self.target, costs), not self.target.branches)

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections import deque
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.span import Features
-from foredraft.engine.proposer import Proposer
+from foredraft.core.span import HiddenStates
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
-from foredraft.engine.slots import Slots
+from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
 from foredraft.targets.interface import Target
 
@@ -16,14 +16,19 @@ _WORTH_COPYING, _WORTH_WAITING = 4, 16  # shared tokens
 
 class Scheduler:
     def __init__(
-        self, target: Target, slots: Slots, size: int, proposer: Proposer | None, keeps: int | None
+        self,
+        target: Target,
+        slots: KVCacheManager,
+        size: int,
+        proposer: Proposer | None,
+        keeps: int | None,
     ) -> None:
         """`keeps` finished requests stay in the cache for their prefixes. None shares none."""
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.preemptions = 0
         self._kept: list[Request] = []  # the least recently used first
-        self._target, self._slots, self._size, self._proposer = target, slots, size, proposer
+        self._target, self._kv_manager, self._size, self._proposer = target, slots, size, proposer
         self._shares = (
             keeps is not None and bool(target.caches) and (not proposer or proposer.forks)
         )
@@ -32,7 +37,7 @@ class Scheduler:
 
     def admit(self) -> None:
         """Afterwards the running requests have room for their texts and for one step's guesses."""
-        while not self._slots.fit(map(self._wants, self.running)):
+        while not self._kv_manager.fit(map(self._wants, self.running)):
             if not self._evict():
                 self._preempt(self.running[-1])
         while self.waiting and len(self.running) < self._size and self._start(self.waiting[0]):
@@ -61,42 +66,44 @@ class Scheduler:
 
     def _start(self, request: Request) -> bool:
         while True:
-            alike = {other: _common(other, request) for other in self._donors(request)}
-            donor = max(alike, key=lambda other: min(alike[other], other.length), default=None)
-            shared = min(alike[donor], donor.length) if donor else 0
+            alike = {other: _common(other, request) for other in self._prefix_sources(request)}
+            prefix_source = max(
+                alike, key=lambda other: min(alike[other], other.length), default=None
+            )
+            shared = min(alike[prefix_source], prefix_source.length) if prefix_source else 0
             if any(alike.get(other, 0) >= shared + _WORTH_WAITING for other in self.running):
                 return False  # another is computing those tokens now
             wanted = dict(map(self._wants, self.running))
             wanted[-1] = self._wants(request)[1] - shared // BLOCK * BLOCK
-            if donor:  # whose drafter may have yet to hear of them
-                wanted.setdefault(donor.slot, shared + 1)
-            if self._slots.fit(wanted.items()):
+            if prefix_source:  # whose drafter may have yet to hear of them
+                wanted.setdefault(prefix_source.slot, shared + 1)
+            if self._kv_manager.fit(wanted.items()):
                 break
             if not self._evict():
                 if not self.running:
                     raise ForedraftError("a request does not fit the cache; raise --cache-gb")
                 return False
-        request.slot = self._slots.take()
-        if donor and shared >= _WORTH_COPYING:
-            self._fork(donor, request, shared)
+        request.slot = self._kv_manager.take()
+        if prefix_source and shared >= _WORTH_COPYING:
+            self._fork(prefix_source, request, shared)
         return True
 
-    def _donors(self, request: Request) -> list[Request]:
+    def _prefix_sources(self, request: Request) -> list[Request]:
         if not self._shares or request.media:  # different images have the same tokens
             return []
         others = (other for other in (*self._kept, *self.running) if not other.media)
         return [other for other in others if request.features is None or other.features is not None]
 
-    def _fork(self, donor: Request, request: Request, length: int) -> None:
-        self._target.fork(donor.slot, request.slot, length)
+    def _fork(self, prefix_source: Request, request: Request, length: int) -> None:
+        self._target.fork(prefix_source.slot, request.slot, length)
         request.length = length
         request.cached = request.cached if request.guessed else length
-        if request.features is not None and donor.features:
-            request.features[:] = [Features.join(donor.features)[:length]]
+        if request.features is not None and prefix_source.features:
+            request.features[:] = [HiddenStates.join(prefix_source.features)[:length]]
         if self._proposer:
-            self._proposer.fork(donor, request)
-        if donor in self._kept:
-            self._kept.append(self._kept.pop(self._kept.index(donor)))
+            self._proposer.fork(prefix_source, request)
+        if prefix_source in self._kept:
+            self._kept.append(self._kept.pop(self._kept.index(prefix_source)))
 
     def _wants(self, request: Request) -> tuple[int, int]:
         return request.slot, len(request.tokens) + self._scratch
@@ -118,16 +125,17 @@ class Scheduler:
     def _free(self, request: Request) -> None:
         if self._proposer:
             self._proposer.reset(request.slot)
-        self._slots.give_back(request.slot)
+        self._kv_manager.give_back(request.slot)
 
 
-def _common(donor: Request, request: Request) -> int:
+def _common(prefix_source: Request, request: Request) -> int:
     """Positions that are the same in both, with their next tokens, which a drafter reads.
 
     One is always left to prefill, which is what prepares the drafter for a request.
     """
-    most = min(len(donor.tokens), len(request.tokens) - bool(request.guessed))
+    most = min(len(prefix_source.tokens), len(request.tokens) - bool(request.guessed))
     sizes = range(1, most + 1)
     return max(
-        0, bisect_left(sizes, True, key=lambda n: donor.tokens[:n] != request.tokens[:n]) - 1
+        0,
+        bisect_left(sizes, True, key=lambda n: prefix_source.tokens[:n] != request.tokens[:n]) - 1,
     )

@@ -8,25 +8,25 @@ from typing import Literal
 from pydantic import Field
 
 from foredraft.core.errors import ForedraftError
-from foredraft.data.chat import Chat
-from foredraft.data.prompts import encode_prompt
-from foredraft.data.rows import Example
-from foredraft.engine.crew import Crew
-from foredraft.engine.options import Decoding
-from foredraft.engine.relaxed import Relaxed, think_tokens
+from foredraft.data.chat.template import Chat
+from foredraft.data.readers.examples import Example
+from foredraft.data.readers.prompts import encode_prompt
+from foredraft.engine.config import Decoding
+from foredraft.engine.ranks import Crew
 from foredraft.engine.request import Request
-from foredraft.methods.interface import SavedDrafter
-from foredraft.methods.network import Network
+from foredraft.engine.spec.relaxed_acceptance import Relaxed, think_tokens
+from foredraft.methods.base import SavedDrafter
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, options_for
-from foredraft.methods.store import open_drafter
-from foredraft.targets.source import Placement, Quantize, TargetSource
+from foredraft.targets.source import DeviceConfig, Quantize, TargetSource
 
 
 class PromptTooLong(ForedraftError):
     """The context has no room for an answer."""
 
 
-class Loading(Placement, MethodOptions):
+class EngineConfig(DeviceConfig, MethodOptions):
     """Where and how the target runs."""
 
     allow_other_target: bool = False
@@ -46,31 +46,40 @@ class Loading(Placement, MethodOptions):
 
 
 class Setup:
-    def __init__(self, target: str | Path, drafter: str | Path | None, loading: Loading) -> None:
-        self.crew = Crew.join(loading.device, loading.tensor_parallel, loading.data_parallel)
-        self.loading, self.source = loading, TargetSource(target, loading, loading.quantize)
+    def __init__(
+        self, target: str | Path, drafter: str | Path | None, engine_config: EngineConfig
+    ) -> None:
+        self.crew = Crew.join(
+            engine_config.device, engine_config.tensor_parallel, engine_config.data_parallel
+        )
+        self.engine_config, self.source = (
+            engine_config,
+            TargetSource(target, engine_config, engine_config.quantize),
+        )
         self.chat, self.drafter_name = Chat(self.source), None if drafter is None else str(drafter)
         self.drafts, self._neural = drafter is not None, drafter not in (None, LOOKUP_NAME)
         self.capacity: int | None = None  # in tokens, once the cache is bounded
         self.saved: SavedDrafter | None = None
         if drafter is not None and self._neural:
-            self.saved = open_drafter(drafter, self.source, loading.allow_other_target, loading)
+            self.saved = open_drafter(
+                drafter, self.source, engine_config.allow_other_target, engine_config
+            )
         else:
-            options_for(None, loading)
-            if loading.quantize == "drafter":
+            options_for(None, engine_config)
+            if engine_config.quantize == "drafter":
                 raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
-        network = self.saved if isinstance(self.saved, Network) else None
-        self.engine_method = network.engine_method if network else None
-        self._drafter_identity = network.fingerprint if network else self.drafter_name
+        checkpoint = self.saved if isinstance(self.saved, DrafterCheckpoint) else None
+        self.engine_method = checkpoint.engine_method if checkpoint else None
+        self._drafter_identity = checkpoint.fingerprint if checkpoint else self.drafter_name
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
-        target = self.source.fingerprint + " in 8 bits" * (self.loading.quantize == "all")
+        target = self.source.fingerprint + " in 8 bits" * (self.engine_config.quantize == "all")
         return {"target": target, "drafter": self._drafter_identity}
 
     def lossy(self, options: Decoding) -> bool:
         """Whether the text may differ from that of the target as it was published."""
-        return options.relaxed_thinking or self.loading.quantize == "all"
+        return options.relaxed_thinking or self.engine_config.quantize == "all"
 
     def context(self, options: Decoding) -> int:
         """The longest text."""

@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 
 from foredraft.core.files import user_path
-from foredraft.methods.network import ENGINES, Network
-from foredraft.methods.ownership import RUN_RECORD, is_run_record
-from foredraft.methods.store import Provenance
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
+from foredraft.methods.checkpoint.ownership import RUN_RECORD, is_run_record
+from foredraft.methods.checkpoint.store import Provenance
 from foredraft.nn.weights import SINGLE
 from foredraft.train.record import Figures, RunRecord
 
@@ -21,21 +21,21 @@ MEASURED: dict[str, Any] = {"depth": 3, "width": 1, "suffix": False}  # as other
 
 def write(
     folder: Path,
-    network: Network,
+    checkpoint: DrafterCheckpoint,
     made: Provenance,
     engine: str,
     command: str,
     bench: Mapping[str, Any] | None,
     changed: bool,
 ) -> None:
-    target = network.source.spec.name
+    target = checkpoint.source.spec.name
     header: dict[str, Any] = {"tags": ["speculative-decoding", made.method, "foredraft"]}
     header |= {} if user_path(target).exists() else {"base_model": target}
-    facts = {"Taps (the layers that they enter)": list(network.taps) or "none"}
-    facts |= {"Draft vocabulary": f"{len(network.vocabulary):,} tokens"}
+    facts = {"Taps (the layers that they enter)": list(checkpoint.aux_layers) or "none"}
+    facts |= {"Draft vocabulary": f"{len(checkpoint.vocabulary):,} tokens"}
     if made.max_trained_length:
         facts["Longest training text"] = f"{made.max_trained_length:,} tokens"
-    if rope := getattr(network.config, "rope", None):
+    if rope := getattr(checkpoint.config, "rope", None):
         facts["RoPE"] = f"{rope.rope_type}, base {rope.rope_theta:,.0f}"
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
@@ -44,16 +44,16 @@ def write(
         f"```sh\n{command}\n```\n",
         *(f"- {name}: {value}" for name, value in facts.items()),
         "\n## Measured\n",
-        *(_figures(network, made, bench, changed) or ["Nothing has been measured."]),
+        *(_figures(checkpoint, made, bench, changed) or ["Nothing has been measured."]),
     ]
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _figures(
-    network: Network, made: Provenance, bench: Mapping[str, Any] | None, changed: bool
+    checkpoint: DrafterCheckpoint, made: Provenance, bench: Mapping[str, Any] | None, changed: bool
 ) -> list[str]:
     lines = []
-    if made.max_trained_length and (run := _training_result(user_path(network.files.name))):
+    if made.max_trained_length and (run := _training_result(user_path(checkpoint.files.name))):
         answers = "the target's answers" if run.own_answers else "the data's answers"
         lines.append(
             f"- In training for {made.target}{', before its config was changed' * changed}: "

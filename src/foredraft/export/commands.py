@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from foredraft.core.files import located
-from foredraft.methods.network import Package
-from foredraft.methods.serving import TRTLLM_FILE, engine_flags, trtllm_config
+from foredraft.methods.checkpoint.drafter_checkpoint import Package
+from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, trtllm_config
 
 
 def write(

@@ -12,20 +12,20 @@ from transformers.utils import ModelOutput
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
-from foredraft.methods.files import DrafterFiles, Overrides
-from foredraft.methods.network import Network
-from foredraft.methods.registry import ARCHITECTURES
-from foredraft.methods.store import (
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
+from foredraft.methods.checkpoint.store import (
     check_output,
-    open_network,
+    open_checkpoint,
     provenance_for,
     save_drafter,
     target_of,
 )
-from foredraft.nn.batched import Inputs
+from foredraft.methods.registry import ARCHITECTURES
+from foredraft.nn.attention.batched import Inputs
 from foredraft.nn.weights import Stored, checkpoint_tensors
-from foredraft.targets.interface import Ends
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.interface import EmbeddingAndHead
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 
 @dataclass
@@ -43,15 +43,20 @@ class DrafterModel(transformers.PreTrainedModel):
 
     config_class = transformers.PreTrainedConfig
 
-    def __init__(self, config: Any, network: Network, ends: Ends) -> None:
+    def __init__(self, config: Any, checkpoint: DrafterCheckpoint, ends: EmbeddingAndHead) -> None:
         super().__init__(config)
-        self._network, self._ends, self.taps = network, ends, network.taps
+        self._checkpoint, self._ends, self.aux_layers = checkpoint, ends, checkpoint.aux_layers
         self.model, self.vocabulary = (
-            network.standalone(ends),
-            nn.Buffer(network.vocabulary.clone()),
+            checkpoint.standalone(ends),
+            nn.Buffer(checkpoint.vocabulary.clone()),
         )
         for name in ("embed_tokens", "lm_head"):
-            getattr(self.model, name).requires_grad_(f"{name}.weight" in network.stored)
+            getattr(self.model, name).requires_grad_(f"{name}.weight" in checkpoint.stored)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """`aux_layers`, by the name that the `--taps` flag and the saved files have for them."""
+        return self.aux_layers
 
     @classmethod
     def from_pretrained(
@@ -71,11 +76,14 @@ class DrafterModel(transformers.PreTrainedModel):
                 raise ForedraftError(f"a drafter's from_pretrained has no {key}; drop it")
         overrides = Overrides.parse({"set": set})
         files = DrafterFiles(name, overrides.set)
-        placement = Placement(device="cpu", trust_remote_code=bool(trust_remote_code))
-        source = TargetSource(target_of(files, target), placement)
-        network, ends = open_network(name, source, overrides), source.load_ends()
+        device_config = DeviceConfig(device="cpu", trust_remote_code=bool(trust_remote_code))
+        source = TargetSource(target_of(files, target), device_config)
+        checkpoint, ends = (
+            open_checkpoint(name, source, overrides),
+            source.load_embedding_and_head(),
+        )
         sizes = {key: value for key, value in files.config.items() if isinstance(value, int)}
-        model = cls(transformers.PreTrainedConfig(**sizes), network, ends)
+        model = cls(transformers.PreTrainedConfig(**sizes), checkpoint, ends)
         if isinstance(dtype, str):
             dtype = ends.dtype if dtype == "auto" else getattr(torch, dtype)
         return model.to(device=device_map, dtype=dtype).eval()
@@ -98,12 +106,14 @@ class DrafterModel(transformers.PreTrainedModel):
         if given is None or hidden_states is None or not (input_ids is None or given is input_ids):
             raise ValueError("give hidden_states, and either input_ids or inputs_embeds")
         if not isinstance(hidden_states, Tensor):
-            if self._ends.spec.layers in self.taps:
+            if self._ends.spec.layers in self.aux_layers:
                 raise ValueError("transformers norms the last state; join the raw taps yourself")
-            hidden_states = torch.cat([hidden_states[tap] for tap in self.taps], dim=-1)
+            hidden_states = torch.cat([hidden_states[tap] for tap in self.aux_layers], dim=-1)
         real = given.new_ones(given.shape[:2]) if attention_mask is None else attention_mask
-        taps = hidden_states.to(self.dtype)
-        inputs = Inputs(given, taps, real.bool(), self.vocabulary, inputs_embeds, draft_states)
+        aux_states = hidden_states.to(self.dtype)
+        inputs = Inputs(
+            given, aux_states, real.bool(), self.vocabulary, inputs_embeds, draft_states
+        )
         return DrafterOutput(*self.model.batched(inputs))
 
     def get_input_embeddings(self) -> nn.Embedding:
@@ -113,14 +123,14 @@ class DrafterModel(transformers.PreTrainedModel):
         """In the layout that `foredraft train` writes."""
         tensors = checkpoint_tensors(self.model).items()
         stored = {key: Stored.of(Path(), key, t.to("cpu", self._ends.dtype)) for key, t in tensors}
-        network, folder = replace(self._network, stored=stored), user_path(save_directory)
+        checkpoint, folder = replace(self._checkpoint, stored=stored), user_path(save_directory)
         check_output(folder, overwrite=True)
         folder.mkdir(parents=True, exist_ok=True)
-        save_drafter(folder, *network.write(self._ends), provenance_for(network))
+        save_drafter(folder, *checkpoint.write(self._ends), provenance_for(checkpoint))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The files and the target are shared."""
-        memo |= {id(each): each for each in (self._network, self._ends)}
+        memo |= {id(each): each for each in (self._checkpoint, self._ends)}
         other = object.__new__(type(self))
         other.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return other

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError
-from foredraft.methods.network import Network
-from foredraft.nn.batched import Inputs
-from foredraft.targets.interface import Ends
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.nn.attention.batched import Inputs
+from foredraft.targets.interface import EmbeddingAndHead
 
 _FILE = "drafter.pt2"
 
@@ -27,10 +27,15 @@ class _Program(nn.Module):
         return logits, self.vocabulary.clone()
 
 
-def write_program(network: Network, ends: Ends, partial: Path, folder: Path) -> str:
+def write_program(
+    checkpoint: DrafterCheckpoint, ends: EmbeddingAndHead, partial: Path, folder: Path
+) -> str:
     """Returns a command that runs it."""
-    program = _Program(network.standalone(ends), network.vocabulary).requires_grad_(False)
-    width, generator = len(network.taps) * ends.spec.shape.width, torch.Generator().manual_seed(0)
+    program = _Program(checkpoint.standalone(ends), checkpoint.vocabulary).requires_grad_(False)
+    width, generator = (
+        len(checkpoint.aux_layers) * ends.spec.shape.width,
+        torch.Generator().manual_seed(0),
+    )
 
     def inputs(*size: int) -> tuple[Tensor, Tensor]:
         ids = torch.randint(ends.spec.vocabulary, size, generator=generator)

@@ -10,21 +10,26 @@ from pydantic import Field
 from torch import Tensor
 
 from foredraft.bench.measure import benchmark
-from foredraft.core.batch import Batch
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic_folder, check_new_folder, user_path
-from foredraft.core.span import Features
+from foredraft.core.span import HiddenStates
 from foredraft.export import card, commands
 from foredraft.export.in_target import write_target
 from foredraft.export.program import write_program
-from foredraft.methods.files import DrafterFiles, Overrides
-from foredraft.methods.network import ENGINES, Network, Package
-from foredraft.methods.ownership import seal_card
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint, Package
+from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
+from foredraft.methods.checkpoint.ownership import seal_card
+from foredraft.methods.checkpoint.store import (
+    open_checkpoint,
+    provenance_for,
+    save_drafter,
+    target_of,
+)
 from foredraft.methods.registry import NATIVE_NAME
-from foredraft.methods.store import open_network, provenance_for, save_drafter, target_of
+from foredraft.nn.batch import Batch
 from foredraft.targets.auto_config import auto_config_error
-from foredraft.targets.interface import Ends
-from foredraft.targets.source import Placement, TargetSource
+from foredraft.targets.interface import EmbeddingAndHead
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +65,10 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
     given, folder = Exporting.parse(options), user_path(out)
     check_new_folder(folder, "--out", [drafter])
     target = target_of(DrafterFiles(drafter, given.set), given.target)
-    placement = Placement(device="cpu", trust_remote_code=given.trust_remote_code)
-    source = TargetSource(target, placement)
-    network = _stretched(open_network(drafter, source, given), given)
-    ends, made = source.load_ends(), provenance_for(network)
+    device_config = DeviceConfig(device="cpu", trust_remote_code=given.trust_remote_code)
+    source = TargetSource(target, device_config)
+    checkpoint = _stretched(open_checkpoint(drafter, source, given), given)
+    ends, made = source.load_embedding_and_head(), provenance_for(checkpoint)
     if (
         made.target_fingerprint
         and source.has_weights
@@ -73,19 +78,21 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
 
     with atomic_folder(folder) as partial, torch.no_grad():
         if given.to == PROGRAM:
-            command = write_program(network, ends, partial, folder)
+            command = write_program(checkpoint, ends, partial, folder)
             measured: tuple[str | Path, str | Path] = target, drafter
         else:
-            package = network.tidied(ends).package(given.to, ends)
-            method = str(network.engine_method)
+            package = checkpoint.tidied(ends).package(given.to, ends)
+            method = str(checkpoint.engine_method)
             command = commands.write(given.to, method, package, str(target), partial, folder)
             if package.in_target:
                 write_target(source, package.contents[1], partial)
-                source, measured = TargetSource(partial, placement), (partial, NATIVE_NAME)
+                source, measured = TargetSource(partial, device_config), (partial, NATIVE_NAME)
             else:
                 save_drafter(partial, *package.contents, made)
                 measured = target, partial
-            _verify(network, open_network(measured[1], source, Overrides()), package, given, ends)
+            _verify(
+                checkpoint, open_checkpoint(measured[1], source, Overrides()), package, given, ends
+            )
         figures = given.prompts and benchmark(
             *measured,
             given.prompts,
@@ -95,29 +102,35 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
             set=given.set if given.to == PROGRAM else (),
         )
         changed = bool(given.set or given.yarn_factor)
-        card.write(partial, network, made, given.to, command, figures or None, changed)
+        card.write(partial, checkpoint, made, given.to, command, figures or None, changed)
         seal_card(partial)
     return ExportResult(folder, command)
 
 
-def _stretched(network: Network, given: Exporting) -> Network:
+def _stretched(checkpoint: DrafterCheckpoint, given: Exporting) -> DrafterCheckpoint:
     if not given.yarn_factor:
         if given.yarn_original_length:
             raise ForedraftError("--yarn-original-length needs --yarn-factor; add it")
-        return network
-    rope = network.rope
+        return checkpoint
+    rope = checkpoint.rope
     if rope is None or rope.rope_type != "default":
         raise ForedraftError("this drafter has no plain RoPE of its own; drop --yarn-factor")
-    length = given.yarn_original_length or provenance_for(network).max_trained_length
+    length = given.yarn_original_length or provenance_for(checkpoint).max_trained_length
     if not length:
         raise ForedraftError(
             "its files do not say what it was trained on; add --yarn-original-length"
         )
     fields = {"factor": given.yarn_factor, "original_max_position_embeddings": length}
-    return network.changed(rope=rope.model_copy(update={"rope_type": "yarn", **fields}))
+    return checkpoint.changed(rope=rope.model_copy(update={"rope_type": "yarn", **fields}))
 
 
-def _verify(ours: Network, read: Network, package: Package, given: Exporting, ends: Ends) -> None:
+def _verify(
+    ours: DrafterCheckpoint,
+    read: DrafterCheckpoint,
+    package: Package,
+    given: Exporting,
+    ends: EmbeddingAndHead,
+) -> None:
     if rejected := auto_config_error(read.files.name, read.files.raw):
         shape, fix = ours.config.shape, "correct its config with --set"
         if shape.width % shape.heads:
@@ -144,12 +157,12 @@ def _verify(ours: Network, read: Network, package: Package, given: Exporting, en
     log.info("Reloaded it: its logits are the original's to a depth of %d.", depth)
 
 
-def _logits(network: Network, ends: Ends, depth: int) -> Tensor:
+def _logits(checkpoint: DrafterCheckpoint, ends: EmbeddingAndHead, depth: int) -> Tensor:
     generator, spec = torch.Generator().manual_seed(0), ends.spec
-    widths = len(network.taps) * spec.shape.width, spec.end_widths[1]
-    features = Features(*(torch.randn(_ROWS, width, generator=generator) for width in widths))
+    widths = len(checkpoint.aux_layers) * spec.shape.width, spec.end_widths[1]
+    features = HiddenStates(*(torch.randn(_ROWS, width, generator=generator) for width in widths))
     tokens = torch.randint(spec.vocabulary, (_ROWS,), generator=generator)
     batch = Batch(tokens, features, [_ROWS], torch.arange(_ROWS) >= _ROWS - 8)
-    student = network.student(ends, network.objective())
-    logits = torch.cat([*student.logits(student.model, batch, depth)], dim=1)
-    return logits[..., network.vocabulary.argsort()].nan_to_num(neginf=0, nan=torch.nan)
+    trainable = checkpoint.trainable(ends, checkpoint.objective())
+    logits = torch.cat([*trainable.logits(trainable.model, batch, depth)], dim=1)
+    return logits[..., checkpoint.vocabulary.argsort()].nan_to_num(neginf=0, nan=torch.nan)

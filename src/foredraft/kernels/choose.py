@@ -6,7 +6,7 @@ import logging
 import torch
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.kernels.twin import Kernels
+from foredraft.kernels.torch_ops import Kernels
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
         return Kernels(device, torch.float32, "PyTorch (weights widened to fp32)")
 
     # torch is loaded by now, so the extension binds to its OpenMP runtime and shares its threads.
-    from foredraft.kernels import _cpu, native
+    from foredraft.kernels import _cpu, cpu
 
     if wanted == "avx2" and not _cpu.best_level():
         raise ForedraftError("this processor has no AVX2; drop --kernels")
-    return native.NativeKernels({"portable": 0, "avx2": 1}.get(wanted, _cpu.best_level()))
+    return cpu.CpuKernels({"portable": 0, "avx2": 1}.get(wanted, _cpu.best_level()))

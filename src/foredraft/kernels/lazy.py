@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from foredraft.kernels.twin import Kernels
+from foredraft.kernels.torch_ops import Kernels
 
 _METADATA = {"dtype", "device", "shape", "ndim", "is_meta", "is_cuda", "is_cpu", "requires_grad"}
 _METADATA |= {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__"}

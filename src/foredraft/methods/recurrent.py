@@ -10,21 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foredraft.core.guess import Guess
-from foredraft.core.layout import Layout, Row, causal_rows
-from foredraft.core.span import Features, Span
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.layout import Layout, TokenPosition, causal_layout
+from foredraft.core.span import HiddenStates, Span
 from foredraft.kernels.operands import Attend
-from foredraft.methods.interface import Drafter, Growth, Heard
-from foredraft.nn.cache import Cache
+from foredraft.methods.base import Drafter, Growth, PendingStates
+from foredraft.nn.kv_cache import PagedKVCache
 
 
 class _Expanded(NamedTuple):
-    row: Row  # what the guess's children see
+    row: TokenPosition  # what the guess's children see
     state: Tensor  # [1, H]
 
 
 class RecurrentDrafter(Drafter):
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: PagedKVCache) -> None:
         self._cache, self.caches, self.fixed = cache, [cache], True
         self._roots: dict[int, tuple[_Expanded, Tensor]] = {}  # with the head's input
         self._scratch: dict[int, int] = {}  # each slot's next free entry
@@ -36,18 +36,18 @@ class RecurrentDrafter(Drafter):
 
     def observe(self, spans: Mapping[int, Span]) -> None:
         # This overwrites the accepted guesses' entries, which were built from fed-back states.
-        layout = [row for slot, s in spans.items() for row in causal_rows(slot, s.start, len(s))]
+        layout = [row for slot, s in spans.items() for row in causal_layout(slot, s.start, len(s))]
         tokens = [token for span in spans.values() for token in span.next_tokens]
-        features = Features.join([span.features for span in spans.values()])
+        features = HiddenStates.join([span.features for span in spans.values()])
         states, normed = self._run_rows(layout, tokens, self._first_state(features))
         end = 0
         for slot, span in spans.items():
             end += len(span)
             self._scratch[slot] = length = span.start + len(span)
-            root = _Expanded(Row(slot, length, ()), states[end - 1 : end].clone())
+            root = _Expanded(TokenPosition(slot, length, ()), states[end - 1 : end].clone())
             self._roots[slot] = root, normed[end - 1 : end].clone()
 
-    def expand(self, guesses: Sequence[Guess]) -> Tensor:
+    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
         if guesses[0].depth == 0:
             for guess in guesses:
                 guess.state = self._roots[guess.slot][0]
@@ -64,7 +64,7 @@ class RecurrentDrafter(Drafter):
             guess.state = _Expanded(layout[index], states[index : index + 1])
         return self._logits(normed)
 
-    def begin(self, heard: Heard) -> Growth:
+    def begin(self, heard: PendingStates) -> Growth:
         def extend(attend: Attend, _: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
             states, normed = self._run(attend, ids, given)
             return self._logits(normed), states
@@ -78,7 +78,7 @@ class RecurrentDrafter(Drafter):
     def _run_rows(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
         return self._run(self._cache.attend(layout), torch.tensor(tokens), states)
 
-    def _first_state(self, features: Features) -> Tensor:
+    def _first_state(self, features: HiddenStates) -> Tensor:
         raise NotImplementedError
 
     def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:

@@ -10,8 +10,8 @@ from typing import Any
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
 from foredraft.methods import assistant, eagle3, mtp, suffix
-from foredraft.methods.files import DrafterFiles, Overrides
-from foredraft.methods.interface import Method, Recipe
+from foredraft.methods.base import Method, MethodConfig
+from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
 
 
 def _found() -> Iterator[Method]:
@@ -35,7 +35,7 @@ def _found() -> Iterator[Method]:
 METHODS = sorted(_found(), key=lambda each: (each is assistant.METHOD) - (each is eagle3.METHOD))
 for _name in (m.name for m in METHODS if sum(m.name == other.name for other in METHODS) > 1):
     raise ForedraftError(f"two methods are named {_name}; uninstall the package of one")
-RECIPES = {method.name: method.recipe for method in METHODS if method.recipe}
+METHOD_CONFIGS = {method.name: method.method_config for method in METHODS if method.method_config}
 ARCHITECTURES = {
     kind: [name for each in METHODS for name in each.architectures.get(kind, ())]
     for method in METHODS
@@ -51,13 +51,19 @@ class MethodOptions(mtp.MtpOptions, Overrides):
     """What the methods take when a drafter is loaded."""
 
 
-def recipe_of(name: str, options: Mapping[str, Any]) -> Recipe:
-    if name not in RECIPES:
-        raise ForedraftError(f"there is no method {name!r}; choose from {', '.join(RECIPES)}")
-    for option in options.keys() - RECIPES[name].model_fields.keys():
-        if owners := [other for other, recipe in RECIPES.items() if option in recipe.model_fields]:
+def method_config_of(name: str, options: Mapping[str, Any]) -> MethodConfig:
+    if name not in METHOD_CONFIGS:
+        raise ForedraftError(
+            f"there is no method {name!r}; choose from {', '.join(METHOD_CONFIGS)}"
+        )
+    for option in options.keys() - METHOD_CONFIGS[name].model_fields.keys():
+        if owners := [
+            other
+            for other, method_config in METHOD_CONFIGS.items()
+            if option in method_config.model_fields
+        ]:
             raise ForedraftError(f"{flag(option)} is for --method {owners[0]}, not {name}; drop it")
-    return RECIPES[name].parse(options)
+    return METHOD_CONFIGS[name].parse(options)
 
 
 def method_of(files: DrafterFiles) -> Method:
@@ -66,7 +72,7 @@ def method_of(files: DrafterFiles) -> Method:
             return method
     raise ForedraftError(
         f"{files.name} is not a drafter that foredraft reads (its architectures are "
-        f"{files.kind.strip()}); give one of type {', '.join(RECIPES)}, a smaller model, "
+        f"{files.kind.strip()}); give one of type {', '.join(METHOD_CONFIGS)}, a smaller model, "
         f"{NATIVE_NAME} or {LOOKUP_NAME}"
     )
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend, Heads
-from foredraft.kernels.twin import Kernels
+from foredraft.kernels.torch_ops import Kernels
 
 _AUTOGRAD = Kernels(torch.device("cpu"), torch.float32)  # its ops follow their inputs' device
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import locate, read_json
-from foredraft.kernels.twin import Kernels
+from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.layers import Foreign, Linear, RMSNorm
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

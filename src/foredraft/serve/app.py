@@ -17,14 +17,14 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from foredraft.engine.options import Decoding
+from foredraft.engine.config import Decoding
 from foredraft.engine.setup import Setup
+from foredraft.serve.conversation_log import ConversationLog
 from foredraft.serve.intake import make_requests
 from foredraft.serve.metrics import Metrics
 from foredraft.serve.protocol import ApiError, Body, ChatBody, CompletionBody
 from foredraft.serve.replies import ChatChoice, Json, TextChoice, usage
-from foredraft.serve.traffic import Traffic
-from foredraft.serve.worker import Job, News, Worker
+from foredraft.serve.worker import Job, RequestOutput, Worker
 
 _GONE = 499  # the client has left, so nobody reads this
 
@@ -38,7 +38,7 @@ class Service:
     name: str
     key: str | None
     max_body: int
-    traffic: Traffic | None
+    conversation_log: ConversationLog | None
 
     def app(self) -> FastAPI:
         app, started = FastAPI(openapi_url=None), int(time.time())
@@ -88,9 +88,9 @@ class Service:
             ChatChoice(request, chat, row.tools) if chats else TextChoice(request, chat)
             for row, request in zip(rows, requests, strict=True)
         ]
-        inbox, events = asyncio.Queue[News | ApiError](), asyncio.get_running_loop()
+        inbox, events = asyncio.Queue[RequestOutput | ApiError](), asyncio.get_running_loop()
 
-        def post(news: News | ApiError) -> None:
+        def post(news: RequestOutput | ApiError) -> None:
             with suppress(RuntimeError):  # the server has stopped
                 events.call_soon_threadsafe(inbox.put_nowait, news)
 
@@ -102,9 +102,9 @@ class Service:
                 choice = choices[news.index]
                 piece = choice.piece(news) if body.stream else choice.whole(news)
                 left -= bool(news.finish_reason)
-                if news.finish_reason and self.traffic:
+                if news.finish_reason and self.conversation_log:
                     answer = choice.message if isinstance(choice, ChatChoice) else None
-                    self.traffic.add(rows[news.index], requests[news.index], answer)
+                    self.conversation_log.add(rows[news.index], requests[news.index], answer)
                 yield piece
 
         kind = "chat.completion" + ".chunk" * body.stream if chats else "text_completion"

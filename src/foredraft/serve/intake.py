@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from foredraft.core.errors import ForedraftError
-from foredraft.data.images import image_sources
-from foredraft.data.messages import read_messages
-from foredraft.data.rows import Example
-from foredraft.engine.options import Decoding
+from foredraft.data.chat.images import image_sources
+from foredraft.data.chat.messages import read_messages
+from foredraft.data.readers.examples import Example
+from foredraft.engine.config import Decoding
 from foredraft.engine.request import Request
 from foredraft.engine.setup import PromptTooLong, Setup
 from foredraft.serve.protocol import MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody

@@ -4,10 +4,10 @@ from collections import Counter as Tally
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from foredraft.engine.fleet import Fleet
-from foredraft.engine.loop import Loop
+from foredraft.engine.core import EngineCore
+from foredraft.engine.data_parallel import DataParallelEngine
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
-from foredraft.engine.slots import Slots
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
@@ -42,7 +42,7 @@ class Metrics:
             }.items()
         }
 
-    def watch(self, loop: Loop | Fleet, slots: Slots) -> None:
+    def watch(self, loop: EngineCore | DataParallelEngine, slots: KVCacheManager) -> None:
         self._state["requests_running"].set(len(loop.running))
         self._state["requests_waiting"].set(len(loop.waiting))
         self._state["slots_taken"].set(slots.taken)

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from foredraft.data.chat import Chat
+from foredraft.data.chat.template import Chat
 from foredraft.data.schema import REASONING
 from foredraft.engine.request import Request
-from foredraft.serve.worker import News
+from foredraft.serve.worker import RequestOutput
 
 Json = dict[str, Any]
 
@@ -33,7 +33,7 @@ class TextChoice:
     def __init__(self, request: Request, chat: Chat) -> None:
         self._request, self._chat, self._offset = request, chat, 0
 
-    def piece(self, news: News) -> Json:
+    def piece(self, news: RequestOutput) -> Json:
         choice = {"index": news.index, "text": news.text, "finish_reason": news.finish_reason}
         if self._request.top_logprobs is None:
             return choice | {"logprobs": None}
@@ -62,7 +62,7 @@ class ChatChoice:
         if request.text and request.text.special:
             self._parser = chat.reply_parser(request.tokens[: request.prompt_length], tools)
 
-    def piece(self, news: News) -> Json:
+    def piece(self, news: RequestOutput) -> Json:
         delta: Json = {} if self._started else {"role": "assistant", "content": ""}
         self._started = True
         for key, value in self._parts(news):
@@ -75,13 +75,13 @@ class ChatChoice:
             logprobs = {"content": _logprobs(self._request, news, self._chat)}
         return {"index": news.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
-    def whole(self, news: News) -> Json:
+    def whole(self, news: RequestOutput) -> Json:
         choice = self.piece(news)
         del choice["delta"]
         only_calls = "tool_calls" in self.message and not self.message["content"]
         return choice | {"message": self.message | ({"content": None} if only_calls else {})}
 
-    def _parts(self, news: News) -> list[tuple[str, Any]]:
+    def _parts(self, news: RequestOutput) -> list[tuple[str, Any]]:
         if self._parser is None:
             return [("content", news.text)]
         parts: list[tuple[str, Any]] = []
@@ -138,7 +138,7 @@ def _call(index: int, call: Json) -> Json:
     }
 
 
-def _logprobs(request: Request, news: News, chat: Chat) -> list[Json]:
+def _logprobs(request: Request, news: RequestOutput, chat: Chat) -> list[Json]:
     def entry(token: int, logprob: float) -> Json:
         data = chat.token_bytes(token)
         text = data.decode(errors="backslashreplace")

@@ -16,12 +16,12 @@ import torch
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.stop import on_signals
-from foredraft.engine.options import Decoding
+from foredraft.engine.config import Decoding
 from foredraft.engine.runner import Runner
-from foredraft.engine.setup import Loading, Setup
+from foredraft.engine.setup import EngineConfig, Setup
+from foredraft.serve.conversation_log import ConversationLog
 from foredraft.serve.options import Serving
-from foredraft.serve.speculative_config import SpeculativeConfig
-from foredraft.serve.traffic import Traffic
+from foredraft.serve.speculative_config import ForeignSpeculativeConfig
 from foredraft.serve.translate import check_method, default_depth, translate
 
 log = logging.getLogger(__name__)
@@ -42,15 +42,17 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         ) from None
     serving = Serving.take(options)
     setup, defaults = _set_up(target, drafter, serving.speculative_config, options)
-    loading = setup.loading
+    engine_config = setup.engine_config
     setup.check_tree(defaults)
     with ExitStack() as stack:
-        listener = traffic = None
-        if setup.crew.world.leads:  # before the weights, so that a mistake costs no time
+        listener = conversation_log = None
+        if setup.crew.world.is_first_rank:  # before the weights, so that a mistake costs no time
             listener = stack.enter_context(_bind(serving))
-            traffic = Traffic(serving.log_conversations) if serving.log_conversations else None
+            conversation_log = (
+                ConversationLog(serving.log_conversations) if serving.log_conversations else None
+            )
         runner = Runner(setup)
-        if not loading.cache_gb and runner.target.caches:
+        if not engine_config.cache_gb and runner.target.caches:
             runner.bound(_usual_budget(runner, defaults))
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
@@ -59,7 +61,7 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         stack.callback(gc.unfreeze)
         stops: list[int] = []
         stack.enter_context(on_signals(stops.append))  # other ranks wait for rank 0 to drain
-        runner.together(lambda: _run(runner, serving, defaults, listener, traffic, stops))
+        runner.together(lambda: _run(runner, serving, defaults, listener, conversation_log, stops))
 
 
 def _set_up(
@@ -69,17 +71,19 @@ def _set_up(
     options: dict[str, Any],
 ) -> tuple[Setup, Decoding]:
     """The checked models, and the default options of a request."""
-    config = None if speculative_config is None else SpeculativeConfig.read(speculative_config)
+    config = (
+        None if speculative_config is None else ForeignSpeculativeConfig.read(speculative_config)
+    )
     if config:
         drafter_from_flag = drafter is not None
         options = translate(config, target, drafter=drafter, **options)
         drafter = str(options.pop("drafter"))
         if not drafter_from_flag:
             check_method(config, drafter)
-    loading = Loading.take(options)
+    engine_config = EngineConfig.take(options)
     options = {"batch_size": BATCH_SIZE} | options
     defaults = Decoding.parse(options)
-    setup = Setup(target, drafter, loading)
+    setup = Setup(target, drafter, engine_config)
     if config:
         defaults = Decoding.parse(options | default_depth(options, setup.saved))
     return setup, defaults
@@ -90,7 +94,7 @@ def _run(
     serving: Serving,
     defaults: Decoding,
     listener: Any,
-    traffic: Traffic | None,
+    conversation_log: ConversationLog | None,
     stops: list[int],
 ) -> None:
     import uvicorn
@@ -106,7 +110,7 @@ def _run(
         serving.api_key or os.environ.get("FOREDRAFT_API_KEY"),
         int(1e6 * serving.max_body_mb),
     )
-    app = Service(setup, defaults, worker, metrics, name, key, body, traffic).app()
+    app = Service(setup, defaults, worker, metrics, name, key, body, conversation_log).app()
     settings: dict[str, Any] = {"log_level": "error", "timeout_graceful_shutdown": _LAST_WRITES}
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", **settings))
     # The loop keeps this thread, which has the device, the kernels' threads and the signals.

@@ -41,7 +41,7 @@ class SuffixAutomatonConfig(BaseModel):
     enable_global_pool: bool = False
 
 
-class SpeculativeConfig(BaseModel):
+class ForeignSpeculativeConfig(BaseModel):
     """The keys that foredraft knows, with each engine's own defaults."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, located, user_path
-from foredraft.methods.files import CONFIG, Overrides
-from foredraft.methods.interface import SavedDrafter
-from foredraft.methods.network import Network
+from foredraft.methods.base import SavedDrafter
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.methods.checkpoint.files import CONFIG, Overrides
+from foredraft.methods.checkpoint.store import identify
 from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
-from foredraft.methods.store import identify
-from foredraft.serve.speculative_config import FLAG, SpeculativeConfig
+from foredraft.serve.speculative_config import FLAG, ForeignSpeculativeConfig
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +49,11 @@ _LOADING_OPTIONS = {"drafter", "set", "mtp_mode", "graphs"}
 
 
 def translate(
-    config: SpeculativeConfig | str, target: str | Path | None = None, **flags: Any
+    config: ForeignSpeculativeConfig | str, target: str | Path | None = None, **flags: Any
 ) -> dict[str, Any]:
     """Our options: the `flags`, and all of the config that agrees with them."""
     if isinstance(config, str):
-        config = SpeculativeConfig.read(config)
+        config = ForeignSpeculativeConfig.read(config)
     if config.kind not in (None, *_LOOKUPS, *_METHODS):
         raise ForedraftError(
             f"{FLAG} has the method {config.kind!r}, which foredraft lacks; "
@@ -61,7 +61,9 @@ def translate(
         )
     flags = {name: value for name, value in flags.items() if value is not None}
     options = {"drafter": flags.get("drafter") or _drafter(config, target)}
-    options |= _loading(config) | _tree(config) | _lookup(config) | _relaxed_acceptance(config)
+    options |= (
+        _engine_config(config) | _tree(config) | _lookup(config) | _relaxed_acceptance(config)
+    )
     _warn_of_unused(config, ["draft_sample_method"], "guesses share the target's sampling noise")
 
     if "set" in flags:  # the later of two overrides wins
@@ -72,7 +74,7 @@ def translate(
     return {key: value for key, value in options.items() if key in kept} | flags
 
 
-def check_method(config: SpeculativeConfig, drafter: str) -> None:
+def check_method(config: ForeignSpeculativeConfig, drafter: str) -> None:
     """vLLM never changes a named method to suit the checkpoint, so the two must agree."""
     if config.kind not in _METHODS or drafter == LOOKUP_NAME:
         return
@@ -91,13 +93,13 @@ def default_depth(options: Mapping[str, Any], drafter: SavedDrafter | None) -> d
     """The depth for options that size no tree: as in vLLM, the one that the checkpoint has."""
     if options.keys() & _TREE_OPTIONS:
         return {}
-    if isinstance(drafter, Network) and drafter.trained_depth:
+    if isinstance(drafter, DrafterCheckpoint) and drafter.trained_depth:
         return {"depth": drafter.trained_depth}
     log.warning("%s has no num_speculative_tokens, so foredraft's default depth is used.", FLAG)
     return {}
 
 
-def _drafter(config: SpeculativeConfig, target: str | Path | None) -> str:
+def _drafter(config: ForeignSpeculativeConfig, target: str | Path | None) -> str:
     """The value of `--drafter`."""
     if config.kind in _LOOKUPS:
         named = config.model not in (None, "ngram", "[ngram]", config.kind)
@@ -136,7 +138,7 @@ def _in_target(target: str | Path | None, subfolder: str | None) -> str | None:
     return str(folder) if (folder / CONFIG).is_file() else None
 
 
-def _loading(config: SpeculativeConfig) -> dict[str, Any]:
+def _engine_config(config: ForeignSpeculativeConfig) -> dict[str, Any]:
     overrides = []
     if config.captured_layers:  # these name the layers whose outputs are read
         overrides.append(f"taps={sorted(layer + 1 for layer in config.captured_layers)}")
@@ -150,7 +152,7 @@ def _loading(config: SpeculativeConfig) -> dict[str, Any]:
     return options
 
 
-def _tree(config: SpeculativeConfig) -> dict[str, Any]:
+def _tree(config: ForeignSpeculativeConfig) -> dict[str, Any]:
     """As in those engines, the tree is a plain chain unless the config says otherwise."""
     depth = config.depth
     if depth is None and config.kind == "suffix":
@@ -166,7 +168,7 @@ def _tree(config: SpeculativeConfig) -> dict[str, Any]:
     return {key: value for key, value in (options | sizes).items() if value is not None}
 
 
-def _schedule(config: SpeculativeConfig, depth: int | None) -> dict[int, int] | None:
+def _schedule(config: ForeignSpeculativeConfig, depth: int | None) -> dict[int, int] | None:
     """The value of `--draft-schedule`: the depth up to each batch size."""
     schedule = config.draft_len_schedule
     if ranges := config.num_speculative_tokens_per_batch_size:
@@ -197,11 +199,13 @@ def _schedule_of_ranges(ranges: list[tuple[int, int, int]], most: int | None) ->
     return schedule
 
 
-def _lookup(config: SpeculativeConfig) -> dict[str, Any]:
+def _lookup(config: ForeignSpeculativeConfig) -> dict[str, Any]:
     """The suffix automaton's options. It stands in for every kind of lookup in the text."""
     merged = config.sa_config
     ngram_keys = ["prompt_lookup_min", "prompt_lookup_max"]
-    suffix_keys = [key for key in SpeculativeConfig.model_fields if key.startswith("suffix_dec")]
+    suffix_keys = [
+        key for key in ForeignSpeculativeConfig.model_fields if key.startswith("suffix_dec")
+    ]
     if config.kind != "suffix":
         _warn_of_unused(config, suffix_keys, "the method is not suffix")
     if config.kind != "ngram":
@@ -225,7 +229,7 @@ def _lookup(config: SpeculativeConfig) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _shortest_ngram(config: SpeculativeConfig) -> int | None:
+def _shortest_ngram(config: ForeignSpeculativeConfig) -> int | None:
     """In vLLM each of the two bounds defaults to the other. TensorRT-LLM has no lower one."""
     shortest, longest = config.prompt_lookup_min, config.prompt_lookup_max
     if shortest and longest and shortest > longest:
@@ -238,7 +242,7 @@ def _shortest_ngram(config: SpeculativeConfig) -> int | None:
     return shortest or longest or default
 
 
-def _vllm_suffix_pool(config: SpeculativeConfig) -> int | None:
+def _vllm_suffix_pool(config: ForeignSpeculativeConfig) -> int | None:
     """vLLM's suffix decoding also matches finished requests, unless either key is 0."""
     _warn_of_unused(config, ["suffix_decoding_max_tree_depth"], "the longest match is used")
     deprecated = ["suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"]
@@ -249,7 +253,7 @@ def _vllm_suffix_pool(config: SpeculativeConfig) -> int | None:
     return config.suffix_decoding_corpus_tokens or None
 
 
-def _relaxed_acceptance(config: SpeculativeConfig) -> dict[str, Any]:
+def _relaxed_acceptance(config: ForeignSpeculativeConfig) -> dict[str, Any]:
     marker_keys = ["begin_thinking_phase_token", "end_thinking_phase_token"]
     if not config.use_relaxed_acceptance_for_thinking:
         unused = ["relaxed_topk", "relaxed_delta", *marker_keys]
@@ -268,9 +272,9 @@ def _relaxed_acceptance(config: SpeculativeConfig) -> dict[str, Any]:
     return options
 
 
-def _warn_of_unused(config: SpeculativeConfig, fields: Iterable[str], reason: str) -> None:
+def _warn_of_unused(config: ForeignSpeculativeConfig, fields: Iterable[str], reason: str) -> None:
     """Name each of these fields that the config gives."""
     for field in fields:
         if field in config.model_fields_set:
-            key = SpeculativeConfig.model_fields[field].alias or field
+            key = ForeignSpeculativeConfig.model_fields[field].alias or field
             log.warning("%s's %s has no effect here: %s.", FLAG, key, reason)

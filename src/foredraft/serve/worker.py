@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foredraft.core.errors import first_line
-from foredraft.engine.options import Decoding
+from foredraft.engine.config import Decoding
 from foredraft.engine.request import FinishReason, Request
 from foredraft.engine.runner import Runner
 from foredraft.serve.metrics import Metrics
@@ -22,7 +22,7 @@ _KEPT = 64  # finished requests whose prefixes stay cached while there is room
 _HEARTBEAT = 60.0
 
 
-class News(NamedTuple):
+class RequestOutput(NamedTuple):
     index: int  # type: ignore[assignment]
     text: str
     tokens: slice  # of the request's new ones
@@ -32,7 +32,7 @@ class News(NamedTuple):
 @dataclass(eq=False)
 class Job:
     requests: list[Request]
-    post: Callable[[News | ApiError], None]
+    post: Callable[[RequestOutput | ApiError], None]
     streams: bool
     arrived: float = field(default_factory=time.monotonic)
 
@@ -120,7 +120,7 @@ class Worker:
                 self._leave(request, request.finish_reason)
             if place.job.streams or request.finish_reason:
                 place.job.post(
-                    News(place.index, request.text.take(), tokens, request.finish_reason)
+                    RequestOutput(place.index, request.text.take(), tokens, request.finish_reason)
                 )
 
     def _fail(self, error: ApiError) -> None:

@@ -12,8 +12,8 @@ from foredraft.core.files import read_json
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.end_tokens import read_end_tokens
-from foredraft.targets.interface import TargetSpec, Unfit
-from foredraft.targets.parts import find_parts
+from foredraft.targets.hf.parts import find_parts
+from foredraft.targets.interface import TargetSpec, UnsupportedModel
 from foredraft.targets.quiet import fix_for, quiet, summary
 
 _UNBOUNDED_CONTEXT = 1 << 20  # recurrent and ALiBi models state none
@@ -60,7 +60,7 @@ class ModelConfig:
     def spec(self) -> TargetSpec:
         try:
             parts = find_parts(self.skeleton())
-        except Unfit as reason:
+        except UnsupportedModel as reason:
             raise self.refusal(str(reason)) from None
         if "lsh" in getattr(self.text, "attn_layers", ()):  # too far out for the check at load
             raise self.refusal("its attention hashes at random")

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from foredraft.core.layout import Layout
-from foredraft.core.span import Features
-from foredraft.kernels.twin import Kernels
-from foredraft.nn.cache import Cache
+from foredraft.core.span import HiddenStates
+from foredraft.kernels.torch_ops import Kernels
+from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.losses import Head
 from foredraft.nn.rope import Rope
@@ -19,7 +19,7 @@ from foredraft.nn.rope import Rope
 Media = Mapping[str, Any]
 
 
-class Unfit(Exception):
+class UnsupportedModel(Exception):
     """A tier cannot run this model exactly. The message completes "not this tier, since ..."."""
 
 
@@ -40,7 +40,7 @@ class TargetSpec:
     embedding_scale: float = 1.0  # what the model multiplies its embedding's rows by
 
 
-class Ends(Protocol):
+class EmbeddingAndHead(Protocol):
     """The parts before and after the layers, which are all that a drafter borrows."""
 
     spec: TargetSpec
@@ -58,7 +58,7 @@ class Ends(Protocol):
     def head(self, ids: Tensor) -> Head: ...
 
 
-class Target(Ends, Protocol):
+class Target(EmbeddingAndHead, Protocol):
     branches: bool  # whether one pass takes trees and batches, rather than one chain
     exact: bool  # whether a row's result is the same bit for bit in any company
 
@@ -66,9 +66,9 @@ class Target(Ends, Protocol):
         self,
         tokens: Sequence[int],
         layout: Layout,
-        taps: tuple[int, ...],
+        aux_layers: tuple[int, ...],
         media: Media | None = None,
-    ) -> Features:
+    ) -> HiddenStates:
         """Run one token for each row. With `media`, the rows are one slot's whole prompt."""
 
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
@@ -77,7 +77,7 @@ class Target(Ends, Protocol):
     def reset(self, slot: int) -> None: ...
 
     @property
-    def caches(self) -> Sequence[Cache]:
+    def caches(self) -> Sequence[PagedKVCache]:
         """Empty on a tier that keeps transformers' own, which is neither shared nor bounded."""
 
     def fork(self, source: int, slot: int, length: int) -> None:
@@ -91,7 +91,7 @@ class Cached:
     """The part of a `Target` that follows from its caches."""
 
     @property
-    def caches(self) -> Sequence[Cache]:
+    def caches(self) -> Sequence[PagedKVCache]:
         return ()
 
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:

@@ -11,16 +11,16 @@ import torch
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, read_json
 from foredraft.core.options import Options
-from foredraft.core.team import SOLO, Team
+from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.kernels.choose import choose_devices, choose_kernels
-from foredraft.kernels.twin import Kernels
+from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.weights import all_present, open_file
 from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from foredraft.targets.config import ModelConfig
-from foredraft.targets.dense import DenseTarget
-from foredraft.targets.head_only import load_ends
-from foredraft.targets.hub_kernels import check_hub_kernels_usable, hub_kernel_policy
-from foredraft.targets.interface import Ends, Target
+from foredraft.targets.hf.head_only import load_embedding_and_head
+from foredraft.targets.hf.hub_kernels import check_hub_kernels_usable, hub_kernel_policy
+from foredraft.targets.interface import EmbeddingAndHead, Target
+from foredraft.targets.native.decoder import NativeTarget
 from foredraft.targets.quiet import quiet
 from foredraft.targets.tiers import Tiers
 from foredraft.targets.tokenizer import load_tokenizer
@@ -32,7 +32,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 Quantize = Literal["none", "drafter", "all"]
 
 
-class Placement(Options):
+class DeviceConfig(Options):
     """Where and how the target runs."""
 
     device: str = "auto"
@@ -54,14 +54,16 @@ class Placement(Options):
 class TargetSource:
     """Making one reads the config; `fingerprint` fetches the weights; `load` reads them."""
 
-    def __init__(self, name: str | Path, placement: Placement, quantize: Quantize = "none") -> None:
+    def __init__(
+        self, name: str | Path, device_config: DeviceConfig, quantize: Quantize = "none"
+    ) -> None:
         self.quantize = quantize
-        self._placement, self._devices = placement, choose_devices(placement.device)
-        self.trusted = placement.trust_remote_code
-        if placement.hub_kernels:
+        self._device_config, self._devices = device_config, choose_devices(device_config.device)
+        self.trusted = device_config.trust_remote_code
+        if device_config.hub_kernels:
             check_hub_kernels_usable()
         patterns = [*_SMALL_FILES, *["*.py"] * self.trusted]
-        self._base, adapter = str(name), placement.adapter
+        self._base, adapter = str(name), device_config.adapter
         folder = locate(name, patterns, "target")
         if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
             self._base, adapter = _base_of(name, folder, adapter), name
@@ -81,13 +83,13 @@ class TargetSource:
 
     def hub_kernel_policy(self) -> AbstractContextManager[None]:
         """The context in which transformers may build, load or first run this model."""
-        return hub_kernel_policy(self.config.name, allowed=self._placement.hub_kernels)
+        return hub_kernel_policy(self.config.name, allowed=self._device_config.hub_kernels)
 
     def beside(self, name: str | Path) -> "TargetSource":
         """Another model, to draft on this one's first device."""
         own = {"device": str(self._devices[0]), "tier": "auto", "adapter": None}
-        placement = self._placement.model_copy(update=own)
-        return TargetSource(name, placement, "none" if self.quantize == "none" else "all")
+        device_config = self._device_config.model_copy(update=own)
+        return TargetSource(name, device_config, "none" if self.quantize == "none" else "all")
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -107,15 +109,15 @@ class TargetSource:
         """Whether all of them are here, so that `fingerprint` would fetch nothing."""
         return all_present(self.folders[-1])
 
-    def load(self, team: Team = SOLO) -> Target:
+    def load(self, group: Group = SINGLE_RANK) -> Target:
         """Given a team, its members each hold a part of the layers, and run them in step."""
         dtype = self.dtype
         kernels = self._kernels(dtype)
         rounded = kernels.in_8_bits() if self.quantize == "all" else None
-        places = self._devices, self._adapter, team, rounded, self._placement.hub_kernels
+        places = self._devices, self._adapter, group, rounded, self._device_config.hub_kernels
         tiers = Tiers(self.config, self.spec, self.checkpoint, kernels, dtype, *places)
         with quiet(), self.hub_kernel_policy(), torch.no_grad():
-            target, how = tiers.choose(self._placement.tier)
+            target, how = tiers.choose(self._device_config.tier)
         weights = "quantised" if self.config.quantised else str(dtype).removeprefix("torch.")
         weights = "8-bit" if rounded else weights
         devices = ", ".join(map(str, self._devices))
@@ -123,7 +125,7 @@ class TargetSource:
             "%s (%s, %s weights on %s, kernels: %s): %s",
             *(self.spec.name, self.spec.family, weights, devices, kernels.name, how),
         )
-        if self._placement.hub_kernels and isinstance(target, DenseTarget):
+        if self._device_config.hub_kernels and isinstance(target, NativeTarget):
             log.warning(
                 "--hub-kernels does nothing for %s, since the dense tier runs none of "
                 "transformers' layers. Add --tier hooked to use them.",
@@ -133,7 +135,7 @@ class TargetSource:
             log.warning("Its generation config's %s is not applied.", " and ".join(ignored))
         return target
 
-    def load_ends(self) -> Ends:
+    def load_embedding_and_head(self) -> EmbeddingAndHead:
         """The head-only target: enough to train a drafter on features that were made elsewhere."""
         for tensor in open_file(self._adapter / ADAPTER_WEIGHTS) if self._adapter else ():
             if not any(part.isdigit() for part in tensor.name.split(".")):
@@ -141,7 +143,9 @@ class TargetSource:
                     f"the adapter changes {tensor.name}, outside the layers; merge it first"
                 )
         with quiet(), self.hub_kernel_policy():
-            return load_ends(self.config, self.spec, self._base, self._dtype, self._kernels)
+            return load_embedding_and_head(
+                self.config, self.spec, self._base, self._dtype, self._kernels
+            )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -149,10 +153,14 @@ class TargetSource:
 
     @property
     def _dtype(self) -> torch.dtype | None:
-        return None if self._placement.dtype == "auto" else getattr(torch, self._placement.dtype)
+        return (
+            None
+            if self._device_config.dtype == "auto"
+            else getattr(torch, self._device_config.dtype)
+        )
 
     def _kernels(self, dtype: torch.dtype) -> Kernels:
-        return choose_kernels(self._devices[0], dtype, self._placement.kernels)
+        return choose_kernels(self._devices[0], dtype, self._device_config.kernels)
 
 
 def _base_of(name: str | Path, folder: Path, other: str | Path | None) -> str:

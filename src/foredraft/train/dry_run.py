@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from foredraft.core.sampling import Sampler
-from foredraft.core.span import Features
-from foredraft.data.samples import Conversation, Sample, pack
-from foredraft.engine.loop import Loop
+from foredraft.core.span import HiddenStates
+from foredraft.data.features.samples import Conversation, Sample, pack
+from foredraft.datagen.clock import Clock
+from foredraft.datagen.size import Size, spelled
+from foredraft.engine.core import EngineCore
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
-from foredraft.engine.slots import Slots
 from foredraft.nn.losses import chunk_size
 from foredraft.targets.interface import Target
-from foredraft.train.clock import Clock
 from foredraft.train.learner import Learner
 from foredraft.train.plan import Plan
-from foredraft.train.size import Size, spelled
 
 _TIMED_ROWS = 2048  # at most, so that a run too large for the device still gets its estimate
 
@@ -58,7 +58,8 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
         weights = sum(torch.Size(t.shape).numel() for t in stored) * ends.dtype.itemsize
         cached = plan.given.data.write_batch_size * length * ends.kernels.dtype.itemsize
         cached *= (
-            2 * spec.layers * shape.kv_heads * shape.head_dim + (len(plan.taps) + 1) * shape.width
+            2 * spec.layers * shape.kv_heads * shape.head_dim
+            + (len(plan.aux_layers) + 1) * shape.width
         )
         memory = {"target": weights // ranks.target.size, "writing": cached // ranks.target.size}
         reading, writing = _target_seconds(plan.collector.target, plan.given.data.write_batch_size)
@@ -68,7 +69,7 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
         )
         per_token = 0 if plan.collector.stores else reading
 
-    student = plan.student(torch.full((spec.vocabulary,), torch.inf))  # its largest vocabulary
+    trainable = plan.trainable(torch.full((spec.vocabulary,), torch.inf))  # its largest vocabulary
     tokens = max(length, plan.batch_tokens // (run.accumulate * ranks.replicas.size))
     timed = min(length, _TIMED_ROWS)
     sample = _made_up(
@@ -77,9 +78,9 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
     batch = pack(
         [sample] * max(1, min(tokens, _TIMED_ROWS) // timed), ends.kernels.device, 0, ranks.context
     )
-    learner = Learner(student, run, ranks, plan.given.parallelism.fsdp, ends.kernels.device)
+    learner = Learner(trainable, run, ranks, plan.given.parallelism.fsdp, ends.kernels.device)
     trained = sum(p.numel() for p in learner.parameters.values())
-    frozen = sum(p.numel() for p in student.model.parameters()) - trained
+    frozen = sum(p.numel() for p in trainable.model.parameters()) - trained
     kept = _kept_bytes(lambda: learner.gradients([batch], 1.0)) - 4 * trained
     passes = [_seconds(lambda at=at: learner.gradients([batch], at)) for at in (0.1, 0.5, 0.9)]  # type: ignore[misc]
     update = _seconds(lambda: learner.update(0.0))
@@ -111,15 +112,17 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
 
 def _made_up(length: int, prompt: int, plan: Plan) -> Sample:
     spec, generator = plan.source.spec, torch.Generator().manual_seed(0)
-    widths = len(plan.taps) * spec.shape.width, spec.end_widths[1]
-    features = Features(*(torch.randn(length - 1, n, generator=generator) for n in widths))
+    widths = len(plan.aux_layers) * spec.shape.width, spec.end_widths[1]
+    features = HiddenStates(*(torch.randn(length - 1, n, generator=generator) for n in widths))
     return Sample(Conversation(0, [0] * length, [at >= prompt for at in range(length)]), features)
 
 
 def _target_seconds(target: Target, batch: int) -> tuple[float, float]:
     """For a token that is read, and for one that is written."""
     prompt = min(max(2, 128 // batch), target.spec.context - 6)
-    with closing(Loop(target, Slots(target), batch if target.branches else 1, keeps=None)) as loop:
+    with closing(
+        EngineCore(target, KVCacheManager(target), batch if target.branches else 1, keeps=None)
+    ) as loop:
         loop.waiting += [
             Request([0] * prompt, prompt + 5, Sampler(), frozenset()) for _ in range(batch)
         ]

@@ -11,9 +11,11 @@ from typing import Any
 from foredraft.core.digest import digest_file
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import is_leftover, remove_if_empty, write_json
-from foredraft.data.features import MANIFEST, FeatureSet, Manifest
-from foredraft.methods.files import CONFIG
-from foredraft.methods.ownership import (
+from foredraft.data.features.feature_set import MANIFEST, FeatureSet, Manifest
+from foredraft.datagen.storage import feature_folder
+from foredraft.datagen.storage.lock import is_lock
+from foredraft.methods.checkpoint.files import CONFIG
+from foredraft.methods.checkpoint.ownership import (
     RUN_RECORD,
     has_our_config,
     holds_something_else,
@@ -21,9 +23,7 @@ from foredraft.methods.ownership import (
     json_in,
 )
 from foredraft.nn.weights import SINGLE
-from foredraft.train import feature_folder
 from foredraft.train.checkpoint import Progress, is_checkpoint
-from foredraft.train.lock import is_lock
 from foredraft.train.record import FORMAT_VERSION, Figures, RunRecord, check_version
 
 log = logging.getLogger(__name__)

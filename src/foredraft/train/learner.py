@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foredraft.core.batch import Batch
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.methods.interface import Student
+from foredraft.datagen.ranks import Ranks
+from foredraft.methods.base import TrainableDrafter
+from foredraft.nn.batch import Batch
 from foredraft.train.optimizers import make_optimizers, placed_like, whole
 from foredraft.train.options import Training
-from foredraft.train.ranks import Ranks
 
 
 class _Root(nn.Module):
@@ -29,29 +29,39 @@ class _Root(nn.Module):
 
 class Learner:
     def __init__(
-        self, student: Student, options: Training, ranks: Ranks, fsdp: bool, device: torch.device
+        self,
+        trainable: TrainableDrafter,
+        options: Training,
+        ranks: Ranks,
+        fsdp: bool,
+        device: torch.device,
     ) -> None:
-        self._student, self._options, self._ranks, self._device = student, options, ranks, device
-        fast = _fast_at_bf16(device, student.model)
+        self._trainable, self._options, self._ranks, self._device = (
+            trainable,
+            options,
+            ranks,
+            device,
+        )
+        fast = _fast_at_bf16(device, trainable.model)
         self._half = fast if options.precision == "auto" else options.precision == "bfloat16"
         if options.compile:
-            student.compile()
-        self._fsdp, self._root = fsdp, self._wrap(_Root(student.model), fsdp)
-        named = student.model.named_parameters()
+            trainable.compile()
+        self._fsdp, self._root = fsdp, self._wrap(_Root(trainable.model), fsdp)
+        named = trainable.model.named_parameters()
         self.parameters = {name: p for name, p in named if p.requires_grad}
         self._optimizers = make_optimizers(self.parameters, options, fast and self._half)
 
     def gradients(self, batches: Sequence[Batch], progress: float) -> float:
         """Add up this step's gradients over all ranks' batches, and return its loss."""
-        student, world, device = self._student, self._ranks.world, self._device
-        counts = torch.stack([student.counts(batch, progress) for batch in batches]).sum(0)
+        trainable, world, device = self._trainable, self._ranks.world, self._device
+        counts = torch.stack([trainable.counts(batch, progress) for batch in batches]).sum(0)
         counts = self._ranks.replicas.sum(counts.to(device)).cpu()
         total = torch.zeros((), device=device)
         for batch in batches:
             with self._syncing(batch is batches[-1]), _reporting_compiler(), torch.enable_grad():
                 autocast = torch.autocast(device.type, torch.bfloat16, enabled=self._half)
                 with self.range("forward"), autocast:
-                    loss = self._root(partial(student.loss, batch, progress, counts))
+                    loss = self._root(partial(trainable.loss, batch, progress, counts))
                 with self.range("backward"):
                     (loss * world.size).backward()  # ranks' gradients are averaged
             total += loss.detach()
@@ -88,7 +98,7 @@ class Learner:
             held = {"weight": parameter.detach()} | self._state_of(parameter)
             for kind, tensor in sorted(held.items()):
                 tensor = whole(tensor)
-                if self._ranks.world.leads:
+                if self._ranks.world.is_first_rank:
                     state[f"{name}/{kind}"] = tensor.cpu().contiguous()
         return state
 
@@ -116,13 +126,13 @@ class Learner:
         if world.size == 1:
             return root
         if not fsdp:
-            return nn.parallel.DistributedDataParallel(root, process_group=world.group)
+            return nn.parallel.DistributedDataParallel(root, process_group=world.process_group)
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
         # One unit, since every step of the unrolling would gather a layer of its own again.
         frozen = {parameter for parameter in root.parameters() if not parameter.requires_grad}
-        mesh = DeviceMesh.from_group(world.group, self._device.type)
+        mesh = DeviceMesh.from_group(world.process_group, self._device.type)
         return fully_shard(root, mesh=mesh, ignored_params=frozen)
 
     def _syncing(self, last: bool) -> AbstractContextManager[Any]:

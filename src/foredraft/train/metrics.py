@@ -9,7 +9,7 @@ from typing import Any
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import atomic
-from foredraft.data.samples import key_of
+from foredraft.data.features.samples import key_of
 
 _POINTS = 2000  # of the loss, in the plot
 

@@ -1,80 +1,15 @@
-"""What a user can ask of collecting and training, whatever the method."""
+"""What a user can ask of training, whatever the method."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from foredraft.core.errors import ForedraftError
-from foredraft.core.files import read_yaml, user_path
 from foredraft.core.options import Options
-from foredraft.data.planes import FinalState
-from foredraft.data.remote import is_url
-from foredraft.data.rows import Columns
-from foredraft.methods.files import Overrides
+from foredraft.data.features.planes import FinalState
+from foredraft.datagen.options import Source
+from foredraft.methods.checkpoint.files import Overrides
 
 DEFAULT_MINUTES = 10.0
-_BUDGETS = ("minutes", "steps", "epochs")
-
-Source = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
-
-
-class Data(Columns):
-    """The conversations."""
-
-    data: Source | None = None
-    """A file, a folder or a hub data set. Without it, the target writes the prompts too."""
-    answers: str = "target"
-    """Who answers: target, data (the rows' own answers), or an OpenAI-compatible server's URL."""
-    limit: int | None = Field(None, ge=1)
-    """Use at most this many rows."""
-    seed: int = Field(0, ge=0, lt=2**63)
-    """Fixes the data, and the weights of a run of --steps or --epochs."""
-    answer_tokens: int = Field(192, ge=2)
-    """The longest answer to write."""
-    answer_temperature: float = Field(0.0, ge=0)
-    """For training answers. Held-out ones are always greedy."""
-    max_length: int = Field(1024, ge=8)
-    """The longest conversation, in tokens. Prompts near it are skipped, and given answers cut."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """JSON options for the chat template. Use those that you will decode with."""
-    max_bad_share: float = Field(0.1, ge=0, le=1)
-    """Stop when more than ten rows are bad, and more than this share of them."""
-    write_batch_size: int = Field(64, ge=1)
-    """Answers written together."""
-    storage: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
-    """How features are stored. auto is bfloat16, or float32 for such a target."""
-    disk_gb: float | None = Field(None, gt=0)
-    """The most that stored features may take. Default: the free space."""
-
-    @field_validator("answers")
-    @classmethod
-    def _known(cls, value: str) -> str:
-        if value not in ("target", "data") and not is_url(value):
-            raise ValueError("it should be target, data or a URL")
-        return value
-
-
-class Parallelism(Options):
-    """Under torchrun. The ranks that these leave over train on different conversations."""
-
-    tensor_parallel: int = Field(1, ge=1)
-    """Ranks that share one copy of the target. They share each sequence too."""
-    context_parallel: int | None = Field(None, ge=1)
-    """Ranks that share each sequence. Default: --tensor-parallel, of which it is a multiple."""
-    fsdp: bool = False
-    """Shard the drafter's weights, gradients and optimiser state (FSDP2), in place of DDP."""
-
-    def check(self, ranks: int) -> None:
-        sharing = self.context_parallel or self.tensor_parallel
-        if sharing % self.tensor_parallel:
-            raise ForedraftError("--context-parallel is no multiple of --tensor-parallel; mend one")
-        if ranks % sharing or (self.fsdp and ranks == 1):
-            raise ForedraftError(
-                f"this parallelism does not fit {ranks} rank{'s' * (ranks > 1)}; start a multiple "
-                f"of {max(2, sharing)}, as in `torchrun --nproc-per-node 2 -m foredraft ...`"
-            )
 
 
 class Sources(Options):
@@ -152,16 +87,3 @@ class Training(Overrides):
     @property
     def seconds(self) -> float | None:
         return None if self.steps or self.epochs else 60 * (self.minutes or DEFAULT_MINUTES)
-
-
-def with_recipe(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options in the YAML file that `config` names, overridden by the others."""
-    given = dict(options)
-    if (name := given.pop("config", None)) is None:
-        return given
-    read = read_yaml(user_path(name), f"--config {name}")
-    if not isinstance(read, dict | None):
-        raise ForedraftError(f"--config {name} is no mapping; write lines such as `steps: 100`")
-    listed = {str(k).lower().lstrip("-").replace("-", "_"): v for k, v in (read or {}).items()}
-    replaced = _BUDGETS if given.keys() & _BUDGETS else ()
-    return {key: value for key, value in listed.items() if key not in replaced} | given

@@ -13,28 +13,29 @@ from foredraft.core.digest import digest_file, digest_value
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located, user_path
 from foredraft.core.options import Options, flag
-from foredraft.core.team import Team
-from foredraft.data.dumps import DumpedFeatures, Dumps, dump_files
-from foredraft.data.features import FeatureSet, Manifest, ends_fingerprint
-from foredraft.data.planes import Planes
+from foredraft.data.features.dumps import DumpedFeatures, Dumps, dump_files
+from foredraft.data.features.feature_set import FeatureSet, Manifest, ends_fingerprint
+from foredraft.data.features.planes import Planes
+from foredraft.data.features.samples import FeatureSource
+from foredraft.data.features.stream import Stream
 from foredraft.data.remote import Connection, Server, is_url
-from foredraft.data.samples import FeatureSource
-from foredraft.data.stream import Stream
-from foredraft.methods.interface import Student
-from foredraft.methods.network import Network
-from foredraft.methods.registry import DEFAULT_METHOD, NATIVE_NAME, RECIPES, recipe_of
-from foredraft.methods.sizing import Sizing
-from foredraft.methods.store import identify, open_drafter
+from foredraft.datagen.collector import Collector
+from foredraft.datagen.options import Data, Parallelism
+from foredraft.datagen.ranks import Ranks
+from foredraft.datagen.storage.identity import SERVER, Identity
+from foredraft.datagen.storage.inputs import drafter_digest
+from foredraft.distributed.group import Group
+from foredraft.methods.base import TrainableDrafter
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.methods.checkpoint.store import identify, open_drafter
+from foredraft.methods.registry import DEFAULT_METHOD, METHOD_CONFIGS, NATIVE_NAME, method_config_of
+from foredraft.methods.training.sizing import Sizing
 from foredraft.targets.digests import target_digests
-from foredraft.targets.interface import Ends
-from foredraft.targets.source import Placement, TargetSource
-from foredraft.train.collector import Collector
-from foredraft.train.feed import Online, Shared
-from foredraft.train.identity import SERVER, Identity
-from foredraft.train.inputs import drafter_digest
+from foredraft.targets.interface import EmbeddingAndHead
+from foredraft.targets.source import DeviceConfig, TargetSource
+from foredraft.train.loader import Online, Shared
 from foredraft.train.metrics import check_trackers
-from foredraft.train.options import Data, Parallelism, Sources, Training
-from foredraft.train.ranks import Ranks
+from foredraft.train.options import Sources, Training
 
 log = logging.getLogger(__name__)
 
@@ -49,20 +50,20 @@ _FOR_ROWS |= {"features", "storage", "disk_gb", "write_batch_size"}
 
 @dataclass
 class Given:
-    """A run's options, each with its owner. `recipe` has those left for the method."""
+    """A run's options, each with its owner. `method_options` has those left for the method."""
 
-    placement: Placement
+    device_config: DeviceConfig
     data: Data
     sources: Sources
     training: Training
     parallelism: Parallelism
     connection: Connection
     method: str | None
-    recipe: dict[str, Any]
+    method_options: dict[str, Any]
 
     @classmethod
     def parse(cls, options: dict[str, Any]) -> "Given":
-        kinds = Placement, Data, Sources, Training, Parallelism, Connection
+        kinds = DeviceConfig, Data, Sources, Training, Parallelism, Connection
         taken: list[Any] = [kind.take(options) for kind in kinds]
         return cls(*taken, options.pop("method", None), options)  # type: ignore[call-arg]
 
@@ -70,7 +71,7 @@ class Given:
 class Plan:
     """A run's target, data and drafter, checked against each other."""
 
-    def __init__(self, target: str | Path, out: Path, given: Given, world: Team) -> None:
+    def __init__(self, target: str | Path, out: Path, given: Given, world: Group) -> None:
         self._out = out
         self.given, self.ranks = given, Ranks.of(world, given.parallelism)
         check_trackers(given.training.track)
@@ -83,8 +84,10 @@ class Plan:
         self.foreign = bool(self.manifest or self.dumps or self.streams)
         self._check_flags()
         if not given.training.warm_start:
-            recipe_of(given.method or DEFAULT_METHOD, given.recipe)  # typos should not wait
-        self.source = TargetSource(target, given.placement)
+            method_config_of(
+                given.method or DEFAULT_METHOD, given.method_options
+            )  # typos should not wait
+        self.source = TargetSource(target, given.device_config)
         if given.training.nvtx and self.source.device.type != "cuda":
             raise ForedraftError(
                 "--nvtx marks work on a CUDA device, and this run has none; drop it"
@@ -103,7 +106,7 @@ class Plan:
             settings[name] = SERVER if is_url(settings[name]) else located(settings[name])
         if is_url(settings["answers"]):
             settings["answers"] = SERVER
-        return settings | {"dtype": given.placement.dtype, "adapter": located(self._adapter)}
+        return settings | {"dtype": given.device_config.dtype, "adapter": located(self._adapter)}
 
     @cached_property
     def inputs(self) -> dict[str, str]:
@@ -131,7 +134,7 @@ class Plan:
     def feature_set(self) -> FeatureSet:
         """The one that --data names."""
         assert self.folder and self.manifest
-        stored = FeatureSet(self.folder, self.manifest, self.taps)
+        stored = FeatureSet(self.folder, self.manifest, self.aux_layers)
         stored.check_tokens(self.source.spec)
         return stored
 
@@ -149,14 +152,14 @@ class Plan:
             stores |= self.source.spec.sees_images
         local = not self.foreign
         return Collector(
-            self.source, rows, given.data, self.taps, stores, local, server, self.ranks
+            self.source, rows, given.data, self.aux_layers, stores, local, server, self.ranks
         )
 
     @cached_property
-    def ends(self) -> Ends:
+    def ends(self) -> EmbeddingAndHead:
         if not self.foreign:
             return self.collector.target
-        ends = self.source.load_ends()
+        ends = self.source.load_embedding_and_head()
         if self.manifest and self.manifest.ends_fingerprint != ends_fingerprint(ends):
             raise self._other_target()
         return ends
@@ -191,49 +194,63 @@ class Plan:
 
     def features(self, stored: FeatureSet) -> FeatureSource:
         if not (self.dumps or self.streams):
-            return stored if stored.manifest.storage else Online(self.collector.target, self.taps)
-        needs_final = not self.taps or self._objective.reads_final_state
+            return (
+                stored
+                if stored.manifest.storage
+                else Online(self.collector.target, self.aux_layers)
+            )
+        needs_final = not self.aux_layers or self._objective.reads_final_state
         needs_final |= bool(self._saved and self._saved.reads_final_state)
-        planes = Planes(self.ends, self.taps, self.given.sources.final_state, needs_final)
-        if self.taps:
-            log.info("These features name no layers; assuming taps %s.", list(self.taps))
+        planes = Planes(self.ends, self.aux_layers, self.given.sources.final_state, needs_final)
+        if self.aux_layers:
+            log.info("These features name no layers; assuming taps %s.", list(self.aux_layers))
         if self.dumps:
             return DumpedFeatures(self.dumps, planes)
         stream = Stream(self._server(self.given.data.data), planes, self.given.connection.prefetch)
         return Shared(stream, self.ranks.context)
 
-    def student(self, token_counts: Tensor, fits_engines: bool = True) -> Student:
+    def trainable(self, token_counts: Tensor, fits_engines: bool = True) -> TrainableDrafter:
         """The drafter to train. `fits_engines` is that of the checkpoint being resumed."""
-        ends, recipe = self.ends, self._objective
-        if not fits_engines and isinstance(recipe, Sizing):
-            recipe = recipe.copying_target_attention()
+        ends, method_config = self.ends, self._objective
+        if not fits_engines and isinstance(method_config, Sizing):
+            method_config = method_config.copying_target_attention()
         with torch.random.fork_rng(devices=[]):  # the caller's generator is left as it was
             torch.default_generator.manual_seed(self.given.data.seed)
             if self._saved:
-                return self._saved.student(ends, self._objective)
-            return recipe.student(self.source, ends, token_counts)
+                return self._saved.trainable(ends, self._objective)
+            return method_config.trainable(self.source, ends, token_counts)
 
     def _choose_drafter(self) -> None:
-        given, options, start = self.given, dict(self.given.recipe), self.given.training.warm_start
-        self._saved: Network | None = None
+        given, options, start = (
+            self.given,
+            dict(self.given.method_options),
+            self.given.training.warm_start,
+        )
+        self._saved: DrafterCheckpoint | None = None
         self._objective: Any
         if start is None:
             if given.training.set:
                 raise ForedraftError("--set changes a saved drafter; add --warm-start, or drop it")
             self.method = given.method or DEFAULT_METHOD
-            self._objective = recipe_of(self.method, options)
-            if self.manifest and self.manifest.taps and "taps" in RECIPES[self.method].model_fields:
-                usual = self._objective.taps or self._objective.default_taps(self.source)
+            self._objective = method_config_of(self.method, options)
+            if (
+                self.manifest
+                and self.manifest.taps
+                and "taps" in METHOD_CONFIGS[self.method].model_fields
+            ):
+                usual = self._objective.taps or self._objective.default_aux_layers(self.source)
                 if "taps" not in options and not set(usual) <= set(self.manifest.taps):
-                    self._objective = recipe_of(self.method, options | {"taps": self.manifest.taps})
+                    self._objective = method_config_of(
+                        self.method, options | {"taps": self.manifest.taps}
+                    )
             if self.dumps or self.streams:
-                self._objective = self._objective.for_unnamed_taps(self.source)
-            self.taps = self._objective.prepare(self.source)
+                self._objective = self._objective.for_unnamed_aux_layers(self.source)
+            self.aux_layers = self._objective.prepare(self.source)
         else:
             # Going on with a drafter for other weights is how one is fitted to a fine-tune.
             saved = open_drafter(start, self.source, None, given.training)
             self.method, ours = identify(start, given.training)
-            if not isinstance(saved, Network) or given.method not in (None, self.method):
+            if not isinstance(saved, DrafterCheckpoint) or given.method not in (None, self.method):
                 raise ForedraftError(
                     f"--warm-start {start} is of the method {self.method}, not "
                     f"{given.method or 'one that is trained'}; give another, or drop --method"
@@ -245,11 +262,11 @@ class Plan:
             usual = {"ttt_start": 0.0} | ({} if ours else {"feature_loss": 0.0})
             usual = {name: value for name, value in usual.items() if name in fields}
             self._saved, self._objective = saved, saved.objective.parse(usual | options)
-            self.taps = saved.taps
-        if self.manifest and not set(self.taps) <= set(self.manifest.taps):
+            self.aux_layers = saved.aux_layers
+        if self.manifest and not set(self.aux_layers) <= set(self.manifest.taps):
             raise ForedraftError(
                 f"{self.folder} has the taps {list(self.manifest.taps)}, and the drafter reads "
-                f"{list(self.taps)}; collect again with --taps {' '.join(map(str, self.taps))}"
+                f"{list(self.aux_layers)}; collect again with --taps {' '.join(map(str, self.aux_layers))}"
             )
 
     def _check_manifest(self, folder: Path, manifest: Manifest) -> None:
@@ -303,7 +320,11 @@ class Plan:
 
     @property
     def _adapter(self) -> str | None:
-        return None if self.given.placement.adapter is None else str(self.given.placement.adapter)
+        return (
+            None
+            if self.given.device_config.adapter is None
+            else str(self.given.device_config.adapter)
+        )
 
     def _other_target(self) -> ForedraftError:
         assert self.manifest

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from foredraft.core.digest import digest_file
 from foredraft.core.errors import ForedraftError
-from foredraft.core.team import SOLO
-from foredraft.data.features import FeatureSet, shard_files
-from foredraft.methods.files import CONFIG, DrafterFiles
-from foredraft.methods.interface import Student
-from foredraft.methods.ownership import check_descriptions, holds_a_drafter
-from foredraft.methods.store import open_drafter, provenance_of
+from foredraft.data.features.feature_set import FeatureSet, shard_files
+from foredraft.datagen.storage import released
+from foredraft.datagen.storage.identity import Identity
+from foredraft.distributed.group import SINGLE_RANK
+from foredraft.methods.base import TrainableDrafter
+from foredraft.methods.checkpoint.files import CONFIG, DrafterFiles
+from foredraft.methods.checkpoint.ownership import check_descriptions, holds_a_drafter
+from foredraft.methods.checkpoint.store import open_drafter, provenance_of
 from foredraft.nn.weights import SINGLE, open_file
-from foredraft.train import released
 from foredraft.train.checkpoint import Progress
 from foredraft.train.folder import RunFolder
-from foredraft.train.identity import Identity
 from foredraft.train.plan import Plan
 from foredraft.train.record import RunRecord
 
@@ -67,7 +67,9 @@ def find_start(plan: Plan, folder: RunFolder) -> RunRecord | Progress | None:
     return progress
 
 
-def check_released_vocabulary(student: Student, progress: Progress, folder: RunFolder) -> None:
+def check_released_vocabulary(
+    trainable: TrainableDrafter, progress: Progress, folder: RunFolder
+) -> None:
     """A checkpoint of release 0.1.0 has no digest of a warm start or of --draft-vocab.
 
     Its head would guess other tokens under another vocabulary, so the saved drafter's must match.
@@ -75,7 +77,7 @@ def check_released_vocabulary(student: Student, progress: Progress, folder: RunF
     if not progress.best:
         return
     saved = {tensor.name: tensor for tensor in open_file(folder.path / SINGLE)}
-    exported = student.export()[1]
+    exported = trainable.export()[1]
     stored_map = saved["d2t"].read().tolist() if "d2t" in saved else None
     if stored_map != (exported["d2t"].tolist() if "d2t" in exported else None):
         raise ForedraftError(
@@ -176,7 +178,7 @@ def _conversations_difference(plan: Plan, stored: FeatureSet, progress: Progress
         return "other data" if plan.manifest else f"other conversations than {stored.folder} has"
     if plan.manifest:
         return None
-    if manifest.taps != plan.taps:
+    if manifest.taps != plan.aux_layers:
         return f"--taps {' '.join(map(str, manifest.taps))}"
     if progress.inputs:
         return None
@@ -196,7 +198,9 @@ def _row_count_differs(plan: Plan, conversations: int, skipped: int) -> bool:
     if "data" not in plan.inputs:
         return False
     limit = conversations if plan.given.training.seconds else plan.limit  # time may have run out
-    return released.row_count_differs(plan.collector.tasks(SOLO), conversations, skipped, limit)
+    return released.row_count_differs(
+        plan.collector.tasks(SINGLE_RANK), conversations, skipped, limit
+    )
 
 
 def _has_best_drafter(folder: RunFolder) -> bool:

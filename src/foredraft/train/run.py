@@ -10,23 +10,23 @@ import numpy as np
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
-from foredraft.core.team import everyone
-from foredraft.data.features import FeatureSet
-from foredraft.methods.store import Provenance, save_drafter
-from foredraft.train import sanity
+from foredraft.data.features.feature_set import FeatureSet
+from foredraft.datagen.clock import Clock
+from foredraft.datagen.options import with_recipe
+from foredraft.datagen.size import Size, check_room
+from foredraft.datagen.storage.lock import claimed
+from foredraft.distributed.group import everyone
+from foredraft.methods.checkpoint.store import Provenance, save_drafter
 from foredraft.train.checkpoint import Progress, load_checkpoint
-from foredraft.train.clock import Clock
 from foredraft.train.dry_run import Needs, measure_needs
-from foredraft.train.feed import Feed
-from foredraft.train.fit import Fit
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
-from foredraft.train.lock import claimed
-from foredraft.train.options import with_recipe
+from foredraft.train.loader import BatchLoader
 from foredraft.train.plan import Given, Plan
 from foredraft.train.record import Figures, RunRecord
 from foredraft.train.resume import check_released_vocabulary, find_start
-from foredraft.train.size import Size, check_room
+from foredraft.train.sanity import check
+from foredraft.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainR
     Calling it again with the same ones goes on from the last checkpoint.
     """
     clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(options))
-    with everyone(given.placement.device) as world:
+    with everyone(given.device_config.device) as world:
         plan, run = Plan(target, folder.path, given, world), given.training
         start = plan.ranks.lead(lambda: find_start(plan, folder))
         if isinstance(start, RunRecord):
@@ -125,15 +125,15 @@ def _train(
     counts = stored.token_counts(spec.vocabulary)
     _report(stored, int(counts.sum()))
     device = plan.ends.kernels.device
-    feed = Feed(stored, plan.features(stored), len(plan.taps), ranks, device)
+    feed = BatchLoader(stored, plan.features(stored), len(plan.aux_layers), ranks, device)
     if plan.foreign:
         _check_features(plan, feed, folder.path)
 
     fits_engines = resumed.fits_engines if resumed else True
-    student = plan.student(counts, fits_engines)
+    trainable = plan.trainable(counts, fits_engines)
     if resumed and not resumed.inputs:
-        plan.ranks.lead(lambda: check_released_vocabulary(student, resumed, folder))
-    learner = Learner(student, given.training, ranks, given.parallelism.fsdp, device)
+        plan.ranks.lead(lambda: check_released_vocabulary(trainable, resumed, folder))
+    learner = Learner(trainable, given.training, ranks, given.parallelism.fsdp, device)
     progress = resumed or Progress(settings={}, batch_tokens=plan.batch_tokens, data=stored.digest)
     progress.settings = plan.settings
     progress.inputs = inputs
@@ -143,7 +143,7 @@ def _train(
         log.info("Going on from step %d, with %.1f minutes used.", resumed.step, clock.earlier / 60)
     provenance = Provenance(
         method=plan.method,
-        taps=plan.taps,
+        taps=plan.aux_layers,
         target=spec.name,
         target_fingerprint=fingerprint,
         max_trained_length=int(stored.lengths[stored.training].max()),
@@ -152,12 +152,12 @@ def _train(
 
     def save() -> None:
         with folder.replacing_drafter():
-            save_drafter(folder.path, *student.export(), provenance)
+            save_drafter(folder.path, *trainable.export(), provenance)
 
-    usual = (1e-4 if student.pretrained else 1e-3) * min(1, 1024 / spec.shape.width)
+    usual = (1e-4 if trainable.pretrained else 1e-3) * min(1, 1024 / spec.shape.width)
     rate, seed = given.training.learning_rate or usual, given.data.seed
-    fit = Fit(
-        student, learner, feed, given.training, progress, rate, seed, folder, ranks, clock, save
+    fit = Trainer(
+        trainable, learner, feed, given.training, progress, rate, seed, folder, ranks, clock, save
     )
     fit.run()
     return TrainResult(
@@ -174,17 +174,17 @@ def _train(
     )
 
 
-def _check_features(plan: Plan, feed: Feed, folder: Path) -> None:
+def _check_features(plan: Plan, feed: BatchLoader, folder: Path) -> None:
     """On a first batch of its own, which is large enough to judge whatever the steps' size."""
     stops, rounded = not plan.given.sources.ignore_sanity, feed.stored.manifest.storage == "int8"
     first = np.random.default_rng(plan.given.data.seed).permutation(feed.stored.training)
     batch = None
-    if plan.ranks.replicas.leads:  # all of rank 0's team, which may fetch together
-        with closing(feed.batches(first, 4 * sanity.ROWS)) as batches:
+    if plan.ranks.replicas.is_first_rank:  # all of rank 0's team, which may fetch together
+        with closing(feed.batches(first, 4 * check.ROWS)) as batches:
             batch = next(batches, None)
 
-    given = plan.ends, plan.taps, folder, stops, rounded
-    if not plan.ranks.lead(lambda: batch is not None and sanity.check_features(batch, *given)):
+    given = plan.ends, plan.aux_layers, folder, stops, rounded
+    if not plan.ranks.lead(lambda: batch is not None and check.check_features(batch, *given)):
         raise ForedraftError("no conversation's features could be fetched; check their source")
 
 

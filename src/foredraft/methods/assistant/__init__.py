@@ -1,7 +1,7 @@
 """A smaller language model with the same vocabulary, as the drafter."""
 
 from foredraft.methods.assistant.drafter import SavedAssistant, recognizes
-from foredraft.methods.interface import Method
+from foredraft.methods.base import Method
 
 __all__ = ["METHOD"]
 

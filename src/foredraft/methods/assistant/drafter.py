@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from foredraft.core.draft_node import DraftNode
 from foredraft.core.errors import ForedraftError
-from foredraft.core.guess import Guess
-from foredraft.core.layout import Layout, Row, causal_rows
+from foredraft.core.layout import Layout, TokenPosition, causal_layout
 from foredraft.core.span import Span
-from foredraft.methods.files import DrafterFiles
-from foredraft.methods.interface import Drafter
+from foredraft.methods.base import Drafter
+from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.targets.interface import Target
 from foredraft.targets.source import TargetSource
 
@@ -27,9 +27,11 @@ def recognizes(files: DrafterFiles) -> bool:
 class AssistantDrafter(Drafter):
     def __init__(self, model: Target, target: Target) -> None:
         self._model, self._size = model, min(model.spec.vocabulary, target.spec.vocabulary)
-        self.taps, self.caches = (), model.caches
+        self.aux_layers, self.caches = (), model.caches
         self.vocabulary = torch.arange(self._size, dtype=torch.int32, device=target.kernels.device)
-        self._roots: dict[int, tuple[Row, Tensor]] = {}  # what its children see; its final state
+        self._roots: dict[
+            int, tuple[TokenPosition, Tensor]
+        ] = {}  # what its children see; its final state
         self._scratch: dict[int, int] = {}  # each slot's next free entry
 
     def reset(self, slot: int) -> None:
@@ -40,14 +42,14 @@ class AssistantDrafter(Drafter):
         layout, tokens, ends = [], [], {}
         for slot, span in spans.items():
             skip = 1 if span.start else 0  # the last span ended with this token
-            layout += causal_rows(slot, span.start + skip, len(span.tokens) - skip)
+            layout += causal_layout(slot, span.start + skip, len(span.tokens) - skip)
             tokens += span.tokens[skip:]
             ends[slot], self._scratch[slot] = len(tokens), span.start + len(span.tokens)
         final = self._run(layout, tokens)
         for slot, end in ends.items():
-            self._roots[slot] = Row(slot, self._scratch[slot], ()), final[end - 1].clone()
+            self._roots[slot] = TokenPosition(slot, self._scratch[slot], ()), final[end - 1].clone()
 
-    def expand(self, guesses: Sequence[Guess]) -> Tensor:
+    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
         if guesses[0].depth == 0:
             for guess in guesses:
                 guess.state = self._roots[guess.slot][0]

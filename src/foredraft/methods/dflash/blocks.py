@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from foredraft.core.batch import Batch
 from foredraft.kernels.operands import Heads
 from foredraft.methods.dflash.config import DFlashConfig
-from foredraft.nn.unroll import KeysValues, attend_in_chunks, rotated, whole_context
+from foredraft.nn.attention.unrolled import KeysValues, attend_in_chunks, rotated, whole_context
+from foredraft.nn.batch import Batch
 
 
 class BlockAttend:
@@ -28,18 +28,21 @@ class BlockAttend:
             return qkv[:, :0]
 
         def mask(positions: Tensor, context: Tensor) -> Tensor:
-            slots, owners = self._slots(positions), positions.repeat_interleave(self._config.block)
+            slots, owners = (
+                self._kv_manager(positions),
+                positions.repeat_interleave(self._config.block),
+            )
             seen = torch.cat([context <= owners[:, None], owners == owners[:, None]], dim=1)
             back = slots[:, None] - torch.cat([context, slots])
             if heads.causal:
                 seen &= back >= 0
             return seen & (back < heads.window) if heads.window else seen
 
-        q, k, v = rotated(heads, qkv, rope, self._slots(batch.positions[self._rows]))
+        q, k, v = rotated(heads, qkv, rope, self._kv_manager(batch.positions[self._rows]))
         stored = [self._context[heads.layer], (k, v)]
         return attend_in_chunks(heads, batch, self._rows, q, stored, mask)
 
-    def _slots(self, positions: Tensor) -> Tensor:
+    def _kv_manager(self, positions: Tensor) -> Tensor:
         """The positions in the blocks of the rows at these positions."""
         ahead = torch.arange(1, self._config.block + 1, device=positions.device)
         return (positions[:, None] + ahead).flatten()

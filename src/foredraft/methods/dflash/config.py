@@ -29,7 +29,7 @@ class DFlashConfig:
         return self.block - (not self.sample_from_anchor)
 
 
-def spread_taps(count: int, target_layers: int) -> tuple[int, ...]:
+def spread_aux_layers(count: int, target_layers: int) -> tuple[int, ...]:
     """What the engines assume. On a shallow target these repeat."""
     if count == 1:
         return (target_layers // 2 + 1,)

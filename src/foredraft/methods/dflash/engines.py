@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.methods.checkpoint.saved_rope import over_whole_head
 from foredraft.methods.dflash.config import DFlashConfig
-from foredraft.methods.files import DrafterFiles
-from foredraft.methods.saved_rope import over_whole_head
 
 
 def as_read_by(

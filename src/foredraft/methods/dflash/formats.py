@@ -11,14 +11,14 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from foredraft.methods import fields
-from foredraft.methods.dflash.config import DFlashConfig, spread_taps
+from foredraft.methods.checkpoint import fields
+from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.methods.checkpoint.saved_rope import read_rope
+from foredraft.methods.dflash.config import DFlashConfig, spread_aux_layers
 from foredraft.methods.dflash.model import DFlash
-from foredraft.methods.files import DrafterFiles
-from foredraft.methods.saved_rope import read_rope
-from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
+from foredraft.methods.training.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.weights import Stored
-from foredraft.targets.interface import Ends, TargetSpec
+from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
 DFLASH, DSPARK = "DFlashDraftModel", "Qwen3DSparkModel"
 ARCHITECTURES = {"qwen3": (DFLASH, DSPARK, "DSparkDraftModel")}
@@ -91,7 +91,7 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
             shape=replace(file.shape, qk_norm=True),
             rope=read_rope(files),
             windows=windows,
-            taps=_read_taps(files, file, spec),
+            taps=_read_aux_layers(files, file, spec),
             block=file.block_size,
             mask_token=file.mask_token_id,
             vocabulary=file.vocab_size,
@@ -124,27 +124,31 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
     return config, stored, read_vocabulary(files, config.draft_vocabulary, spec)
 
 
-def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
+def _read_aux_layers(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
     outputs = file.target_layer_ids or file.dspark_target_layer_ids
-    vllm_taps = file.eagle_aux_hidden_state_layer_ids
+    vllm_aux_layers = file.eagle_aux_hidden_state_layer_ids
     if inputs := file.taps or file.aux_hidden_state_layer_ids:
-        return fields.check_saved_taps(files, inputs, spec)
+        return fields.check_saved_aux_layers(files, inputs, spec)
     if not outputs:
-        inputs = vllm_taps or file.layer_ids
+        inputs = vllm_aux_layers or file.layer_ids
         if not inputs:
-            inputs = list(spread_taps(file.num_hidden_layers, spec.layers))
+            inputs = list(spread_aux_layers(file.num_hidden_layers, spec.layers))
             files.assume(f"it does not list its taps, so they are taken to be {inputs}")
-        return fields.check_saved_taps(files, inputs, spec)
+        return fields.check_saved_aux_layers(files, inputs, spec)
 
-    inputs = fields.taps_from_outputs(files, "its target_layer_ids", outputs, spec, notable=False)
-    taps = fields.check_saved_taps(files, inputs, spec)
+    inputs = fields.aux_layers_from_outputs(
+        files, "its target_layer_ids", outputs, spec, notable=False
+    )
+    aux_layers = fields.check_saved_aux_layers(files, inputs, spec)
     if (top := files.config.get("target_layer_ids") or outputs) != outputs:
         cause = f"has two lists of target_layer_ids, {outputs} (which is used) and {top}"
         files.complain("taps", cause, fatal=False)
-    if vllm_taps and vllm_taps != inputs:
-        cause = f"has two lists of taps that disagree, {inputs} (which is used) and {vllm_taps}"
+    if vllm_aux_layers and vllm_aux_layers != inputs:
+        cause = (
+            f"has two lists of taps that disagree, {inputs} (which is used) and {vllm_aux_layers}"
+        )
         files.complain("taps", cause, fatal=False)
-    return taps
+    return aux_layers
 
 
 def _read_embedding_scale(files: DrafterFiles, file: _File, spec: TargetSpec) -> float:
@@ -187,7 +191,7 @@ def _read_masks(file: _File) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
 
 
 def write(
-    config: DFlashConfig, tensors: dict[str, Tensor], ids: Tensor, target: Ends
+    config: DFlashConfig, tensors: dict[str, Tensor], ids: Tensor, target: EmbeddingAndHead
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     windows, dspark = config.windows, bool(config.markov_rank or config.confidence)
     both: dict[str, Any] = {

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from foredraft.core.batch import Batch
 from foredraft.methods.dflash import formats
 from foredraft.methods.dflash.blocks import BlockAttend
 from foredraft.methods.dflash.model import DFlash
-from foredraft.methods.objective import Objective
-from foredraft.methods.student import StepStudent, norm_gain
+from foredraft.methods.training.objective import Objective
+from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
+from foredraft.nn.batch import Batch
 from foredraft.nn.losses import overlap
-from foredraft.targets.interface import Ends
+from foredraft.targets.interface import EmbeddingAndHead
 
 _SMOOTHING = 0.5  # D-PACE's floor under the chance that a slot is accepted
 
@@ -26,9 +26,9 @@ class BlockObjective(Objective):
     """Weigh a slot by the acceptance that hangs on it (D-PACE), or by --loss-decay."""
 
 
-class DFlashStudent(StepStudent):
+class TrainableDFlash(TrainableDrafterBase):
     def __init__(
-        self, model: DFlash, vocabulary: Tensor, target: Ends, objective: BlockObjective
+        self, model: DFlash, vocabulary: Tensor, target: EmbeddingAndHead, objective: BlockObjective
     ) -> None:
         super().__init__(model, vocabulary, target, objective)
         self.max_depth, self._blocks = model.config.depth, objective
@@ -80,10 +80,10 @@ class DFlashStudent(StepStudent):
                 right = log_probs.detach().gather(2, labels.clamp(min=0)[..., None])[..., 0].exp()
                 weights = dpace_weights(right * (labels >= 0), valid[:, rows])
             if model.confidence_head is not None:
-                odds = model.confidence(chunk.flatten(0, 1), previous[:, rows].flatten())
+                calibrator = model.confidence(chunk.flatten(0, 1), previous[:, rows].flatten())
                 accepted = overlap(log_probs.detach(), wanted)
                 losses = losses + F.binary_cross_entropy_with_logits(
-                    odds.float().view_as(accepted), accepted.clamp(max=1), reduction="none"
+                    calibrator.float().view_as(accepted), accepted.clamp(max=1), reduction="none"
                 )
             return (losses * weights).sum()
 
@@ -102,7 +102,7 @@ class DFlashStudent(StepStudent):
     def _run(self, model: DFlash, batch: Batch, rows: Tensor) -> Tensor:
         """[depth, rows, H]"""
         attend = BlockAttend(batch, rows, model.config)
-        model.remember(attend, batch.features.taps[batch.own].float())
+        model.remember(attend, batch.features.aux_states[batch.own].float())
         embeds = model.blocks(batch.next_tokens[rows], self._target.embed).float()
         return model.guessing(model(attend, embeds)[0]).transpose(0, 1)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend
 from foredraft.methods.dflash.config import DFlashConfig
-from foredraft.nn.batched import BatchedAttend, Inputs
+from foredraft.nn.attention.batched import BatchedAttend, Inputs
 from foredraft.nn.layers import Attention, DecoderLayer, Linear, RMSNorm
 
 
@@ -46,9 +46,9 @@ class DFlash(nn.Module):
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.confidence_head = ConfidenceHead(config) if config.confidence else None
 
-    def remember(self, attend: Attend, taps: Tensor) -> tuple[Tensor, ...]:
+    def remember(self, attend: Attend, aux_states: Tensor) -> tuple[Tensor, ...]:
         """Give each layer the keys and values of these rows of context."""
-        context = self.fc(taps)
+        context = self.fc(aux_states)
         for attention in self._attentions():
             # Only the write matters, and a window of one makes the rest almost free.
             attend(attention.heads._replace(window=1), attention.qkv(context, self.hidden_norm))
@@ -77,9 +77,14 @@ class DFlash(nn.Module):
         assert self.lm_head is not None and self.embed_tokens is not None
         if given.embeds is not None or given.drafted is not None:
             raise ValueError("DFlash takes only input_ids and the target's hidden states")
-        ids, taps, real, vocabulary = given.ids, given.taps, given.real, given.vocabulary
+        ids, aux_states, real, vocabulary = (
+            given.ids,
+            given.aux_states,
+            given.real,
+            given.vocabulary,
+        )
         attend = BatchedAttend(self.config.rope, real)
-        self.remember(attend, taps.flatten(0, 1))
+        self.remember(attend, aux_states.flatten(0, 1))
         attend.start_block(self.config.block)
         previous = ids.gather(1, real.long().cumsum(1).argmax(1, keepdim=True))[:, 0]
         states = self.guessing(self(attend, self.blocks(previous, self.embed_tokens.rows))[0])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foredraft.nn.latent import Latent
+from foredraft.nn.attention.latent import Latent
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 
@@ -30,6 +30,6 @@ class Eagle3Config:
         return self.latent.narrow(self.rope) if self.latent else self.rope
 
 
-def engine_taps(target_layers: int) -> tuple[int, ...]:
+def engine_aux_layers(target_layers: int) -> tuple[int, ...]:
     """What every engine assumes. On a very shallow target these collide."""
     return 2, target_layers // 2, target_layers - 3

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
-from foredraft.methods.eagle3.formats import LATENT, LLAMA, TAPS
-from foredraft.methods.files import DrafterFiles
-from foredraft.methods.saved_rope import over_whole_head
-from foredraft.methods.serving import trtllm_settings
+from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.methods.checkpoint.saved_rope import over_whole_head
+from foredraft.methods.checkpoint.serving import trtllm_settings
+from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
+from foredraft.methods.eagle3.formats import AUX_LAYERS_KEY, LATENT, LLAMA
 from foredraft.targets.interface import TargetSpec
 
 _DEEPSEEK = (
@@ -20,7 +20,7 @@ _DEEPSEEK = (
 )
 
 
-def sglang_taps(listed: list[int], spec: TargetSpec) -> list[int]:
+def sglang_aux_layers(listed: list[int], spec: TargetSpec) -> list[int]:
     """The taps that SGLang makes of `eagle_config`'s list. It usually adds 1 to each."""
     if spec.family.startswith(_DEEPSEEK) and listed[0] != 1:
         return listed
@@ -37,21 +37,23 @@ def as_read_by(
     raw, nested = files.config, files.config.get("eagle_config") or {}
     no_windows = (None,) * ours.layers
     theirs: dict[str, Any] = {"windows": no_windows, "shape": replace(ours.shape, qk_norm=False)}
-    taps, output = raw.get(TAPS), bool(raw.get("norm_output"))
+    aux_layers, output = raw.get(AUX_LAYERS_KEY), bool(raw.get("norm_output"))
     before_fc = nested.get("norm_before_fc", raw.get("norm_before_fc"))
     if engine in ("vllm", "speculators"):
         qwen3 = raw.get("model_type") == "qwen3" if files.speculator else "Qwen3" in files.kind
         theirs["shape"] = replace(ours.shape, qk_norm=qwen3)
         theirs["windows"] = ours.windows if raw.get("layer_types") else no_windows
         before_fc = before_fc and not ours.latent
-        if engine == "vllm" and not taps:
+        if engine == "vllm" and not aux_layers:
             outputs = raw.get("target_layer_ids") or ()
-            taps = [layer + 1 for layer in outputs] or nested.get("layer_ids")
+            aux_layers = [layer + 1 for layer in outputs] or nested.get("layer_ids")
     elif engine == "sglang":
-        taps = nested.get(TAPS) and sglang_taps(nested[TAPS], spec)
+        aux_layers = nested.get(AUX_LAYERS_KEY) and sglang_aux_layers(nested[AUX_LAYERS_KEY], spec)
         before_fc = before_fc and not ours.latent
     elif engine == "trtllm":
-        taps = [layer + 1 for layer in trtllm_settings(files).get("eagle3_layers_to_capture", ())]
+        aux_layers = [
+            layer + 1 for layer in trtllm_settings(files).get("eagle3_layers_to_capture", ())
+        ]
         before_fc, output = nested.get("norm_before_fc") and not ours.fc_norm, ours.norm_output
     else:
         before_fc, output, theirs["fc_norm"] = raw.get("norm_before_fc"), False, False
@@ -67,8 +69,10 @@ def as_read_by(
         theirs["rope"] = over_whole_head(ours.rope)
     if engine != "sglang" and not raw.get("fc_norm"):  # only it knows the flag's older name
         theirs["fc_norm"] = False
-    taps = tuple(sorted(taps or engine_taps(spec.layers)))
-    return replace(ours, taps=taps, norm_before_fc=bool(before_fc), norm_output=output, **theirs)
+    aux_layers = tuple(sorted(aux_layers or engine_aux_layers(spec.layers)))
+    return replace(
+        ours, taps=aux_layers, norm_before_fc=bool(before_fc), norm_output=output, **theirs
+    )
 
 
 def _refusal(engine: str, files: DrafterFiles, ours: Eagle3Config) -> str | None:

@@ -13,21 +13,21 @@ import torch
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from foredraft.methods import fields
-from foredraft.methods.eagle3.config import Eagle3Config, engine_taps
+from foredraft.methods.checkpoint import fields
+from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.methods.checkpoint.saved_rope import read_rope
+from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
 from foredraft.methods.eagle3.model import Eagle3
-from foredraft.methods.files import DrafterFiles
-from foredraft.methods.saved_rope import read_rope
-from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
-from foredraft.nn.latent import Latent
+from foredraft.methods.training.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
+from foredraft.nn.attention.latent import Latent
 from foredraft.nn.weights import Stored
-from foredraft.targets.interface import Ends, TargetSpec
+from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
 LLAMA, QWEN3 = "LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM"
 LATENT = "Eagle3DeepseekV2ForCausalLM"
 ARCHITECTURES = {"llama": (LLAMA, "Eagle3LlamaForCausalLM"), "qwen3": (QWEN3,)}
 ARCHITECTURES |= {"deepseek_v3": (LATENT,)}
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 _NORMS = {"fc_norm": "fc_norm.", "norm_before_fc": "input_norm."}  # each flag's tensors
 
@@ -177,7 +177,7 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
         shape=shape,
         rope=rope,
         layers=file.num_hidden_layers,
-        taps=_read_taps(files, file, spec),
+        taps=_read_aux_layers(files, file, spec),
         target_width=target_width,
         vocabulary=file.vocab_size,
         draft_vocabulary=file.draft_vocab_size or file.vocab_size,
@@ -191,8 +191,8 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
     )
 
 
-def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
-    top, nested = file.eagle_aux_hidden_state_layer_ids, getattr(file.eagle_config, TAPS)
+def _read_aux_layers(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
+    top, nested = file.eagle_aux_hidden_state_layer_ids, getattr(file.eagle_config, AUX_LAYERS_KEY)
     if file.taps:
         listed = file.taps
     elif top:
@@ -200,26 +200,28 @@ def _read_taps(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int,
         if not nested:
             files.assume(f"its taps {top} are taken as the layers that they enter", notable=False)
     elif nested:
-        listed = fields.taps_from_outputs(files, "eagle_config's", nested, spec, notable=True)
+        listed = fields.aux_layers_from_outputs(files, "eagle_config's", nested, spec, notable=True)
     elif file.target_layer_ids:
         key = "its target_layer_ids"
-        listed = fields.taps_from_outputs(files, key, file.target_layer_ids, spec, notable=False)
+        listed = fields.aux_layers_from_outputs(
+            files, key, file.target_layer_ids, spec, notable=False
+        )
     elif file.eagle_config.layer_ids:
         listed = file.eagle_config.layer_ids
     else:
-        listed = list(engine_taps(spec.layers))
+        listed = list(engine_aux_layers(spec.layers))
         files.assume(f"it does not list its taps, so they are taken to be {listed}")
-    taps = fields.check_saved_taps(files, listed, spec)
+    aux_layers = fields.check_saved_aux_layers(files, listed, spec)
     if top and nested and not file.taps:
         others = nested if max(nested) == spec.layers else [layer + 1 for layer in nested]
         if others != top:
             cause = f"has two lists of taps that disagree, {top} (which is used) and {others}"
             files.complain("taps", cause, fatal=False)
-    return taps
+    return aux_layers
 
 
 def write(
-    config: Eagle3Config, tensors: dict[str, Tensor], ids: Tensor, target: Ends
+    config: Eagle3Config, tensors: dict[str, Tensor], ids: Tensor, target: EmbeddingAndHead
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     for layer in range(0 if config.eh_proj_before_attn else 1, config.layers):
         ours = f"layers.{layer}.input_layernorm.weight"
@@ -252,6 +254,6 @@ def write(
         **sizes,
         "draft_vocab_size": config.draft_vocabulary,
         **{flag: getattr(config, flag) for flag in FLAGS},
-        TAPS: list(config.taps),
-        "eagle_config": nested | {TAPS: [tap - 1 for tap in config.taps]},
+        AUX_LAYERS_KEY: list(config.taps),
+        "eagle_config": nested | {AUX_LAYERS_KEY: [tap - 1 for tap in config.taps]},
     }, tensors | write_vocabulary(ids, target.spec)

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor
 
-from foredraft.core.batch import Batch
 from foredraft.methods.eagle3 import formats
 from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.eagle3.model import Eagle3
-from foredraft.methods.objective import Unrolling
-from foredraft.methods.student import StepStudent, norm_gain
-from foredraft.nn.unroll import UnrolledAttend
-from foredraft.targets.interface import Ends
+from foredraft.methods.training.objective import Unrolling
+from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
+from foredraft.nn.attention.unrolled import UnrolledAttend
+from foredraft.nn.batch import Batch
+from foredraft.targets.interface import EmbeddingAndHead
 
 
 class Eagle3Objective(Unrolling):
@@ -28,9 +28,13 @@ class Eagle3Objective(Unrolling):
         return self
 
 
-class Eagle3Student(StepStudent):
+class TrainableEagle3(TrainableDrafterBase):
     def __init__(
-        self, model: Eagle3, vocabulary: Tensor, target: Ends, objective: Eagle3Objective
+        self,
+        model: Eagle3,
+        vocabulary: Tensor,
+        target: EmbeddingAndHead,
+        objective: Eagle3Objective,
     ) -> None:
         super().__init__(model, vocabulary, target, objective)
         self._unrolling = objective
@@ -66,7 +70,7 @@ class Eagle3Student(StepStudent):
     def unroll(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
         attend, scored = UnrolledAttend(batch, model.config.head_rope), batch.own_of(batch.scored)
         embed, among_own = model.embedding(self._target.embed), scored - batch.own.start
-        state = model.mix(batch.features.taps[batch.own].float())
+        state = model.mix(batch.features.aux_states[batch.own].float())
         state, normed = model(attend, embed(batch.next_tokens[batch.own]).float(), state, among_own)
         outputs = [normed]
         for step in range(1, steps):
@@ -87,7 +91,7 @@ class Eagle3Student(StepStudent):
     def _unroll_mixed(self, model: Eagle3, batch: Batch, steps: int) -> Tensor:
         """Each step is a plain causal pass, some of whose inputs are the last step's outputs."""
         embeds = model.embedding(self._target.embed)(batch.next_tokens[batch.own]).float()
-        state, outputs = model.mix(batch.features.taps[batch.own].float()), []
+        state, outputs = model.mix(batch.features.aux_states[batch.own].float()), []
         for step in range(steps):
             output, normed = model(UnrolledAttend(batch, model.config.head_rope), embeds, state)
             outputs.append(normed[batch.own_of(batch.scored) - batch.own.start])

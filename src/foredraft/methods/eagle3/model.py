@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3.config import Eagle3Config
-from foredraft.nn.batched import BatchedAttend, Inputs
-from foredraft.nn.latent import LatentAttention
+from foredraft.nn.attention.batched import BatchedAttend, Inputs
+from foredraft.nn.attention.latent import LatentAttention
 from foredraft.nn.layers import MLP, Attention, DecoderLayer, Linear, RMSNorm, norm_and_join
 
 
@@ -70,20 +70,20 @@ class Eagle3(nn.Module):
     def batched(self, given: Inputs) -> tuple[Tensor, Tensor]:
         """Logits [B, T, Vd] and states [B, T, H]. It needs its own embedding."""
         assert self.embed_tokens is not None
-        taps, real, drafted = given.taps, given.real, given.drafted
+        aux_states, real, drafted = given.aux_states, given.real, given.drafted
         embeds = self.embed_tokens.rows(given.ids) if given.embeds is None else given.embeds
-        states = self.mix(taps.flatten(0, 1)).unflatten(0, taps.shape[:2])
+        states = self.mix(aux_states.flatten(0, 1)).unflatten(0, aux_states.shape[:2])
         states = states if drafted is None else torch.cat([states, drafted], dim=1)
         attend = BatchedAttend(self.config.head_rope, real)
         states, normed = self(attend, embeds.flatten(0, 1), states.flatten(0, 1))
         return self.lm_head(normed).unflatten(0, real.shape), states.unflatten(0, real.shape)
 
-    def mix(self, taps: Tensor) -> Tensor:
+    def mix(self, aux_states: Tensor) -> Tensor:
         """The target's taps [T, taps * H] -> a state [T, H]. Fed-back states skip this."""
         if not self.config.fc_norm:
-            return self.fc(taps, self.input_norm)
-        taps = taps if self.input_norm is None else self.input_norm(taps)
-        parts = taps.chunk(len(self.fc_norm), dim=1)
+            return self.fc(aux_states, self.input_norm)
+        aux_states = aux_states if self.input_norm is None else self.input_norm(aux_states)
+        parts = aux_states.chunk(len(self.fc_norm), dim=1)
         return self.fc(norm_and_join(*zip(parts, self.fc_norm, strict=True)))  # type: ignore[arg-type]
 
     def forward(

@@ -1,10 +1,10 @@
 """Medusa: a head for each depth, all reading the target's final state."""
 
-from foredraft.methods.interface import Method
+from foredraft.methods.base import Method
 from foredraft.methods.medusa import formats
-from foredraft.methods.medusa.recipe import MedusaRecipe
-from foredraft.methods.medusa.saved import SavedMedusa
+from foredraft.methods.medusa.checkpoint import MedusaCheckpoint
+from foredraft.methods.medusa.method_config import MedusaMethodConfig
 
 __all__ = ["METHOD"]
 
-METHOD = Method("medusa", formats.recognizes, SavedMedusa.open, MedusaRecipe)
+METHOD = Method("medusa", formats.recognizes, MedusaCheckpoint.open, MedusaMethodConfig)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from foredraft.core.guess import Guess
+from foredraft.core.draft_node import DraftNode
 from foredraft.core.span import Span
-from foredraft.methods.interface import Drafter, Growth, Heard
+from foredraft.methods.base import Drafter, Growth, PendingStates
 from foredraft.methods.medusa.model import Medusa
 from foredraft.targets.interface import Target
 
@@ -16,7 +16,7 @@ class MedusaDrafter(Drafter):
     parallel = fixed = True
 
     def __init__(self, model: Medusa, vocabulary: Tensor, target: Target) -> None:
-        self.taps, self.max_depth = (), model.config.heads
+        self.aux_layers, self.max_depth = (), model.config.heads
         self.vocabulary = vocabulary.to(target.kernels.device, torch.int32)
         self._model = model
         self._finals: dict[int, Tensor] = {}
@@ -27,7 +27,7 @@ class MedusaDrafter(Drafter):
     def observe(self, spans: Mapping[int, Span]) -> None:
         self._finals |= {slot: span.features.final[-1].clone() for slot, span in spans.items()}
 
-    def expand(self, guesses: Sequence[Guess]) -> Tensor:
+    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
         if guesses[0].depth == 0:
             states = self._model(torch.stack([self._finals[guess.slot] for guess in guesses]))
             for guess, logits in zip(guesses, self._model.logits(states).unbind(1), strict=True):
@@ -36,7 +36,7 @@ class MedusaDrafter(Drafter):
             guess.state = guess.given
         return torch.stack([guess.state[guess.depth] for guess in guesses])
 
-    def begin(self, heard: Heard) -> Growth:
+    def begin(self, heard: PendingStates) -> Growth:
         logits = self._model.logits(self._model(heard.last(heard.features.final)))
 
         def extend(_: object, depth: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,13 +8,13 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.methods import fields
-from foredraft.methods.files import DrafterFiles
+from foredraft.methods.checkpoint import fields
+from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.methods.medusa.config import MedusaConfig
 from foredraft.methods.medusa.model import Medusa
-from foredraft.methods.vocabulary import ids_fit
+from foredraft.methods.training.vocabulary import ids_fit
 from foredraft.nn.weights import Stored
-from foredraft.targets.interface import Ends, TargetSpec
+from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
 _MAP = "token_map"  # the target's id for each row of a head: ids, not offsets
 
@@ -102,7 +102,7 @@ def _from_original(
 
 
 def write(
-    config: MedusaConfig, tensors: dict[str, Tensor], ids: Tensor, target: Ends
+    config: MedusaConfig, tensors: dict[str, Tensor], ids: Tensor, target: EmbeddingAndHead
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     vocabulary = target.spec.vocabulary
     return {

@@ -4,17 +4,17 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from foredraft.core.batch import Batch
 from foredraft.methods.medusa import formats
 from foredraft.methods.medusa.model import Medusa
-from foredraft.methods.objective import Objective
-from foredraft.methods.student import StepStudent
-from foredraft.targets.interface import Ends
+from foredraft.methods.training.objective import Objective
+from foredraft.methods.training.trainable import TrainableDrafterBase
+from foredraft.nn.batch import Batch
+from foredraft.targets.interface import EmbeddingAndHead
 
 
-class MedusaStudent(StepStudent):
+class TrainableMedusa(TrainableDrafterBase):
     def __init__(
-        self, model: Medusa, vocabulary: Tensor, target: Ends, objective: Objective
+        self, model: Medusa, vocabulary: Tensor, target: EmbeddingAndHead, objective: Objective
     ) -> None:
         super().__init__(model, vocabulary, target, objective)
         self.max_depth = model.config.heads

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foredraft.core.guess import Guess
-from foredraft.core.layout import Layout, Row, causal_rows
-from foredraft.core.span import Features, Span
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.layout import Layout, TokenPosition, causal_layout
+from foredraft.core.span import HiddenStates, Span
 from foredraft.kernels.operands import Attend
-from foredraft.methods.interface import Drafter
+from foredraft.methods.base import Drafter
 from foredraft.methods.mtp.model import Mtp
 from foredraft.methods.recurrent import RecurrentDrafter
-from foredraft.nn.cache import Cache
-from foredraft.targets.borrowed import BorrowedLayer
+from foredraft.nn.kv_cache import PagedKVCache
+from foredraft.targets.hf.borrowed import BorrowedLayer
 from foredraft.targets.interface import Target
 
 
@@ -29,7 +29,7 @@ class Stage:
             heads = module.block.heads(kernels.place(torch.ones(1, shape.width)))
             sizes = heads.kv, heads.dim
         self._stack = module if self.borrowed else kernels.compile(module)
-        self.cache = Cache(kernels, 1, *sizes, model.rope)
+        self.cache = PagedKVCache(kernels, 1, *sizes, model.rope)
 
     def __call__(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
         positions = [torch.tensor([row.position for row in layout])] if self.borrowed else []
@@ -44,10 +44,15 @@ class Stage:
 class EagleModeDrafter(RecurrentDrafter):
     def __init__(self, stage: Stage, vocabulary: Tensor, project: Callable[..., Tensor]) -> None:
         super().__init__(stage.cache)
-        self.taps, self.vocabulary, self._stage, self._project = (), vocabulary, stage, project
+        self.aux_layers, self.vocabulary, self._stage, self._project = (
+            (),
+            vocabulary,
+            stage,
+            project,
+        )
         self.fixed = not stage.borrowed
 
-    def _first_state(self, features: Features) -> Tensor:
+    def _first_state(self, features: HiddenStates) -> Tensor:
         return features.final
 
     def _run_rows(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
@@ -76,7 +81,7 @@ class VanillaDrafter(Drafter):
     def __init__(
         self, stages: list[Stage], vocabulary: Tensor, project: Callable[..., Tensor]
     ) -> None:
-        self.taps, self.vocabulary, self.max_depth = (), vocabulary, len(stages)
+        self.aux_layers, self.vocabulary, self.max_depth = (), vocabulary, len(stages)
         self._stages, self._project = stages, project
         self.caches, self.forks = [stage.cache for stage in stages], False
         self._lengths: dict[int, int] = {}
@@ -101,7 +106,7 @@ class VanillaDrafter(Drafter):
             jobs = []
             for (slot, span), states in zip(spans.items(), inputs, strict=True):
                 first = max(0, span.start - index)
-                rows = causal_rows(slot, first, span.start + len(span) - index - first)
+                rows = causal_layout(slot, first, span.start + len(span) - index - first)
                 jobs.append((rows, span.next_tokens, states))
             inputs = []
             for slot, outputs in zip(spans, self._run(index, jobs), strict=True):
@@ -111,8 +116,8 @@ class VanillaDrafter(Drafter):
         for slot, span in spans.items():
             self._lengths[slot], self._scratch[slot] = span.start + len(span), 0
 
-    def expand(self, guesses: Sequence[Guess]) -> Tensor:
-        last: dict[Guess, Tensor] = {}
+    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
+        last: dict[DraftNode, Tensor] = {}
         for depth in {guess.depth for guess in guesses}:
             level = [guess for guess in guesses if guess.depth == depth]
             if depth == 0:
@@ -125,10 +130,10 @@ class VanillaDrafter(Drafter):
                 guess.state, last[guess] = _Path(job[1], outputs), outputs[-1:]
         return self._project(torch.cat([last[guess] for guess in guesses]))
 
-    def _job(self, guess: Guess) -> tuple[Layout, list[int], Tensor]:
+    def _job(self, guess: DraftNode) -> tuple[Layout, list[int], Tensor]:
         slot, length = guess.slot, self._lengths[guess.slot]
         settled = max(0, length - guess.depth)
-        rows = [Row(slot, settled, ())]
+        rows = [TokenPosition(slot, settled, ())]
         for _ in range(length - settled):
             rows.append(rows[-1].child(settled + self._scratch[slot]))
             self._scratch[slot] += 1

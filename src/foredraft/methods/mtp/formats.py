@@ -6,14 +6,14 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.methods import fields
-from foredraft.methods.files import DrafterFiles
+from foredraft.methods.checkpoint import fields
+from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.methods.checkpoint.saved_rope import read_rope
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.native import skeleton
-from foredraft.methods.saved_rope import read_rope
-from foredraft.methods.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
+from foredraft.methods.training.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
 from foredraft.nn.weights import Stored
-from foredraft.targets.interface import Ends
+from foredraft.targets.interface import EmbeddingAndHead
 from foredraft.targets.source import TargetSource
 
 _ARCHITECTURE = "ForedraftMtpModel"
@@ -65,7 +65,7 @@ def read(files: DrafterFiles, source: TargetSource) -> tuple[MtpConfig, dict[str
 
 
 def write(
-    config: MtpConfig, tensors: dict[str, Tensor], ids: Tensor, target: Ends
+    config: MtpConfig, tensors: dict[str, Tensor], ids: Tensor, target: EmbeddingAndHead
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return {
         "architectures": [_ARCHITECTURE],

@@ -9,17 +9,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from foredraft.core.batch import Batch
 from foredraft.methods.mtp import formats
 from foredraft.methods.mtp.model import Mtp
-from foredraft.methods.objective import Unrolling
-from foredraft.methods.student import StepStudent, norm_gain
-from foredraft.nn.unroll import UnrolledAttend
-from foredraft.targets.interface import Ends
+from foredraft.methods.training.objective import Unrolling
+from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
+from foredraft.nn.attention.unrolled import UnrolledAttend
+from foredraft.nn.batch import Batch
+from foredraft.targets.interface import EmbeddingAndHead
 
 
-class MtpStudent(StepStudent):
-    def __init__(self, model: Mtp, vocabulary: Tensor, target: Ends, objective: Unrolling) -> None:
+class TrainableMtp(TrainableDrafterBase):
+    def __init__(
+        self, model: Mtp, vocabulary: Tensor, target: EmbeddingAndHead, objective: Unrolling
+    ) -> None:
         super().__init__(model, vocabulary, target, objective)
         self._unrolling = objective
         self.max_depth = model.config.modules if model.config.modules > 1 else None

@@ -6,8 +6,8 @@ from foredraft.kernels.operands import Attend
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.nn.layers import DecoderLayer, Linear, RMSNorm, norm_and_join
 from foredraft.nn.rope import Rope
-from foredraft.targets.borrowed import BorrowedLayer
 from foredraft.targets.config import ModelConfig
+from foredraft.targets.hf.borrowed import BorrowedLayer
 
 
 class MtpModule(nn.Module):

@@ -13,7 +13,7 @@ from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.model import Mtp
 from foredraft.nn import weights
 from foredraft.nn.weights import Stored
-from foredraft.targets.interface import Unfit
+from foredraft.targets.interface import UnsupportedModel
 from foredraft.targets.source import TargetSource
 
 NATIVE = "native"
@@ -108,7 +108,7 @@ def skeleton(config: MtpConfig, source: TargetSource) -> Mtp:
     try:
         with torch.device("meta"):
             return Mtp(config, source.config)
-    except Unfit as reason:
+    except UnsupportedModel as reason:
         raise ForedraftError(
             f"the MTP modules of {source.spec.name}, of type {source.spec.family}, cannot be run, "
             f"since {reason}; use another method"

@@ -22,14 +22,14 @@ class _Slot:
 class SuffixLookup:
     def __init__(self, threshold: int = 1, pool: Pool | None = None) -> None:
         self._threshold, self._pool, self.pools = threshold, pool, pool is not None
-        self._slots: dict[int, _Slot] = {}
+        self._kv_manager: dict[int, _Slot] = {}
 
     def reset(self, slot: int) -> None:
-        if (held := self._slots.pop(slot, None)) and self._pool:
+        if (held := self._kv_manager.pop(slot, None)) and self._pool:
             self._pool.add(held.text)
 
     def extend(self, slot: int, tokens: Sequence[int]) -> Matches:
-        held = self._slots.get(slot) or self._slots.setdefault(slot, _Slot())
+        held = self._kv_manager.get(slot) or self._kv_manager.setdefault(slot, _Slot())
         for token in tokens:
             held.automaton.append(token)
         if self._pool:

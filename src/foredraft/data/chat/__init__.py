@@ -1,0 +1,1 @@
+"""Chat templates, loss masks, images and streamed text."""

@@ -1,0 +1,87 @@
+"""Features from a vLLM server in `extract_hidden_states` mode.
+
+The reply to a completion request names a file on storage that we share with the server. The server
+holds an exclusive flock on that name plus ".lock" until the file is whole. The reader deletes both.
+"""
+
+import time
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.data.features.planes import Planes
+from foredraft.data.features.samples import Conversation, Sample
+from foredraft.data.remote import Failure, Server
+
+
+class Stream:
+    def __init__(self, server: Server, planes: Planes, prefetch: int) -> None:
+        self._server, self._planes, self._prefetch = server, planes, prefetch
+
+    def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:
+        where = f"the server at {self._server.url}"
+        with closing(self._server.each(self._request, wanted, self._prefetch)) as replies:
+            for conversation, held in replies:
+                yield None if held is None else self._planes.sample(conversation, held, where)
+
+    def _request(self, conversation: Conversation) -> dict[str, Tensor]:
+        tokens = conversation.tokens[:-1]
+        reply = self._server.post("completions", {"prompt": tokens, "max_tokens": 1})
+        held = take_states(reply, self._server.timeout)
+        if held is None:
+            raise ForedraftError(
+                f"the server at {self._server.url} gave no hidden_states_path; "
+                "start vLLM with the extract_hidden_states method and its connector"
+            )
+        if held["token_ids"].tolist() != tokens:
+            raise Failure("wrote the states of other tokens")
+        if not held["hidden_states"].isfinite().all():
+            raise Failure("wrote states that are not finite")
+        return held
+
+
+def take_states(reply: Mapping[str, Any], timeout: float) -> dict[str, Tensor] | None:
+    """Read and delete the file that a reply names, if it names one."""
+    named = reply.get("kv_transfer_params")
+    name = named.get("hidden_states_path") if isinstance(named, dict) else None
+    if not isinstance(name, str):
+        return None
+    path, lock = Path(name), Path(f"{name}.lock")
+    try:
+        _wait_for(lock, timeout)
+        held = load(path.read_bytes())
+    except FileNotFoundError:
+        raise Failure(f"named {name}, which is not here; share its storage path") from None
+    except (OSError, SafetensorError) as error:
+        raise Failure(f"named {name}, which is unreadable ({first_line(error):.80})") from None
+    # The name came over the network, so nothing is deleted until it proves to hold states.
+    if not {"token_ids", "hidden_states"} <= held.keys():
+        raise Failure(f"named {name}, which holds no hidden states")
+    try:
+        path.unlink()
+        lock.unlink(missing_ok=True)
+    except OSError as error:
+        raise ForedraftError(
+            f"cannot delete {name} ({error.strerror}), so the disk would fill; allow it"
+        ) from None
+    return held
+
+
+def _wait_for(lock: Path, timeout: float) -> None:
+    import fcntl  # not on Windows, where vLLM does not run either
+
+    deadline = time.monotonic() + timeout
+    with suppress(FileNotFoundError), lock.open("rb") as file:  # the server may use no lock
+        while True:
+            try:
+                return fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise Failure(f"held {lock} for over {timeout:g} seconds") from None
+                time.sleep(0.005)

@@ -1,0 +1,38 @@
+"""Prompts for decoding. They come through the same reader as training data."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from foredraft.core.errors import ForedraftError
+from foredraft.data.chat.masks import Masker
+from foredraft.data.chat.template import Chat, Encoded, Prompt
+from foredraft.data.readers.examples import BadRow, Columns, Example, read_examples
+
+
+def as_rows(prompts: Sequence[Prompt]) -> list[Example]:
+    return [Example(prompt, f"prompt {number}") for number, prompt in enumerate(prompts, start=1)]
+
+
+def read_prompts(
+    source: str | Path, limit: int | None = None, field: str | None = None
+) -> list[Example]:
+    """A bad row is an error here, since the results must line up with the rows."""
+    rows = []
+    for row in itertools.islice(read_examples(source, Columns(field=field)), limit):
+        if isinstance(row, BadRow):
+            raise row
+        rows.append(row)
+    if not rows:
+        raise ForedraftError(f'{source} holds no prompts; write rows such as {{"prompt": "..."}}')
+    return rows
+
+
+def encode_prompt(row: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
+    try:
+        options = chat.options_for_row(template_options, row.template_options, row.tools)
+        opening = row.verbatim and Masker(chat, template_options).opening(str(row.prompt))
+        return chat.encode(opening or row.prompt, options)
+    except ForedraftError as error:
+        raise ForedraftError(f"{row.where}: {error}") from None

@@ -1,0 +1,1 @@
+"""Making training data: the target's answers, and their hidden states."""

@@ -1,0 +1,250 @@
+"""What makes a feature set: the rows, the target and the settings that must not change."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foredraft.core.errors import ForedraftError
+from foredraft.core.files import located
+from foredraft.data.chat.template import Chat
+from foredraft.data.features.dumps import Dumps
+from foredraft.data.features.feature_set import FeatureSet, Manifest, ends_fingerprint, shard_files
+from foredraft.data.remote import Server, is_url
+from foredraft.datagen.clock import Clock
+from foredraft.datagen.fill import Filling
+from foredraft.datagen.options import Data
+from foredraft.datagen.ranks import Ranks
+from foredraft.datagen.size import Size, estimate
+from foredraft.datagen.storage import released
+from foredraft.datagen.storage.feature_folder import remove_partial_files, remove_shards
+from foredraft.datagen.storage.identity import SERVER, Identity
+from foredraft.datagen.storage.inputs import rows_digest
+from foredraft.datagen.storage.stored_rows import Origins, StoredRows, find_stored_rows
+from foredraft.datagen.tasks import Tasks
+from foredraft.distributed.group import SINGLE_RANK, Group
+from foredraft.targets.digests import target_digests
+from foredraft.targets.interface import Target
+from foredraft.targets.source import TargetSource
+
+log = logging.getLogger(__name__)
+
+_WRITTEN_PROMPTS = 1000  # with neither data nor any other limit
+_MAY_CHANGE = {"max_bad_share", "write_batch_size", "disk_gb", "limit"}
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A feature set that is ready to be filled."""
+
+    manifest: Manifest
+    done: Origins  # of the rows that it has
+
+
+@dataclass
+class Collector:
+    """Writes the conversations of one source of rows, and the target's features for them."""
+
+    source: TargetSource
+    rows: str | Dumps | None
+    options: Data
+    aux_layers: tuple[int, ...]
+    stores: bool  # features, and not only tokens
+    local: bool  # whether the whole target may be loaded
+    server: Server | None  # that answers
+    ranks: Ranks
+
+    @cached_property
+    def target(self) -> Target:
+        return self.source.load(self.ranks.target)
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        options, spec, storage = self.options, self.source.spec, self.options.storage
+        if storage == "auto" and self.stores:
+            # bf16 rather than fp16, which some models' residual streams overflow.
+            storage = "float32" if self.source.dtype == torch.float32 else "bfloat16"
+        # The manifest has a field of its own for the storage.
+        settings = options.model_dump(mode="json", exclude={*_MAY_CHANGE, "storage"})
+        named = self.rows if isinstance(self.rows, str) else options.data
+        settings["data"] = None if is_url(named) else located(named)
+        settings["answers"] = SERVER if self.server else options.answers
+        if self.local:
+            settings["dtype"] = str(self.source.dtype).removeprefix("torch.")
+        return Manifest(
+            target=spec.name,
+            target_fingerprint=self.source.fingerprint if self.local else None,
+            taps=self.aux_layers,
+            widths=(spec.shape.width, spec.end_widths[1]),
+            storage=storage if self.stores and storage != "auto" else None,
+            own_held_out=self._can_answer,
+            settings=settings,
+        )
+
+    @property
+    def limit(self) -> int | None:
+        return self.options.limit or (_WRITTEN_PROMPTS if self.rows is None else None)
+
+    def size(self, limit: int | None, counting: bool, least: int) -> Size:
+        if self.rows is None and self.options.answers == "data":
+            raise ForedraftError("--answers data needs rows; give them, or drop it")
+        return self.ranks.lead(lambda: estimate(self.tasks(SINGLE_RANK), limit, counting, least))
+
+    def tasks(self, group: Group) -> Tasks:
+        chat, spec = Chat(self.source), self.source.spec
+        return Tasks(self.rows, chat, spec, self.options, group, self._can_answer)
+
+    def inputs(self, out: Path) -> dict[str, str]:
+        """Digests of the target and the rows. It reads all of the data, so call it once."""
+        source = self.source
+        inputs = target_digests(source, with_weights=self.local or source.has_weights)
+        if self.rows is not None:
+            digest = rows_digest(self.rows, self.options, source.spec.sees_images, out)
+            if digest is not None:
+                inputs["data"] = digest
+        return inputs
+
+    def resume(
+        self, folder: Path, inputs: Mapping[str, str], limit: int | None, overwrite: bool
+    ) -> Begun:
+        """Keep what the folder holds if this command would write it. If not, refuse or clear it."""
+        found = Manifest.read(folder)
+        kept = None
+        if found and shard_files(folder):
+            kept = self._kept_rows(folder, found, inputs, limit, overwrite)
+        remove_partial_files(folder)
+        if found and kept:
+            manifest = found.model_copy()
+            if kept.reread and not found.inputs:
+                manifest.released_data = found.settings.get("data")
+            manifest.target = self.manifest.target
+            manifest.settings = self.manifest.settings
+            manifest.inputs = dict(inputs)
+            return Begun(manifest, kept.done)
+        remove_shards(folder)
+        manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
+        manifest.write(folder)
+        return Begun(manifest, StoredRows().done)
+
+    def fill(
+        self,
+        folder: Path,
+        begun: Begun,
+        clock: Clock,
+        limit: int | None,
+        expected: int | None,
+        until: Callable[[], float | None] = lambda: None,
+    ) -> None:
+        """Write the rows that are not stored yet. `until` is asked once the target is loaded."""
+        target = self.target if self.local and (self.stores or not self.server) else None
+        if target and self.stores:
+            begun.manifest.ends_fingerprint = ends_fingerprint(target)
+        tasks = self.tasks(self.ranks.writers)
+        filling = Filling(folder, begun.manifest, tasks, target, self.server, self.ranks, clock)
+        filling.run(begun.done, limit, expected, until())
+
+    def row_difference(
+        self, stored: FeatureSet, inputs: Mapping[str, str]
+    ) -> tuple[str | None, StoredRows]:
+        """How the stored rows differ from the data's, in words that follow "made with"."""
+        found = stored.manifest
+        if found.inputs:
+            unchanged = found.inputs.get("data") == inputs.get("data")
+        else:
+            unchanged = self.is_untouched(stored)
+        rows = find_stored_rows(stored, self.tasks(SINGLE_RANK))
+        dumps_changed = isinstance(self.rows, Dumps) and found.inputs and not unchanged
+        if rows.missing and not unchanged:
+            count = f"{len(rows.missing)} of the {len(stored.origins)} stored rows"
+            return f"other data ({count} are no longer in it)", rows
+        if dumps_changed:
+            return "other data", rows
+        if rows.encoded_otherwise and not released.has_dated_template(self.source):
+            return "another tokenizer or chat template", rows
+        return None, rows
+
+    def is_untouched(self, stored: FeatureSet) -> bool:
+        """Whether the data's files have stayed as they are since the first shard was written."""
+        first = min(shard_files(stored.folder), key=lambda path: path.stat().st_mtime)
+        stored_data = stored.manifest.settings.get("data")
+        return isinstance(self.rows, str) and released.untouched_since(
+            first, self.rows, stored_data
+        )
+
+    def _kept_rows(
+        self,
+        folder: Path,
+        found: Manifest,
+        inputs: Mapping[str, str],
+        limit: int | None,
+        overwrite: bool,
+    ) -> StoredRows | None:
+        """The rows to go on from, or None to start again.
+
+        Rows may have been added or reordered. With `overwrite`, the data must be as it was.
+        """
+        if difference := self._manifest_difference(found, inputs):
+            _refuse_unless(overwrite, folder, difference)
+            return None
+        try:
+            stored = _open_to_refill(folder, found)
+        except ForedraftError:
+            if overwrite:
+                return None
+            raise
+        difference, rows = self.row_difference(stored, inputs)
+        over_limit = limit is not None and len(stored.origins) > limit
+        if over_limit and self.options.limit:
+            difference = difference or f"--limit {len(stored.origins)}"
+        if difference:
+            _refuse_unless(overwrite, folder, difference)
+            return None
+        read_otherwise = len(rows.reread) + len(rows.missing)
+        data_changed = found.inputs and found.inputs.get("data") != inputs.get("data")
+        if overwrite and (over_limit or read_otherwise or data_changed):
+            return None
+        if read_otherwise:
+            log.warning(
+                "%d rows are kept as an earlier release read them; --overwrite writes them anew.",
+                read_otherwise,
+            )
+        return rows
+
+    def _manifest_difference(self, found: Manifest, inputs: Mapping[str, str]) -> str | None:
+        """In anything but the rows, which are compared one by one."""
+        ours = self.manifest
+        if found.target_fingerprint != ours.target_fingerprint:
+            return "other target weights, or another adapter"
+        asked = Identity(_deciding_settings(ours), inputs)
+        stored_as = Identity(_deciding_settings(found), found.inputs)
+        if (found.settings.get("data") is None) != (ours.settings["data"] is None):
+            return "other data"
+        return stored_as.difference(asked, ignored=["data"])
+
+    @property
+    def _can_answer(self) -> bool:
+        return self.local or self.server is not None
+
+
+def _deciding_settings(manifest: Manifest) -> dict[str, Any]:
+    return {"taps": list(manifest.taps), "storage": manifest.storage} | manifest.settings
+
+
+def _open_to_refill(folder: Path, manifest: Manifest) -> FeatureSet:
+    """A shard that was deleted is no fault here, since its rows are written again."""
+    stored = FeatureSet(folder, manifest.model_copy(update={"complete": False}))
+    if manifest.complete and len(stored.lengths) >= manifest.conversations:
+        return FeatureSet(folder, manifest)
+    return stored
+
+
+def _refuse_unless(overwrite: bool, folder: Path, difference: str) -> None:
+    if not overwrite:
+        raise ForedraftError(
+            f"{folder} holds features that were made with {difference}; "
+            "match that, give another folder, or pass --overwrite"
+        )

@@ -1,0 +1,1 @@
+"""Telling whether a folder on disk holds the work that these inputs would give."""

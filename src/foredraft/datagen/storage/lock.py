@@ -1,0 +1,39 @@
+"""Keeping two runs out of one folder."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from foredraft.core.errors import ForedraftError
+from foredraft.datagen.ranks import Ranks
+
+LOCK = ".lock"
+
+
+def is_lock(path: Path) -> bool:
+    """Ours is empty. Taking the lock would empty any other file of that name."""
+    return path.name == LOCK and path.is_file() and path.stat().st_size == 0
+
+
+@contextmanager
+def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it."""
+
+    def claim() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / LOCK, timeout=0))
+        except Timeout:
+            raise ForedraftError(f"another run is using {folder}; wait, or stop it") from None
+        except OSError as error:
+            raise ForedraftError(
+                f"cannot write in --out {folder} ({error.strerror}); give another folder"
+            ) from None
+
+    with ExitStack() as stack:
+        ranks.lead(claim)
+        if not all(ranks.world.all_gather_object(folder.is_dir())):
+            raise ForedraftError(f"some ranks cannot see {folder}; put --out on shared storage")
+        yield

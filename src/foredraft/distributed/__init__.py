@@ -1,0 +1,1 @@
+"""Process groups and the device mesh, for runs under torchrun."""

@@ -1,0 +1,58 @@
+"""Places in the caches, shared by every loop that runs on one target, and their budget."""
+
+import heapq
+from collections.abc import Iterable
+
+from foredraft.core.errors import ForedraftError
+from foredraft.kernels.operands import BLOCK
+from foredraft.methods.base import Drafter
+from foredraft.targets.interface import Target
+
+
+class KVCacheManager:
+    def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
+        self._target, self._drafts = target, drafter.caches if drafter else ()
+        self._caches = [*target.caches, *self._drafts]
+        self._free: list[int] = []
+        self._count = 0
+        self.blocks: int | None = None  # in each cache, if they are bounded
+
+    @property
+    def taken(self) -> int:
+        return self._count - len(self._free)
+
+    @property
+    def token_bytes(self) -> float:
+        return sum(cache.block_bytes for cache in self._caches) / BLOCK
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(cache.used * cache.block_bytes for cache in self._caches)
+
+    def bound(self, blocks: int) -> None:
+        if not self._target.caches:
+            raise ForedraftError("the opaque tier's cache has no budget; drop --cache-gb")
+        self.blocks = blocks
+        self._target.reserve(self.blocks)
+        for cache in self._drafts:
+            cache.reserve(self.blocks)
+
+    def fit(self, wanted: Iterable[tuple[int, int]]) -> bool:
+        """Whether each (slot, entries) can be had at once."""
+        if self.blocks is None:
+            return True
+        sizes = [(slot, -(-entries // BLOCK)) for slot, entries in wanted]
+        return all(
+            cache.used + sum(max(0, size - cache.held(slot)) for slot, size in sizes) <= self.blocks
+            for cache in self._caches
+        )
+
+    def take(self) -> int:
+        if self._free:
+            return heapq.heappop(self._free)
+        self._count += 1
+        return self._count - 1
+
+    def give_back(self, slot: int) -> None:
+        self._target.reset(slot)
+        heapq.heappush(self._free, slot)

@@ -1,0 +1,1 @@
+"""Speculation: building draft trees, and accepting their tokens."""

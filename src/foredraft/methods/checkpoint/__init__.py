@@ -1,0 +1,1 @@
+"""Reading and writing a drafter's files: what all methods share."""

@@ -1,0 +1,205 @@
+"""What the methods' files have in common: Llama's sizes, RoPE, windows and taps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.files import located
+from foredraft.core.options import describe
+from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.nn.layers import LayerShape
+from foredraft.nn.rope import Rope
+from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
+from foredraft.targets.source import TargetSource
+
+
+class Fields(BaseModel):
+    @classmethod
+    def read(cls, raw: Mapping[str, Any]) -> Self:
+        return cls.model_validate({key: value for key, value in raw.items() if value is not None})
+
+
+class LlamaFields(Fields):
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    attention_bias: bool = False
+    vocab_size: PositiveInt
+    draft_vocab_size: PositiveInt | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: PositiveInt | None = None
+    taps: list[int] | None = None  # in our numbering; only --set gives it
+
+    @property
+    def shape(self) -> LayerShape:
+        heads = self.num_attention_heads
+        return LayerShape(
+            width=self.hidden_size,
+            mlp_width=self.intermediate_size,
+            heads=heads,
+            kv_heads=self.num_key_value_heads or heads,
+            head_dim=self.head_dim or self.hidden_size // heads,
+            eps=self.rms_norm_eps,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+        )
+
+
+def write_sizes(
+    shape: LayerShape, rope: Rope, layers: int, target: EmbeddingAndHead
+) -> dict[str, Any]:
+    return {
+        "hidden_size": shape.width,
+        "intermediate_size": shape.mlp_width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": shape.eps,
+        "max_position_embeddings": target.spec.context,
+        "vocab_size": target.spec.vocabulary,
+        "attention_bias": shape.qkv_bias,
+        "tie_word_embeddings": False,  # true would make SGLang use the embedding as the head
+        "torch_dtype": str(target.dtype).removeprefix("torch."),
+        **rope.to_config(),
+    }
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turns a complaint about a drafter's config into one line."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else first_line(error)
+        raise ForedraftError(
+            f"drafter {name} has an unsupported config ({cause}); "
+            "correct it with --set KEY=VALUE, or train another"
+        ) from None
+
+
+def check_sizes(name: str, spec: TargetSpec, **sizes: tuple[int, int]) -> None:
+    """Each is (the drafter's, the target's)."""
+    for what, (ours, theirs) in sizes.items():
+        if ours != theirs:
+            raise ForedraftError(
+                f"drafter {name} was made for another target: its {what.replace('_', ' ')} is "
+                f"{ours}, and that of {spec.name} is {theirs}; name its own target, or train a "
+                "drafter for this one"
+            )
+
+
+def aux_layers_fit(aux_layers: tuple[int, ...], target_layers: int) -> bool:
+    return bool(aux_layers) and list(aux_layers) == sorted(
+        set(aux_layers) & set(range(target_layers + 1))
+    )
+
+
+def late_taps(target_layers: int) -> tuple[int, ...]:
+    """Late states are nearest to the next token, which a short run has no time to work out."""
+    return target_layers // 2, 3 * target_layers // 4, target_layers - 1
+
+
+def check_given_aux_layers(aux_layers: tuple[int, ...], spec: TargetSpec) -> tuple[int, ...]:
+    if not aux_layers_fit(aux_layers, spec.layers):
+        raise ForedraftError(
+            f"--taps {list(aux_layers)} do not fit the {spec.layers} layers of {spec.name}; "
+            f"give distinct, ascending numbers from 0 to {spec.layers}"
+        )
+    return aux_layers
+
+
+def aux_layers_from_outputs(
+    files: DrafterFiles, key: str, listed: Sequence[int], spec: TargetSpec, notable: bool
+) -> list[int]:
+    """The taps for a list that usually names the layers whose outputs are read.
+
+    No layer has the layer count as its index, so a list that holds it names inputs already.
+    """
+    if max(listed) == spec.layers:
+        reason = f"{key} {list(listed)} hold the layer count, so they are taken as the taps"
+        files.assume(reason, notable=False)
+        return list(listed)
+    aux_layers = [layer + 1 for layer in listed]
+    files.assume(
+        f"{key} {list(listed)} are taken as outputs, so the taps are {aux_layers}", notable
+    )
+    return aux_layers
+
+
+def check_saved_aux_layers(
+    files: DrafterFiles, aux_layers: Sequence[int], spec: TargetSpec
+) -> tuple[int, ...]:
+    """The taps in ascending order. If they do not fit, `doctor` gets the nearest that do."""
+    ascending = tuple(sorted(aux_layers))
+    if not aux_layers_fit(ascending, spec.layers):
+        cause = (
+            f"taps layers {list(aux_layers)}, which are not distinct ones of the {spec.layers} of "
+            f"{spec.name}"
+        )
+        if files.strict or len(aux_layers) > spec.layers + 1:
+            raise ForedraftError(
+                f"drafter {files.name} {cause}; name the target that it was made for, "
+                "--set taps, or run `foredraft doctor` on it"
+            )
+        nearest = _nearest_fitting(aux_layers, spec.layers)
+        files.complain("taps", f"{cause}, and was read with {list(nearest)}")
+        return nearest
+    if tuple(aux_layers) != ascending:
+        files.complain(
+            "tap_order", f"taps layers {list(aux_layers)}, which engines join in ascending order"
+        )
+    return ascending
+
+
+def _nearest_fitting(aux_layers: Sequence[int], target_layers: int) -> tuple[int, ...]:
+    """Distinct taps from 0 to `target_layers`, each as near to the listed one as is still free."""
+    free = set(range(target_layers + 1))
+    for index, tap in enumerate(aux_layers):
+        # A negative number counts from the end, unless it starts the list and so is one too low.
+        wanted = tap + target_layers + 1 if tap < -1 or (tap == -1 and index > 0) else tap
+        _, nearest = min((abs(layer - wanted), layer) for layer in free)
+        free.remove(nearest)
+    return tuple(layer for layer in range(target_layers + 1) if layer not in free)
+
+
+def write_windows(windows: Sequence[int | None]) -> dict[str, Any]:
+    return {
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in windows],
+        "sliding_window": max(filter(None, windows), default=None),
+        "use_sliding_window": any(windows),
+    }
+
+
+def as_speculator(
+    written: Mapping[str, Any], kind: str, depth: int, source: TargetSource, **own: Any
+) -> dict[str, Any]:
+    """Our config in the layout of the speculators library. `own` are the method's settings."""
+    keys = {*LlamaFields.model_fields, "max_position_embeddings", "use_sliding_window"}
+    keys |= {"model_type", "tie_word_embeddings", "rope_parameters", "rope_theta"}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": depth}
+    verifier = {"name_or_path": located(source.spec.name)}
+    return {
+        "speculators_model_type": kind,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": verifier | {"architectures": source.config.whole.architectures or []},
+        },
+        "transformer_layer_config": {
+            key: value for key, value in written.items() if key in keys - {"draft_vocab_size"}
+        },
+        "draft_vocab_size": written.get("draft_vocab_size", written["vocab_size"]),
+        "dtype": written["torch_dtype"],
+        **own,
+    }

@@ -1,0 +1,1 @@
+"""Training a drafter: what all methods share."""

@@ -1,0 +1,1 @@
+"""Attention for fixed-shape steps, padded batches, training and latent KV caches."""

@@ -1,0 +1,1 @@
+"""Targets that run on transformers' forward pass."""

@@ -1,0 +1,1 @@
+"""Our own decoder: the fastest tier."""

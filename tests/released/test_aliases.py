@@ -1,0 +1,40 @@
+"""What a plug-in defines under a name of release 0.1.0, foredraft finds under today's."""
+
+import torch
+
+from foredraft.core.span import HiddenStates
+
+
+def test_members_that_a_plug_in_defines():
+    from foredraft.methods.interface import Drafter, Method, Recipe
+    from foredraft.methods.network import Network
+
+    class OldDrafter(Drafter):
+        def __init__(self):
+            self.taps = (1, 2)
+
+    class OldRecipe(Recipe):
+        taps: tuple[int, ...] = (3,)
+
+        def default_taps(self, source):
+            return (*super().default_taps(source), *self.taps)
+
+    class OldNetwork(Network):
+        taps = (4,)
+
+        def doubts(self, target):
+            return [*super().doubts(target), "own"]
+
+    assert OldDrafter().aux_layers == (1, 2)
+    assert OldRecipe().default_aux_layers(None) == (3,)
+    network = OldNetwork(None, None, None, {}, None)
+    assert (network.aux_layers, network.hypotheses(None)) == ((4,), ["own"])
+    method = Method("old", None, None, recipe=OldRecipe)
+    assert method.method_config is method.recipe is OldRecipe
+
+
+def test_attributes_of_what_a_plug_in_is_handed():
+    import foredraft.methods.student  # noqa: F401
+
+    aux_states = torch.ones(1, 2)
+    assert HiddenStates(aux_states, torch.zeros(1, 1)).taps is aux_states

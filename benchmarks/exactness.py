@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft.data.readers.prompts import read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -36,7 +36,7 @@ def main() -> None:
     runner, rows = Runner(setup), read_prompts(args.prompts, args.limit)
 
     def decode(settings: dict) -> list:
-        options = Decoding.parse(settings)
+        options = DecodingConfig.parse(settings)
         return list(runner.run(setup.requests(rows, options), options))
 
     greedy, sampled = (decode({"nodes": 0} | sampling) for sampling in ({}, SAMPLED))

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from foredraft.core.sampling import Sampler
 from foredraft.core.span import HiddenStates
-from foredraft.datagen.options import Parallelism
+from foredraft.datagen.options import ParallelConfig
 from foredraft.datagen.ranks import Ranks
 from foredraft.distributed.group import SINGLE_RANK
 from foredraft.engine.core import EngineCore
@@ -41,7 +41,7 @@ from foredraft.nn.rope import Rope
 from foredraft.targets.interface import TargetSpec
 from foredraft.targets.native.decoder import NativeConfig, NativeTarget, NativeWeights
 from foredraft.train.learner import Learner
-from foredraft.train.options import Training
+from foredraft.train.options import TrainingConfig
 
 PROMPT_TOKENS = 256
 TIMED_STEPS = 64
@@ -181,7 +181,9 @@ def measure_training(target: NativeTarget, trainable: Any, tokens: int) -> Itera
     features = HiddenStates(*(torch.randn(tokens, n * width, device=device) for n in (3, 1)))
     ids = torch.randint(target.spec.vocabulary, (tokens,), device=device)
     batch = Batch(ids, features, [tokens // 4] * 4, torch.ones(tokens, dtype=torch.bool))
-    learner = Learner(trainable, Training(), Ranks.of(SINGLE_RANK, Parallelism()), False, device)
+    learner = Learner(
+        trainable, TrainingConfig(), Ranks.of(SINGLE_RANK, ParallelConfig()), False, device
+    )
 
     def train_step(progress: float) -> None:
         learner.gradients([batch], progress)

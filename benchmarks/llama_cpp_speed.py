@@ -18,7 +18,7 @@ import torch
 
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.prompts import as_rows, read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -96,18 +96,18 @@ def main() -> None:
         drafted["drafted in 8 bits"] = "drafter", {}, "plain"
     if args.temperature:
         drafted["drafted, sampled"] = usual, sampled, "plain, sampled"
-    ours: dict[str, tuple[Runner, Decoding]] = {}
+    ours: dict[str, tuple[Runner, DecodingConfig]] = {}
     for name, (quantize, sampling, plain) in drafted.items():
         # A runner learns what drafting is worth, so each has its own.
         runner = Runner(
             Setup(args.target, args.drafter, EngineConfig(device="cpu", quantize=quantize))
         )
-        ours[name] = runner, Decoding(**sampling)
-        ours.setdefault(plain, (runner, Decoding(nodes=0, **sampling)))
+        ours[name] = runner, DecodingConfig(**sampling)
+        ours.setdefault(plain, (runner, DecodingConfig(nodes=0, **sampling)))
     setup, rows = runner.setup, read_prompts(args.prompts, args.limit)
     if args.context:
         rows = after_a_chat(setup, rows, read_prompts(args.filler, 200 * len(rows)), args.context)
-    context = max(request.limit for request in setup.requests(rows, Decoding()))
+    context = max(request.limit for request in setup.requests(rows, DecodingConfig()))
     peers = load_peers(args.gguf, args.q8, context, args.threads)
 
     counts: Counter[str] = Counter()

@@ -10,7 +10,7 @@ import time
 from collections import deque
 
 from foredraft.data.readers.prompts import as_rows, read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -19,7 +19,7 @@ SLICE = 0.25  # seconds
 
 class Side:
     def __init__(self, runner: Runner, drafting: bool) -> None:
-        self.runner, self.options = runner, Decoding(batch_size=32)
+        self.runner, self.options = runner, DecodingConfig(batch_size=32)
         self.loop = runner.loop(self.options, drafting)
 
     def start(self, prompts: list[str]) -> None:

@@ -11,7 +11,7 @@ from contextlib import closing
 
 from foredraft import train_drafter
 from foredraft.data.readers.prompts import read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.engine.spec.proposer import Policy
@@ -63,7 +63,7 @@ def main() -> None:
     for index, row in enumerate(rows):
         texts = {}
         for key in sorted(runs, reverse=index % 2 == 1):
-            runner, options = runs[key][0], Decoding(**runs[key][1])
+            runner, options = runs[key][0], DecodingConfig(**runs[key][1])
             (request,) = runner.setup.requests([row], options)
             with closing(runner.loop(options)) as loop:
                 if key[1] == "replace":

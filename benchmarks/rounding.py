@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foredraft.core.layout import causal_layout
 from foredraft.data.readers.prompts import read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
@@ -35,7 +35,7 @@ def main() -> None:
         Runner(Setup(args.target, None, EngineConfig(device="cpu", quantize=name)))
         for name in ("none", "all")
     )
-    options, sums = Decoding(batch_size=16), Counter[str]()
+    options, sums = DecodingConfig(batch_size=16), Counter[str]()
     requests = original.setup.requests(read_prompts(args.prompts, args.limit), options)
     original.decode(requests, options, drafting=False)
     for request in requests:

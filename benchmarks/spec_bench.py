@@ -6,7 +6,7 @@ import argparse
 from collections import Counter, defaultdict
 
 from foredraft.data.readers.prompts import read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -41,7 +41,7 @@ def main() -> None:
         for index, row in enumerate(rows[:: max(1, len(rows) // args.each)][: args.each]):
             texts = set()
             for name in sorted(SETTINGS, reverse=index % 2 == 1):
-                runner, options = runners[name], Decoding(**SETTINGS[name])
+                runner, options = runners[name], DecodingConfig(**SETTINGS[name])
                 (done,) = runner.run(runner.setup.requests([row], options), options)
                 counts[name, "tokens"] += len(done.new_tokens) - 1
                 counts[name, "passes"] += len(done.passes)

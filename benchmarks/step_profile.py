@@ -16,7 +16,7 @@ import torch
 
 from foredraft.core.layout import Layout, causal_layout
 from foredraft.data.readers.prompts import read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.kernels.choose import choose_kernels
@@ -67,7 +67,7 @@ def watch(owner: Any, name: str, calls: list[tuple[float, Any]]) -> None:
 
 
 @torch.inference_mode()
-def profile(runner: Runner, rows: Any, options: Decoding, machine: Machine) -> None:
+def profile(runner: Runner, rows: Any, options: DecodingConfig, machine: Machine) -> None:
     target: Any = runner.target
     shape, layers, cache = target.spec.shape, target.spec.layers, target.caches[0]
     calls: dict[str, list[tuple[float, Any]]] = {name: [] for name in ("pass", "head", "drafter")}
@@ -150,7 +150,7 @@ def main() -> None:
     args = parser.parse_args()
 
     runner = Runner(Setup(args.target, args.drafter, EngineConfig(device="cpu")))
-    options = Decoding(temperature=args.temperature)
+    options = DecodingConfig(temperature=args.temperature)
     profile(runner, read_prompts(args.prompts, args.limit), options, Machine())
 
 

@@ -7,7 +7,7 @@ from chats import chat_with, scored
 from foredraft import ForedraftError
 from foredraft.data.chat.masks import Masker
 from foredraft.data.readers.examples import Columns, read_examples
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 from foredraft.datagen.tasks import Tasks
 from foredraft.distributed.group import SINGLE_RANK
 
@@ -98,7 +98,7 @@ def test_messages_sharegpt_text_and_ids_give_the_same_conversation(target, tmp_p
     for row in [*rows, {"input_ids": ids}]:
         (data := tmp_path / "a.jsonl").write_text(json.dumps(row))
         tasks = Tasks(
-            str(data), chat, target.spec, Data(answers="data"), SINGLE_RANK, can_answer=False
+            str(data), chat, target.spec, DataConfig(answers="data"), SINGLE_RANK, can_answer=False
         )
         (found,) = next(tasks.pending(None)).given
         assert found.tokens == ids

@@ -5,7 +5,7 @@ import json
 import pytest
 from chats import chat_with, scored
 
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 from foredraft.datagen.tasks import Tasks
 from foredraft.distributed.group import SINGLE_RANK
 
@@ -74,7 +74,7 @@ def tasks_of(target, tmp_path):
     def tasks_of(conversations, template=TEMPLATE, answers="data"):
         rows = [[{"role": "user", "content": "q"}, *c, says(content="a")] for c in conversations]
         (tmp_path / "a.json").write_text(json.dumps([{"messages": row} for row in rows]))
-        chat, options = chat_with(template), Data(answers=answers)
+        chat, options = chat_with(template), DataConfig(answers=answers)
         tasks = Tasks(
             str(tmp_path / "a.json"), chat, target.spec, options, SINGLE_RANK, can_answer=False
         )

@@ -13,8 +13,8 @@ from chats import chat_with
 
 from foredraft import ForedraftError
 from foredraft.data import remote
-from foredraft.data.remote import Connection, Server
-from foredraft.datagen.options import Data
+from foredraft.data.remote import Server
+from foredraft.datagen.options import DataConfig
 from foredraft.datagen.server_answers import ServerAnswers
 from foredraft.datagen.tasks import Tasks
 from foredraft.distributed.group import SINGLE_RANK
@@ -65,11 +65,11 @@ def answers(server, target, tmp_path):
 
     def answers(rows=({"prompt": "q"},), template=tiny.TEMPLATE, **options):
         (tmp_path / "a.json").write_text(json.dumps(rows))
-        data = Data(answers=server.url, write_batch_size=1, **options)
+        data = DataConfig(answers=server.url, write_batch_size=1, **options)
         tasks = Tasks(
             str(tmp_path / "a.json"), chat_with(template), target.spec, data, SINGLE_RANK, True
         )
-        asking = ServerAnswers(Server(server.url, "models/tiny", Connection()), tasks)
+        asking = ServerAnswers(Server(server.url, "models/tiny"), tasks)
         found = [task.given[0] for task in asking.answered(tasks.pending(None))]
         return [each.tokens[each.mask.index(True) :] for each in found]
 
@@ -190,7 +190,7 @@ def test_a_parsed_thought_is_put_back(server, answers, content, reason, expected
 )
 def test_the_servers_model_is_checked(server, caplog, models, chosen, name, warns):
     server.models = models
-    Server(server.url, "models/tiny", Connection(server_model=chosen)).post("completions", {})
+    Server(server.url, "models/tiny", chosen).post("completions", {})
     assert server.asked[0]["model"] == name
     assert ("org/big" in caplog.text) == warns
 

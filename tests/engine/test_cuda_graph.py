@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from foredraft import Engine, ForedraftError
 from foredraft.data.readers.prompts import as_rows
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.executor.cuda_graph import executor, graph, size_policy, step
 
 TREE = {"depth": 3, "width": 3, "nodes": 7, "suffix": False}
@@ -85,7 +85,7 @@ def test_compiled_graphs(gpu, target_folder, drafter_folder):
 
 def one_step(engine, options, watch):
     """Calls `watch(graph)` inside the third step, when its inputs are in place."""
-    runner, decoding, calls = engine._runner, Decoding(batch_size=3, **options), []
+    runner, decoding, calls = engine._runner, DecodingConfig(batch_size=3, **options), []
     run = graph.Graph._checked_run
 
     def watched(graph):

@@ -11,7 +11,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 from foredraft import Engine, ForedraftError
 from foredraft.data.readers.prompts import as_rows
 from foredraft.engine import runner
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.spec import adaptive_tree
 from foredraft.engine.spec.cost_model import Costs
 
@@ -20,7 +20,7 @@ TREE = {"depth": 3, "width": 2, "nodes": 5}
 
 
 def request(engine, prompt, **options):
-    return engine._runner.setup.requests(as_rows([prompt]), Decoding(**options))[0]
+    return engine._runner.setup.requests(as_rows([prompt]), DecodingConfig(**options))[0]
 
 
 def finish(loop):
@@ -38,7 +38,7 @@ def test_any_traffic_gives_each_request_its_solo_answer(
     if tokens:
         engine._runner.bound(tokens * slots.token_bytes)
     sent, cancelled = {}, set()
-    with closing(engine._runner.loop(Decoding(batch_size=6, **tree), keeps=8)) as loop:
+    with closing(engine._runner.loop(DecodingConfig(batch_size=6, **tree), keeps=8)) as loop:
         for seed in range(30):
             prompt = START[: generator.randint(1, 70)] + [seed + 4] * generator.randint(0, 40)
             options = {"max_new_tokens": generator.randint(1, 90), "seed": seed}
@@ -97,7 +97,7 @@ def test_a_prefix_is_computed_once_and_drafts_as_if_it_were_not(
 def test_a_short_request_sent_late_finishes_before_a_long_one(tier, tmp_path):
     engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=4096), tier=tier)
     early = [request(engine, START), request(engine, START[::-1] * 40, max_new_tokens=2)]
-    with closing(engine._runner.loop(Decoding(batch_size=3))) as loop:
+    with closing(engine._runner.loop(DecodingConfig(batch_size=3))) as loop:
         loop.waiting += early
         loop.step()
         loop.waiting.append(late := request(engine, [5, 6], max_new_tokens=2))
@@ -115,7 +115,7 @@ def test_the_budget_falls_to_none_under_load_and_comes_back(
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     engine = Engine.load(target_folder, drafter_folder)
     lasting = request(engine, tiny.PROMPTS[1], max_new_tokens=70)
-    with closing(engine._runner.loop(Decoding(batch_size=32, suffix=False))) as loop:
+    with closing(engine._runner.loop(DecodingConfig(batch_size=32, suffix=False))) as loop:
         loop.waiting += [
             lasting,
             *(request(engine, [n, 9], max_new_tokens=30) for n in range(4, 35)),
@@ -139,7 +139,9 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
     text = START + plain.generate(START, max_new_tokens=41).token_ids
     engine = tiny.engine_with(target_folder, SureOfTheFirst(text))
     known, strange = (request(engine, p, max_new_tokens=41) for p in (START, START[::-1]))
-    engine._runner.decode([known, strange], Decoding(batch_size=2, suffix=False), drafting=True)
+    engine._runner.decode(
+        [known, strange], DecodingConfig(batch_size=2, suffix=False), drafting=True
+    )
     assert [each.guesses for each in known.passes[:8]] == [3] * 8
     assert not any(each.guesses for each in strange.passes)
 
@@ -147,7 +149,7 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
 def test_a_prompt_dropped_in_prefill_does_not_hold_up_its_retry(tmp_path):
     engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=2048))
     first, again = (request(engine, START * 12, max_new_tokens=1) for _ in range(2))
-    with closing(engine._runner.loop(Decoding())) as loop:
+    with closing(engine._runner.loop(DecodingConfig())) as loop:
         loop.waiting.append(first)
         loop.step()
         loop.cancel(first)
@@ -171,7 +173,7 @@ def test_a_prefix_that_the_resting_drafter_never_heard_stays_in_budget(tmp_path)
     drafter = tiny.save_trainable(tiny.make_trainable(target), target, tmp_path / "d")
     engine = Engine.load(folder, drafter, device="cpu")
     engine._runner.bound(1100 * engine._runner.slots.token_bytes)
-    prefix, options = (START * 9)[:600], Decoding(batch_size=4, draft_schedule={1: 2})
+    prefix, options = (START * 9)[:600], DecodingConfig(batch_size=4, draft_schedule={1: 2})
     waves = [[[5], [6]], [prefix], [[7]], [[*prefix, 8], [*prefix, 9]]]
     with closing(engine._runner.loop(options, keeps=8)) as loop:
         for number, wave in enumerate(waves):

@@ -12,7 +12,7 @@ from foredraft import Engine, collect_features, train_drafter
 from foredraft.core.draft_node import DraftNode
 from foredraft.core.span import Span
 from foredraft.data.features.feature_set import FeatureSet, Manifest
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 from foredraft.datagen.storage.released import released_origins
 from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.targets.source import DeviceConfig, TargetSource
@@ -102,6 +102,6 @@ def test_a_drafter_is_a_warm_start(moved, values):
 def test_a_row_of_each_schema_is_found_by_its_stored_key(answers, moved):
     rows = json.loads(Path("keys.json").read_text())["rows"].values()
     Path("all.jsonl").write_text("\n".join(json.dumps(row["record"]) for row in rows))
-    found = released_origins("all.jsonl", Data(answers=answers), "/tmp/example/all.jsonl")
+    found = released_origins("all.jsonl", DataConfig(answers=answers), "/tmp/example/all.jsonl")
     for row, keys in zip(rows, found, strict=True):
         assert row[answers] in keys, row["record"]

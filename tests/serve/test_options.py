@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 from foredraft import ForedraftError, export_drafter
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.serve.run import _set_up
 from foredraft.serve.translate import translate
@@ -47,7 +47,7 @@ def test_our_own_export_for_tensorrt_llm(target_folder, drafter_folder, tmp_path
     export_drafter(drafter_folder, tmp_path, to="trtllm")
     options = translate(str(tmp_path / "speculative_config.yaml"))
     setup = Setup(target_folder, options.pop("drafter"), EngineConfig.take(options))
-    assert setup.saved.aux_layers == (0, 2, 4) and Decoding.parse(options).depth == 3
+    assert setup.saved.aux_layers == (0, 2, 4) and DecodingConfig.parse(options).depth == 3
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_what_we_lack_is_named(given, message):
 def test_flags_replace_the_configs_tree(flags):
     options = translate("{method: eagle3, num_speculative_tokens: 3}", drafter="D", **flags)
     assert (options.pop("drafter"), options.pop("set")) == ("D", [])
-    parsed = Decoding.parse(options)
+    parsed = DecodingConfig.parse(options)
     assert parsed.depth is None and parsed.model_dump(include={*flags}) == flags
 
 

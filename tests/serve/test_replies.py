@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.serve.intake import make_requests
 from foredraft.serve.protocol import ChatBody
@@ -36,7 +36,7 @@ def setup(tmp_path_factory):
 
 def answer(setup, reply, streams, **settings):
     body = ChatBody(messages=[{"role": "user", "content": "hi"}], tools=TOOLS, **settings)
-    (row,), (request,) = make_requests(body, setup, Decoding(), parses=True)
+    (row,), (request,) = make_requests(body, setup, DecodingConfig(), parses=True)
     choice, pieces = ChatChoice(request, setup.chat, row.tools), []
     for token in setup.chat.tokenize(reply + "<end>", special=False):
         request.emit(token, False)

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from foredraft.bench.config import BenchConfig
 from foredraft.bench.page import write_page
 from foredraft.bench.report import Pair, summarize
-from foredraft.bench.sweep import Sweep, best_settings, run_sweep
+from foredraft.bench.sweep import best_settings, run_sweep
 from foredraft.bench.ties import is_tie
 from foredraft.core.files import user_path
 from foredraft.core.progress import progress_bar
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.selection import Selection, select_prompts
-from foredraft.engine.config import Decoding
+from foredraft.data.readers.selection import select_prompts
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -43,10 +44,9 @@ def benchmark_each(
 ) -> Iterator[dict[str, Any]]:
     """A report for each drafter, on the same prompts. Each has a plain run of its own beside it."""
     engine_config = EngineConfig.take(options)
-    chosen = Selection.take(options)
-    sweep = Sweep.take(options)
-    decoding = Decoding.parse(options)
-    rows = select_prompts(prompts, chosen)
+    sweep = BenchConfig.take(options)
+    decoding = DecodingConfig.parse(options)
+    rows = select_prompts(prompts, sweep.limit, sweep.field)
     sweep.check(len(rows))
 
     def checked(drafter: str | Path) -> Setup:
@@ -67,7 +67,7 @@ def benchmark_each(
 
 
 def _measure(
-    setup: Setup, target: str, rows: Sequence[Example], decoding: Decoding, sweep: Sweep
+    setup: Setup, target: str, rows: Sequence[Example], decoding: DecodingConfig, sweep: BenchConfig
 ) -> dict[str, Any]:
     runner = Runner(setup)
 
@@ -85,7 +85,7 @@ def _measure(
     return runner.together(measure)
 
 
-def _compare(runner: Runner, rows: Sequence[Example], options: Decoding) -> list[Pair]:
+def _compare(runner: Runner, rows: Sequence[Example], options: DecodingConfig) -> list[Pair]:
     setup = runner.setup
     size = options.batch_size * setup.crew.replicas.size
     plain, drafted = setup.requests(rows, options), setup.requests(rows, options)

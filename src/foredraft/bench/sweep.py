@@ -3,18 +3,14 @@
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, PositiveInt
-
+from foredraft.bench.config import BenchConfig
 from foredraft.bench.report import acceptance_length, tokens_per_second
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import user_path
-from foredraft.core.options import Options
 from foredraft.core.progress import progress_bar
 from foredraft.data.readers.examples import Example
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Setup
@@ -24,28 +20,8 @@ from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
 _TREE = {"depth", "width", "nodes", "tree", "draft_schedule", "suffix", "suffix_threshold"}
 
 
-class Sweep(Options):
-    """Further runs, and a report."""
-
-    batch_sizes: tuple[PositiveInt, ...] = ()
-    """Also measure at each of these."""
-    depths: tuple[Annotated[int, Field(ge=1, le=64)], ...] = ()
-    """Also measure chains of these lengths, as other engines draft them."""
-    report: Path | None = None
-    """Write an HTML page with plots here."""
-
-    def check(self, prompts: int) -> None:
-        if max(self.batch_sizes, default=0) > prompts:
-            raise ForedraftError(f"{prompts} prompts cannot fill --batch-sizes; give more")
-        path = self.report and user_path(self.report)
-        if path and (path.suffix not in (".html", ".htm") or not path.parent.is_dir()):
-            raise ForedraftError(
-                f"--report {path} is no .html file in a folder that exists; mend it"
-            )
-
-
 def run_sweep(
-    runner: Runner, rows: Sequence[Example], options: Decoding, sweep: Sweep
+    runner: Runner, rows: Sequence[Example], options: DecodingConfig, sweep: BenchConfig
 ) -> list[dict[str, Any]]:
     """A row's `depth` is None for the tree that the flags give, and 0 for plain decoding."""
     sizes, found = sorted({*sweep.batch_sizes}) or [options.batch_size], []
@@ -60,7 +36,7 @@ def run_sweep(
             together = min(len(rows), size * runner.setup.crew.replicas.size)
             for turn, end in enumerate(range(together, len(rows) + 1, together)):
                 for depth in [*settings][:: -1 if turn % 2 else 1]:
-                    decoding = Decoding.parse(settings[depth] | {"batch_size": size})
+                    decoding = DecodingConfig.parse(settings[depth] | {"batch_size": size})
                     requests = runner.setup.requests(rows[end - together : end], decoding)
                     runner.decode(requests, decoding, drafting=depth != 0)
                     done[depth] += requests

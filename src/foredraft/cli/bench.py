@@ -6,13 +6,12 @@ from typing import Any
 
 from rich.console import Console
 
+from foredraft.bench.config import BenchConfig
 from foredraft.bench.measure import benchmark_each
 from foredraft.bench.report import comparison, tables
-from foredraft.bench.sweep import Sweep
 from foredraft.cli.flags import add_options, add_target, is_first_rank, with_ranks
 from foredraft.core.errors import ForedraftError
-from foredraft.data.readers.selection import Selection
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DECODING_GROUPS
 from foredraft.engine.setup import EngineConfig
 
 
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", dest="as_json", action="store_true", help="print an object for each drafter"
     )
-    for options in (Selection, Sweep, Decoding, EngineConfig):
+    for options in (BenchConfig, *DECODING_GROUPS, EngineConfig):
         add_options(parser, options)
 
 

@@ -6,19 +6,17 @@ from typing import Any
 
 from foredraft.cli.flags import add_options, is_first_rank
 from foredraft.cli.train import add_common, output_of
-from foredraft.data.remote import Connection
-from foredraft.datagen.collect import Collecting, collect_features
-from foredraft.datagen.options import Data, Parallelism
+from foredraft.datagen.collect import CollectConfig, collect_features
+from foredraft.datagen.options import DataConfig, ParallelConfig
 from foredraft.datagen.size import spelled
 from foredraft.targets.source import DeviceConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
-    add_options(parser, Data)
-    add_options(parser, Collecting)
-    add_options(parser, Connection, only=["server_model", "server_timeout"])
-    add_options(parser, Parallelism, only=["tensor_parallel"])
+    add_options(parser, DataConfig, only=DataConfig.model_fields.keys() - {"prefetch"})
+    add_options(parser, CollectConfig)
+    add_options(parser, ParallelConfig, only=["tensor_parallel"])
     add_options(parser, DeviceConfig)
 
 

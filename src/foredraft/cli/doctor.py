@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from foredraft.cli.flags import add_options, add_target
-from foredraft.doctor.run import Examining, diagnose
+from foredraft.doctor.run import DoctorConfig, diagnose
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES
 from foredraft.targets.source import DeviceConfig
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-    for options in (Examining, DeviceConfig):
+    for options in (DoctorConfig, DeviceConfig):
         add_options(parser, options)
 
 

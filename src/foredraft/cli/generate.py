@@ -8,9 +8,9 @@ from typing import Any
 from foredraft.cli.flags import add_options, add_target, with_ranks
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.images import with_images
-from foredraft.data.readers.examples import Columns, Example
+from foredraft.data.readers.examples import Example
 from foredraft.data.readers.prompts import read_prompts
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DECODING_GROUPS, DecodingConfig
 from foredraft.engine.engine import Completion
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
@@ -32,9 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--colour", "--color", action="store_true", help="show accepted guesses in green"
     )
-    add_options(parser, Columns, only=["field"])
-    add_options(parser, Decoding)
-    add_options(parser, EngineConfig)
+    parser.add_argument(
+        "--field", metavar="NAME", help="the field or dotted path that holds the prompt"
+    )
+    for options in (*DECODING_GROUPS, EngineConfig):
+        add_options(parser, options)
 
 
 def run(
@@ -51,7 +53,7 @@ def run(
     if colour and as_json:
         raise ForedraftError("--colour is for a terminal, and --json for a program; drop one")
     options = with_ranks(options)
-    engine_config, decoding = EngineConfig.take(options), Decoding.parse(options)
+    engine_config, decoding = EngineConfig.take(options), DecodingConfig.parse(options)
     if images and prompts is not None:
         raise ForedraftError('--image goes with --prompt; in a file, give each row an "image"')
     single = with_images(prompt, images) if images else prompt

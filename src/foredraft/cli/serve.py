@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from foredraft.cli.flags import add_options, add_target, with_ranks
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DECODING_GROUPS
 from foredraft.engine.setup import EngineConfig
-from foredraft.serve.options import Serving
+from foredraft.serve.options import ServerConfig
 from foredraft.serve.run import BATCH_SIZE, serve
 
 
@@ -19,9 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch-size", metavar="N", help=f"requests at once (default: {BATCH_SIZE})"
     )
     parser.add_argument("--max-new-tokens", metavar="N", help="for requests that give no limit")
-    add_options(parser, Serving)
+    add_options(parser, ServerConfig)
     own = {"batch_size", "max_new_tokens", "seed"}
-    add_options(parser, Decoding, only=Decoding.model_fields.keys() - own)
+    for options in DECODING_GROUPS:
+        add_options(parser, options, only=options.model_fields.keys() - own)
     add_options(parser, EngineConfig)
 
 

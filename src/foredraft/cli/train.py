@@ -6,11 +6,10 @@ from typing import Any
 
 from foredraft.cli.flags import add_options, add_target, is_first_rank
 from foredraft.core.errors import ForedraftError
-from foredraft.data.remote import Connection
-from foredraft.datagen.options import Data, Parallelism, with_recipe
+from foredraft.datagen.options import DataConfig, ParallelConfig, with_recipe
 from foredraft.methods.registry import DEFAULT_METHOD, METHOD_CONFIGS
 from foredraft.targets.source import DeviceConfig
-from foredraft.train.options import Sources, Training
+from foredraft.train.options import TrainingConfig
 from foredraft.train.run import train_drafter
 
 
@@ -23,13 +22,13 @@ def add_common(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
-    for options in (Training, Data, Sources):
+    for options in (TrainingConfig, DataConfig):
         add_options(parser, options)
     listed: set[str] = set()  # methods share many options, and each flag is listed once
     for method_config in METHOD_CONFIGS.values():
         add_options(parser, method_config, only=method_config.model_fields.keys() - listed)
         listed |= method_config.model_fields.keys()
-    for others in (Connection, Parallelism, DeviceConfig):
+    for others in (ParallelConfig, DeviceConfig):
         add_options(parser, others)
 
 

@@ -17,31 +17,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from pydantic import Field
-
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.core.options import Options
 
 log = logging.getLogger(__name__)
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+DEFAULT_TIMEOUT = 120.0  # seconds
 _PAUSES = (0.5, 2.0, 8.0)  # seconds before each retry
 _FAILURES_IN_A_ROW = 5
 _TOLD_RETRIES = 10  # more are made where the server says when to come back
 _LONGEST_WAIT = 600.0  # seconds; a server that asks for more is out of service
 _INVALID_REQUEST = (400, 422)
-
-
-class Connection(Options):
-    """For a server's URL. Its key, if it wants one, is read from FOREDRAFT_API_KEY."""
-
-    server_model: str | None = None
-    """The server's name for the target. Default: the only one that it lists."""
-    server_timeout: float = Field(120.0, gt=0)
-    """Seconds to wait for one reply."""
-    prefetch: int = Field(16, ge=1, le=1024)
-    """Conversations whose features are asked for ahead of their use."""
 
 
 class Failure(Exception):
@@ -67,13 +54,16 @@ def is_url(name: object) -> bool:
 class Server:
     """One model on a server. Its methods may be called from several threads."""
 
-    def __init__(self, url: str, target: str, options: Connection) -> None:
+    def __init__(
+        self, url: str, target: str, model: str | None = None, timeout: float = DEFAULT_TIMEOUT
+    ) -> None:
+        """`model` is the server's name for `target`. A key is read from FOREDRAFT_API_KEY."""
         self.url = url.rstrip("/").removesuffix("/v1")
-        self.timeout = options.server_timeout
+        self.timeout = timeout
         self._lock = threading.Lock()
         self._quiet_until = 0.0  # by time.monotonic; Retry-After holds for every thread
         self._refused: set[str] = set()  # extensions that this server does not take
-        self._model = self._find_model(target, options.server_model)
+        self._model = self._find_model(target, model)
 
     def post(
         self, route: str, body: dict[str, Any], extensions: Mapping[str, Any] | None = None

@@ -9,10 +9,10 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.core.options import Options
 from foredraft.data.features.feature_set import stored_bytes
-from foredraft.data.remote import Connection, Server, is_url
+from foredraft.data.remote import is_url
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.collector import Collector
-from foredraft.datagen.options import Data, Parallelism, with_recipe
+from foredraft.datagen.options import DataConfig, ParallelConfig, with_recipe
 from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.size import check_room, spelled
 from foredraft.datagen.storage.feature_folder import check_feature_folder
@@ -25,7 +25,7 @@ from foredraft.targets.source import DeviceConfig, TargetSource
 log = logging.getLogger(__name__)
 
 
-class Collecting(Options):
+class CollectConfig(Options):
     """What to store."""
 
     taps: tuple[int, ...] | None = None
@@ -54,9 +54,9 @@ def collect_features(
     """
     options, folder, clock = with_recipe(options), user_path(out), Clock()
     method = method or options.pop("method", DEFAULT_METHOD)
-    device_config, data = DeviceConfig.take(options), Data.take(options)
-    parallelism, connection = Parallelism.take(options), Connection.take(options)
-    run = Collecting.parse(options)
+    device_config, data = DeviceConfig.take(options), DataConfig.take(options)
+    parallelism = ParallelConfig.take(options)
+    run = CollectConfig.parse(options)
     if is_url(data.data):
         raise ForedraftError("collect runs the target itself; give a server's URL to train instead")
     with everyone(device_config.device) as world:
@@ -67,7 +67,7 @@ def collect_features(
             else run.taps
         )
         aux_layers = aux_layers and check_given_aux_layers(aux_layers, source.spec)
-        server = Server(data.answers, str(target), connection) if is_url(data.answers) else None
+        server = data.server(data.answers, str(target)) if is_url(data.answers) else None
         collector = Collector(
             source, data.data, data, aux_layers, stores=True, local=True, server=server, ranks=ranks
         )

@@ -17,7 +17,7 @@ from foredraft.data.features.feature_set import FeatureSet, Manifest, ends_finge
 from foredraft.data.remote import Server, is_url
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.fill import Filling
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.size import Size, estimate
 from foredraft.datagen.storage import released
@@ -51,7 +51,7 @@ class Collector:
 
     source: TargetSource
     rows: str | Dumps | None
-    options: Data
+    options: DataConfig
     aux_layers: tuple[int, ...]
     stores: bool  # features, and not only tokens
     local: bool  # whether the whole target may be loaded
@@ -103,7 +103,7 @@ class Collector:
         source = self.source
         inputs = target_digests(source, with_weights=self.local or source.has_weights)
         if self.rows is not None:
-            digest = rows_digest(self.rows, self.options, source.spec.sees_images, out)
+            digest = rows_digest(self.rows, self.options.columns, source.spec.sees_images, out)
             if digest is not None:
                 inputs["data"] = digest
         return inputs

@@ -10,18 +10,22 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_yaml, user_path
 from foredraft.core.options import Options
 from foredraft.data.readers.examples import Columns
-from foredraft.data.remote import is_url
+from foredraft.data.remote import DEFAULT_TIMEOUT, Server, is_url
 
 _BUDGETS = ("minutes", "steps", "epochs")
 
 Source = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
 
 
-class Data(Columns):
+class DataConfig(Options):
     """The conversations."""
 
     data: Source | None = None
     """A file, a folder or a hub data set. Without it, the target writes the prompts too."""
+    field: str | None = None
+    """The field or dotted path that holds the prompt, messages or token ids. Default: detected."""
+    answer_field: str | None = None
+    """The field or dotted path that holds the answer to the prompt. Default: detected."""
     answers: str = "target"
     """Who answers: target, data (the rows' own answers), or an OpenAI-compatible server's URL."""
     limit: int | None = Field(None, ge=1)
@@ -44,6 +48,20 @@ class Data(Columns):
     """How features are stored. auto is bfloat16, or float32 for such a target."""
     disk_gb: float | None = Field(None, gt=0)
     """The most that stored features may take. Default: the free space."""
+    # How a server is reached is no part of a run's settings, so these are never stored.
+    server_model: str | None = Field(None, exclude=True)
+    """The server's name for the target. Its key, if any, is read from FOREDRAFT_API_KEY."""
+    server_timeout: float = Field(DEFAULT_TIMEOUT, gt=0, exclude=True)
+    """Seconds to wait for one reply."""
+    prefetch: int = Field(16, ge=1, le=1024, exclude=True)
+    """Conversations whose features are asked for ahead of their use."""
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.field, self.answer_field)
+
+    def server(self, url: str, target: str) -> Server:
+        return Server(url, target, self.server_model, self.server_timeout)
 
     @field_validator("answers")
     @classmethod
@@ -53,7 +71,7 @@ class Data(Columns):
         return value
 
 
-class Parallelism(Options):
+class ParallelConfig(Options):
     """Under torchrun. The ranks that these leave over train on different conversations."""
 
     tensor_parallel: int = Field(1, ge=1)

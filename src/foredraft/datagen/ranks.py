@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from foredraft.core.errors import ForedraftError
-from foredraft.datagen.options import Parallelism
+from foredraft.datagen.options import ParallelConfig
 from foredraft.distributed.group import Group
 
 _T = TypeVar("_T")
@@ -20,7 +20,7 @@ class Ranks:
     replicas: Group  # one member of each such team
 
     @classmethod
-    def of(cls, world: Group, options: Parallelism) -> Self:
+    def of(cls, world: Group, options: ParallelConfig) -> Self:
         options.check(world.size)
         sharing = options.context_parallel or options.tensor_parallel
         return cls(world, *world.split(options.tensor_parallel), *world.split(sharing))

@@ -19,7 +19,7 @@ from foredraft.data.features.dumps import Dumps
 from foredraft.data.features.samples import Conversation, key_of
 from foredraft.data.readers.examples import BadRow, Example, read_examples
 from foredraft.data.readers.prompts import encode_prompt
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 from foredraft.distributed.group import Group
 from foredraft.targets.interface import Media, TargetSpec
 
@@ -54,7 +54,7 @@ class Tasks:
         rows: str | Dumps | None,
         chat: Chat,
         spec: TargetSpec,
-        options: Data,
+        options: DataConfig,
         group: Group,
         can_answer: bool,
     ) -> None:
@@ -116,7 +116,7 @@ class Tasks:
         assert rows is not None
         if isinstance(rows, Dumps):
             return sum(1 for _ in itertools.islice(rows.names, most))
-        listed = read_examples(rows, self.options, warn=False)
+        listed = read_examples(rows, self.options.columns, warn=False)
         return sum(1 for _ in itertools.islice(listed, most))
 
     def skip(self, reason: Unusable) -> None:
@@ -172,7 +172,7 @@ class Tasks:
             for key in dumps.names:
                 yield key, lambda task: self._from_dump(task, dumps)
         else:
-            for row in _shuffled(read_examples(dumps, self.options), self.options.seed):
+            for row in _shuffled(read_examples(dumps, self.options.columns), self.options.seed):
                 yield self.origin(row), lambda task, row=row: self._from_row(task, row)  # type: ignore[misc]
 
     def origin(self, row: Example | BadRow) -> int:

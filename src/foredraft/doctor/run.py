@@ -13,10 +13,10 @@ from foredraft.core.files import atomic_folder, check_new_folder, user_path
 from foredraft.core.progress import progress_bar
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.selection import Selection, select_prompts
+from foredraft.data.readers.selection import select_prompts
 from foredraft.doctor.evidence import Evidence, Score
 from foredraft.doctor.search import Choices, Search
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
 from foredraft.methods.checkpoint.files import Overrides
@@ -35,11 +35,13 @@ _OTHER_MODE = 1.25  # times the accepted guesses, above which it was trained for
 _USELESS = 1.05
 
 
-class Examining(Selection, Overrides):
-    """The examination."""
+class DoctorConfig(Overrides):
+    """What `doctor` measures on, and where it puts a repaired copy."""
 
     limit: int | None = Field(24, ge=2)
     """Use only the first so many prompts. Half serve the search, and half confirm it."""
+    field: str | None = None
+    """The field or dotted path that holds the prompt, messages or token ids. Default: detected."""
     max_new_tokens: int = Field(128, ge=8)
     """The longest answer."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -55,21 +57,24 @@ def diagnose(
     **options: Any,
 ) -> dict[str, Any]:
     """What `foredraft doctor --json` prints. `options` are that command's flags."""
-    device_config, given = DeviceConfig.take(options), Examining.parse(options)
+    device_config, given = DeviceConfig.take(options), DoctorConfig.parse(options)
     if given.fix is not None:
         check_new_folder(user_path(given.fix), "--fix", [drafter, target])
     rows, setup = (
-        select_prompts(prompts, given),
+        select_prompts(prompts, given.limit, given.field),
         Setup(target, None, EngineConfig(**dict(device_config))),
     )
-    decoding = Decoding(**given.model_dump(include={"max_new_tokens", "chat_template_kwargs"}))
+    decoding = DecodingConfig(
+        **given.model_dump(include={"max_new_tokens", "chat_template_kwargs"})
+    )
     requests = setup.requests(rows, decoding)
     checkpoint = open_checkpoint(drafter, setup.source, given, strict=False)
     if checkpoint.files.config_only:
         raise ForedraftError(f"drafter {drafter} has no weights to examine; restore them")
     made = provenance_of(checkpoint.files)
     if made and made.taps != checkpoint.aux_layers and not given.set:
-        cause = f"was trained on the taps {list(made.taps)}, and its config gives {list(checkpoint.aux_layers)}"
+        listed = list(checkpoint.aux_layers)
+        cause = f"was trained on the taps {list(made.taps)}, and its config gives {listed}"
         checkpoint.files.complain("taps", cause)
 
     model = setup.source.load()
@@ -148,7 +153,7 @@ def _finding(
 def _thinking(
     setup: Setup,
     rows: Sequence[Example],
-    decoding: Decoding,
+    decoding: DecodingConfig,
     evidence: Evidence,
     checkpoint: DrafterCheckpoint,
     own: Score,

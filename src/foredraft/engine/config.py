@@ -15,8 +15,8 @@ _RELAXED = ("relaxed_top_k", "relaxed_delta", "think_tokens")
 _DRAFTING = ("tree", "depth", "width", "nodes", "draft_schedule", "relaxed_thinking", *_SUFFIX)
 
 
-class Decoding(Options):
-    """With none of depth, width, nodes and tree, each step's tree is chosen from measured costs."""
+class SamplingParams(Options):
+    """Which text is generated."""
 
     max_new_tokens: int = Field(128, ge=1)
     """Stop after this many new tokens, or at the end of the context."""
@@ -36,10 +36,36 @@ class Decoding(Options):
     """The same seed gives the same text, with any drafter or none."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """End the text before the first of these strings."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """JSON options for the chat template, such as {"enable_thinking": false}."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    def penalties(self, bias: Mapping[int, float] | None = None) -> Penalties:
+        weights = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        return Penalties(*weights, bias or {})
+
+    def sampler(self, index: int) -> Sampler:
+        """Each prompt has a seed of its own, so its text does not depend on the batch."""
+        temperature, top_p = min(self.temperature, 1e30), max(self.top_p, 1e-30)  # as fp32 holds
+        return Sampler(temperature, self.top_k, top_p, derive_seed(self.seed, index))
+
+
+class SchedulerConfig(Options):
+    """How requests share the engine."""
+
     batch_size: int = Field(1, ge=1)
     """Prompts decoded together."""
     share_prefixes: bool = True
     """Compute once what prompts begin with alike. Timing can then reveal that they do."""
+
+
+class SpeculativeConfig(Options):
+    """With none of depth, width, nodes and tree, each step's tree is chosen from measured costs."""
+
     depth: int | None = Field(None, ge=1, le=64)
     """Guesses along the tree's longest path."""
     width: int | None = Field(None, ge=1, le=64)
@@ -66,13 +92,6 @@ class Decoding(Options):
     """And its probability within this much of the best."""
     think_tokens: tuple[NonNegativeInt, ...] | None = Field(None, min_length=2, max_length=2)
     """The ids that begin and end thinking. Default: the tokenizer's."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """JSON options for the chat template, such as {"enable_thinking": false}."""
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _one_tree(self) -> Self:
@@ -103,7 +122,7 @@ class Decoding(Options):
         return self
 
     def _changed(self, names: tuple[str, ...]) -> list[str]:
-        return [n for n in names if getattr(self, n) != Decoding.model_fields[n].default]
+        return [n for n in names if getattr(self, n) != SpeculativeConfig.model_fields[n].default]
 
     @property
     def drafting_flags(self) -> list[str]:
@@ -121,11 +140,9 @@ class Decoding(Options):
         sizes = 2 * (self.nodes or 0), depth * (self.width or 4), 2 * len(self.tree or ())
         return 32 + max(sizes)
 
-    def penalties(self, bias: Mapping[int, float] | None = None) -> Penalties:
-        weights = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
-        return Penalties(*weights, bias or {})
 
-    def sampler(self, index: int) -> Sampler:
-        """Each prompt has a seed of its own, so its text does not depend on the batch."""
-        temperature, top_p = min(self.temperature, 1e30), max(self.top_p, 1e-30)  # as fp32 holds
-        return Sampler(temperature, self.top_k, top_p, derive_seed(self.seed, index))
+class DecodingConfig(SpeculativeConfig, SchedulerConfig, SamplingParams):
+    """All the options of one call to the engine. They are flat, as flags and stored keys are."""
+
+
+DECODING_GROUPS = (SamplingParams, SpeculativeConfig, SchedulerConfig)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.chat.template import Chat
 from foredraft.distributed.group import Group
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import EngineCore
 from foredraft.engine.request import Logprobs, Pass, Request
 
@@ -65,7 +65,7 @@ class Replica:
 class DataParallelEngine:
     """A `EngineCore` to its user, on rank 0."""
 
-    def __init__(self, own: Replica, group: Group, options: Decoding, *how: Any) -> None:
+    def __init__(self, own: Replica, group: Group, options: DecodingConfig, *how: Any) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.scheduler = own.loop.scheduler

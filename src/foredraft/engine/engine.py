@@ -9,7 +9,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.prompts import as_rows
 from foredraft.engine import kv_transfer
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import FinishReason, Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
@@ -59,7 +59,7 @@ class Engine:
         """Completions in the prompts' order. `batch_size` of them are decoded at once."""
         if isinstance(prompts, str):
             raise ForedraftError("generate_batch takes a list of prompts; for one, use generate")
-        decoding = Decoding.parse(options)
+        decoding = DecodingConfig.parse(options)
         requests = self._runner.setup.requests(as_rows(prompts), decoding)
         done = self._runner.run(requests, decoding)
         return self._runner.together(lambda: [Completion.of(request) for request in done])
@@ -81,6 +81,6 @@ class Engine:
         """Finish what `prefill` began, in any engine with the same target and drafter."""
         return Completion.of(kv_transfer.resume(self._runner, prefilled))
 
-    def _request(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Request, Decoding]:
-        decoding = Decoding.parse(options)
+    def _request(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Request, DecodingConfig]:
+        decoding = DecodingConfig.parse(options)
         return self._runner.setup.requests(as_rows([prompt]), decoding)[0], decoding

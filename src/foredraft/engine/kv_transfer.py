@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.span import HiddenStates
 from foredraft.data.readers.examples import Example
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import EngineCore
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
@@ -28,7 +28,7 @@ class _Header(BaseModel):
 
 
 @torch.inference_mode()
-def prefill(runner: Runner, request: Request, options: Decoding) -> bytes:
+def prefill(runner: Runner, request: Request, options: DecodingConfig) -> bytes:
     _check(runner, request)
     with closing(runner.local_loop(options)) as loop:
         loop.waiting.append(request)
@@ -54,7 +54,7 @@ def resume(runner: Runner, data: bytes) -> Request:
     for part, theirs in header.engine.items():
         if runner.setup.identity.get(part) != theirs:
             raise ForedraftError(f"this request was prefilled with another {part}; load the same")
-    options = Decoding.parse(header.options)
+    options = DecodingConfig.parse(header.options)
     (request,) = runner.setup.requests([Example(header.prompt, "the request")], options)
     _check(runner, request)
     request.emit(header.pending, guessed=False)

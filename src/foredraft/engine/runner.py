@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import Any, TypeVar
 
 from foredraft.core.errors import ForedraftError
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import KEPT, EngineCore
 from foredraft.engine.data_parallel import DataParallelEngine, Replica
 from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
@@ -73,7 +73,7 @@ class Runner:
         return self.setup.crew.together(work, self.target, self._replica)
 
     def loop(
-        self, options: Decoding, drafting: bool = True, keeps: int = KEPT
+        self, options: DecodingConfig, drafting: bool = True, keeps: int = KEPT
     ) -> EngineCore | DataParallelEngine:
         replicas = self.setup.crew.replicas
         if replicas.size == 1:
@@ -82,7 +82,9 @@ class Runner:
             self._replica(options, drafting, keeps), replicas, options, drafting, keeps
         )
 
-    def local_loop(self, options: Decoding, drafting: bool = True, keeps: int = KEPT) -> EngineCore:
+    def local_loop(
+        self, options: DecodingConfig, drafting: bool = True, keeps: int = KEPT
+    ) -> EngineCore:
         drafting = drafting and self.setup.drafts and options.nodes != 0
         proposer = self._proposer(options) if drafting else None
         whole = CudaGraphExecutor(self._graphs, proposer, options.suffix) if self._graphs else None
@@ -92,7 +94,7 @@ class Runner:
         )
 
     def run(
-        self, requests: Sequence[Request], options: Decoding, drafting: bool = True
+        self, requests: Sequence[Request], options: DecodingConfig, drafting: bool = True
     ) -> Iterator[Request]:
         """Yield the requests in order, each as soon as it is finished."""
         with closing(self.loop(options, drafting)) as loop:
@@ -102,18 +104,18 @@ class Runner:
                     loop.step()
                 yield request
 
-    def decode(self, requests: Sequence[Request], options: Decoding, drafting: bool) -> None:
+    def decode(self, requests: Sequence[Request], options: DecodingConfig, drafting: bool) -> None:
         for _ in self.run(requests, options, drafting):
             pass
 
-    def steps(self, request: Request, options: Decoding) -> Iterator[None]:
+    def steps(self, request: Request, options: DecodingConfig) -> Iterator[None]:
         with closing(self.loop(options)) as loop:
             loop.waiting.append(request)
             while not request.finish_reason:
                 loop.step()
                 yield
 
-    def _replica(self, options: Decoding, drafting: bool, keeps: int) -> Replica:
+    def _replica(self, options: DecodingConfig, drafting: bool, keeps: int) -> Replica:
         return Replica(self.local_loop(options, drafting, keeps), self.setup.chat)
 
     def _make_graphs(self) -> Graphs | None:
@@ -139,7 +141,7 @@ class Runner:
         assert isinstance(target, NativeTarget)
         return Graphs(target, drafter, engine_config.compile, self.slots.take())
 
-    def _proposer(self, options: Decoding) -> Proposer:
+    def _proposer(self, options: DecodingConfig) -> Proposer:
         lookup = None
         # Loosely accepted copies would feed on themselves, so that merge must be asked for.
         asked = options.model_fields_set & {"suffix", "suffix_threshold", "suffix_pool"}

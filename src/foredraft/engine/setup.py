@@ -11,7 +11,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Chat
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.prompts import encode_prompt
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.ranks import Crew
 from foredraft.engine.request import Request
 from foredraft.engine.spec.relaxed_acceptance import Relaxed, think_tokens
@@ -77,18 +77,18 @@ class Setup:
         target = self.source.fingerprint + " in 8 bits" * (self.engine_config.quantize == "all")
         return {"target": target, "drafter": self._drafter_identity}
 
-    def lossy(self, options: Decoding) -> bool:
+    def lossy(self, options: DecodingConfig) -> bool:
         """Whether the text may differ from that of the target as it was published."""
         return options.relaxed_thinking or self.engine_config.quantize == "all"
 
-    def context(self, options: Decoding) -> int:
+    def context(self, options: DecodingConfig) -> int:
         """The longest text."""
         context = self.source.spec.context
         return (
             min(context, self.capacity - options.scratch) if self.capacity is not None else context
         )
 
-    def requests(self, rows: Sequence[Example], options: Decoding) -> list[Request]:
+    def requests(self, rows: Sequence[Example], options: DecodingConfig) -> list[Request]:
         self.check_tree(options)
         context, requests, markers = self.context(options), [], None
         if options.relaxed_thinking:
@@ -114,7 +114,7 @@ class Setup:
             requests.append(request)
         return requests
 
-    def check_tree(self, options: Decoding) -> None:
+    def check_tree(self, options: DecodingConfig) -> None:
         if not self.drafts:
             for name in options.drafting_flags:
                 raise ForedraftError(f"{name} was given but no drafter; add --drafter")

@@ -37,7 +37,7 @@ PROGRAM = "torch-export"
 _ROWS = 48  # on which logits are compared
 
 
-class Exporting(Overrides):
+class ExportConfig(Overrides):
     """What to write."""
 
     to: Literal["vllm", "sglang", "trtllm", "speculators", "llamacpp", "torch-export"]
@@ -62,7 +62,7 @@ class ExportResult:
 
 def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> ExportResult:
     """Write `drafter` into the new folder `out`. `options` are `foredraft export`'s flags."""
-    given, folder = Exporting.parse(options), user_path(out)
+    given, folder = ExportConfig.parse(options), user_path(out)
     check_new_folder(folder, "--out", [drafter])
     target = target_of(DrafterFiles(drafter, given.set), given.target)
     device_config = DeviceConfig(device="cpu", trust_remote_code=given.trust_remote_code)
@@ -107,7 +107,7 @@ def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> Expo
     return ExportResult(folder, command)
 
 
-def _stretched(checkpoint: DrafterCheckpoint, given: Exporting) -> DrafterCheckpoint:
+def _stretched(checkpoint: DrafterCheckpoint, given: ExportConfig) -> DrafterCheckpoint:
     if not given.yarn_factor:
         if given.yarn_original_length:
             raise ForedraftError("--yarn-original-length needs --yarn-factor; add it")
@@ -128,7 +128,7 @@ def _verify(
     ours: DrafterCheckpoint,
     read: DrafterCheckpoint,
     package: Package,
-    given: Exporting,
+    given: ExportConfig,
     ends: EmbeddingAndHead,
 ) -> None:
     if rejected := auto_config_error(read.files.name, read.files.raw):

@@ -5,7 +5,9 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import create_model
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
@@ -47,8 +49,12 @@ open_native = mtp.open_native
 new_lookup, new_pool = suffix.SuffixLookup, suffix.Pool
 
 
-class MethodOptions(mtp.MtpOptions, Overrides):
-    """What the methods take when a drafter is loaded."""
+# What the methods take when a drafter is loaded: `--set`, and each method's own options.
+_OWN_OPTIONS = dict.fromkeys(method.options for method in METHODS if method.options is not Options)
+if TYPE_CHECKING:
+    MethodOptions = Overrides
+else:
+    MethodOptions = create_model("MethodOptions", __base__=(*_OWN_OPTIONS, Overrides))
 
 
 def method_config_of(name: str, options: Mapping[str, Any]) -> MethodConfig:

@@ -17,7 +17,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.setup import Setup
 from foredraft.serve.conversation_log import ConversationLog
 from foredraft.serve.intake import make_requests
@@ -32,7 +32,7 @@ _GONE = 499  # the client has left, so nobody reads this
 @dataclass
 class Service:
     setup: Setup
-    defaults: Decoding
+    defaults: DecodingConfig
     worker: Worker
     metrics: Metrics
     name: str

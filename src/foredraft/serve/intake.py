@@ -9,7 +9,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.images import image_sources
 from foredraft.data.chat.messages import read_messages
 from foredraft.data.readers.examples import Example
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.setup import PromptTooLong, Setup
 from foredraft.serve.protocol import MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody
@@ -19,7 +19,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 def make_requests(
-    body: Body, setup: Setup, defaults: Decoding, parses: bool
+    body: Body, setup: Setup, defaults: DecodingConfig, parses: bool
 ) -> tuple[list[Example], list[Request]]:
     """`n` of each, for each prompt. With `parses`, a chat's text keeps its special tokens."""
     chat = isinstance(body, ChatBody)
@@ -69,7 +69,7 @@ def _rows(body: Body, setup: Setup, parses: bool) -> list[Example]:
     return [Example(messages, "the prompt", tools=tools or None, template_options=own)]
 
 
-def _options(body: Body, setup: Setup, defaults: Decoding) -> Decoding:
+def _options(body: Body, setup: Setup, defaults: DecodingConfig) -> DecodingConfig:
     given = body.model_dump(include=_SAMPLING, exclude_none=True)
     given["seed"] = secrets.randbits(63) if body.seed is None else body.seed
     given |= {} if body.top_k is None else {"top_k": max(0, body.top_k)}
@@ -86,7 +86,9 @@ def _options(body: Body, setup: Setup, defaults: Decoding) -> Decoding:
     return defaults.model_copy(update=given)
 
 
-def _template_options(given: Mapping[str, Any], setup: Setup, defaults: Decoding) -> dict[str, Any]:
+def _template_options(
+    given: Mapping[str, Any], setup: Setup, defaults: DecodingConfig
+) -> dict[str, Any]:
     """A client may set the template's variables, but never the template."""
     for name in sorted(given.keys() & setup.chat.reserved_options):
         raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")

@@ -7,7 +7,7 @@ from pydantic import Field
 from foredraft.core.options import Options
 
 
-class Serving(Options):
+class ServerConfig(Options):
     """The server."""
 
     host: str = "127.0.0.1"

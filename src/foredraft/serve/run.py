@@ -16,11 +16,11 @@ import torch
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.stop import on_signals
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.serve.conversation_log import ConversationLog
-from foredraft.serve.options import Serving
+from foredraft.serve.options import ServerConfig
 from foredraft.serve.speculative_config import ForeignSpeculativeConfig
 from foredraft.serve.translate import check_method, default_depth, translate
 
@@ -40,7 +40,7 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         raise ForedraftError(
             "serve needs the serve extra; run `pip install fastapi uvicorn prometheus-client`"
         ) from None
-    serving = Serving.take(options)
+    serving = ServerConfig.take(options)
     setup, defaults = _set_up(target, drafter, serving.speculative_config, options)
     engine_config = setup.engine_config
     setup.check_tree(defaults)
@@ -69,7 +69,7 @@ def _set_up(
     drafter: str | Path | None,
     speculative_config: str | None,
     options: dict[str, Any],
-) -> tuple[Setup, Decoding]:
+) -> tuple[Setup, DecodingConfig]:
     """The checked models, and the default options of a request."""
     config = (
         None if speculative_config is None else ForeignSpeculativeConfig.read(speculative_config)
@@ -82,17 +82,17 @@ def _set_up(
             check_method(config, drafter)
     engine_config = EngineConfig.take(options)
     options = {"batch_size": BATCH_SIZE} | options
-    defaults = Decoding.parse(options)
+    defaults = DecodingConfig.parse(options)
     setup = Setup(target, drafter, engine_config)
     if config:
-        defaults = Decoding.parse(options | default_depth(options, setup.saved))
+        defaults = DecodingConfig.parse(options | default_depth(options, setup.saved))
     return setup, defaults
 
 
 def _run(
     runner: Runner,
-    serving: Serving,
-    defaults: Decoding,
+    serving: ServerConfig,
+    defaults: DecodingConfig,
     listener: Any,
     conversation_log: ConversationLog | None,
     stops: list[int],
@@ -140,7 +140,7 @@ def _run(
         thread.join(_LAST_WRITES + 1)
 
 
-def _bind(serving: Serving) -> socket.socket:
+def _bind(serving: ServerConfig) -> socket.socket:
     with _naming_the_port(serving):
         family, *_, address = socket.getaddrinfo(
             serving.host, serving.port, type=socket.SOCK_STREAM
@@ -152,7 +152,7 @@ def _bind(serving: Serving) -> socket.socket:
 
 
 @contextmanager
-def _naming_the_port(serving: Serving) -> Iterator[None]:
+def _naming_the_port(serving: ServerConfig) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -162,7 +162,7 @@ def _naming_the_port(serving: Serving) -> Iterator[None]:
         ) from None
 
 
-def _usual_budget(runner: Runner, defaults: Decoding) -> float:
+def _usual_budget(runner: Runner, defaults: DecodingConfig) -> float:
     """In bytes: never more than a full batch of whole contexts can use."""
     device = runner.target.kernels.device
     if device.type == "cuda":

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foredraft.core.errors import first_line
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import FinishReason, Request
 from foredraft.engine.runner import Runner
 from foredraft.serve.metrics import Metrics
@@ -45,7 +45,9 @@ class _Place:
 
 
 class Worker:
-    def __init__(self, runner: Runner, options: Decoding, max_queue: int, metrics: Metrics) -> None:
+    def __init__(
+        self, runner: Runner, options: DecodingConfig, max_queue: int, metrics: Metrics
+    ) -> None:
         self.draining = False
         self._runner, self._options, self._metrics = runner, options, metrics
         self._room = options.batch_size * runner.setup.crew.replicas.size + max_queue

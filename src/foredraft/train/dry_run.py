@@ -93,7 +93,7 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
 
     rows, writing = size.rows or 0, per_row * (size.rows or 0) / ranks.writers.size
     if run.seconds:
-        allowed = plan.given.sources.write_share * max(0, run.seconds - loading) * (per_row > 0)
+        allowed = plan.given.training.write_share * max(0, run.seconds - loading) * (per_row > 0)
         if per_row and (size.rows is None or writing > allowed):
             rows, writing = round(allowed * ranks.writers.size / per_row), allowed
         training = max(0, run.seconds - loading - writing)

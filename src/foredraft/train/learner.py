@@ -13,7 +13,7 @@ from foredraft.datagen.ranks import Ranks
 from foredraft.methods.base import TrainableDrafter
 from foredraft.nn.batch import Batch
 from foredraft.train.optimizers import make_optimizers, placed_like, whole
-from foredraft.train.options import Training
+from foredraft.train.options import TrainingConfig
 
 
 class _Root(nn.Module):
@@ -31,7 +31,7 @@ class Learner:
     def __init__(
         self,
         trainable: TrainableDrafter,
-        options: Training,
+        options: TrainingConfig,
         ranks: Ranks,
         fsdp: bool,
         device: torch.device,

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from foredraft.train.options import Training
+from foredraft.train.options import TrainingConfig
 
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's Newton-Schulz coefficients
 
 
-def learning_rate_scale(options: Training, step: int, progress: float) -> float:
+def learning_rate_scale(options: TrainingConfig, step: int, progress: float) -> float:
     warm = max((step + 1) / options.warmup_steps, 10 * progress)
     falling = {
         "hold": 2 * (1 - progress),
@@ -25,7 +25,7 @@ def learning_rate_scale(options: Training, step: int, progress: float) -> float:
 
 
 def make_optimizers(
-    parameters: dict[str, nn.Parameter], options: Training, half: bool
+    parameters: dict[str, nn.Parameter], options: TrainingConfig, half: bool
 ) -> list[torch.optim.Optimizer]:
     """`half` says that Muon may iterate in bf16."""
     hidden, matrices, vectors = (list[nn.Parameter]() for _ in range(3))

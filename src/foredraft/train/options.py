@@ -4,7 +4,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from foredraft.core.options import Options
 from foredraft.data.features.planes import FinalState
 from foredraft.datagen.options import Source
 from foredraft.methods.checkpoint.files import Overrides
@@ -12,22 +11,7 @@ from foredraft.methods.checkpoint.files import Overrides
 DEFAULT_MINUTES = 10.0
 
 
-class Sources(Options):
-    """For train, --data may also be a folder from collect, another tool's dump, or vLLM's URL."""
-
-    prompts: Source | None = None
-    """The rows, where --data is the URL of a vLLM server that extracts hidden states."""
-    features: Literal["auto", "stored", "online"] = "auto"
-    """Keep features on disk, or run the target at every step. auto stores what is free to."""
-    write_share: float = Field(0.55, gt=0, lt=1)
-    """The share of --minutes that preparing conversations may take."""
-    final_state: FinalState = "auto"
-    """Whether another tool's final state has had its norm. auto goes by that tool."""
-    ignore_sanity: bool = False
-    """Train even if the hidden-state check finds a fault."""
-
-
-class Training(Overrides):
+class TrainingConfig(Overrides):
     """The run. With none of minutes, steps and epochs, it takes 10 minutes."""
 
     minutes: float | None = Field(None, gt=0)
@@ -38,6 +22,16 @@ class Training(Overrides):
     """Train for this many passes over the conversations."""
     warm_start: Source | None = None
     """A drafter to go on from. It keeps its method, sizes, taps and vocabulary."""
+    prompts: Source | None = None
+    """The rows, where --data is the URL of a vLLM server that extracts hidden states."""
+    features: Literal["auto", "stored", "online"] = "auto"
+    """Keep features on disk, or run the target at every step. auto stores what is free to."""
+    write_share: float = Field(0.55, gt=0, lt=1)
+    """The share of --minutes that preparing conversations may take."""
+    final_state: FinalState = "auto"
+    """Whether another tool's final state has had its norm. auto goes by that tool."""
+    ignore_sanity: bool = False
+    """Train even if the hidden-state check finds a fault."""
     batch_tokens: int | None = Field(None, ge=1)
     """Tokens in an optimiser step, over all ranks. Default: 512 a pass on a CPU, else 8192."""
     accumulate: int = Field(1, ge=1)

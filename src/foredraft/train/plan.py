@@ -18,9 +18,9 @@ from foredraft.data.features.feature_set import FeatureSet, Manifest, ends_finge
 from foredraft.data.features.planes import Planes
 from foredraft.data.features.samples import FeatureSource
 from foredraft.data.features.stream import Stream
-from foredraft.data.remote import Connection, Server, is_url
+from foredraft.data.remote import Server, is_url
 from foredraft.datagen.collector import Collector
-from foredraft.datagen.options import Data, Parallelism
+from foredraft.datagen.options import DataConfig, ParallelConfig
 from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.storage.identity import SERVER, Identity
 from foredraft.datagen.storage.inputs import drafter_digest
@@ -35,7 +35,7 @@ from foredraft.targets.interface import EmbeddingAndHead
 from foredraft.targets.source import DeviceConfig, TargetSource
 from foredraft.train.loader import Online, Shared
 from foredraft.train.metrics import check_trackers
-from foredraft.train.options import Sources, Training
+from foredraft.train.options import TrainingConfig
 
 log = logging.getLogger(__name__)
 
@@ -53,17 +53,15 @@ class Given:
     """A run's options, each with its owner. `method_options` has those left for the method."""
 
     device_config: DeviceConfig
-    data: Data
-    sources: Sources
-    training: Training
-    parallelism: Parallelism
-    connection: Connection
+    data: DataConfig
+    training: TrainingConfig
+    parallelism: ParallelConfig
     method: str | None
     method_options: dict[str, Any]
 
     @classmethod
     def parse(cls, options: dict[str, Any]) -> "Given":
-        kinds = DeviceConfig, Data, Sources, Training, Parallelism, Connection
+        kinds = DeviceConfig, DataConfig, TrainingConfig, ParallelConfig
         taken: list[Any] = [kind.take(options) for kind in kinds]
         return cls(*taken, options.pop("method", None), options)  # type: ignore[call-arg]
 
@@ -100,7 +98,7 @@ class Plan:
     def settings(self) -> dict[str, Any]:
         """The options that decide the result. Paths among them only say where the inputs lay."""
         given, settings = self.given, {"the target": located(self._name), "method": self.method}
-        for options in (given.data, given.sources, given.training, self._objective):
+        for options in (given.data, given.training, self._objective):
             settings |= options.model_dump(mode="json", exclude=_INCIDENTAL)
         for name in ("data", "prompts", "warm_start"):
             settings[name] = SERVER if is_url(settings[name]) else located(settings[name])
@@ -144,9 +142,9 @@ class Plan:
         server = None
         if is_url(answers) or (self.streams and answers == "target"):
             server = self._server(answers if is_url(answers) else given.data.data)
-        rows = self.dumps or (given.sources.prompts if self.streams else given.data.data)
-        stores = given.sources.features == "stored"
-        if given.sources.features == "auto" and not self.foreign:
+        rows = self.dumps or (given.training.prompts if self.streams else given.data.data)
+        stores = given.training.features == "stored"
+        if given.training.features == "auto" and not self.foreign:
             # Where the target writes, features are free. On a CPU, making them again is too slow.
             stores = answers == "target" or self.source.device.type == "cpu"
             stores |= self.source.spec.sees_images
@@ -201,12 +199,12 @@ class Plan:
             )
         needs_final = not self.aux_layers or self._objective.reads_final_state
         needs_final |= bool(self._saved and self._saved.reads_final_state)
-        planes = Planes(self.ends, self.aux_layers, self.given.sources.final_state, needs_final)
+        planes = Planes(self.ends, self.aux_layers, self.given.training.final_state, needs_final)
         if self.aux_layers:
             log.info("These features name no layers; assuming taps %s.", list(self.aux_layers))
         if self.dumps:
             return DumpedFeatures(self.dumps, planes)
-        stream = Stream(self._server(self.given.data.data), planes, self.given.connection.prefetch)
+        stream = Stream(self._server(self.given.data.data), planes, self.given.data.prefetch)
         return Shared(stream, self.ranks.context)
 
     def trainable(self, token_counts: Tensor, fits_engines: bool = True) -> TrainableDrafter:
@@ -266,7 +264,8 @@ class Plan:
         if self.manifest and not set(self.aux_layers) <= set(self.manifest.taps):
             raise ForedraftError(
                 f"{self.folder} has the taps {list(self.manifest.taps)}, and the drafter reads "
-                f"{list(self.aux_layers)}; collect again with --taps {' '.join(map(str, self.aux_layers))}"
+                f"{list(self.aux_layers)}; collect again with "
+                f"--taps {' '.join(map(str, self.aux_layers))}"
             )
 
     def _check_manifest(self, folder: Path, manifest: Manifest) -> None:
@@ -298,7 +297,7 @@ class Plan:
     def _check_flags(self) -> None:
         given = self.given
         named: set[str] = set()
-        for options in (given.data, given.sources):
+        for options in (given.data, given.training):
             named |= _changed(options)
         unfit = {"prompts", "final_state"}
         if self.streams:
@@ -316,7 +315,7 @@ class Plan:
             raise ForedraftError(f"{self.folder} is unfinished; run its collect command again")
 
     def _server(self, url: str | None) -> Server:
-        return Server(str(url), self._name, self.given.connection)
+        return self.given.data.server(str(url), self._name)
 
     @property
     def _adapter(self) -> str | None:

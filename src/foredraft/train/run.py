@@ -101,7 +101,7 @@ def _conversations(
     clock.earlier = begun.manifest.seconds
 
     def until() -> float | None:
-        share, loading = plan.given.sources.write_share, clock.now() - clock.earlier
+        share, loading = plan.given.training.write_share, clock.now() - clock.earlier
         return run.seconds and share * run.seconds + (1 - share) * loading
 
     collector.fill(folder.data, begun, clock, limit, size.rows, until)
@@ -176,7 +176,7 @@ def _train(
 
 def _check_features(plan: Plan, feed: BatchLoader, folder: Path) -> None:
     """On a first batch of its own, which is large enough to judge whatever the steps' size."""
-    stops, rounded = not plan.given.sources.ignore_sanity, feed.stored.manifest.storage == "int8"
+    stops, rounded = not plan.given.training.ignore_sanity, feed.stored.manifest.storage == "int8"
     first = np.random.default_rng(plan.given.data.seed).permutation(feed.stored.training)
     batch = None
     if plan.ranks.replicas.is_first_rank:  # all of rank 0's team, which may fetch together

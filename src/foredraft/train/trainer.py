@@ -19,7 +19,7 @@ from foredraft.train.learner import Learner
 from foredraft.train.loader import BatchLoader, Step
 from foredraft.train.metrics import Record, recording
 from foredraft.train.optimizers import learning_rate_scale
-from foredraft.train.options import Training
+from foredraft.train.options import TrainingConfig
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Trainer:
     trainable: TrainableDrafter
     learner: Learner
     feed: BatchLoader
-    options: Training
+    options: TrainingConfig
     progress: Progress
     rate: float
     seed: int

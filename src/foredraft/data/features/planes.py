@@ -40,9 +40,10 @@ class Planes:
                 f"those of {spec.name} are {spec.end_widths[1]}; name the target that made them"
             )
         if self.aux_layers and aux_states.shape[1] != len(self.aux_layers) * spec.shape.width:
+            count = aux_states.shape[1] / spec.shape.width
             raise ForedraftError(
-                f"{where} has {aux_states.shape[1] / spec.shape.width:g} taps of the target's width, and "
-                f"the drafter reads {len(self.aux_layers)}, {list(self.aux_layers)}; list its own with --taps"
+                f"{where} has {count:g} taps of the target's width, and the drafter reads "
+                f"{len(self.aux_layers)}, {list(self.aux_layers)}; list its own with --taps"
             )
         if final is None and self.needs_final:
             raise ForedraftError(

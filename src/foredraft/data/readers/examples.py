@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.options import Options
 from foredraft.data.chat.images import Message, anchored, image_sources, with_images
 from foredraft.data.chat.messages import read_messages
 from foredraft.data.chat.template import Prompt
@@ -51,13 +50,11 @@ _FAILED_REPLY = re.compile(r'\s*(\{\s*"error"\s*:|data: ?\{)')  # or one that is
 _ENCODER = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=lambda _: None)
 
 
-class Columns(Options):
-    """Which fields of a row to read."""
+class Columns(NamedTuple):
+    """The dotted paths of a record's prompt and of its answer. None means that it is detected."""
 
     field: str | None = None
-    """The field or dotted path that holds the prompt, messages or token ids. Default: detected."""
     answer_field: str | None = None
-    """The field or dotted path that holds the answer to the prompt. Default: detected."""
 
 
 class BadRow(ForedraftError):

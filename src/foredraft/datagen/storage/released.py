@@ -14,7 +14,7 @@ from foredraft.data.features.feature_set import FeatureSet
 from foredraft.data.readers.examples import Example, read_examples
 from foredraft.data.readers.records import data_files, read_records
 from foredraft.data.schema import wanted_fields
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 from foredraft.datagen.storage.identity import SERVER
 from foredraft.datagen.storage.released_keys import released_key
 from foredraft.datagen.tasks import Task, Tasks, Unusable
@@ -24,7 +24,7 @@ from foredraft.targets.source import TargetSource
 _COPY_SECONDS = 0.25
 
 
-def released_origins(data: str, options: Data, stored_data: str | None) -> Iterator[set[int]]:
+def released_origins(data: str, options: DataConfig, stored_data: str | None) -> Iterator[set[int]]:
     """For each record, the keys that the release may have given it, read from `stored_data`.
 
     There are several only for images, whose paths it hashed as the command line gave them.
@@ -73,7 +73,7 @@ def row_count_differs(tasks: Tasks, conversations: int, skipped: int, limit: int
         return False
     read_all = limit is None or conversations + skipped < limit
     rows = most_conversations = 0
-    read = read_examples(tasks.rows, tasks.options, warn=False)
+    read = read_examples(tasks.rows, tasks.options.columns, warn=False)
     for row in itertools.islice(read, conversations + skipped + 1):
         rows += 1
         most_conversations += 1 + len(getattr(row, "followups", ()))

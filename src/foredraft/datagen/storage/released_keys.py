@@ -2,7 +2,7 @@
 
 A key is a hash of the row as it was read, and that release read many rows differently: it left
 out contexts and histories, and kept tools and calls as they were spelt. This file repeats its
-reading only to find its stored rows again, so it must not follow changes to `data/readers/examples.py`.
+reading only to find its stored rows again, so it must not follow changes to `examples.py`.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.images import anchored, image_sources, with_images
 from foredraft.data.features.samples import key_of
-from foredraft.datagen.options import Data
+from foredraft.datagen.options import DataConfig
 
 Fields = dict[str, Any]
 
@@ -32,7 +32,7 @@ _SPEAKERS = {
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in (role, *names)}
 
 
-def released_key(value: Any, folder: Path, options: Data) -> int | None:
+def released_key(value: Any, folder: Path, options: DataConfig) -> int | None:
     """None for a record that the release rejected. Its images' paths start from `folder`."""
     try:
         prompt, followups, tools, mask, answer = _read(value, folder, options)
@@ -43,7 +43,7 @@ def released_key(value: Any, folder: Path, options: Data) -> int | None:
     return key_of(prompt, followups, tools, mask, answer if options.answers == "data" else ())
 
 
-def _read(value: Any, folder: Path, options: Data) -> tuple[Any, Any, Any, Any, Any]:
+def _read(value: Any, folder: Path, options: DataConfig) -> tuple[Any, Any, Any, Any, Any]:
     """The prompt, the later user turns, the tools, the loss mask and the answer."""
     names = (options.field.strip().lower(),) if options.field else _FIELDS
     fields = _filled(value) if isinstance(value, dict) else {names[-1]: value}

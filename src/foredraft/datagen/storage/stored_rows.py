@@ -48,7 +48,7 @@ def find_stored_rows(stored: FeatureSet, tasks: Tasks) -> StoredRows:
         stored_data = manifest.released_data or manifest.settings.get("data")
         released_keys = released.released_origins(tasks.rows, tasks.options, stored_data)
     verdicts: list[bool] = []
-    examples = read_examples(tasks.rows, tasks.options, warn=False)
+    examples = read_examples(tasks.rows, tasks.options.columns, warn=False)
     for row, keys in zip(examples, released_keys, strict=False):
         origin = tasks.origin(row)
         if origin in rows.missing:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from foredraft.core.draft_node import DraftNode
-from foredraft.engine.config import MAX_NODES, Decoding
+from foredraft.engine.config import MAX_NODES, DecodingConfig
 from foredraft.engine.spec.candidates import Candidates
 from foredraft.engine.spec.proposer import Policy
 from foredraft.methods.base import Drafter
@@ -123,7 +123,7 @@ class StaticTree(Policy):
 
 
 def shape_for(
-    options: Decoding, drafter: Drafter | None, branches: bool, warn: Callable[..., None]
+    options: DecodingConfig, drafter: Drafter | None, branches: bool, warn: Callable[..., None]
 ) -> Policy:
     """Cut to what the drafter can guess, and to a chain where the target has no `branches`."""
     schedule = options.draft_schedule or {}

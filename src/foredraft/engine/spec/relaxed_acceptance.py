@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Chat
-from foredraft.engine.config import Decoding
+from foredraft.engine.config import DecodingConfig
 
 _MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
@@ -43,7 +43,7 @@ class Relaxed:
         return best if near else own
 
 
-def think_tokens(options: Decoding, chat: Chat, vocabulary: int) -> tuple[int, int]:
+def think_tokens(options: DecodingConfig, chat: Chat, vocabulary: int) -> tuple[int, int]:
     if options.think_tokens:
         if max(options.think_tokens) >= vocabulary:
             raise ForedraftError(f"--think-tokens are no tokens; give ids below {vocabulary}")

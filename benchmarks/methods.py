@@ -14,7 +14,7 @@ from foredraft.data.readers.prompts import read_prompts
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
-from foredraft.engine.spec.proposer import Policy
+from foredraft.engine.spec.proposer import TreePolicy
 
 NODES, LONG_MATCH = 8, 4
 SETTINGS = {
@@ -26,7 +26,7 @@ SETTINGS = {
 }
 
 
-class Replacing(Policy):
+class Replacing(TreePolicy):
     def __init__(self, policy) -> None:
         self._policy = policy
 

@@ -7,7 +7,7 @@ import tiny
 
 from foredraft.engine import runner
 from foredraft.engine.spec import adaptive_tree, cost_model
-from foredraft.engine.spec.cost_model import Costs
+from foredraft.engine.spec.cost_model import PassCosts
 
 PROMPT = list(range(10, 40))
 
@@ -19,7 +19,7 @@ def tokens_per_pass(plain, target_folder, monkeypatch):
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: next(clock))
 
     def run(seconds, rank):
-        monkeypatch.setattr(runner, "measure_costs", lambda *_: Costs(seconds))
+        monkeypatch.setattr(runner, "measure_costs", lambda *_: PassCosts(seconds))
         drafter = tiny.Scripted(PROMPT + answer, rank)
         engine = tiny.engine_with(target_folder, drafter)
         result = engine.generate(PROMPT, max_new_tokens=61, suffix=False)
@@ -59,5 +59,5 @@ def test_a_drafter_that_stops_paying_rests_and_is_tried_again(tokens_per_pass):
 
 
 def test_costs_interpolate_and_never_fall():
-    curve = Costs({1: 3.0, 2: 2.0, 6: 4.0})
+    curve = PassCosts({1: 3.0, 2: 2.0, 6: 4.0})
     assert [curve(rows) for rows in (1, 2, 4, 6, 12)] == [2, 2, 3, 4, 8]

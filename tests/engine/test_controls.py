@@ -10,7 +10,7 @@ import torch
 from foredraft import Engine, ForedraftError
 from foredraft.cli.main import main
 from foredraft.engine.spec.proposer import Proposer
-from foredraft.engine.spec.relaxed_acceptance import Relaxed
+from foredraft.engine.spec.relaxed_acceptance import RelaxedAcceptance
 
 BEGIN, END, PROMPT = 3, 2, list(range(10, 30))
 RELAXED = {"relaxed_thinking": True, "think_tokens": (BEGIN, END), "suffix": False, "width": 1}
@@ -29,7 +29,9 @@ RELAXED = {"relaxed_thinking": True, "think_tokens": (BEGIN, END), "suffix": Fal
 )
 def test_the_rule(top_k, delta, guesses, chosen):
     logits = torch.tensor([0.01, 0.01, 0.02, 0.01, 0.5, 0.3, 0.15]).log()
-    assert Relaxed(top_k, delta, BEGIN, END, True).choose(4, logits, guesses, ()) == chosen
+    assert (
+        RelaxedAcceptance(top_k, delta, BEGIN, END, True).choose(4, logits, guesses, ()) == chosen
+    )
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_compiled_graphs(gpu, target_folder, drafter_folder):
 def one_step(engine, options, watch):
     """Calls `watch(graph)` inside the third step, when its inputs are in place."""
     runner, decoding, calls = engine._runner, DecodingConfig(batch_size=3, **options), []
-    run = graph.Graph._checked_run
+    run = graph.StepGraph._checked_run
 
     def watched(graph):
         calls.append(graph)
@@ -95,7 +95,7 @@ def one_step(engine, options, watch):
         return run(graph)
 
     with pytest.MonkeyPatch.context() as patch, closing(runner.loop(decoding)) as loop:
-        patch.setattr(graph.Graph, "_checked_run", watched)
+        patch.setattr(graph.StepGraph, "_checked_run", watched)
         loop.waiting += runner.setup.requests(as_rows(tiny.PROMPTS[:3]), decoding)
         while len(calls) < 3:
             loop.step()

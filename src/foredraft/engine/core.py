@@ -133,7 +133,7 @@ class EngineCore:
             self._advance(request, features[first : first + count])
             first += count
         if self.proposer and chunks:
-            self.proposer.prefilled([request for request, _ in chunks])
+            self.proposer.after_prefill([request for request, _ in chunks])
         return tree_rows
 
     def _accept(

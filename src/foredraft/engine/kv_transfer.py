@@ -83,7 +83,7 @@ def _slot(runner: Runner, loop: EngineCore, request: Request) -> dict[str, torch
     tensors: dict[str, torch.Tensor] = {}
     drafter = loop.proposer and loop.proposer.drafter
     if loop.proposer and drafter:
-        (last,) = loop.proposer.take_unheard([request], most=1)
+        (last,) = loop.proposer.take_pending_states([request], max_length=1)
         tensors |= {"taps": last.aux_states, "final": last.final}
         tensors |= {f"carried.{key}": t for key, t in drafter.carried(request.slot).items()}
     for index, cache in enumerate([*runner.target.caches, *(drafter.caches if drafter else ())]):

@@ -10,7 +10,7 @@ from foredraft.core.sampling import Sampler, SamplingOps
 from foredraft.core.span import HiddenStates
 from foredraft.data.chat.text import TextStream
 from foredraft.engine.penalties import Penalties
-from foredraft.engine.spec.relaxed_acceptance import Relaxed
+from foredraft.engine.spec.relaxed_acceptance import RelaxedAcceptance
 from foredraft.targets.interface import Media
 
 FinishReason = Literal["stop", "length"]
@@ -40,7 +40,7 @@ class Request:
     text: TextStream | None = None
     features: list[HiddenStates] | None = None  # given a list, every committed position's go there
     media: Callable[[], Media] | None = None  # for a prompt with images
-    relaxed: Relaxed | None = None
+    relaxed: RelaxedAcceptance | None = None
     penalties: Penalties | None = None
     lossy: bool = False
     top_logprobs: int | None = None  # given a number, each new token's go to `logprobs`
@@ -60,7 +60,7 @@ class Request:
         self.prompt_length = len(self.tokens)
         assert 0 < self.prompt_length < self.limit
         if self.relaxed:
-            self.relaxed.hear(self.tokens)
+            self.relaxed.track_thinking(self.tokens)
 
     @property
     def new_tokens(self) -> list[int]:
@@ -116,7 +116,7 @@ class Request:
         self.tokens.append(token)
         self.guessed.append(guessed)
         if self.relaxed:
-            self.relaxed.hear([token])
+            self.relaxed.track_thinking([token])
         if token in self.end_tokens or (self.text and self.text.push(token)):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.limit:

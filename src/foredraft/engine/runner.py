@@ -16,8 +16,8 @@ from foredraft.engine.request import Request
 from foredraft.engine.setup import Setup
 from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
 from foredraft.engine.spec.calibration import AcceptanceCalibrator
-from foredraft.engine.spec.cost_model import ContextCosts, measure_costs
-from foredraft.engine.spec.fixed_trees import DynamicTree, shape_for
+from foredraft.engine.spec.cost_model import AttentionCosts, measure_costs
+from foredraft.engine.spec.fixed_trees import DynamicTree, fixed_tree_policy
 from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
 from foredraft.methods.registry import new_lookup, new_pool
@@ -154,7 +154,7 @@ class Runner:
             )
         sources = self.target, self.drafter, lookup
         if options.tree or options.sized or options.draft_schedule:
-            shape = shape_for(options, self.drafter, self.target.branches, self._warn)
+            shape = fixed_tree_policy(options, self.drafter, self.target.branches, self._warn)
             return Proposer(*sources, shape, options.scratch)
         # The text now depends on the tree, so the clock must not pick it.
         if options.relaxed_thinking:
@@ -164,4 +164,6 @@ class Runner:
     @cached_property
     def _tree_policy(self) -> AdaptiveTreePolicy:
         costs = measure_costs(self.target, self.slots)
-        return AdaptiveTreePolicy(costs, ContextCosts(self.target, costs), not self.target.branches)
+        return AdaptiveTreePolicy(
+            costs, AttentionCosts(self.target, costs), not self.target.branches
+        )

@@ -14,7 +14,7 @@ from foredraft.data.readers.prompts import encode_prompt
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.ranks import Crew
 from foredraft.engine.request import Request
-from foredraft.engine.spec.relaxed_acceptance import Relaxed, think_tokens
+from foredraft.engine.spec.relaxed_acceptance import RelaxedAcceptance, think_tokens
 from foredraft.methods.base import SavedDrafter
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.store import open_drafter
@@ -105,7 +105,9 @@ class Setup:
                 )
             limit = min(context, len(tokens) + options.max_new_tokens)
             text, sampler = self.chat.stream(options.stop), options.sampler(index)
-            relaxed = markers and Relaxed(options.relaxed_top_k, options.relaxed_delta, *markers)
+            relaxed = markers and RelaxedAcceptance(
+                options.relaxed_top_k, options.relaxed_delta, *markers
+            )
             request = Request(
                 tokens, limit, sampler, self.chat.end_tokens, text, None, media, relaxed
             )

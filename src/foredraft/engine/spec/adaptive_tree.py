@@ -13,9 +13,9 @@ from time import perf_counter
 
 from foredraft.core.draft_node import DraftNode
 from foredraft.engine.request import Request
-from foredraft.engine.spec.candidates import Candidate, Candidates
-from foredraft.engine.spec.cost_model import ContextCosts
-from foredraft.engine.spec.proposer import Policy
+from foredraft.engine.spec.candidates import Candidate, CandidatePool
+from foredraft.engine.spec.cost_model import AttentionCosts
+from foredraft.engine.spec.proposer import TreePolicy
 
 _DEPTH = 16
 _NODES = 64  # for each request
@@ -49,8 +49,10 @@ class StepCostModel:
         return best
 
 
-class AdaptiveTreePolicy(Policy):
-    def __init__(self, costs: Callable[[int], float], context: ContextCosts, chains: bool) -> None:
+class AdaptiveTreePolicy(TreePolicy):
+    def __init__(
+        self, costs: Callable[[int], float], context: AttentionCosts, chains: bool
+    ) -> None:
         self._context = context
         self._measured = cache(costs)  # seconds for a target pass, by rows
         # Where rows are nearly free, as on a GPU, trees grow wide.
@@ -63,15 +65,15 @@ class AdaptiveTreePolicy(Policy):
         self._idle_steps, self._credit = 0, 0.0  # seconds that retries may yet take
         self._unpaid_steps = 0  # since the drafter last paid
 
-    def sits_out(self, requests: Collection[Request], other_rows: int) -> bool:
+    def skips_drafting(self, requests: Collection[Request], other_rows: int) -> bool:
         if self._cost_model(requests, other_rows).floor < _HOPELESS:
             return False
-        self.resting = True
+        self.drafter_idle = True
         self._tokens += _SMOOTHING * (1 - self._tokens)
         self._time += _SMOOTHING * (1 - self._time)
         return True
 
-    def choose(self, pool: Candidates) -> list[DraftNode]:
+    def choose(self, pool: CandidatePool) -> list[DraftNode]:
         batch, measured = len(pool.roots), self._measured
         cost_model = self._cost_model(pool.requests.values(), pool.other_rows)
         plain, floor = cost_model.costs(batch), cost_model.floor
@@ -108,7 +110,7 @@ class AdaptiveTreePolicy(Policy):
                 and pool.can_expand(guess, parent)
             ][: self._width * batch]
 
-        self.resting = self._unpaid_steps > 2
+        self.drafter_idle = self._unpaid_steps > 2
         reaches = [candidate.reach for candidate in candidates]
         _, count = cost_model.best_cut(reaches)
         self._tokens += _SMOOTHING * (1 + sum(reaches[:count]) / batch - self._tokens)
@@ -147,7 +149,7 @@ class AdaptiveTreePolicy(Policy):
         )
         return cost_model.best_cut(merged)[0] - cost_model.best_cut(known)[0]
 
-    def _expand(self, pool: Candidates, guesses: list[DraftNode], roots: bool) -> float:
+    def _expand(self, pool: CandidatePool, guesses: list[DraftNode], roots: bool) -> float:
         start = perf_counter()
         pool.expand(guesses, self._width)
         seconds, usual = perf_counter() - start, self._draft_costs[roots]

@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
     parent: DraftNode
 
 
-class Candidates:
+class CandidatePool:
     """The drafter adds children when asked to `expand`. The lookup adds one to any guess, free."""
 
     def __init__(

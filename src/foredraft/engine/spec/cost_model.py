@@ -19,7 +19,7 @@ _SECONDS = 1.0  # no new round of timing starts after this long
 _LONG, _PROBED_ROWS = 768, 5  # on a shorter text, attention's share is lost in the noise
 
 
-class Costs:
+class PassCosts:
     """Linear between the measured row counts, and past the last."""
 
     def __init__(self, seconds: Mapping[int, float]) -> None:
@@ -35,10 +35,10 @@ class Costs:
         return t0 + (t1 - t0) * (rows - n0) / (n1 - n0)
 
 
-class ContextCosts:
+class AttentionCosts:
     """What attention adds to a pass. It is timed on the first long text that comes."""
 
-    def __init__(self, target: Target, costs: Costs) -> None:
+    def __init__(self, target: Target, costs: PassCosts) -> None:
         self._target, self._costs, self._timed_at = target, costs, 0
         self._first = self._next = 0.0  # seconds a position, for a request's first row and a guess
 
@@ -69,7 +69,7 @@ def _seconds_of(target: Target, layout: Layout) -> float:
 
 
 @torch.inference_mode()
-def measure_costs(target: Target, slots: KVCacheManager) -> Costs:
+def measure_costs(target: Target, slots: KVCacheManager) -> PassCosts:
     """Time passes of more and more rows, until arithmetic dominates and cost is proportional."""
     slot = slots.take()
 
@@ -95,6 +95,6 @@ def measure_costs(target: Target, slots: KVCacheManager) -> Costs:
         for _ in range(6):
             if time.perf_counter() < deadline:
                 seconds = {rows: min(best, one_pass(rows)) for rows, best in seconds.items()}
-        return Costs(seconds)
+        return PassCosts(seconds)
     finally:
         slots.give_back(slot)

@@ -9,7 +9,7 @@ from foredraft.core.span import HiddenStates, Span
 from foredraft.core.tree import Tree
 from foredraft.engine.request import Request
 from foredraft.engine.spec.calibration import AcceptanceCalibrator
-from foredraft.engine.spec.candidates import Candidates
+from foredraft.engine.spec.candidates import CandidatePool
 from foredraft.methods.base import Drafter, Lookup
 from foredraft.targets.interface import Target
 
@@ -17,14 +17,14 @@ _BACKLOG = 1024  # positions of a request that the drafter may not have heard of
 _ROWS = 512  # of one request, in one pass of the drafter
 
 
-class Policy(Protocol):
-    resting: bool = False  # whether it has no use for the drafter for now
+class TreePolicy(Protocol):
+    drafter_idle: bool = False  # whether it has no use for the drafter for now
 
-    def sits_out(self, requests: Collection[Request], other_rows: int) -> bool:
+    def skips_drafting(self, requests: Collection[Request], other_rows: int) -> bool:
         """Whether it would choose nothing, whatever the pool held."""
         return False
 
-    def choose(self, pool: Candidates) -> list[DraftNode]:
+    def choose(self, pool: CandidatePool) -> list[DraftNode]:
         """Grow the pool, and return the guesses to verify, each after its parent."""
 
 
@@ -45,7 +45,7 @@ class Proposer:
         target: Target,
         drafter: Drafter | None,
         lookup: Lookup | None,
-        policy: Policy,
+        policy: TreePolicy,
         scratch: int,
         learning: Mapping[bool, AcceptanceCalibrator] | None = None,
     ) -> None:
@@ -58,15 +58,15 @@ class Proposer:
         self._kv_manager: dict[int, _Slot] = {}
 
     def propose(self, requests: Sequence[Request], other_rows: int = 0) -> list[Tree]:
-        self.trim(requests)
-        if self.policy.sits_out(requests, other_rows):
+        self.limit_backlog(requests)
+        if self.policy.skips_drafting(requests, other_rows):
             return [Tree(request.tokens[-1:], [-1]) for request in requests]
         pool = self._pool(requests, other_rows)
         for root in pool.roots:
             self._kv_manager[root.slot].root = root
         return pool.trees(self.policy.choose(pool))
 
-    def looked_up(self, requests: Sequence[Request], depth: int) -> list[list[DraftNode]]:
+    def lookup_chains(self, requests: Sequence[Request], depth: int) -> list[list[DraftNode]]:
         """Each request's chain from the lookup alone."""
         pool, chains = self._pool(requests, 0), []
         for guess in pool.roots:
@@ -89,13 +89,13 @@ class Proposer:
             )
         held.root = None
 
-    def prefilled(self, requests: Sequence[Request]) -> None:
-        if self.policy.resting:
-            self.trim(requests)
+    def after_prefill(self, requests: Sequence[Request]) -> None:
+        if self.policy.drafter_idle:
+            self.limit_backlog(requests)
         else:
             self.catch_up(requests, but=1)
 
-    def trim(self, requests: Sequence[Request]) -> None:
+    def limit_backlog(self, requests: Sequence[Request]) -> None:
         """Features that wait would fill memory."""
         self.catch_up(
             [r for r in requests if r.length - self._kv_manager[r.slot].heard > _BACKLOG], 1
@@ -119,10 +119,12 @@ class Proposer:
         if spans and self.drafter:
             self.drafter.observe(spans)
 
-    def take_unheard(self, requests: Sequence[Request], most: int) -> list[HiddenStates]:
+    def take_pending_states(
+        self, requests: Sequence[Request], max_length: int
+    ) -> list[HiddenStates]:
         """For a caller that tells the drafter itself."""
         self.catch_up(
-            [r for r in requests if r.length - self._kv_manager[r.slot].heard > most], but=1
+            [r for r in requests if r.length - self._kv_manager[r.slot].heard > max_length], but=1
         )
         taken = []
         for request in requests:
@@ -154,8 +156,8 @@ class Proposer:
         self.observe(request, last)
         request.length += 1
 
-    def _pool(self, requests: Sequence[Request], other_rows: int) -> Candidates:
-        pool = Candidates(
+    def _pool(self, requests: Sequence[Request], other_rows: int) -> CandidatePool:
+        pool = CandidatePool(
             requests,
             self._target.kernels,
             self.drafter,

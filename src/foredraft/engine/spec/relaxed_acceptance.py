@@ -13,14 +13,14 @@ _MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 @dataclass
-class Relaxed:
+class RelaxedAcceptance:
     top_k: int
     delta: float
     begin: int
     end: int
     thinking: bool = False
 
-    def hear(self, tokens: Sequence[int]) -> None:
+    def track_thinking(self, tokens: Sequence[int]) -> None:
         """The last marker decides, so a closed block in the prompt does not count."""
         for token in tokens:
             if token in (self.begin, self.end):

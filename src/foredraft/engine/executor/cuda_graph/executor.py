@@ -10,13 +10,13 @@ import torch
 
 from foredraft.core.sampling import noise_keys
 from foredraft.core.span import HiddenStates
-from foredraft.engine.executor.cuda_graph.graph import Graph
+from foredraft.engine.executor.cuda_graph.graph import StepGraph
 from foredraft.engine.executor.cuda_graph.size_policy import PLAIN, GraphSizePolicy
-from foredraft.engine.executor.cuda_graph.step import FixedStep, Sampling
+from foredraft.engine.executor.cuda_graph.step import FixedStep, SamplingMode
 from foredraft.engine.request import Pass, Request
 from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
-from foredraft.engine.spec.fixed_trees import Scheduled, Size
-from foredraft.engine.spec.proposer import Policy, Proposer
+from foredraft.engine.spec.fixed_trees import BatchSizeSchedule, TreeSize
+from foredraft.engine.spec.proposer import Proposer, TreePolicy
 from foredraft.kernels.operands import BLOCK
 from foredraft.methods.base import Drafter
 from foredraft.targets.native.decoder import NativeTarget
@@ -42,11 +42,11 @@ class Graphs:
     size_policies: dict[bool, GraphSizePolicy] = field(
         default_factory=dict
     )  # with a lookup and without
-    _captured: dict[tuple[Any, ...], Graph] = field(default_factory=dict)
+    _captured: dict[tuple[Any, ...], StepGraph] = field(default_factory=dict)
     _storage: tuple[int, ...] = ()
     _pool: Any = None
 
-    def get(self, step: FixedStep, inputs: list[Any]) -> Graph:
+    def get(self, step: FixedStep, inputs: list[Any]) -> StepGraph:
         storage = tuple(len(x) for p in step.pages for x in (p.keys[0, 0], p.rope))
         if storage[: len(self._storage)] != self._storage[: len(storage)]:  # a cache has grown
             self._captured, self._storage, self._pool = {}, (), None
@@ -55,7 +55,7 @@ class Graphs:
             self._pool = torch.cuda.graph_pool_handle()
         key = step.size, step.sampling, step.aux_layers, step.drafter is None, inputs[-1].shape
         if key not in self._captured:
-            self._captured[key] = Graph(step, inputs, self.compiles, self._pool)
+            self._captured[key] = StepGraph(step, inputs, self.compiles, self._pool)
         return self._captured[key]
 
 
@@ -81,9 +81,9 @@ class CudaGraphExecutor:
             size = size._replace(depth=min(size.depth, max(drafter.max_depth, 8)))
         rows, unheard = size.depth + 1, None
         if proposer:
-            proposer.policy.resting = not size.nodes
-            proposer.trim(requests)
-            unheard = proposer.take_unheard(requests, rows) if drafter else None
+            proposer.policy.drafter_idle = not size.nodes
+            proposer.limit_backlog(requests)
+            unheard = proposer.take_pending_states(requests, rows) if drafter else None
 
         padded = [*range(len(requests)), *[0] * (batch - len(requests))]
         counts = np.array([len(each) for each in unheard] if unheard else [1] * len(requests))
@@ -121,16 +121,16 @@ class CudaGraphExecutor:
             self._size_policy.learn(batch, size, mean, perf_counter() - start)
         return committed
 
-    def _policy(self, batch: int) -> Policy | None:
+    def _policy(self, batch: int) -> TreePolicy | None:
         policy = self._proposer.policy if self._proposer else None
-        return policy.at(batch) if isinstance(policy, Scheduled) else policy
+        return policy.at(batch) if isinstance(policy, BatchSizeSchedule) else policy
 
-    def _inputs(self, requests: Sequence[Request], size: Size, counts: Any) -> list[Any]:
-        """The fields of `Inputs` before the tables."""
+    def _inputs(self, requests: Sequence[Request], size: TreeSize, counts: Any) -> list[Any]:
+        """The fields of `StepInputs` before the tables."""
         batch, depth, vocabulary = len(requests), size.depth, self._graphs.target.spec.vocabulary
         next_tokens, branch = (np.zeros((batch, n), int) for n in (depth + 1, depth))
         reach, keys = np.zeros((batch, depth)), np.zeros((batch, depth + 1, 2), int)
-        chains = self._proposer.looked_up(requests, depth) if self._proposer else [[]] * batch
+        chains = self._proposer.lookup_chains(requests, depth) if self._proposer else [[]] * batch
         for at, (request, chain) in enumerate(zip(requests, chains, strict=True)):
             next_tokens[at, : counts[at]] = request.tokens[-counts[at] :]
             branch[at, : len(chain)] = [guess.token for guess in chain]
@@ -148,7 +148,7 @@ class CudaGraphExecutor:
         ]
 
 
-def _sampling(requests: Sequence[Request]) -> Sampling:
+def _sampling(requests: Sequence[Request]) -> SamplingMode:
     sampled = [request.sampler for request in requests if not request.sampler.greedy]
     if any(sampler.top_k or sampler.top_p < 1 for sampler in sampled):
         return "filtered"

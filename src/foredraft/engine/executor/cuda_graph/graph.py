@@ -11,10 +11,10 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.span import HiddenStates
-from foredraft.engine.executor.cuda_graph.step import FixedStep, Inputs
+from foredraft.engine.executor.cuda_graph.step import FixedStep, StepInputs
 
 
-class Graph:
+class StepGraph:
     def __init__(
         self, step: FixedStep, like: Sequence[NDArray[Any]], compiles: bool, pool: Any
     ) -> None:
@@ -59,7 +59,7 @@ class Graph:
             part.view(shape).to(torch.float32 if kind == "f" else torch.long)
             for part, (shape, kind) in zip(parts, self._kinds, strict=True)
         ]
-        return self._step(Inputs(*typed), self._unheard)
+        return self._step(StepInputs(*typed), self._unheard)
 
     def _checked_run(self) -> tuple[Tensor, HiddenStates]:
         try:

@@ -2,10 +2,17 @@
 
 from collections import Counter
 
-from foredraft.engine.spec.fixed_trees import Size
+from foredraft.engine.spec.fixed_trees import TreeSize
 
-PLAIN = Size(0, 0, 0)
-SIZES = (PLAIN, Size(1, 1, 1), Size(3, 1, 3), Size(4, 3, 7), Size(5, 4, 15), Size(7, 6, 31))
+PLAIN = TreeSize(0, 0, 0)
+SIZES = (
+    PLAIN,
+    TreeSize(1, 1, 1),
+    TreeSize(3, 1, 3),
+    TreeSize(4, 3, 7),
+    TreeSize(5, 4, 15),
+    TreeSize(7, 6, 31),
+)
 _TRIALS = 8  # steps, before a size is judged
 _RETRY_EVERY = 64
 _SMOOTHING = 0.03
@@ -14,12 +21,12 @@ _FREE_ROWS = 64  # about what a GPU verifies for the price of one
 
 class GraphSizePolicy:
     def __init__(self) -> None:
-        self._tokens: dict[Size, float] = {}  # for a request and a step, at any batch size
-        self._seconds: dict[tuple[int, Size], float] = {}
-        self._steps: Counter[tuple[int, Size]] = Counter()
+        self._tokens: dict[TreeSize, float] = {}  # for a request and a step, at any batch size
+        self._seconds: dict[tuple[int, TreeSize], float] = {}
+        self._steps: Counter[tuple[int, TreeSize]] = Counter()
         self._turns: Counter[int] = Counter()
 
-    def choose(self, batch: int) -> Size:
+    def choose(self, batch: int) -> TreeSize:
         """It climbs from a likely size to better neighbours, and tries those again now and then."""
         known = [size for size in SIZES if self._steps[batch, size] >= _TRIALS]
         if not known:
@@ -33,7 +40,7 @@ class GraphSizePolicy:
         retry, within = divmod(self._turns[batch], _RETRY_EVERY)
         return best if within else near[retry % len(near)]
 
-    def learn(self, batch: int, size: Size, tokens: float, seconds: float) -> None:
+    def learn(self, batch: int, size: TreeSize, tokens: float, seconds: float) -> None:
         self._steps[batch, size] += 1
         weight = max(_SMOOTHING, 1 / sum(n for key, n in self._steps.items() if key[1] == size))
         self._tokens[size] = (1 - weight) * self._tokens.get(size, 0) + weight * tokens

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from foredraft.core.sampling import keyed_noise
 from foredraft.core.span import HiddenStates
-from foredraft.engine.spec.fixed_trees import Size
+from foredraft.engine.spec.fixed_trees import TreeSize
 from foredraft.kernels.operands import Pages
 from foredraft.methods.base import Drafter, PendingStates
 from foredraft.nn.attention.fixed_shape import FixedAttend, Window
 from foredraft.targets.native.decoder import NativeTarget
 
-Sampling = Literal["greedy", "sampled", "filtered"]
+SamplingMode = Literal["greedy", "sampled", "filtered"]
 
 
-class Inputs(NamedTuple):
+class StepInputs(NamedTuple):
     """For B requests and a tree of depth D."""
 
     lengths: Tensor  # [B]
@@ -44,11 +44,11 @@ class FixedStep:
     target: NativeTarget
     drafter: Drafter | None
     aux_layers: tuple[int, ...]
-    size: Size
-    sampling: Sampling
+    size: TreeSize
+    sampling: SamplingMode
     pages: list[Pages]  # the target's, then the drafter's if it has any
 
-    def __call__(self, given: Inputs, unheard: HiddenStates) -> tuple[Tensor, HiddenStates]:
+    def __call__(self, given: StepInputs, unheard: HiddenStates) -> tuple[Tensor, HiddenStates]:
         """[B, 3 + D + 1]: the count of new tokens, the tree's depth and guesses, and the tokens.
 
         Then the features [B * (D + 1)] of the positions before those tokens.
@@ -75,7 +75,7 @@ class FixedStep:
         counts = torch.stack([depth + 1, (depths * real).amax(1), real.sum(1) - 1], dim=1)
         return torch.cat([counts, samples.gather(1, path)], dim=1), features[rows]
 
-    def draft(self, given: Inputs, unheard: HiddenStates) -> tuple[Tensor, Tensor, Tensor]:
+    def draft(self, given: StepInputs, unheard: HiddenStates) -> tuple[Tensor, Tensor, Tensor]:
         """Tokens, parents, and which nodes are not padding, each [B, 1 + nodes]."""
         pending, depth = given.pending[:, None], self.size.depth
         root = torch.zeros_like(pending)
@@ -94,7 +94,7 @@ class FixedStep:
         return tokens.gather(1, chosen), parents, reach.gather(1, chosen) > 0
 
     def _grow(
-        self, drafter: Drafter, given: Inputs, unheard: HiddenStates
+        self, drafter: Drafter, given: StepInputs, unheard: HiddenStates
     ) -> list[tuple[Tensor, Tensor, Tensor]]:
         """EAGLE-2's rule: expand the `width` likeliest guesses of each depth."""
         (depth, width, _), batch, lengths = self.size, len(given.lengths), given.lengths
@@ -131,7 +131,7 @@ class FixedStep:
             logits, states = extend(attend, level + 1, tokens.gather(1, best).flatten(), states)
         return found
 
-    def _sample(self, logits: Tensor, given: Inputs, depths: Tensor) -> Tensor:
+    def _sample(self, logits: Tensor, given: StepInputs, depths: Tensor) -> Tensor:
         """As `Sampler.sample` does, for every node."""
         if self.sampling == "greedy":
             return logits.argmax(2)
@@ -147,14 +147,14 @@ class FixedStep:
         ids = torch.arange(logits.shape[2], dtype=torch.int32, device=logits.device)
         return self._perturb(logits, given, _pick(given.keys, depths), ids).argmax(2)
 
-    def _perturb(self, logits: Tensor, given: Inputs, keys: Tensor, ids: Tensor) -> Tensor:
+    def _perturb(self, logits: Tensor, given: StepInputs, keys: Tensor, ids: Tensor) -> Tensor:
         if self.sampling == "greedy":
             return logits
         noisy = _scaled(logits, given) + keyed_noise(keys[..., :1].int(), keys[..., 1:].int(), ids)
         return torch.where(given.temperature[:, None, None] > 0, noisy, logits)
 
 
-def _scaled(logits: Tensor, given: Inputs) -> Tensor:
+def _scaled(logits: Tensor, given: StepInputs) -> Tensor:
     shifted = logits - logits.amax(2, keepdim=True)
     return shifted / given.temperature[:, None, None].clamp(min=1e-30)
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.prompts import as_rows, read_prompts
+from foredraft.data.readers.prompts import as_examples, read_prompts
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
@@ -71,7 +71,7 @@ def after_a_chat(
                 turns.append({"role": role, "content": next(texts).messages[-1]["content"][:300]})
                 tokens += len(setup.chat.tokenize(turns[-1]["content"], special=False)) + 5
         chats.append([*turns, *row.messages])
-    return as_rows(chats)
+    return as_examples(chats)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import gc
 import time
 from collections import deque
 
-from foredraft.data.readers.prompts import as_rows, read_prompts
+from foredraft.data.readers.prompts import as_examples, read_prompts
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
@@ -23,7 +23,7 @@ class Side:
         self.loop = runner.loop(self.options, drafting)
 
     def start(self, prompts: list[str]) -> None:
-        self.requests = self.runner.setup.requests(as_rows(prompts), self.options)
+        self.requests = self.runner.setup.requests(as_examples(prompts), self.options)
         self.unsent, self.seconds = deque(self.requests), 0.0
 
     @property

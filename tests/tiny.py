@@ -19,7 +19,7 @@ from foredraft.core.draft_node import DraftNode
 from foredraft.core.layout import causal_layout
 from foredraft.core.span import Span
 from foredraft.data.features.samples import Conversation, Sample, pack
-from foredraft.data.readers.prompts import as_rows
+from foredraft.data.readers.prompts import as_examples
 from foredraft.datagen import fill
 from foredraft.engine.config import DecodingConfig
 from foredraft.methods.base import Drafter
@@ -198,7 +198,7 @@ def assert_decodes_as_trained(trainable, drafter, target, also=lambda *_: None):
 def depths(engine, prompt, **options):
     """The depth of each pass's tree, and the new tokens."""
     runner, decoding = engine._runner, DecodingConfig(**options)
-    (request,) = runner.run(runner.setup.requests(as_rows([prompt]), decoding), decoding)
+    (request,) = runner.run(runner.setup.requests(as_examples([prompt]), decoding), decoding)
     return [each.depth for each in request.passes], request.new_tokens
 
 

@@ -66,7 +66,7 @@ def trained(chat, messages, options=None, tools=None):
     """The scored texts. The text must start with the tokens that decoding starts from."""
     options, messages = options or {}, read_messages(messages)
     found = Masker(chat, options).conversation(messages, tools)
-    prompt = chat.encode(messages[:-1], chat.options_for_row(options, {}, tools)).tokens
+    prompt = chat.encode(messages[:-1], chat.options_for_record(options, {}, tools)).tokens
     assert found.tokens[: len(prompt)] == prompt
     return scored(chat, found)
 

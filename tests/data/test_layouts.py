@@ -10,7 +10,7 @@ import pytest
 
 from foredraft import ForedraftError
 from foredraft.data.readers import json_files, records
-from foredraft.data.readers.examples import BadRow, Columns, read_examples
+from foredraft.data.readers.examples import BadRecord, Columns, read_examples
 from foredraft.data.readers.prompts import read_prompts
 
 TEXTS = ["Where do swifts sleep?", "It's 5 o'clock, isn't it"]
@@ -122,7 +122,7 @@ def test_the_table_that_datasets_writes(tmp_path):
 
 def test_a_huge_item_is_refused_before_it_is_held(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "HELD_WHOLE", 0)
-    monkeypatch.setattr(records, "ROW_LIMIT", 1000)
+    monkeypatch.setattr(records, "RECORD_LIMIT", 1000)
     with pytest.raises(ForedraftError, match="item 2 is longer than 1,000"):
         prompts(tmp_path, "a.json", json.dumps([ROWS[0], {"prompt": "x" * 2_000_000}]))
     with pytest.raises(ForedraftError, match="item 1 is longer than 1,000"):
@@ -210,4 +210,4 @@ def test_no_text_is_guessed(tmp_path, name, text):
 def test_a_list_field_with_no_list_is_a_bad_row(tmp_path, cell):
     (tmp_path / "a.tsv").write_text(f"id\tturns\n1\t{cell}\n")
     (row,) = read_examples(tmp_path / "a.tsv", Columns())
-    assert isinstance(row, BadRow) and "list" in str(row)
+    assert isinstance(row, BadRecord) and "list" in str(row)

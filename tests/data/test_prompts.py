@@ -14,7 +14,7 @@ from PIL import Image
 from foredraft import ForedraftError
 from foredraft.data.chat.images import image_sources
 from foredraft.data.readers import records
-from foredraft.data.readers.examples import BadRow, Columns, read_examples
+from foredraft.data.readers.examples import BadRecord, Columns, read_examples
 from foredraft.data.readers.prompts import read_prompts
 
 TEXTS = ["café\u2028au lait", 'two; "three", four']
@@ -136,12 +136,12 @@ def test_a_bad_file_names_its_cause(tmp_path, name, data, message):
 
 
 def test_a_bad_row_spoils_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "ROW_LIMIT", 300_000)
+    monkeypatch.setattr(records, "RECORD_LIMIT", 300_000)
     bad = [b'{"messages": [', b'{"prompt": "\xff"}', b'{"prompt": "' + b"x" * 900_000 + b'"}']
     (path := tmp_path / "a.jsonl").write_bytes(b"".join(b + b'\n{"prompt": "ok"}\n' for b in bad))
     rows = list(read_examples(path, Columns()))
     assert [row.prompt for row in rows[1::2]] == ["ok"] * 3
-    assert all(isinstance(row, BadRow) for row in rows[::2])
+    assert all(isinstance(row, BadRecord) for row in rows[::2])
     for row, message in zip(
         rows[::2], ["1 does not", "3 is not valid", "5 is longer"], strict=True
     ):

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foredraft import Engine, ForedraftError
-from foredraft.data.readers.prompts import as_rows
+from foredraft.data.readers.prompts import as_examples
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.executor.cuda_graph import executor, graph, size_policy, step
 
@@ -96,7 +96,7 @@ def one_step(engine, options, watch):
 
     with pytest.MonkeyPatch.context() as patch, closing(runner.loop(decoding)) as loop:
         patch.setattr(graph.StepGraph, "_checked_run", watched)
-        loop.waiting += runner.setup.requests(as_rows(tiny.PROMPTS[:3]), decoding)
+        loop.waiting += runner.setup.requests(as_examples(tiny.PROMPTS[:3]), decoding)
         while len(calls) < 3:
             loop.step()
 

@@ -9,7 +9,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from foredraft import Engine, ForedraftError
-from foredraft.data.readers.prompts import as_rows
+from foredraft.data.readers.prompts import as_examples
 from foredraft.engine import runner
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.spec import adaptive_tree
@@ -20,7 +20,7 @@ TREE = {"depth": 3, "width": 2, "nodes": 5}
 
 
 def request(engine, prompt, **options):
-    return engine._runner.setup.requests(as_rows([prompt]), DecodingConfig(**options))[0]
+    return engine._runner.setup.requests(as_examples([prompt]), DecodingConfig(**options))[0]
 
 
 def finish(loop):

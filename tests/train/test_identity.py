@@ -206,7 +206,7 @@ def test_a_data_folder_is_known_by_its_data_files():
 
 def test_a_hub_data_set_is_known_by_its_rows(monkeypatch):
     rows = [{"prompt": f"apple {number}"} for number in range(6)]
-    monkeypatch.setattr(tables, "dataset_rows", lambda _: iter(rows))
+    monkeypatch.setattr(tables, "dataset_records", lambda _: iter(rows))
     result = train(data="owner/name")
     assert train(data="mirror/name") == result
     rows[2] = {"prompt": "melon"}

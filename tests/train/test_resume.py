@@ -24,7 +24,7 @@ RUN |= {"batch_tokens": 64, "mix_hidden_states": True, "ttt_start": 0.2}
 
 def saving_always(function, target, out, options, ready):
     torch.set_num_threads(1)
-    clock.Saving.due = property(lambda _: random.random() < 0.3)
+    clock.SaveSchedule.due = property(lambda _: random.random() < 0.3)
     metrics._plot = lambda *_: None
     ready.set()
     function(target, out, **options)

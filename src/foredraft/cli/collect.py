@@ -4,11 +4,12 @@ import argparse
 import shlex
 from typing import Any
 
+from rich import filesize
+
 from foredraft.cli.flags import add_options, is_first_rank
 from foredraft.cli.train import add_common, output_of
 from foredraft.datagen.collect import CollectConfig, collect_features
 from foredraft.datagen.options import DataConfig, ParallelConfig
-from foredraft.datagen.size import spelled
 from foredraft.targets.source import DeviceConfig
 
 
@@ -25,9 +26,8 @@ def run(target: str, **given: Any) -> None:
     result = collect_features(target, out, **options)
     if not is_first_rank():
         return
-    size = (
-        f"{result.conversations:,} conversations, {result.tokens:,} tokens, {spelled(result.bytes)}"
-    )
+    disk = filesize.decimal(result.bytes)
+    size = f"{result.conversations:,} conversations, {result.tokens:,} tokens, {disk}"
     if options.get("dry_run"):
         print(f"At most about {size}.")
         return

@@ -11,7 +11,7 @@ class Clock:
         return self.earlier + time.monotonic() - self._start
 
 
-class Saving:
+class SaveSchedule:
     """A kill should cost a tenth of the time so far at most, and saving a twentieth.
 
     Save inside `with saving:`.

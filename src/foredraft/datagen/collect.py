@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rich import filesize
+
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.core.options import Options
@@ -14,7 +16,7 @@ from foredraft.datagen.clock import Clock
 from foredraft.datagen.collector import Collector
 from foredraft.datagen.options import DataConfig, ParallelConfig, with_recipe
 from foredraft.datagen.ranks import Ranks
-from foredraft.datagen.size import check_room, spelled
+from foredraft.datagen.size import check_room
 from foredraft.datagen.storage.feature_folder import check_feature_folder
 from foredraft.datagen.storage.lock import claimed
 from foredraft.distributed.group import everyone
@@ -74,17 +76,22 @@ def collect_features(
         limit = collector.limit
         size = collector.size(limit, counting=True, least=1)
         needed = size.bytes(collector.manifest)
-        log.info("About %d rows and up to %d tokens: %s.", size.rows, size.tokens, spelled(needed))
+        log.info(
+            "About %d rows and up to %d tokens: %s.",
+            size.records,
+            size.tokens,
+            filesize.decimal(needed),
+        )
         ranks.lead(lambda: check_feature_folder(folder))
         ranks.lead(lambda: check_room(folder, needed, data.disk_gb, "give a larger disk"))
         if run.dry_run:
-            return CollectResult(folder, size.rows or 0, size.tokens, needed, {})
+            return CollectResult(folder, size.records or 0, size.tokens, needed, {})
         with claimed(folder, ranks):
             begun = ranks.lead(
                 lambda: collector.resume(folder, collector.inputs(folder), limit, run.overwrite)
             )
             manifest = begun.manifest
             clock.earlier = manifest.seconds
-            collector.fill(folder, begun, clock, limit, size.rows)
+            collector.fill(folder, begun, clock, limit, size.records)
     stored = stored_bytes(folder)
     return CollectResult(folder, manifest.conversations, manifest.tokens, stored, manifest.skipped)

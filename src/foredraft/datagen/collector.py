@@ -13,18 +13,23 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located
 from foredraft.data.chat.template import Chat
 from foredraft.data.features.dumps import Dumps
-from foredraft.data.features.feature_set import FeatureSet, Manifest, ends_fingerprint, shard_files
+from foredraft.data.features.feature_set import (
+    FeatureSet,
+    Manifest,
+    embedding_fingerprint,
+    shard_files,
+)
 from foredraft.data.remote import Server, is_url
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.fill import Filling
 from foredraft.datagen.options import DataConfig
 from foredraft.datagen.ranks import Ranks
-from foredraft.datagen.size import Size, estimate
+from foredraft.datagen.size import SizeEstimate, estimate
 from foredraft.datagen.storage import released
 from foredraft.datagen.storage.feature_folder import remove_partial_files, remove_shards
 from foredraft.datagen.storage.identity import SERVER, Identity
-from foredraft.datagen.storage.inputs import rows_digest
-from foredraft.datagen.storage.stored_rows import Origins, StoredRows, find_stored_rows
+from foredraft.datagen.storage.inputs import data_digest
+from foredraft.datagen.storage.stored_records import Origins, StoredRecords, find_stored_records
 from foredraft.datagen.tasks import Tasks
 from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.targets.digests import target_digests
@@ -38,7 +43,7 @@ _MAY_CHANGE = {"max_bad_share", "write_batch_size", "disk_gb", "limit"}
 
 
 @dataclass(frozen=True)
-class Begun:
+class OpenFeatureSet:
     """A feature set that is ready to be filled."""
 
     manifest: Manifest
@@ -50,7 +55,7 @@ class Collector:
     """Writes the conversations of one source of rows, and the target's features for them."""
 
     source: TargetSource
-    rows: str | Dumps | None
+    data: str | Dumps | None
     options: DataConfig
     aux_layers: tuple[int, ...]
     stores: bool  # features, and not only tokens
@@ -70,7 +75,7 @@ class Collector:
             storage = "float32" if self.source.dtype == torch.float32 else "bfloat16"
         # The manifest has a field of its own for the storage.
         settings = options.model_dump(mode="json", exclude={*_MAY_CHANGE, "storage"})
-        named = self.rows if isinstance(self.rows, str) else options.data
+        named = self.data if isinstance(self.data, str) else options.data
         settings["data"] = None if is_url(named) else located(named)
         settings["answers"] = SERVER if self.server else options.answers
         if self.local:
@@ -87,30 +92,30 @@ class Collector:
 
     @property
     def limit(self) -> int | None:
-        return self.options.limit or (_WRITTEN_PROMPTS if self.rows is None else None)
+        return self.options.limit or (_WRITTEN_PROMPTS if self.data is None else None)
 
-    def size(self, limit: int | None, counting: bool, least: int) -> Size:
-        if self.rows is None and self.options.answers == "data":
+    def size(self, limit: int | None, counting: bool, least: int) -> SizeEstimate:
+        if self.data is None and self.options.answers == "data":
             raise ForedraftError("--answers data needs rows; give them, or drop it")
         return self.ranks.lead(lambda: estimate(self.tasks(SINGLE_RANK), limit, counting, least))
 
     def tasks(self, group: Group) -> Tasks:
         chat, spec = Chat(self.source), self.source.spec
-        return Tasks(self.rows, chat, spec, self.options, group, self._can_answer)
+        return Tasks(self.data, chat, spec, self.options, group, self._can_answer)
 
     def inputs(self, out: Path) -> dict[str, str]:
         """Digests of the target and the rows. It reads all of the data, so call it once."""
         source = self.source
         inputs = target_digests(source, with_weights=self.local or source.has_weights)
-        if self.rows is not None:
-            digest = rows_digest(self.rows, self.options.columns, source.spec.sees_images, out)
+        if self.data is not None:
+            digest = data_digest(self.data, self.options.columns, source.spec.sees_images, out)
             if digest is not None:
                 inputs["data"] = digest
         return inputs
 
     def resume(
         self, folder: Path, inputs: Mapping[str, str], limit: int | None, overwrite: bool
-    ) -> Begun:
+    ) -> OpenFeatureSet:
         """Keep what the folder holds if this command would write it. If not, refuse or clear it."""
         found = Manifest.read(folder)
         kept = None
@@ -124,16 +129,16 @@ class Collector:
             manifest.target = self.manifest.target
             manifest.settings = self.manifest.settings
             manifest.inputs = dict(inputs)
-            return Begun(manifest, kept.done)
+            return OpenFeatureSet(manifest, kept.done)
         remove_shards(folder)
         manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
         manifest.write(folder)
-        return Begun(manifest, StoredRows().done)
+        return OpenFeatureSet(manifest, StoredRecords().done)
 
     def fill(
         self,
         folder: Path,
-        begun: Begun,
+        begun: OpenFeatureSet,
         clock: Clock,
         limit: int | None,
         expected: int | None,
@@ -142,22 +147,22 @@ class Collector:
         """Write the rows that are not stored yet. `until` is asked once the target is loaded."""
         target = self.target if self.local and (self.stores or not self.server) else None
         if target and self.stores:
-            begun.manifest.ends_fingerprint = ends_fingerprint(target)
+            begun.manifest.ends_fingerprint = embedding_fingerprint(target)
         tasks = self.tasks(self.ranks.writers)
         filling = Filling(folder, begun.manifest, tasks, target, self.server, self.ranks, clock)
         filling.run(begun.done, limit, expected, until())
 
-    def row_difference(
+    def record_difference(
         self, stored: FeatureSet, inputs: Mapping[str, str]
-    ) -> tuple[str | None, StoredRows]:
+    ) -> tuple[str | None, StoredRecords]:
         """How the stored rows differ from the data's, in words that follow "made with"."""
         found = stored.manifest
         if found.inputs:
             unchanged = found.inputs.get("data") == inputs.get("data")
         else:
             unchanged = self.is_untouched(stored)
-        rows = find_stored_rows(stored, self.tasks(SINGLE_RANK))
-        dumps_changed = isinstance(self.rows, Dumps) and found.inputs and not unchanged
+        rows = find_stored_records(stored, self.tasks(SINGLE_RANK))
+        dumps_changed = isinstance(self.data, Dumps) and found.inputs and not unchanged
         if rows.missing and not unchanged:
             count = f"{len(rows.missing)} of the {len(stored.origins)} stored rows"
             return f"other data ({count} are no longer in it)", rows
@@ -171,8 +176,8 @@ class Collector:
         """Whether the data's files have stayed as they are since the first shard was written."""
         first = min(shard_files(stored.folder), key=lambda path: path.stat().st_mtime)
         stored_data = stored.manifest.settings.get("data")
-        return isinstance(self.rows, str) and released.untouched_since(
-            first, self.rows, stored_data
+        return isinstance(self.data, str) and released.untouched_since(
+            first, self.data, stored_data
         )
 
     def _kept_rows(
@@ -182,7 +187,7 @@ class Collector:
         inputs: Mapping[str, str],
         limit: int | None,
         overwrite: bool,
-    ) -> StoredRows | None:
+    ) -> StoredRecords | None:
         """The rows to go on from, or None to start again.
 
         Rows may have been added or reordered. With `overwrite`, the data must be as it was.
@@ -196,7 +201,7 @@ class Collector:
             if overwrite:
                 return None
             raise
-        difference, rows = self.row_difference(stored, inputs)
+        difference, rows = self.record_difference(stored, inputs)
         over_limit = limit is not None and len(stored.origins) > limit
         if over_limit and self.options.limit:
             difference = difference or f"--limit {len(stored.origins)}"

@@ -17,10 +17,10 @@ from foredraft.data.features.feature_set import FeatureSet, Manifest, stored_byt
 from foredraft.data.features.shards import HELD_OUT, TRAINING, ShardWriter
 from foredraft.data.remote import Server
 from foredraft.datagen.answer_generator import AnswerGenerator, Written
-from foredraft.datagen.clock import Clock, Saving
+from foredraft.datagen.clock import Clock, SaveSchedule
 from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.server_answers import ServerAnswers
-from foredraft.datagen.storage.stored_rows import Origins
+from foredraft.datagen.storage.stored_records import Origins
 from foredraft.datagen.tasks import Task, Tasks
 from foredraft.targets.interface import Target
 
@@ -135,7 +135,7 @@ class Filling:
         manifest, group, start = self.manifest, self.ranks.target, self.clock.now()
         writer = AnswerGenerator(self.target, manifest.taps, bool(manifest.storage), self.tasks)
         allowed = group.broadcast(math.inf if until is None else max(1e-9, until - start))
-        saving = Saving(longest=60)
+        saving = SaveSchedule(longest=60)
         with progress_bar("Writing ", self.ranks.world.is_first_rank) as show:
             for passes in itertools.count():
                 # Only a timed run stops for space: any other had its size estimated.

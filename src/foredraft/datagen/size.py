@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rich import filesize
+
 from foredraft.core.errors import ForedraftError
 from foredraft.data.features.feature_set import Manifest, stored_bytes
 from foredraft.data.features.shards import row_bytes
@@ -18,20 +20,20 @@ _SAMPLE = 256
 
 
 @dataclass(frozen=True)
-class Size:
+class SizeEstimate:
     """Answers that are yet to be written count at their longest."""
 
-    rows: int | None  # None if there is no end to them, or they were not counted
-    tokens_a_row: float
-    written_a_row: float  # of those tokens
+    records: int | None  # None if there is no end to them, or they were not counted
+    tokens_per_record: float
+    generated_per_record: float  # of those tokens
 
     @property
     def tokens(self) -> int:
-        return round((self.rows or 0) * self.tokens_a_row)
+        return round((self.records or 0) * self.tokens_per_record)
 
     def bytes(self, manifest: Manifest, rows: int | None = None) -> int:
-        rows = (self.rows or 0) if rows is None else rows
-        size = rows * (20 + 5 * self.tokens_a_row)
+        rows = (self.records or 0) if rows is None else rows
+        size = rows * (20 + 5 * self.tokens_per_record)
         if manifest.storage:
             width, held = (
                 len(manifest.taps) * manifest.widths[0] + manifest.widths[1],
@@ -39,11 +41,11 @@ class Size:
             )
             each = held * row_bytes(width, "float32")
             each += (rows - held) * row_bytes(width, manifest.storage)
-            size += each * (self.tokens_a_row - 1)
+            size += each * (self.tokens_per_record - 1)
         return round(size)
 
 
-def estimate(tasks: Tasks, limit: int | None, counting: bool, least: int) -> Size:
+def estimate(tasks: Tasks, limit: int | None, counting: bool, least: int) -> SizeEstimate:
     """`tasks` is used up. A source with under `least` usable rows is refused."""
     with _quiet():
         sample = list(itertools.islice(tasks.pending(limit), _SAMPLE))
@@ -60,7 +62,7 @@ def estimate(tasks: Tasks, limit: int | None, counting: bool, least: int) -> Siz
         counted = round(usable * tasks.count(limit and round(limit / usable) + 1))
         rows = min(counted, limit or counted)
     sizes = [_tokens(task, tasks) for task in sample]
-    return Size(rows, *(sum(column) / len(sizes) for column in zip(*sizes, strict=True)))
+    return SizeEstimate(rows, *(sum(column) / len(sizes) for column in zip(*sizes, strict=True)))
 
 
 def check_room(folder: Path, needed: int, budget_gb: float | None, fix: str) -> None:
@@ -70,14 +72,9 @@ def check_room(folder: Path, needed: int, budget_gb: float | None, fix: str) -> 
     )
     if needed > room:
         raise ForedraftError(
-            f"the features need up to {spelled(needed)}, and {folder} has room for "
-            f"{spelled(room)}; lower --limit, pass --storage int8, or {fix}"
+            f"the features need up to {filesize.decimal(needed)}, and {folder} has room for "
+            f"{filesize.decimal(int(room))}; lower --limit, pass --storage int8, or {fix}"
         )
-
-
-def spelled(size: float) -> str:
-    unit = next((n for n in (4, 3, 2) if size >= 1000**n), 1)
-    return f"{size / 1000**unit:.3g} {' kMGT'[unit]}B"
 
 
 def _tokens(task: Task, tasks: Tasks) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from foredraft.data.chat.masks import BrokenCall, Masked, Masker
 from foredraft.data.chat.template import Chat, Encoded
 from foredraft.data.features.dumps import Dumps
 from foredraft.data.features.samples import Conversation, key_of
-from foredraft.data.readers.examples import BadRow, Example, read_examples
+from foredraft.data.readers.examples import BadRecord, Example, read_examples
 from foredraft.data.readers.prompts import encode_prompt
 from foredraft.datagen.options import DataConfig
 from foredraft.distributed.group import Group
@@ -175,9 +175,9 @@ class Tasks:
             for row in _shuffled(read_examples(dumps, self.options.columns), self.options.seed):
                 yield self.origin(row), lambda task, row=row: self._from_row(task, row)  # type: ignore[misc]
 
-    def origin(self, row: Example | BadRow) -> int:
+    def origin(self, row: Example | BadRecord) -> int:
         """The key under which a feature set stores the row. It follows from the row's content."""
-        if isinstance(row, BadRow):
+        if isinstance(row, BadRecord):
             return key_of(str(row))
         answer = row.answer if self.options.answers == "data" else ()
         content: list[Any] = [row.prompt, row.followups, row.tools, row.mask, answer]
@@ -185,8 +185,8 @@ class Tasks:
             content.append(row.template_options)
         return key_of(*content)
 
-    def _from_row(self, task: Task, row: Example | BadRow) -> Task:
-        if isinstance(row, BadRow):
+    def _from_row(self, task: Task, row: Example | BadRecord) -> Task:
+        if isinstance(row, BadRecord):
             raise Unusable("unreadable", str(row))
         if self.options.answers != "data":
             return self.to_answer(task, row)
@@ -233,12 +233,12 @@ def held_out_of(rows: int) -> int:
     return min(_HOLD_OUT_MOST, -(-rows // _HOLD_OUT_EVERY))
 
 
-def _shuffled(rows: Iterable[Example | BadRow], seed: int) -> Iterator[Example | BadRow]:
+def _shuffled(rows: Iterable[Example | BadRecord], seed: int) -> Iterator[Example | BadRecord]:
     """Within a window, so that a run that reads only some of a sorted file still gets a mix."""
-    generator, window, size = random.Random(seed), list[tuple[int, Example | BadRow]](), 0
+    generator, window, size = random.Random(seed), list[tuple[int, Example | BadRecord]](), 0
     for row in rows:
         # The order must not depend on the length of the file's path.
-        weight = 200 if isinstance(row, BadRow) else 200 + len(repr(replace(row, where="")))
+        weight = 200 if isinstance(row, BadRecord) else 200 + len(repr(replace(row, where="")))
         window.append((weight, row))
         size += weight
         while size > _SHUFFLED:

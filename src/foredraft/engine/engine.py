@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Prompt
-from foredraft.data.readers.prompts import as_rows
+from foredraft.data.readers.prompts import as_examples
 from foredraft.engine import kv_transfer
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import FinishReason, Request
@@ -60,7 +60,7 @@ class Engine:
         if isinstance(prompts, str):
             raise ForedraftError("generate_batch takes a list of prompts; for one, use generate")
         decoding = DecodingConfig.parse(options)
-        requests = self._runner.setup.requests(as_rows(prompts), decoding)
+        requests = self._runner.setup.requests(as_examples(prompts), decoding)
         done = self._runner.run(requests, decoding)
         return self._runner.together(lambda: [Completion.of(request) for request in done])
 
@@ -83,4 +83,4 @@ class Engine:
 
     def _request(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Request, DecodingConfig]:
         decoding = DecodingConfig.parse(options)
-        return self._runner.setup.requests(as_rows([prompt]), decoding)[0], decoding
+        return self._runner.setup.requests(as_examples([prompt]), decoding)[0], decoding

@@ -6,13 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import torch
+from rich import filesize
 from torch import Tensor
 
 from foredraft.core.sampling import Sampler
 from foredraft.core.span import HiddenStates
 from foredraft.data.features.samples import Conversation, Sample, pack
 from foredraft.datagen.clock import Clock
-from foredraft.datagen.size import Size, spelled
+from foredraft.datagen.size import SizeEstimate
 from foredraft.engine.core import EngineCore
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
@@ -31,26 +32,26 @@ class Needs:
     seconds: dict[str, float]
 
     def __str__(self) -> str:
-        def line(title: str, parts: dict[str, float], spell: Callable[[float], str]) -> str:
+        def line(title: str, parts: dict[str, float], spell: Callable[..., str]) -> str:
             listed = ", ".join(f"{name} {spell(part)}" for name, part in parts.items() if part)
             return f"{title}: about {spell(sum(parts.values()))} ({listed})"
 
         return "\n".join(
             [
-                line("Memory on each rank", {**self.memory}, spelled),
-                line("Disk", {**self.disk}, spelled),
+                line("Memory on each rank", {**self.memory}, filesize.decimal),
+                line("Disk", {**self.disk}, filesize.decimal),
                 line("Time", self.seconds, _duration),
             ]
         )
 
 
-def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
+def measure_needs(plan: Plan, size: SizeEstimate | None, clock: Clock) -> Needs:
     run, ranks, spec = plan.given.training, plan.ranks, plan.source.spec
     if size is None:
         assert plan.manifest
         count = max(1, plan.manifest.conversations)
-        size = Size(count, plan.manifest.tokens / count, 0)
-    length, ends = max(4, min(round(size.tokens_a_row), spec.context)), plan.ends
+        size = SizeEstimate(count, plan.manifest.tokens / count, 0)
+    length, ends = max(4, min(round(size.tokens_per_record), spec.context)), plan.ends
     memory = {"target": 2 * spec.vocabulary * spec.shape.width * ends.dtype.itemsize}
     loading, per_row, per_token = clock.now(), 0.0, 0.0
     if not plan.foreign:
@@ -63,7 +64,7 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
         )
         memory = {"target": weights // ranks.target.size, "writing": cached // ranks.target.size}
         reading, writing = _target_seconds(plan.collector.target, plan.given.data.write_batch_size)
-        written = 0 if plan.collector.server else size.written_a_row
+        written = 0 if plan.collector.server else size.generated_per_record
         per_row = written * writing + (length - written) * reading * (
             plan.collector.stores or written > 0
         )
@@ -73,7 +74,7 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
     tokens = max(length, plan.batch_tokens // (run.accumulate * ranks.replicas.size))
     timed = min(length, _TIMED_ROWS)
     sample = _made_up(
-        timed, timed - round(timed * (size.written_a_row or length / 2) / length), plan
+        timed, timed - round(timed * (size.generated_per_record or length / 2) / length), plan
     )
     batch = pack(
         [sample] * max(1, min(tokens, _TIMED_ROWS) // timed), ends.kernels.device, 0, ranks.context
@@ -91,10 +92,10 @@ def measure_needs(plan: Plan, size: Size | None, clock: Clock) -> Needs:
         ends.kernels.device
     )
 
-    rows, writing = size.rows or 0, per_row * (size.rows or 0) / ranks.writers.size
+    rows, writing = size.records or 0, per_row * (size.records or 0) / ranks.writers.size
     if run.seconds:
         allowed = plan.given.training.write_share * max(0, run.seconds - loading) * (per_row > 0)
-        if per_row and (size.rows is None or writing > allowed):
+        if per_row and (size.records is None or writing > allowed):
             rows, writing = round(allowed * ranks.writers.size / per_row), allowed
         training = max(0, run.seconds - loading - writing)
     else:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from foredraft.data.features.planes import FinalState
+from foredraft.data.features.converter import FinalState
 from foredraft.datagen.options import Source
 from foredraft.methods.checkpoint.files import Overrides
 

@@ -13,11 +13,11 @@ from foredraft.core.digest import digest_file, digest_value
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located, user_path
 from foredraft.core.options import Options, flag
+from foredraft.data.features.converter import StateConverter
 from foredraft.data.features.dumps import DumpedFeatures, Dumps, dump_files
-from foredraft.data.features.feature_set import FeatureSet, Manifest, ends_fingerprint
-from foredraft.data.features.planes import Planes
+from foredraft.data.features.feature_set import FeatureSet, Manifest, embedding_fingerprint
 from foredraft.data.features.samples import FeatureSource
-from foredraft.data.features.stream import Stream
+from foredraft.data.features.stream import StreamedFeatures
 from foredraft.data.remote import Server, is_url
 from foredraft.datagen.collector import Collector
 from foredraft.datagen.options import DataConfig, ParallelConfig
@@ -75,7 +75,7 @@ class Plan:
         check_trackers(given.training.track)
         data, self._name = given.data.data, str(target)
         folder = user_path(data) if data and user_path(data).is_dir() else None
-        self.manifest = folder and Manifest.read(folder)  # if `data` is a feature set
+        self.manifest = Manifest.read(folder) if folder else None  # if `data` is a feature set
         dumped = folder and not self.manifest and next(dump_files(folder), None)
         self.folder, self.dumps = folder, Dumps(folder) if folder and dumped else None
         self.streams = is_url(data)
@@ -116,7 +116,7 @@ class Plan:
         else:
             inputs = self.collector.inputs(self._out)
         if self.foreign:  # the layers may not be here
-            inputs["embedding"] = ends_fingerprint(self.ends)
+            inputs["embedding"] = embedding_fingerprint(self.ends)
         if self.manifest:
             self._compare_target(self.manifest, inputs)
         start = self.given.training.warm_start
@@ -158,7 +158,7 @@ class Plan:
         if not self.foreign:
             return self.collector.target
         ends = self.source.load_embedding_and_head()
-        if self.manifest and self.manifest.ends_fingerprint != ends_fingerprint(ends):
+        if self.manifest and self.manifest.ends_fingerprint != embedding_fingerprint(ends):
             raise self._other_target()
         return ends
 
@@ -187,7 +187,7 @@ class Plan:
             return self.collector.limit
         each = _EPOCHS_FOR_STEPS * data.answer_tokens
         if data.answers == "data":  # these cost nothing to write, so each is used once
-            each = round(self.collector.size(None, counting=False, least=2).tokens_a_row)
+            each = round(self.collector.size(None, counting=False, least=2).tokens_per_record)
         return max(8, training.steps * self.batch_tokens // each)
 
     def features(self, stored: FeatureSet) -> FeatureSource:
@@ -199,12 +199,16 @@ class Plan:
             )
         needs_final = not self.aux_layers or self._objective.reads_final_state
         needs_final |= bool(self._saved and self._saved.reads_final_state)
-        planes = Planes(self.ends, self.aux_layers, self.given.training.final_state, needs_final)
+        planes = StateConverter(
+            self.ends, self.aux_layers, self.given.training.final_state, needs_final
+        )
         if self.aux_layers:
             log.info("These features name no layers; assuming taps %s.", list(self.aux_layers))
         if self.dumps:
             return DumpedFeatures(self.dumps, planes)
-        stream = Stream(self._server(self.given.data.data), planes, self.given.data.prefetch)
+        stream = StreamedFeatures(
+            self._server(self.given.data.data), planes, self.given.data.prefetch
+        )
         return Shared(stream, self.ranks.context)
 
     def trainable(self, token_counts: Tensor, fits_engines: bool = True) -> TrainableDrafter:

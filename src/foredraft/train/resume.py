@@ -95,8 +95,8 @@ def _check_data_lies_elsewhere(plan: Plan, folder: RunFolder) -> None:
 
 
 def _warn_if_data_is_gone(plan: Plan) -> None:
-    if "data" not in plan.inputs and plan.collector.rows is not None:
-        log.warning("%s cannot be read, so only its name was compared.", plan.collector.rows)
+    if "data" not in plan.inputs and plan.collector.data is not None:
+        log.warning("%s cannot be read, so only its name was compared.", plan.collector.data)
 
 
 def _check_finished_run(plan: Plan, folder: RunFolder, record: RunRecord) -> None:
@@ -187,7 +187,7 @@ def _conversations_difference(plan: Plan, stored: FeatureSet, progress: Progress
         return "other target weights"
     if "data" not in plan.inputs:
         return None
-    difference, _ = plan.collector.row_difference(stored, plan.inputs)
+    difference, _ = plan.collector.record_difference(stored, plan.inputs)
     if difference or plan.collector.is_untouched(stored):
         return difference
     skipped = sum(manifest.skipped.values())
@@ -198,7 +198,7 @@ def _row_count_differs(plan: Plan, conversations: int, skipped: int) -> bool:
     if "data" not in plan.inputs:
         return False
     limit = conversations if plan.given.training.seconds else plan.limit  # time may have run out
-    return released.row_count_differs(
+    return released.record_count_differs(
         plan.collector.tasks(SINGLE_RANK), conversations, skipped, limit
     )
 

@@ -13,7 +13,7 @@ from foredraft.core.files import user_path
 from foredraft.data.features.feature_set import FeatureSet
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.options import with_recipe
-from foredraft.datagen.size import Size, check_room
+from foredraft.datagen.size import SizeEstimate, check_room
 from foredraft.datagen.storage.lock import claimed
 from foredraft.distributed.group import everyone
 from foredraft.methods.checkpoint.store import Provenance, save_drafter
@@ -87,7 +87,7 @@ def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainR
 
 
 def _conversations(
-    plan: Plan, folder: RunFolder, inputs: dict[str, str], size: Size | None, clock: Clock
+    plan: Plan, folder: RunFolder, inputs: dict[str, str], size: SizeEstimate | None, clock: Clock
 ) -> FeatureSet:
     """`size` is None for a run that is past writing them."""
     if plan.manifest:
@@ -104,7 +104,7 @@ def _conversations(
         share, loading = plan.given.training.write_share, clock.now() - clock.earlier
         return run.seconds and share * run.seconds + (1 - share) * loading
 
-    collector.fill(folder.data, begun, clock, limit, size.rows, until)
+    collector.fill(folder.data, begun, clock, limit, size.records, until)
     return FeatureSet(folder.data, begun.manifest)
 
 

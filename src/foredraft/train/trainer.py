@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
 from foredraft.core.stop import Stopped, deferred_signals
-from foredraft.datagen.clock import Clock, Saving
+from foredraft.datagen.clock import Clock, SaveSchedule
 from foredraft.datagen.ranks import Ranks
 from foredraft.methods.base import TrainableDrafter
 from foredraft.methods.training.replay import replay_acceptance
@@ -44,7 +44,7 @@ class Trainer:
         self.depth = min(
             self.options.eval_depth, self.trainable.max_depth or self.options.eval_depth
         )
-        self._saving = Saving(longest=600)
+        self._saving = SaveSchedule(longest=600)
         self._record: Record = lambda *_: None
         self._check_seconds = self._step_seconds = 0.0
         self._checked_step = -1

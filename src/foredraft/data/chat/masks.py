@@ -95,7 +95,7 @@ class Masker:
         self, messages: Sequence[Message], tools: list[Any] | None, own_options: Mapping[str, Any]
     ) -> tuple[Masked, Callable[[], Media] | None]:
         """As `conversation`, through the processor, which expands each image into tokens."""
-        options = self._chat.options_for_row(self._options, own_options, tools)
+        options = self._chat.options_for_record(self._options, own_options, tools)
         if not self._chat.has_template:
             tokens, media = self._chat.encode_images(messages, options)
             return self.ids(tokens), media
@@ -119,7 +119,7 @@ class Masker:
         check_parts(messages)
         if not self._chat.has_template:
             return self._untemplated(as_text(messages))
-        options = self._chat.options_for_row(self._options, own_options or {}, tools)
+        options = self._chat.options_for_record(self._options, own_options or {}, tools)
         turns = self._with_calls_checked(as_text(messages), options)
         runs = list(answer_runs(turns))
         if not runs:

@@ -100,7 +100,7 @@ class Chat:
         named = inspect.signature(self._tokenizer.apply_chat_template).parameters
         return {*named, "messages", "processor_kwargs", "images", "videos", "audio"}
 
-    def options_for_row(
+    def options_for_record(
         self, defaults: Mapping[str, Any], own: Mapping[str, Any], tools: list[Any] | None
     ) -> dict[str, Any]:
         """The template's options, with a row's own on top. A row never chooses the template."""

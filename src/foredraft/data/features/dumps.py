@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.masks import Masked, Masker
-from foredraft.data.features.planes import Planes, token_ids
+from foredraft.data.features.converter import StateConverter, token_ids
 from foredraft.data.features.samples import Conversation, Sample, key_of
 from foredraft.data.readers import tables
 from foredraft.data.readers.records import data_files
@@ -71,7 +71,7 @@ class Dumps:
 @dataclass(frozen=True)
 class DumpedFeatures:
     dumps: Dumps
-    planes: Planes
+    planes: StateConverter
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
         for each in wanted:

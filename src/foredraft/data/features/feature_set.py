@@ -95,7 +95,7 @@ class Manifest(BaseModel):
         write_json(folder / MANIFEST, self.model_dump(mode="json"))
 
 
-def ends_fingerprint(ends: EmbeddingAndHead) -> str:
+def embedding_fingerprint(ends: EmbeddingAndHead) -> str:
     """Like the target's, but known without its layers."""
     ids = torch.arange(0, ends.spec.vocabulary, ends.spec.vocabulary // 128 + 1)
     return hashlib.sha256(ends.embed(ids).cpu().signbit().numpy().tobytes()).hexdigest()[:16]

@@ -15,13 +15,13 @@ from safetensors.torch import load
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.data.features.planes import Planes
+from foredraft.data.features.converter import StateConverter
 from foredraft.data.features.samples import Conversation, Sample
 from foredraft.data.remote import Failure, Server
 
 
-class Stream:
-    def __init__(self, server: Server, planes: Planes, prefetch: int) -> None:
+class StreamedFeatures:
+    def __init__(self, server: Server, planes: StateConverter, prefetch: int) -> None:
         self._server, self._planes, self._prefetch = server, planes, prefetch
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:

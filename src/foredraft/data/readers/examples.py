@@ -57,7 +57,7 @@ class Columns(NamedTuple):
     answer_field: str | None = None
 
 
-class BadRow(ForedraftError):
+class BadRecord(ForedraftError):
     """A problem of one row, which does not touch the others."""
 
 
@@ -88,7 +88,7 @@ class Example:
 
 def read_examples(
     source: str | Path, columns: Columns, warn: bool = True
-) -> Iterator[Example | BadRow]:
+) -> Iterator[Example | BadRecord]:
     """The rows of a source. With `warn`, each unused field of a prompt is named once."""
     warned: set[str] = set()
     wanted = wanted_fields(columns.field)
@@ -96,10 +96,10 @@ def read_examples(
         try:
             example, unused = _read_record(record, wanted, columns.answer_field)
         except ValueError as problem:
-            yield BadRow(f"{record.where} {problem}")
+            yield BadRecord(f"{record.where} {problem}")
             continue
         except ForedraftError as problem:
-            yield BadRow(f"{record.where}: {problem}")
+            yield BadRecord(f"{record.where}: {problem}")
             continue
         for name in sorted(set(unused) - warned) if warn else ():
             warned.add(name)
@@ -152,8 +152,8 @@ def _check_text(value: Any) -> None:
         raise ValueError("is not valid Unicode; save it as UTF-8") from None
     except RecursionError:
         raise ValueError("is nested too deeply; flatten it") from None
-    if len(text) > 2 * records.ROW_LIMIT:  # escapes and spaces may lengthen what was within it
-        raise ValueError(too_long("", records.ROW_LIMIT).problem)
+    if len(text) > 2 * records.RECORD_LIMIT:  # escapes and spaces may lengthen what was within it
+        raise ValueError(too_long("", records.RECORD_LIMIT).problem)
 
 
 def _conversation(example: Example, messages: list[Any], fields: Fields, folder: Path) -> Example:

@@ -8,10 +8,10 @@ from typing import Any
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.masks import Masker
 from foredraft.data.chat.template import Chat, Encoded, Prompt
-from foredraft.data.readers.examples import BadRow, Columns, Example, read_examples
+from foredraft.data.readers.examples import BadRecord, Columns, Example, read_examples
 
 
-def as_rows(prompts: Sequence[Prompt]) -> list[Example]:
+def as_examples(prompts: Sequence[Prompt]) -> list[Example]:
     return [Example(prompt, f"prompt {number}") for number, prompt in enumerate(prompts, start=1)]
 
 
@@ -21,7 +21,7 @@ def read_prompts(
     """A bad row is an error here, since the results must line up with the rows."""
     rows = []
     for row in itertools.islice(read_examples(source, Columns(field=field)), limit):
-        if isinstance(row, BadRow):
+        if isinstance(row, BadRecord):
             raise row
         rows.append(row)
     if not rows:
@@ -31,7 +31,7 @@ def read_prompts(
 
 def encode_prompt(row: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
     try:
-        options = chat.options_for_row(template_options, row.template_options, row.tools)
+        options = chat.options_for_record(template_options, row.template_options, row.tools)
         opening = row.verbatim and Masker(chat, template_options).opening(str(row.prompt))
         return chat.encode(opening or row.prompt, options)
     except ForedraftError as error:

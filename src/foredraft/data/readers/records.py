@@ -17,7 +17,7 @@ from foredraft.data.readers.delimited import read_delimited
 from foredraft.data.readers.json_files import JsonFile
 from foredraft.data.readers.lines import Entry
 
-ROW_LIMIT = 8 << 20  # characters
+RECORD_LIMIT = 8 << 20  # characters
 
 _TABLES = (".csv", ".tsv")
 _TEXT = (".jsonl", ".ndjson", ".json", *_TABLES, ".txt")
@@ -46,7 +46,7 @@ def read_records(source: str | Path, wanted: Sequence[str]) -> Iterator[Record]:
     if not str(source):
         raise ForedraftError("the data's name is empty; give a file, a folder or a hub data set")
     if tables.is_saved_dataset(path) or (not path.exists() and _is_hub_name(str(source))):
-        for number, value in enumerate(tables.dataset_rows(source), start=1):
+        for number, value in enumerate(tables.dataset_records(source), start=1):
             yield Record(value, f"{source}, row {number}", path if path.is_dir() else Path())
     elif path.is_dir():
         files = data_files(path)
@@ -86,7 +86,7 @@ def _is_hub_name(name: str) -> bool:
 def _file(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Record]:
     try:
         if _suffix(path) == ".parquet":
-            for number, value in enumerate(tables.parquet_rows(path), start=1):
+            for number, value in enumerate(tables.parquet_records(path), start=1):
                 yield Record(value, f"{name}, row {number}", path.parent)
             return
         for place, value, problem in _text_rows(path, name, wanted):
@@ -104,9 +104,9 @@ def _text_rows(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Entry]:
         if "\0" in head:
             raise UnicodeError
         if suffix in _TABLES or (suffix == ".txt" and not _STARTS_AS_JSON_ROWS.match(head)):
-            yield from read_delimited(file, name, wanted, ROW_LIMIT, suffix in _TABLES)
+            yield from read_delimited(file, name, wanted, RECORD_LIMIT, suffix in _TABLES)
         elif suffix in _TEXT or _STARTS_AS_JSON.match(head) or not head.strip():
-            json_file = JsonFile(file, name, wanted, ROW_LIMIT, json_lines=suffix != ".json")
+            json_file = JsonFile(file, name, wanted, RECORD_LIMIT, json_lines=suffix != ".json")
             yield from json_file.rows(path.stat().st_size)
         else:
             raise ForedraftError(

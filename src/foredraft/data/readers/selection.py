@@ -6,7 +6,7 @@ from pathlib import Path
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.prompts import as_rows, read_prompts
+from foredraft.data.readers.prompts import as_examples, read_prompts
 
 _BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -19,4 +19,4 @@ def select_prompts(
         return read_prompts(_BUILT_IN if prompts is None else prompts, limit, field)
     if not prompts:
         raise ForedraftError("the list of prompts is empty; give at least one")
-    return as_rows(prompts[:limit])
+    return as_examples(prompts[:limit])

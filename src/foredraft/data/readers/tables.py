@@ -13,7 +13,7 @@ def is_saved_dataset(folder: Path) -> bool:
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
-def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     parquet = _library("pyarrow.parquet", path)
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -27,7 +27,7 @@ def saved_dataset(folder: Path) -> Any:
     return _library("datasets", folder).load_from_disk(folder).with_format(None)
 
 
-def dataset_rows(name: str | Path) -> Iterator[dict[str, Any]]:
+def dataset_records(name: str | Path) -> Iterator[dict[str, Any]]:
     """`name` is a folder from `save_to_disk`, or OWNER/NAME[:SPLIT] or OWNER/NAME:CONFIG:SPLIT."""
     datasets = _library("datasets", name)
     repository, *rest = str(name).split(":")

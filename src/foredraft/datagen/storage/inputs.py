@@ -10,7 +10,7 @@ from foredraft.core.files import user_path
 from foredraft.data.chat.images import image_sources
 from foredraft.data.features.dumps import Dumps
 from foredraft.data.features.samples import key_of
-from foredraft.data.readers.examples import BadRow, Columns, Example, read_examples
+from foredraft.data.readers.examples import BadRecord, Columns, Example, read_examples
 from foredraft.data.readers.records import data_files
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 
@@ -18,7 +18,7 @@ from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 _HUB_ROWS = 1000
 
 
-def rows_digest(rows: str | Dumps, columns: Columns, images: bool, out: Path) -> str | None:
+def data_digest(rows: str | Dumps, columns: Columns, images: bool, out: Path) -> str | None:
     """None if the data is gone. With `images`, it covers the image files that the rows name.
 
     The folder `out` is left out, since it may lie inside the data's folder.
@@ -49,7 +49,7 @@ def drafter_digest(drafter: DrafterCheckpoint) -> str:
 def _readable_rows(rows: str, columns: Columns) -> Iterator[Example]:
     """In the data's own order, and in silence: problems are reported when the rows are used."""
     read = read_examples(rows, columns, warn=False)
-    return (row for row in read if not isinstance(row, BadRow))
+    return (row for row in read if not isinstance(row, BadRecord))
 
 
 def _hub_digest(name: str, columns: Columns) -> str | None:

@@ -67,7 +67,7 @@ def has_dated_template(source: TargetSource) -> bool:
     return "strftime_now" in str(source.tokenizer.chat_template)
 
 
-def row_count_differs(tasks: Tasks, conversations: int, skipped: int, limit: int | None) -> bool:
+def record_count_differs(tasks: Tasks, conversations: int, skipped: int, limit: int | None) -> bool:
     """Whether today's rows are too few or too many to give a run's counts."""
     if not isinstance(tasks.rows, str):
         return False

@@ -7,7 +7,7 @@ import tiny
 from chats import chat_with
 
 from foredraft import ForedraftError
-from foredraft.data.readers.examples import BadRow, Columns, read_examples
+from foredraft.data.readers.examples import BadRecord, Columns, read_examples
 from foredraft.data.readers.prompts import encode_prompt
 
 QUESTION = [{"role": "user", "content": "q"}]
@@ -67,7 +67,7 @@ def test_what_belongs_to_the_prompt_is_used(read, caplog, row, prompt):
     ],
 )
 def test_what_is_not_used_is_named_once(read, caplog, row, columns, name):
-    assert not isinstance(read(row, times=3, **columns), BadRow)
+    assert not isinstance(read(row, times=3, **columns), BadRecord)
     (record,) = caplog.records
     assert f"'{name}' is not used" in record.getMessage() and "line 1" in record.getMessage()
 

@@ -19,7 +19,7 @@ _ENCODED_ROWS = 8  # that are tokenized again, where no digest vouches for the c
 
 
 @dataclass
-class StoredRows:
+class StoredRecords:
     """The origins of the stored rows, by what became of each."""
 
     found: set[int] = field(default_factory=set)  # in the data as they were stored
@@ -33,16 +33,16 @@ class StoredRows:
         return np.array(sorted(self.found | self.reread | self.missing), np.int64)
 
 
-def find_stored_rows(stored: FeatureSet, tasks: Tasks) -> StoredRows:
+def find_stored_records(stored: FeatureSet, tasks: Tasks) -> StoredRecords:
     """It reads the data only as far as the last stored row."""
     origins = set(stored.origins.tolist())
     if tasks.rows is None or not origins:  # the target wrote the prompts, and the seed fixes them
-        return StoredRows(found=origins)
+        return StoredRecords(found=origins)
     if isinstance(tasks.rows, Dumps):
         names = tasks.rows.names.keys()
-        return StoredRows(found=origins & names, missing=origins - names)
+        return StoredRecords(found=origins & names, missing=origins - names)
 
-    manifest, rows = stored.manifest, StoredRows(missing=origins)
+    manifest, rows = stored.manifest, StoredRecords(missing=origins)
     released_keys: Iterable[set[int]] = itertools.repeat(set())
     if manifest.released_data or not manifest.inputs:
         stored_data = manifest.released_data or manifest.settings.get("data")

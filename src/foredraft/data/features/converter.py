@@ -23,7 +23,7 @@ _NAMES = (
 
 
 @dataclass(frozen=True)
-class Planes:
+class StateConverter:
     """In every producer's files row t belongs to token t, and none says which layers it tapped."""
 
     ends: EmbeddingAndHead

@@ -23,7 +23,8 @@ from foredraft.data.readers.prompts import as_examples
 from foredraft.datagen import fill
 from foredraft.engine.config import DecodingConfig
 from foredraft.methods.base import Drafter
-from foredraft.methods.checkpoint.store import Provenance, save_drafter
+from foredraft.methods.checkpoint.provenance import Provenance
+from foredraft.methods.checkpoint.store import save_drafter
 from foredraft.methods.registry import method_config_of
 from foredraft.nn.batch import Batch
 from foredraft.targets.source import DeviceConfig, TargetSource

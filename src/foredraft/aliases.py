@@ -20,6 +20,7 @@ _MODULES = {
 _CLASSES = {
     "Doubt": "Hypothesis",
     "Drafter": "Drafter",
+    "Growth": "RootExpansion",
     "Heard": "PendingStates",
     "Network": "DrafterCheckpoint",
     "Recipe": "MethodConfig",

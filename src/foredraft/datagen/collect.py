@@ -20,7 +20,7 @@ from foredraft.datagen.size import check_room
 from foredraft.datagen.storage.feature_folder import check_feature_folder
 from foredraft.datagen.storage.lock import claimed
 from foredraft.distributed.group import everyone
-from foredraft.methods.checkpoint.fields import check_given_aux_layers
+from foredraft.methods.checkpoint.aux_layers import check_given_aux_layers
 from foredraft.methods.registry import DEFAULT_METHOD, method_config_of
 from foredraft.targets.source import DeviceConfig, TargetSource
 

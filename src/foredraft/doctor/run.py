@@ -20,12 +20,8 @@ from foredraft.engine.config import DecodingConfig
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
 from foredraft.methods.checkpoint.files import Overrides
-from foredraft.methods.checkpoint.store import (
-    open_checkpoint,
-    provenance_for,
-    provenance_of,
-    save_drafter,
-)
+from foredraft.methods.checkpoint.provenance import provenance_for, provenance_of
+from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
 from foredraft.targets.source import DeviceConfig
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import yaml
 from foredraft.core.files import user_path
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
 from foredraft.methods.checkpoint.ownership import RUN_RECORD, is_run_record
-from foredraft.methods.checkpoint.store import Provenance
+from foredraft.methods.checkpoint.provenance import Provenance
 from foredraft.nn.weights import SINGLE
 from foredraft.train.record import Figures, RunRecord
 

@@ -14,13 +14,8 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
-from foredraft.methods.checkpoint.store import (
-    check_output,
-    open_checkpoint,
-    provenance_for,
-    save_drafter,
-    target_of,
-)
+from foredraft.methods.checkpoint.provenance import provenance_for, target_of
+from foredraft.methods.checkpoint.store import check_output, open_checkpoint, save_drafter
 from foredraft.methods.registry import ARCHITECTURES
 from foredraft.nn.attention.batched import Inputs
 from foredraft.nn.weights import Stored, checkpoint_tensors

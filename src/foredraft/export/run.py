@@ -19,12 +19,8 @@ from foredraft.export.program import write_program
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint, Package
 from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
 from foredraft.methods.checkpoint.ownership import seal_card
-from foredraft.methods.checkpoint.store import (
-    open_checkpoint,
-    provenance_for,
-    save_drafter,
-    target_of,
-)
+from foredraft.methods.checkpoint.provenance import provenance_for, target_of
+from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
 from foredraft.methods.registry import NATIVE_NAME
 from foredraft.nn.batch import Batch
 from foredraft.targets.auto_config import auto_config_error

@@ -34,7 +34,7 @@ class PendingStates(NamedTuple):
         return rows[torch.arange(batch, device=rows.device) * size + self.counts - 1]
 
 
-class Growth(NamedTuple):
+class RootExpansion(NamedTuple):
     logits: Tensor  # [B, Vd]
     states: Tensor  # [B, any]: what each guess hands to its children
     # (attend, depth, tokens [B * W], their parents' states) -> their own logits and states
@@ -63,7 +63,7 @@ class Drafter(Protocol):
         Either all are roots, or all are children of guesses that were expanded before.
         """
 
-    def begin(self, heard: PendingStates) -> "Growth":
+    def begin(self, heard: PendingStates) -> "RootExpansion":
         """`observe`, and `expand` for the roots, in fixed shapes and with no host transfer."""
         raise TypeError("this drafter has no fixed step")
 

@@ -14,7 +14,7 @@ from foredraft.core.draft_node import DraftNode
 from foredraft.core.layout import Layout, TokenPosition, causal_layout
 from foredraft.core.span import HiddenStates, Span
 from foredraft.kernels.operands import Attend
-from foredraft.methods.base import Drafter, Growth, PendingStates
+from foredraft.methods.base import Drafter, PendingStates, RootExpansion
 from foredraft.nn.kv_cache import PagedKVCache
 
 
@@ -39,7 +39,7 @@ class RecurrentDrafter(Drafter):
         layout = [row for slot, s in spans.items() for row in causal_layout(slot, s.start, len(s))]
         tokens = [token for span in spans.values() for token in span.next_tokens]
         features = HiddenStates.join([span.features for span in spans.values()])
-        states, normed = self._run_rows(layout, tokens, self._first_state(features))
+        states, normed = self._run_tokens(layout, tokens, self._first_state(features))
         end = 0
         for slot, span in spans.items():
             end += len(span)
@@ -58,13 +58,13 @@ class RecurrentDrafter(Drafter):
             layout.append(guess.given.row.child(self._scratch[guess.slot]))
             self._scratch[guess.slot] += 1
         given = join([guess.given.state for guess in guesses])
-        states, normed = self._run_rows(layout, [guess.token for guess in guesses], given)
+        states, normed = self._run_tokens(layout, [guess.token for guess in guesses], given)
         states = states.clone()
         for index, guess in enumerate(guesses):
             guess.state = _Expanded(layout[index], states[index : index + 1])
         return self._logits(normed)
 
-    def begin(self, heard: PendingStates) -> Growth:
+    def begin(self, heard: PendingStates) -> RootExpansion:
         def extend(attend: Attend, _: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
             states, normed = self._run(attend, ids, given)
             return self._logits(normed), states
@@ -73,9 +73,9 @@ class RecurrentDrafter(Drafter):
         attend = heard.window.run(heard.starts, heard.next_tokens.shape[1])
         first = self._first_state(heard.features)
         states, normed = self._run(attend, heard.next_tokens.flatten(), first)
-        return Growth(self._logits(heard.last(normed)), heard.last(states), extend)
+        return RootExpansion(self._logits(heard.last(normed)), heard.last(states), extend)
 
-    def _run_rows(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+    def _run_tokens(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
         return self._run(self._cache.attend(layout), torch.tensor(tokens), states)
 
     def _first_state(self, features: HiddenStates) -> Tensor:

@@ -12,7 +12,8 @@ from foredraft.distributed.group import SINGLE_RANK
 from foredraft.methods.base import TrainableDrafter
 from foredraft.methods.checkpoint.files import CONFIG, DrafterFiles
 from foredraft.methods.checkpoint.ownership import check_descriptions, holds_a_drafter
-from foredraft.methods.checkpoint.store import open_drafter, provenance_of
+from foredraft.methods.checkpoint.provenance import provenance_of
+from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.nn.weights import SINGLE, open_file
 from foredraft.train.checkpoint import Progress
 from foredraft.train.folder import RunFolder

@@ -16,7 +16,8 @@ from foredraft.datagen.options import with_recipe
 from foredraft.datagen.size import SizeEstimate, check_room
 from foredraft.datagen.storage.lock import claimed
 from foredraft.distributed.group import everyone
-from foredraft.methods.checkpoint.store import Provenance, save_drafter
+from foredraft.methods.checkpoint.provenance import Provenance
+from foredraft.methods.checkpoint.store import save_drafter
 from foredraft.train.checkpoint import Progress, load_checkpoint
 from foredraft.train.dry_run import Needs, measure_needs
 from foredraft.train.folder import RunFolder

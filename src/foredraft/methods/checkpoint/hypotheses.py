@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foredraft.methods.checkpoint.aux_layers import aux_layers_fit
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint, Hypothesis
-from foredraft.methods.checkpoint.fields import aux_layers_fit
 from foredraft.methods.checkpoint.saved_rope import stated_bases
 from foredraft.methods.training.vocabulary import ids_fit
 from foredraft.nn.rope import Rope

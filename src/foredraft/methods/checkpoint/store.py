@@ -7,14 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import atomic, is_leftover
-from foredraft.core.options import describe
 from foredraft.methods.base import Method, SavedDrafter
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import CONFIG, DrafterFiles, Overrides
@@ -25,6 +23,7 @@ from foredraft.methods.checkpoint.ownership import (
     holds_something_else,
     remove_descriptions,
 )
+from foredraft.methods.checkpoint.provenance import Provenance, provenance_of
 from foredraft.methods.registry import (
     LOOKUP_NAME,
     METHOD_CONFIGS,
@@ -38,18 +37,6 @@ from foredraft.nn.weights import SINGLE
 from foredraft.targets.source import TargetSource
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-
-
-class Provenance(BaseModel):
-    format_version: int = FORMAT_VERSION
-    method: str
-    taps: tuple[int, ...]
-    target: str
-    target_fingerprint: str | None  # None if it was trained without the target's layers at hand
-    max_trained_length: int | None  # None if another tool trained it
-    chat_template_kwargs: dict[str, Any] = {}
 
 
 def open_drafter(
@@ -105,34 +92,6 @@ def identify(name: str | Path, options: Overrides) -> tuple[str, bool]:
     return method_of(files).name, bool(made and made.max_trained_length is not None)
 
 
-def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
-    """The one given, or else the one that the files name."""
-    made, raw = provenance_of(files), files.raw
-    named = given or (made and made.target)
-    with suppress(KeyError, TypeError):
-        named = named or raw["speculators_config"]["verifier"]["name_or_path"]
-    if not named:
-        raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
-    if not given and Path(named).is_absolute() and not Path(named).exists():
-        raise ForedraftError(
-            f"drafter {files.name} names the target {named}, which is not there; pass --target"
-        )
-    return named
-
-
-def provenance_for(checkpoint: DrafterCheckpoint) -> Provenance:
-    """For writing it again."""
-    made = provenance_of(checkpoint.files)
-    return Provenance(
-        method=(method_of(checkpoint.files) if checkpoint.files.raw else NATIVE_METHOD).name,
-        taps=checkpoint.aux_layers,
-        target=made.target if made else checkpoint.source.spec.name,
-        target_fingerprint=made.target_fingerprint if made else None,
-        max_trained_length=made.max_trained_length if made else None,
-        chat_template_kwargs=made.chat_template_kwargs if made else {},
-    )
-
-
 def _check_provenance(made: Provenance, method: Method, saved: DrafterCheckpoint) -> None:
     """The foredraft section says how it was trained, and the rest of the config how it runs."""
     if made.method != method.name:
@@ -163,24 +122,6 @@ def _check_effect(pair: str, overrides: tuple[str, ...], saved: Any, method: Met
                 "does not read that key.",
                 pair,
             )
-
-
-def provenance_of(files: DrafterFiles) -> Provenance | None:
-    if "foredraft" not in files.raw:
-        return None
-    name, section = files.name, files.raw["foredraft"]
-    version = section.get("format_version") if isinstance(section, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ForedraftError(
-            f"drafter {name} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade foredraft"
-        )
-    try:
-        return Provenance.model_validate(section)
-    except ValidationError as error:
-        raise ForedraftError(
-            f"drafter {name} has a damaged foredraft section ({describe(error)}); restore {CONFIG}"
-        ) from None
 
 
 def check_output(folder: Path, overwrite: bool) -> None:

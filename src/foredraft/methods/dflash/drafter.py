@@ -9,7 +9,7 @@ from foredraft.core.draft_node import DraftNode
 from foredraft.core.layout import TokenPosition, causal_layout
 from foredraft.core.span import Span
 from foredraft.kernels.operands import Attend
-from foredraft.methods.base import Drafter, Growth, PendingStates
+from foredraft.methods.base import Drafter, PendingStates, RootExpansion
 from foredraft.methods.dflash.model import DFlash
 from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.targets.interface import Target
@@ -53,7 +53,7 @@ class DFlashDrafter(Drafter):
         logits = torch.stack([guess.state[1][guess.depth] for guess in guesses])
         return model.following(logits, tokens)
 
-    def begin(self, heard: PendingStates) -> Growth:
+    def begin(self, heard: PendingStates) -> RootExpansion:
         model, window = self._model, heard.window
         assert window is not None
         model.remember(
@@ -67,7 +67,7 @@ class DFlashDrafter(Drafter):
             rows = logits[:, depth].repeat_interleave(len(ids) // len(logits), dim=0)
             return model.following(rows, ids), given
 
-        return Growth(model.following(logits[:, 0], anchors), logits[:, 0, :1], extend)
+        return RootExpansion(model.following(logits[:, 0], anchors), logits[:, 0, :1], extend)
 
     def _blocks(self, attend: Attend, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """[blocks, depth, H] and [blocks, depth, Vd]"""

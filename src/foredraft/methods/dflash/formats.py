@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from foredraft.methods.checkpoint import fields
+from foredraft.methods.checkpoint.aux_layers import aux_layers_from_outputs, check_saved_aux_layers
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.methods.checkpoint.saved_rope import read_rope
 from foredraft.methods.dflash.config import DFlashConfig, spread_aux_layers
@@ -128,18 +129,16 @@ def _read_aux_layers(files: DrafterFiles, file: _File, spec: TargetSpec) -> tupl
     outputs = file.target_layer_ids or file.dspark_target_layer_ids
     vllm_aux_layers = file.eagle_aux_hidden_state_layer_ids
     if inputs := file.taps or file.aux_hidden_state_layer_ids:
-        return fields.check_saved_aux_layers(files, inputs, spec)
+        return check_saved_aux_layers(files, inputs, spec)
     if not outputs:
         inputs = vllm_aux_layers or file.layer_ids
         if not inputs:
             inputs = list(spread_aux_layers(file.num_hidden_layers, spec.layers))
             files.assume(f"it does not list its taps, so they are taken to be {inputs}")
-        return fields.check_saved_aux_layers(files, inputs, spec)
+        return check_saved_aux_layers(files, inputs, spec)
 
-    inputs = fields.aux_layers_from_outputs(
-        files, "its target_layer_ids", outputs, spec, notable=False
-    )
-    aux_layers = fields.check_saved_aux_layers(files, inputs, spec)
+    inputs = aux_layers_from_outputs(files, "its target_layer_ids", outputs, spec, notable=False)
+    aux_layers = check_saved_aux_layers(files, inputs, spec)
     if (top := files.config.get("target_layer_ids") or outputs) != outputs:
         cause = f"has two lists of target_layer_ids, {outputs} (which is used) and {top}"
         files.complain("taps", cause, fatal=False)

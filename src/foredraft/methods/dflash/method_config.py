@@ -9,7 +9,11 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.base import MethodConfig
-from foredraft.methods.checkpoint.fields import aux_layers_fit, check_given_aux_layers, late_taps
+from foredraft.methods.checkpoint.aux_layers import (
+    aux_layers_fit,
+    check_given_aux_layers,
+    late_aux_layers,
+)
 from foredraft.methods.dflash.config import DFlashConfig, spread_aux_layers
 from foredraft.methods.dflash.loss import BlockObjective, TrainableDFlash
 from foredraft.methods.dflash.model import DFlash
@@ -95,7 +99,7 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
     def _aux_layers(self, spec: TargetSpec) -> tuple[int, ...]:
         if self.taps is not None:
             return self.taps
-        late = late_taps(spec.layers)
+        late = late_aux_layers(spec.layers)
         return late if not _wide(spec) and aux_layers_fit(late, spec.layers) else self._spread(spec)
 
     def _spread(self, spec: TargetSpec) -> tuple[int, ...]:

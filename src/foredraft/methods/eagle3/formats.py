@@ -14,6 +14,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 from torch import Tensor
 
 from foredraft.methods.checkpoint import fields
+from foredraft.methods.checkpoint.aux_layers import aux_layers_from_outputs, check_saved_aux_layers
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.methods.checkpoint.saved_rope import read_rope
 from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
@@ -200,18 +201,16 @@ def _read_aux_layers(files: DrafterFiles, file: _File, spec: TargetSpec) -> tupl
         if not nested:
             files.assume(f"its taps {top} are taken as the layers that they enter", notable=False)
     elif nested:
-        listed = fields.aux_layers_from_outputs(files, "eagle_config's", nested, spec, notable=True)
+        listed = aux_layers_from_outputs(files, "eagle_config's", nested, spec, notable=True)
     elif file.target_layer_ids:
         key = "its target_layer_ids"
-        listed = fields.aux_layers_from_outputs(
-            files, key, file.target_layer_ids, spec, notable=False
-        )
+        listed = aux_layers_from_outputs(files, key, file.target_layer_ids, spec, notable=False)
     elif file.eagle_config.layer_ids:
         listed = file.eagle_config.layer_ids
     else:
         listed = list(engine_aux_layers(spec.layers))
         files.assume(f"it does not list its taps, so they are taken to be {listed}")
-    aux_layers = fields.check_saved_aux_layers(files, listed, spec)
+    aux_layers = check_saved_aux_layers(files, listed, spec)
     if top and nested and not file.taps:
         others = nested if max(nested) == spec.layers else [layer + 1 for layer in nested]
         if others != top:

@@ -8,7 +8,11 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.base import MethodConfig
-from foredraft.methods.checkpoint.fields import aux_layers_fit, check_given_aux_layers, late_taps
+from foredraft.methods.checkpoint.aux_layers import (
+    aux_layers_fit,
+    check_given_aux_layers,
+    late_aux_layers,
+)
 from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
 from foredraft.methods.eagle3.loss import Eagle3Objective, TrainableEagle3
 from foredraft.methods.eagle3.model import Eagle3
@@ -118,7 +122,7 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
     def _aux_layers(self, spec: TargetSpec) -> tuple[int, ...]:
         if self.taps is not None:
             return check_given_aux_layers(self.taps, spec)
-        return _or_ends(late_taps(spec.layers), spec.layers)
+        return _or_ends(late_aux_layers(spec.layers), spec.layers)
 
 
 def _or_ends(aux_layers: tuple[int, ...], layers: int) -> tuple[int, ...]:

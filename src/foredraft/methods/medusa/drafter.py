@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foredraft.core.draft_node import DraftNode
 from foredraft.core.span import Span
-from foredraft.methods.base import Drafter, Growth, PendingStates
+from foredraft.methods.base import Drafter, PendingStates, RootExpansion
 from foredraft.methods.medusa.model import Medusa
 from foredraft.targets.interface import Target
 
@@ -36,10 +36,10 @@ class MedusaDrafter(Drafter):
             guess.state = guess.given
         return torch.stack([guess.state[guess.depth] for guess in guesses])
 
-    def begin(self, heard: PendingStates) -> Growth:
+    def begin(self, heard: PendingStates) -> RootExpansion:
         logits = self._model.logits(self._model(heard.last(heard.features.final)))
 
         def extend(_: object, depth: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
             return logits[depth].repeat_interleave(len(ids) // logits.shape[1], dim=0), given
 
-        return Growth(logits[0], logits[0, :, :1], extend)
+        return RootExpansion(logits[0], logits[0, :, :1], extend)

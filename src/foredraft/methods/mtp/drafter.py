@@ -55,7 +55,7 @@ class EagleModeDrafter(RecurrentDrafter):
     def _first_state(self, features: HiddenStates) -> Tensor:
         return features.final
 
-    def _run_rows(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+    def _run_tokens(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
         return (self._stage(layout, tokens, states),) * 2
 
     def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:

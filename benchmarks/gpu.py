@@ -22,9 +22,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from foredraft.core.sampling import Sampler
 from foredraft.core.span import HiddenStates
-from foredraft.datagen.options import ParallelConfig
-from foredraft.datagen.ranks import Ranks
-from foredraft.distributed.group import SINGLE_RANK
+from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.engine.core import EngineCore
 from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
 from foredraft.engine.kv_cache_manager import KVCacheManager
@@ -181,9 +179,7 @@ def measure_training(target: NativeTarget, trainable: Any, tokens: int) -> Itera
     features = HiddenStates(*(torch.randn(tokens, n * width, device=device) for n in (3, 1)))
     ids = torch.randint(target.spec.vocabulary, (tokens,), device=device)
     batch = Batch(ids, features, [tokens // 4] * 4, torch.ones(tokens, dtype=torch.bool))
-    learner = Learner(
-        trainable, TrainingConfig(), Ranks.of(SINGLE_RANK, ParallelConfig()), False, device
-    )
+    learner = Learner(trainable, TrainingConfig(), ParallelDims(), False, device)
 
     def train_step(progress: float) -> None:
         learner.gradients([batch], progress)

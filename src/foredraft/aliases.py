@@ -41,6 +41,13 @@ _MEMBERS = {
 _ATTRIBUTES = (
     ("foredraft.core.span", "HiddenStates", "taps", "aux_states"),
     ("foredraft.nn.batch", "Batch", "team", "group"),
+    ("foredraft.distributed.group", "Group", "leads", "is_first_rank"),
+    ("foredraft.distributed.group", "Group", "share", "shard_slice"),
+    ("foredraft.distributed.group", "Group", "agree", "broadcast"),
+    ("foredraft.distributed.group", "Group", "everyones", "all_gather_object"),
+    ("foredraft.distributed.group", "Group", "sum", "all_reduce"),
+    ("foredraft.distributed.group", "Group", "gather_rows", "all_gather"),
+    ("foredraft.distributed.group", "Group", "scatter_sum", "reduce_scatter"),
     ("foredraft.methods.base", "Method", "recipe", "method_config"),
 )
 

@@ -43,7 +43,7 @@ def decode(folder, target, *drafters):
             engine = Engine.load(target, drafter, cache_gb=0.001, **{mode: 2})
             found[f"{mode} {drafter}"] = results(engine)
         with pytest.raises(ForedraftError, match="planted"):
-            engine._runner.together(planted)
+            engine._runner.run_on_driver(planted)
         report = foredraft.benchmark(target, drafters[0], tiny.PROMPTS, **TREE, **{mode: 2})
         assert report["identical"] == 5
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(found))

@@ -38,3 +38,15 @@ def test_attributes_of_what_a_plug_in_is_handed():
 
     aux_states = torch.ones(1, 2)
     assert HiddenStates(aux_states, torch.zeros(1, 1)).taps is aux_states
+
+
+def test_a_batch_group_keeps_its_released_members():
+    import foredraft.methods.student  # noqa: F401
+
+    from foredraft.distributed.group import Group
+
+    team = Group()
+    assert team.leads and team.share(3) == slice(0, 3)
+    assert team.agree("it") == "it" and team.everyones("it") == ["it"]
+    rows = torch.ones(3, 2)
+    assert team.sum(rows) is team.gather_rows(rows, 3) is team.scatter_sum(rows) is rows

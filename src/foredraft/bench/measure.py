@@ -82,12 +82,12 @@ def _measure(
             write_page(user_path(sweep.report), target, str(setup.drafter_name), report, pairs)
         return report
 
-    return runner.together(measure)
+    return runner.run_on_driver(measure)
 
 
 def _compare(runner: Runner, rows: Sequence[Example], options: DecodingConfig) -> list[Pair]:
     setup = runner.setup
-    size = options.batch_size * setup.crew.replicas.size
+    size = options.batch_size * setup.parallel_dims.data_parallel.size
     plain, drafted = setup.requests(rows, options), setup.requests(rows, options)
     # The warm-up must leave nothing in the pool for the timed run to copy.
     short = options.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS, "suffix_pool": None})

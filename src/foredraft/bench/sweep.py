@@ -33,7 +33,7 @@ def run_sweep(
     with progress_bar("Sweeping") as show:
         for at, size in enumerate(sizes):
             done: dict[int | None, list[Request]] = {depth: [] for depth in settings}
-            together = min(len(rows), size * runner.setup.crew.replicas.size)
+            together = min(len(rows), size * runner.setup.parallel_dims.data_parallel.size)
             for turn, end in enumerate(range(together, len(rows) + 1, together)):
                 for depth in [*settings][:: -1 if turn % 2 else 1]:
                     decoding = DecodingConfig.parse(settings[depth] | {"batch_size": size})

@@ -10,19 +10,19 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
-from foredraft.distributed.group import launched
+from foredraft.distributed.world import launched_by_torchrun
 
 
 def is_first_rank() -> bool:
     """Whether this process is the one that prints."""
-    return not launched() or os.environ.get("RANK") == "0"
+    return not launched_by_torchrun() or os.environ.get("RANK") == "0"
 
 
 def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
     """Under torchrun, an engine uses all ranks."""
     return (
         {"data_parallel": 1} | options
-        if launched() and "tensor_parallel" not in options
+        if launched_by_torchrun() and "tensor_parallel" not in options
         else options
     )
 

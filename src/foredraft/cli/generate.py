@@ -81,7 +81,7 @@ def run(
             text = _coloured(request) if colour else completion.text
             print(json.dumps(fields) if as_json else f"--- {title}\n{text}", flush=True)
 
-    runner.together(stream if len(requests) == 1 and not as_json else each)
+    runner.run_on_driver(stream if len(requests) == 1 and not as_json else each)
 
 
 def _coloured(request: Request, start: int = 0, end: int | None = None) -> str:

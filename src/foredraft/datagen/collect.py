@@ -15,11 +15,10 @@ from foredraft.data.remote import is_url
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.collector import Collector
 from foredraft.datagen.options import DataConfig, ParallelConfig, with_recipe
-from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.size import check_room
 from foredraft.datagen.storage.feature_folder import check_feature_folder
 from foredraft.datagen.storage.lock import claimed
-from foredraft.distributed.group import everyone
+from foredraft.distributed.world import distributed_world
 from foredraft.methods.checkpoint.aux_layers import check_given_aux_layers
 from foredraft.methods.registry import DEFAULT_METHOD, method_config_of
 from foredraft.targets.source import DeviceConfig, TargetSource
@@ -61,8 +60,8 @@ def collect_features(
     run = CollectConfig.parse(options)
     if is_url(data.data):
         raise ForedraftError("collect runs the target itself; give a server's URL to train instead")
-    with everyone(device_config.device) as world:
-        ranks, source = Ranks.of(world, parallelism), TargetSource(target, device_config)
+    with distributed_world(device_config.device) as world:
+        ranks, source = parallelism.parallel_dims(world), TargetSource(target, device_config)
         aux_layers = (
             method_config_of(method, {}).default_aux_layers(source)
             if run.taps is None
@@ -82,12 +81,14 @@ def collect_features(
             size.tokens,
             filesize.decimal(needed),
         )
-        ranks.lead(lambda: check_feature_folder(folder))
-        ranks.lead(lambda: check_room(folder, needed, data.disk_gb, "give a larger disk"))
+        ranks.run_on_first_rank(lambda: check_feature_folder(folder))
+        ranks.run_on_first_rank(
+            lambda: check_room(folder, needed, data.disk_gb, "give a larger disk")
+        )
         if run.dry_run:
             return CollectResult(folder, size.records or 0, size.tokens, needed, {})
         with claimed(folder, ranks):
-            begun = ranks.lead(
+            begun = ranks.run_on_first_rank(
                 lambda: collector.resume(folder, collector.inputs(folder), limit, run.overwrite)
             )
             manifest = begun.manifest

@@ -23,7 +23,6 @@ from foredraft.data.remote import Server, is_url
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.fill import Filling
 from foredraft.datagen.options import DataConfig
-from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.size import SizeEstimate, estimate
 from foredraft.datagen.storage import released
 from foredraft.datagen.storage.feature_folder import remove_partial_files, remove_shards
@@ -32,6 +31,7 @@ from foredraft.datagen.storage.inputs import data_digest
 from foredraft.datagen.storage.stored_records import Origins, StoredRecords, find_stored_records
 from foredraft.datagen.tasks import Tasks
 from foredraft.distributed.group import SINGLE_RANK, Group
+from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.targets.digests import target_digests
 from foredraft.targets.interface import Target
 from foredraft.targets.source import TargetSource
@@ -61,11 +61,11 @@ class Collector:
     stores: bool  # features, and not only tokens
     local: bool  # whether the whole target may be loaded
     server: Server | None  # that answers
-    ranks: Ranks
+    ranks: ParallelDims
 
     @cached_property
     def target(self) -> Target:
-        return self.source.load(self.ranks.target)
+        return self.source.load(self.ranks.tensor_parallel)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -97,7 +97,9 @@ class Collector:
     def size(self, limit: int | None, counting: bool, least: int) -> SizeEstimate:
         if self.data is None and self.options.answers == "data":
             raise ForedraftError("--answers data needs rows; give them, or drop it")
-        return self.ranks.lead(lambda: estimate(self.tasks(SINGLE_RANK), limit, counting, least))
+        return self.ranks.run_on_first_rank(
+            lambda: estimate(self.tasks(SINGLE_RANK), limit, counting, least)
+        )
 
     def tasks(self, group: Group) -> Tasks:
         chat, spec = Chat(self.source), self.source.spec
@@ -148,7 +150,7 @@ class Collector:
         target = self.target if self.local and (self.stores or not self.server) else None
         if target and self.stores:
             begun.manifest.ends_fingerprint = embedding_fingerprint(target)
-        tasks = self.tasks(self.ranks.writers)
+        tasks = self.tasks(self.ranks.data_parallel)
         filling = Filling(folder, begun.manifest, tasks, target, self.server, self.ranks, clock)
         filling.run(begun.done, limit, expected, until())
 

@@ -18,10 +18,10 @@ from foredraft.data.features.shards import HELD_OUT, TRAINING, ShardWriter
 from foredraft.data.remote import Server
 from foredraft.datagen.answer_generator import AnswerGenerator, Written
 from foredraft.datagen.clock import Clock, SaveSchedule
-from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.server_answers import ServerAnswers
 from foredraft.datagen.storage.stored_records import Origins
 from foredraft.datagen.tasks import Task, Tasks
+from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.targets.interface import Target
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Filling:
     tasks: Tasks
     target: Target | None
     server: Server | None
-    ranks: Ranks
+    ranks: ParallelDims
     clock: Clock
 
     def run(
@@ -86,7 +86,9 @@ class Filling:
         held, budget = stored_bytes(self.folder), self.tasks.options.disk_gb
         room = (1e9 * budget if budget else (shutil.disk_usage(self.folder).free + held) / 2) - held
         manifest.complete = False
-        ranks.lead(lambda: manifest.write(self.folder))  # no shard may appear before this
+        ranks.run_on_first_rank(
+            lambda: manifest.write(self.folder)
+        )  # no shard may appear before this
         if len(done):
             log.info("Going on from %d rows that are stored already.", len(done))
         try:
@@ -95,16 +97,16 @@ class Filling:
                 stop = stack.enter_context(deferred_signals())
                 stack.callback(self._save, shards)
                 pending = stack.enter_context(closing(self._pending(limit, done)))
-                left = expected and max(1, (expected - len(done)) // ranks.writers.size)
+                left = expected and max(1, (expected - len(done)) // ranks.data_parallel.size)
                 for _ in self._write(pending, shards, left, until, room):
-                    if number := max(ranks.target.all_gather_object(stop.number)):
+                    if number := max(ranks.tensor_parallel.all_gather_object(stop.number)):
                         raise Stopped(number)
         except OSError as error:
             raise ForedraftError(
                 f"cannot store features in {self.folder} ({error.strerror}); "
                 "free some space there, and run the same command to go on"
             ) from None
-        skipped = sum(ranks.writers.all_gather_object(self.tasks.skipped), Counter[str]())
+        skipped = sum(ranks.data_parallel.all_gather_object(self.tasks.skipped), Counter[str]())
         ranks.world.all_gather_object(None)
         stored = FeatureSet(self.folder, manifest)
         skipped += Counter(repeated=stored.written - len(stored.lengths))
@@ -112,10 +114,10 @@ class Filling:
         manifest.skipped, manifest.complete = ranks.world.broadcast(dict(skipped)), True
         manifest.content_digest = stored.content_digest
         manifest.seconds = self.clock.now()
-        ranks.lead(lambda: manifest.write(self.folder))
+        ranks.run_on_first_rank(lambda: manifest.write(self.folder))
 
     def _pending(self, limit: int | None, done: Origins) -> Generator[Task, None, None]:
-        pending, group = self.tasks.pending(limit, done), self.ranks.target
+        pending, group = self.tasks.pending(limit, done), self.ranks.tensor_parallel
         if self.server is None:
             yield from pending
             return
@@ -132,14 +134,14 @@ class Filling:
         room: float,
     ) -> Iterator[None]:
         """Yields between passes, where it is safe to stop. `room` is in bytes, for all ranks."""
-        manifest, group, start = self.manifest, self.ranks.target, self.clock.now()
+        manifest, group, start = self.manifest, self.ranks.tensor_parallel, self.clock.now()
         writer = AnswerGenerator(self.target, manifest.taps, bool(manifest.storage), self.tasks)
         allowed = group.broadcast(math.inf if until is None else max(1e-9, until - start))
         saving = SaveSchedule(longest=60)
         with progress_bar("Writing ", self.ranks.world.is_first_rank) as show:
             for passes in itertools.count():
                 # Only a timed run stops for space: any other had its size estimated.
-                full = until is not None and shards.bytes * self.ranks.writers.size > room
+                full = until is not None and shards.bytes * self.ranks.data_parallel.size > room
                 elapsed, full = group.broadcast((self.clock.now() - start, full))
                 if full:
                     log.warning("Features fill the disk space that they may, so writing stops.")

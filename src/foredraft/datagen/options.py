@@ -11,6 +11,8 @@ from foredraft.core.files import read_yaml, user_path
 from foredraft.core.options import Options
 from foredraft.data.readers.examples import Columns
 from foredraft.data.remote import DEFAULT_TIMEOUT, Server, is_url
+from foredraft.distributed.group import Group
+from foredraft.distributed.parallel_dims import ParallelDims
 
 _BUDGETS = ("minutes", "steps", "epochs")
 
@@ -90,6 +92,11 @@ class ParallelConfig(Options):
                 f"this parallelism does not fit {ranks} rank{'s' * (ranks > 1)}; start a multiple "
                 f"of {max(2, sharing)}, as in `torchrun --nproc-per-node 2 -m foredraft ...`"
             )
+
+    def parallel_dims(self, world: Group) -> ParallelDims:
+        """Check that these sizes fit the ranks, and lay the ranks out. Every rank must call it."""
+        self.check(world.size)
+        return ParallelDims.build(world, self.tensor_parallel, self.context_parallel)
 
 
 def with_recipe(options: Mapping[str, Any]) -> dict[str, Any]:

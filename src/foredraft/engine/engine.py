@@ -62,11 +62,11 @@ class Engine:
         decoding = DecodingConfig.parse(options)
         requests = self._runner.setup.requests(as_examples(prompts), decoding)
         done = self._runner.run(requests, decoding)
-        return self._runner.together(lambda: [Completion.of(request) for request in done])
+        return self._runner.run_on_driver(lambda: [Completion.of(request) for request in done])
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Pieces of text as they are decoded, which join up to what `generate` returns."""
-        if self._runner.setup.crew.world.size > 1:
+        if self._runner.setup.parallel_dims.world.size > 1:
             raise ForedraftError("stream runs on one rank; use generate, or the server")
         request, decoding = self._request(prompt, options)
         text = request.text

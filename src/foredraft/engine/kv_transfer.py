@@ -105,7 +105,7 @@ def _read(data: bytes) -> tuple[_Header, dict[str, torch.Tensor]]:
 
 
 def _check(runner: Runner, request: Request) -> None:
-    if request.media or not runner.target.caches or runner.setup.crew.world.size > 1:
+    if request.media or not runner.target.caches or runner.setup.parallel_dims.world.size > 1:
         raise ForedraftError(
             "only a text prompt on one rank's dense or hooked tier can be handed over; use generate"
         )

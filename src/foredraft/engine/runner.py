@@ -10,6 +10,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import KEPT, EngineCore
 from foredraft.engine.data_parallel import DataParallelEngine, Replica
+from foredraft.engine.driver import run_on_driver
 from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
@@ -35,7 +36,7 @@ class Runner:
     def __init__(self, setup: Setup) -> None:
         """This reads the weights."""
         group, saved, setup.saved = (
-            setup.crew.target,
+            setup.parallel_dims.tensor_parallel,
             setup.saved,
             None,
         )  # it may hold large tensors
@@ -61,21 +62,21 @@ class Runner:
 
     def bound(self, size: float) -> None:
         """Keep the caches within this many bytes. Every rank calls it."""
-        crew = self.setup.crew
+        parallel_dims = self.setup.parallel_dims
         blocks = int(size / (self.slots.token_bytes or 1)) // BLOCK
-        blocks = min(crew.world.all_gather_object(blocks))
+        blocks = min(parallel_dims.world.all_gather_object(blocks))
         self.setup.capacity = (blocks - bool(self._graphs)) * BLOCK  # one is for padding
-        if crew.target.is_first_rank:
+        if parallel_dims.tensor_parallel.is_first_rank:
             self.slots.bound(blocks)
 
-    def together(self, work: Callable[[], _T]) -> _T:
+    def run_on_driver(self, work: Callable[[], _T]) -> _T:
         """Loops are used inside this, so that any other ranks take their part."""
-        return self.setup.crew.together(work, self.target, self._replica)
+        return run_on_driver(self.setup.parallel_dims, work, self.target, self._replica)
 
     def loop(
         self, options: DecodingConfig, drafting: bool = True, keeps: int = KEPT
     ) -> EngineCore | DataParallelEngine:
-        replicas = self.setup.crew.replicas
+        replicas = self.setup.parallel_dims.data_parallel
         if replicas.size == 1:
             return self.local_loop(options, drafting, keeps)
         return DataParallelEngine(
@@ -126,7 +127,7 @@ class Runner:
         if not asked and (engine_config.graphs == "off" or target.kernels.device.type != "cuda"):
             return None
         obstacles = {
-            "the target is split over ranks": self.setup.crew.target.size > 1,
+            "the target is split over ranks": self.setup.parallel_dims.tensor_parallel.size > 1,
             "the target is not on the dense tier": not isinstance(target, NativeTarget),
             "the native kernels replay passes already": target.kernels.exact,
             "this kind of drafter has no fixed step": drafter and not drafter.fixed,

@@ -12,7 +12,7 @@ from foredraft.data.chat.template import Chat
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.prompts import encode_prompt
 from foredraft.engine.config import DecodingConfig
-from foredraft.engine.ranks import Crew
+from foredraft.engine.driver import init_parallel_dims
 from foredraft.engine.request import Request
 from foredraft.engine.spec.relaxed_acceptance import RelaxedAcceptance, think_tokens
 from foredraft.methods.base import SavedDrafter
@@ -49,7 +49,7 @@ class Setup:
     def __init__(
         self, target: str | Path, drafter: str | Path | None, engine_config: EngineConfig
     ) -> None:
-        self.crew = Crew.join(
+        self.parallel_dims = init_parallel_dims(
             engine_config.device, engine_config.tensor_parallel, engine_config.data_parallel
         )
         self.engine_config, self.source = (

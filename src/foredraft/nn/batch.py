@@ -53,7 +53,7 @@ class Batch:
 
     @property
     def own(self) -> slice:
-        return self.group.share(len(self))
+        return self.group.shard_slice(len(self))
 
     def own_of(self, rows: Tensor) -> Tensor:
         """Those of these rows that this member runs.

@@ -46,7 +46,9 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
     setup.check_tree(defaults)
     with ExitStack() as stack:
         listener = conversation_log = None
-        if setup.crew.world.is_first_rank:  # before the weights, so that a mistake costs no time
+        if (
+            setup.parallel_dims.world.is_first_rank
+        ):  # before the weights, so that a mistake costs no time
             listener = stack.enter_context(_bind(serving))
             conversation_log = (
                 ConversationLog(serving.log_conversations) if serving.log_conversations else None
@@ -61,7 +63,9 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         stack.callback(gc.unfreeze)
         stops: list[int] = []
         stack.enter_context(on_signals(stops.append))  # other ranks wait for rank 0 to drain
-        runner.together(lambda: _run(runner, serving, defaults, listener, conversation_log, stops))
+        runner.run_on_driver(
+            lambda: _run(runner, serving, defaults, listener, conversation_log, stops)
+        )
 
 
 def _set_up(
@@ -131,7 +135,9 @@ def _run(
             worker.draining = True
             log.info("Finishing the requests under way. Ctrl-C again drops them.")
         # torchrun repeats the terminal's signal.
-        return thread.is_alive() and stops.count(signal.SIGINT) < 2 + (setup.crew.world.size > 1)
+        return thread.is_alive() and stops.count(signal.SIGINT) < 2 + (
+            setup.parallel_dims.world.size > 1
+        )
 
     try:
         worker.run(alive)

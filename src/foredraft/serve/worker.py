@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from foredraft.core.errors import first_line
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.driver import keep_alive
 from foredraft.engine.request import FinishReason, Request
 from foredraft.engine.runner import Runner
 from foredraft.serve.metrics import Metrics
@@ -50,7 +51,7 @@ class Worker:
     ) -> None:
         self.draining = False
         self._runner, self._options, self._metrics = runner, options, metrics
-        self._room = options.batch_size * runner.setup.crew.replicas.size + max_queue
+        self._room = options.batch_size * runner.setup.parallel_dims.data_parallel.size + max_queue
         self._inbox: queue.SimpleQueue[tuple[Job, bool]] = queue.SimpleQueue()
         self._lock, self._load = threading.Lock(), 0  # requests submitted and not yet gone
         self._places: dict[Request, _Place] = {}
@@ -80,7 +81,7 @@ class Worker:
             if self._places:
                 self._step()
             elif time.monotonic() - spoke > _HEARTBEAT:
-                self._runner.setup.crew.keep_alive(self._runner.target)
+                keep_alive(self._runner.setup.parallel_dims, self._runner.target)
                 spoke = time.monotonic()
             self._metrics.watch(self._loop, self._runner.slots)
         self._fail(ApiError(503, "the server is shutting down"))

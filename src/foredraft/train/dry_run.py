@@ -62,7 +62,10 @@ def measure_needs(plan: Plan, size: SizeEstimate | None, clock: Clock) -> Needs:
             2 * spec.layers * shape.kv_heads * shape.head_dim
             + (len(plan.aux_layers) + 1) * shape.width
         )
-        memory = {"target": weights // ranks.target.size, "writing": cached // ranks.target.size}
+        memory = {
+            "target": weights // ranks.tensor_parallel.size,
+            "writing": cached // ranks.tensor_parallel.size,
+        }
         reading, writing = _target_seconds(plan.collector.target, plan.given.data.write_batch_size)
         written = 0 if plan.collector.server else size.generated_per_record
         per_row = written * writing + (length - written) * reading * (
@@ -71,13 +74,16 @@ def measure_needs(plan: Plan, size: SizeEstimate | None, clock: Clock) -> Needs:
         per_token = 0 if plan.collector.stores else reading
 
     trainable = plan.trainable(torch.full((spec.vocabulary,), torch.inf))  # its largest vocabulary
-    tokens = max(length, plan.batch_tokens // (run.accumulate * ranks.replicas.size))
+    tokens = max(length, plan.batch_tokens // (run.accumulate * ranks.drafter_data_parallel.size))
     timed = min(length, _TIMED_ROWS)
     sample = _made_up(
         timed, timed - round(timed * (size.generated_per_record or length / 2) / length), plan
     )
     batch = pack(
-        [sample] * max(1, min(tokens, _TIMED_ROWS) // timed), ends.kernels.device, 0, ranks.context
+        [sample] * max(1, min(tokens, _TIMED_ROWS) // timed),
+        ends.kernels.device,
+        0,
+        ranks.context_parallel,
     )
     learner = Learner(trainable, run, ranks, plan.given.parallelism.fsdp, ends.kernels.device)
     trained = sum(p.numel() for p in learner.parameters.values())
@@ -92,11 +98,11 @@ def measure_needs(plan: Plan, size: SizeEstimate | None, clock: Clock) -> Needs:
         ends.kernels.device
     )
 
-    rows, writing = size.records or 0, per_row * (size.records or 0) / ranks.writers.size
+    rows, writing = size.records or 0, per_row * (size.records or 0) / ranks.data_parallel.size
     if run.seconds:
         allowed = plan.given.training.write_share * max(0, run.seconds - loading) * (per_row > 0)
         if per_row and (size.records is None or writing > allowed):
-            rows, writing = round(allowed * ranks.writers.size / per_row), allowed
+            rows, writing = round(allowed * ranks.data_parallel.size / per_row), allowed
         training = max(0, run.seconds - loading - writing)
     else:
         steps = run.steps or (run.epochs or 1) * max(1, size.tokens // plan.batch_tokens)

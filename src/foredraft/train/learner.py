@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.datagen.ranks import Ranks
+from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.methods.base import TrainableDrafter
 from foredraft.nn.batch import Batch
 from foredraft.train.optimizers import make_optimizers, placed_like, whole
@@ -32,7 +32,7 @@ class Learner:
         self,
         trainable: TrainableDrafter,
         options: TrainingConfig,
-        ranks: Ranks,
+        ranks: ParallelDims,
         fsdp: bool,
         device: torch.device,
     ) -> None:
@@ -55,7 +55,7 @@ class Learner:
         """Add up this step's gradients over all ranks' batches, and return its loss."""
         trainable, world, device = self._trainable, self._ranks.world, self._device
         counts = torch.stack([trainable.counts(batch, progress) for batch in batches]).sum(0)
-        counts = self._ranks.replicas.sum(counts.to(device)).cpu()
+        counts = self._ranks.drafter_data_parallel.all_reduce(counts.to(device)).cpu()
         total = torch.zeros((), device=device)
         for batch in batches:
             with self._syncing(batch is batches[-1]), _reporting_compiler(), torch.enable_grad():
@@ -65,7 +65,7 @@ class Learner:
                 with self.range("backward"):
                     (loss * world.size).backward()  # ranks' gradients are averaged
             total += loss.detach()
-        return float(world.sum(total))
+        return float(world.all_reduce(total))
 
     def update(self, rate: float) -> float:
         """The gradient's norm. If that is not finite, the weights are left as they were."""

@@ -18,8 +18,8 @@ from foredraft.core.span import HiddenStates
 from foredraft.data.features.feature_set import FeatureSet
 from foredraft.data.features.samples import Conversation, FeatureSource, Sample, filler, pack
 from foredraft.datagen.answer_generator import reading_request
-from foredraft.datagen.ranks import Ranks
 from foredraft.distributed.group import Group
+from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.engine.core import EngineCore
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.nn.batch import Batch
@@ -66,13 +66,13 @@ class BatchLoader:
     stored: FeatureSet
     source: FeatureSource
     aux_layers: int
-    ranks: Ranks
+    ranks: ParallelDims
     device: torch.device
 
     def steps(
         self, seed: int, tokens: int, passes: int, epoch: int, cursor: int
     ) -> Generator[Step, None, None]:
-        replicas, context = self.ranks.replicas, self.ranks.context
+        replicas, context = self.ranks.drafter_data_parallel, self.ranks.context_parallel
 
         def divided() -> Iterator[tuple[list[list[int]], int, int, int]]:
             for group, *place in self._groups(seed, tokens, epoch, cursor):
@@ -90,7 +90,7 @@ class BatchLoader:
 
     def held_out(self) -> Iterator[Batch]:
         """This replica's share, each batch whole."""
-        replicas = self.ranks.replicas
+        replicas = self.ranks.drafter_data_parallel
         return self.batches(self.stored.held_out[replicas.rank :: replicas.size], _REPLAYED_ROWS)
 
     def batches(self, indices: Iterable[int], rows: int) -> Generator[Batch, None, None]:
@@ -129,5 +129,5 @@ class BatchLoader:
     def _padded(self, samples: Iterable[Sample | None]) -> list[Sample]:
         """Every member of the context team needs a row."""
         kept, (tap, final) = list(filter(None, samples)), self.stored.manifest.widths
-        missing = self.ranks.context.size - sum(len(each.features) for each in kept)
+        missing = self.ranks.context_parallel.size - sum(len(each.features) for each in kept)
         return [*kept, filler(missing, self.aux_layers * tap, final)] if missing > 0 else kept

@@ -21,7 +21,6 @@ from foredraft.data.features.stream import StreamedFeatures
 from foredraft.data.remote import Server, is_url
 from foredraft.datagen.collector import Collector
 from foredraft.datagen.options import DataConfig, ParallelConfig
-from foredraft.datagen.ranks import Ranks
 from foredraft.datagen.storage.identity import SERVER, Identity
 from foredraft.datagen.storage.inputs import drafter_digest
 from foredraft.distributed.group import Group
@@ -71,7 +70,7 @@ class Plan:
 
     def __init__(self, target: str | Path, out: Path, given: Given, world: Group) -> None:
         self._out = out
-        self.given, self.ranks = given, Ranks.of(world, given.parallelism)
+        self.given, self.ranks = given, given.parallelism.parallel_dims(world)
         check_trackers(given.training.track)
         data, self._name = given.data.data, str(target)
         folder = user_path(data) if data and user_path(data).is_dir() else None
@@ -175,7 +174,10 @@ class Plan:
     @property
     def batch_tokens(self) -> int:
         training, each = self.given.training, 512 if self.source.device.type == "cpu" else 8192
-        return training.batch_tokens or each * training.accumulate * self.ranks.replicas.size
+        return (
+            training.batch_tokens
+            or each * training.accumulate * self.ranks.drafter_data_parallel.size
+        )
 
     @cached_property
     def limit(self) -> int | None:
@@ -209,7 +211,7 @@ class Plan:
         stream = StreamedFeatures(
             self._server(self.given.data.data), planes, self.given.data.prefetch
         )
-        return Shared(stream, self.ranks.context)
+        return Shared(stream, self.ranks.context_parallel)
 
     def trainable(self, token_counts: Tensor, fits_engines: bool = True) -> TrainableDrafter:
         """The drafter to train. `fits_engines` is that of the checkpoint being resumed."""

@@ -15,7 +15,7 @@ from foredraft.datagen.clock import Clock
 from foredraft.datagen.options import with_recipe
 from foredraft.datagen.size import SizeEstimate, check_room
 from foredraft.datagen.storage.lock import claimed
-from foredraft.distributed.group import everyone
+from foredraft.distributed.world import distributed_world
 from foredraft.methods.checkpoint.provenance import Provenance
 from foredraft.methods.checkpoint.store import save_drafter
 from foredraft.train.checkpoint import Progress, load_checkpoint
@@ -54,9 +54,9 @@ def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainR
     Calling it again with the same ones goes on from the last checkpoint.
     """
     clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(options))
-    with everyone(given.device_config.device) as world:
+    with distributed_world(given.device_config.device) as world:
         plan, run = Plan(target, folder.path, given, world), given.training
-        start = plan.ranks.lead(lambda: find_start(plan, folder))
+        start = plan.ranks.run_on_first_rank(lambda: find_start(plan, folder))
         if isinstance(start, RunRecord):
             log.info("This run has finished already; pass --overwrite to run it again.")
             return TrainResult(folder.path, **start.result.model_dump())
@@ -70,20 +70,22 @@ def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainR
             return TrainResult(folder.path, 0.0, 0, 0, 0, 0, 0, {}, clock.now(), needs=needs)
         if size and not run.seconds:
             needed, fix = size.bytes(plan.collector.manifest), "pass --features online"
-            plan.ranks.lead(lambda: check_room(folder.data, needed, given.data.disk_gb, fix))
+            plan.ranks.run_on_first_rank(
+                lambda: check_room(folder.data, needed, given.data.disk_gb, fix)
+            )
 
-        inputs = plan.ranks.lead(lambda: plan.inputs)
+        inputs = plan.ranks.run_on_first_rank(lambda: plan.inputs)
         if progress:  # it may know inputs that are no longer at hand
             inputs = progress.inputs | inputs
         with claimed(folder.work, plan.ranks):
             if not progress:
-                plan.ranks.lead(folder.begin)
+                plan.ranks.run_on_first_rank(folder.begin)
             stored = _conversations(plan, folder, inputs, size, clock)
             clock.earlier = progress.seconds if progress else clock.earlier
             result = _train(plan, inputs, stored, progress, folder, clock)
             figures = Figures.model_validate(result, from_attributes=True)
-            plan.ranks.lead(lambda: folder.finish(plan.settings, inputs, figures))
-        plan.ranks.lead(folder.remove_work)
+            plan.ranks.run_on_first_rank(lambda: folder.finish(plan.settings, inputs, figures))
+        plan.ranks.run_on_first_rank(folder.remove_work)
     return result
 
 
@@ -98,7 +100,9 @@ def _conversations(
     run, collector, limit = plan.given.training, plan.collector, plan.limit
     # Neither of these decides a conversation.
     made_from = {k: v for k, v in inputs.items() if k not in ("warm_start", "draft_vocab")}
-    begun = plan.ranks.lead(lambda: collector.resume(folder.data, made_from, limit, run.overwrite))
+    begun = plan.ranks.run_on_first_rank(
+        lambda: collector.resume(folder.data, made_from, limit, run.overwrite)
+    )
     clock.earlier = begun.manifest.seconds
 
     def until() -> float | None:
@@ -133,7 +137,7 @@ def _train(
     fits_engines = resumed.fits_engines if resumed else True
     trainable = plan.trainable(counts, fits_engines)
     if resumed and not resumed.inputs:
-        plan.ranks.lead(lambda: check_released_vocabulary(trainable, resumed, folder))
+        plan.ranks.run_on_first_rank(lambda: check_released_vocabulary(trainable, resumed, folder))
     learner = Learner(trainable, given.training, ranks, given.parallelism.fsdp, device)
     progress = resumed or Progress(settings={}, batch_tokens=plan.batch_tokens, data=stored.digest)
     progress.settings = plan.settings
@@ -180,12 +184,16 @@ def _check_features(plan: Plan, feed: BatchLoader, folder: Path) -> None:
     stops, rounded = not plan.given.training.ignore_sanity, feed.stored.manifest.storage == "int8"
     first = np.random.default_rng(plan.given.data.seed).permutation(feed.stored.training)
     batch = None
-    if plan.ranks.replicas.is_first_rank:  # all of rank 0's team, which may fetch together
+    if (
+        plan.ranks.drafter_data_parallel.is_first_rank
+    ):  # all of rank 0's team, which may fetch together
         with closing(feed.batches(first, 4 * check.ROWS)) as batches:
             batch = next(batches, None)
 
     given = plan.ends, plan.aux_layers, folder, stops, rounded
-    if not plan.ranks.lead(lambda: batch is not None and check.check_features(batch, *given)):
+    if not plan.ranks.run_on_first_rank(
+        lambda: batch is not None and check.check_features(batch, *given)
+    ):
         raise ForedraftError("no conversation's features could be fetched; check their source")
 
 

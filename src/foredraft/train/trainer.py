@@ -10,7 +10,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
 from foredraft.core.stop import Stopped, deferred_signals
 from foredraft.datagen.clock import Clock, SaveSchedule
-from foredraft.datagen.ranks import Ranks
+from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.methods.base import TrainableDrafter
 from foredraft.methods.training.replay import replay_acceptance
 from foredraft.train.checkpoint import Progress, save_checkpoint
@@ -36,7 +36,7 @@ class Trainer:
     rate: float
     seed: int
     folder: RunFolder
-    ranks: Ranks
+    ranks: ParallelDims
     clock: Clock
     save_drafter: Callable[[], None]
 
@@ -127,12 +127,14 @@ class Trainer:
         at, start = self.progress, self.clock.now()
         with self.learner.gathered():
             own = replay_acceptance(self.trainable, self.feed.held_out(), self.depth)
-            tokens, passes = map(sum, zip(*self.ranks.replicas.all_gather_object(own), strict=True))
+            tokens, passes = map(
+                sum, zip(*self.ranks.drafter_data_parallel.all_gather_object(own), strict=True)
+            )
             acceptance, at.checked = self.ranks.world.broadcast(tokens / max(passes, 1)), done
             log.info("step %d: held-out acceptance length %.3f", at.step, acceptance)
             better = acceptance >= at.best
             if better:
-                self.ranks.lead(self.save_drafter)
+                self.ranks.run_on_first_rank(self.save_drafter)
                 at.best = acceptance
         self._record(at.step, {"acceptance_length": acceptance, "seconds": self.clock.now()})
         if better and at.step and done < 1:  # or a resumed run might replace it with a worse one
@@ -143,4 +145,6 @@ class Trainer:
     def _checkpoint(self) -> None:
         with self._saving:
             self.progress.seconds, tensors = self.clock.now(), self.learner.state()
-            self.ranks.lead(lambda: save_checkpoint(self.folder.checkpoint, self.progress, tensors))
+            self.ranks.run_on_first_rank(
+                lambda: save_checkpoint(self.folder.checkpoint, self.progress, tensors)
+            )

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from foredraft.core.errors import ForedraftError
-from foredraft.datagen.ranks import Ranks
+from foredraft.distributed.parallel_dims import ParallelDims
 
 LOCK = ".lock"
 
@@ -18,7 +18,7 @@ def is_lock(path: Path) -> bool:
 
 
 @contextmanager
-def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
+def claimed(folder: Path, ranks: ParallelDims) -> Iterator[None]:
     """Make the folder, and keep other runs out of it."""
 
     def claim() -> None:
@@ -33,7 +33,7 @@ def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
             ) from None
 
     with ExitStack() as stack:
-        ranks.lead(claim)
+        ranks.run_on_first_rank(claim)
         if not all(ranks.world.all_gather_object(folder.is_dir())):
             raise ForedraftError(f"some ranks cannot see {folder}; put --out on shared storage")
         yield

@@ -19,5 +19,5 @@ def mix_states(inputs: Tensor, outputs: Tensor, batch: Batch, step: int) -> Tens
     ranks = torch.empty_like(positions).scatter_(0, order, positions)
     counts = (torch.tensor(batch.lengths) // (2**step + 1)).clamp(min=1)
     chosen = (ranks < counts[conversations]) & (positions > 0)
-    before = batch.group.gather_rows(outputs, len(batch)).roll(1, 0)[batch.own]
+    before = batch.group.all_gather(outputs, len(batch)).roll(1, 0)[batch.own]
     return torch.where(chosen[batch.own, None].to(inputs.device), before, inputs)

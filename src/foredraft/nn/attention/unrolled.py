@@ -59,7 +59,7 @@ def whole_context(batch: Batch, k: Tensor, v: Tensor) -> KeysValues:
     """The keys and values of all rows, from those of this member's own."""
     if batch.group.size == 1:
         return k, v
-    k, v = batch.group.gather_rows(torch.stack([k, v], dim=1), len(batch)).unbind(1)
+    k, v = batch.group.all_gather(torch.stack([k, v], dim=1), len(batch)).unbind(1)
     return k, v
 
 

@@ -27,10 +27,12 @@ class Split:
                 f"the {shape.kv_heads} KV heads of {name} cannot be split over {group.size} ranks; "
                 f"set --tensor-parallel to at most {shape.kv_heads}, or to a multiple of that"
             )
-        kv = Group(group.rank // sharing, group.size // sharing).share(shape.kv_heads)
-        within = Group(group.rank % sharing, sharing).share((kv.stop - kv.start) * heads_per_kv)
+        kv = Group(group.rank // sharing, group.size // sharing).shard_slice(shape.kv_heads)
+        within = Group(group.rank % sharing, sharing).shard_slice(
+            (kv.stop - kv.start) * heads_per_kv
+        )
         first, last = (kv.start * heads_per_kv + edge for edge in (within.start, within.stop))
-        mlp = group.share(shape.mlp_width)
+        mlp = group.shard_slice(shape.mlp_width)
         queries, keys = slice(first * dim, last * dim), slice(kv.start * dim, kv.stop * dim)
         self.group = group
         self.shape = replace(
@@ -57,17 +59,17 @@ class Split:
     ) -> tuple[Tensor, ...]:
         """What the whole decoder's forward gives, on every member."""
         group, total = self.group, len(x)
-        x = x[group.share(total)]
+        x = x[group.shard_slice(total)]
         tapped = [x] if 0 in aux_layers else []
 
         def normed(norm: torch.nn.Module) -> Tensor:
-            return group.gather_rows(norm(x) if len(x) else x, total)
+            return group.all_gather(norm(x) if len(x) else x, total)
 
         for index, layer in enumerate(decoder.layers, start=1):
             attended = layer.self_attn(normed(layer.input_layernorm), attend, None, None)
-            x = x + group.scatter_sum(attended)
+            x = x + group.reduce_scatter(attended)
             inner = layer.mlp.gate_up(normed(layer.post_attention_layernorm))
-            x = x + group.scatter_sum(layer.mlp.down_proj(inner))
+            x = x + group.reduce_scatter(layer.mlp.down_proj(inner))
             if index in aux_layers:
                 tapped.append(x)
-        return normed(decoder.norm), *(group.gather_rows(t, total) for t in tapped)
+        return normed(decoder.norm), *(group.all_gather(t, total) for t in tapped)

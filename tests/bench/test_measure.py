@@ -28,7 +28,23 @@ def test_figures_equal_hand_counts(plain, target_folder, drafter_folder, monkeyp
     assert (report["acceptance_length"], report["prompts"], report["identical"]) == (2, 2, 2)
     depths = [(row["depth"], row["proposed"], row["accepted"]) for row in report["by_depth"]]
     assert depths == [(1, 12, 8), (2, 12, 4), (3, 10, 0)]
-    assert report["speedup"] == report["tokens_per_second"] / report["plain_tokens_per_second"]
+
+
+def test_rates_equal_hand_counts(target_folder, drafter_folder, monkeypatch):
+    """The clock is the test's: an answer takes 2 s plainly, and 0.5 s with drafts."""
+    decode = Runner.decode
+
+    def timed(runner, requests, options, drafting):
+        decode(runner, requests, options, drafting)
+        for request in requests:
+            request.decode_seconds = 0.5 if drafting else 2.0
+            request.first_token_seconds = 0.25 if drafting else 0.125
+
+    monkeypatch.setattr(Runner, "decode", timed)
+    report = benchmark(target_folder, drafter_folder, [PROMPT] * 2, max_new_tokens=13, depth=2)
+    assert (report["plain_tokens_per_second"], report["tokens_per_second"]) == (12 / 2, 12 / 0.5)
+    assert report["speedup"] == 4
+    assert (report["plain_time_to_first_token"], report["time_to_first_token"]) == (0.125, 0.25)
 
 
 def test_one_token_answers_have_no_rate(target_folder):

@@ -162,11 +162,11 @@ def test_streams_can_interleave_and_be_abandoned(engine):
         (["a", "b"], {}, "generate_batch"),
         (None, {}, "must be a string"),
         ("\udcff", {}, "UTF-8"),
-        ("hi", {"temperature": float("nan")}, "--temperature"),
-        ("hi", {"max_tokens": 3}, "no option --max-tokens"),
+        ("hi", {"temperature": float("nan")}, "`temperature`"),
+        ("hi", {"max_tokens": 3}, "no option `max_tokens`"),
         ("hi", {"depth": 3}, "no drafter"),
         ("hi", {"tree": [[0, 1]]}, r"add \[0\]"),
-        ("hi", {"tree": [[0]], "nodes": 3}, "drop --depth"),
+        ("hi", {"tree": [[0]], "nodes": 3}, "drop `depth`"),
     ],
 )
 def test_bad_requests_are_refused(plain, prompt, options, message):

@@ -69,5 +69,5 @@ def test_rounding_no_drafter_is_refused(target_folder):
 
 
 def test_it_is_refused_without_the_native_kernels(target_folder):
-    with pytest.raises(ForedraftError, match="--quantize needs the native"):
+    with pytest.raises(ForedraftError, match="`quantize` needs the native"):
         Engine.load(target_folder, device="cpu", kernels="torch", quantize="all")

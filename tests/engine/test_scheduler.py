@@ -212,5 +212,5 @@ def test_penalties_are_transformers_and_openais(target_folder, drafter_folder):
 
 
 def test_a_prompt_that_the_cache_cannot_hold_is_refused(target_folder):
-    with pytest.raises(ForedraftError, match="raise --cache-gb"):
+    with pytest.raises(ForedraftError, match="raise `cache_gb`"):
         Engine.load(target_folder, cache_gb=3e-4).generate(START * 3)

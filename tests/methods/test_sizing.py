@@ -73,7 +73,7 @@ def test_export_refuses_what_transformers_rejects(engine, odd_target, tmp_path, 
     trainable = tiny.make_trainable(odd_target, num_attention_heads=6, fc_norm=False)
     assert "6 heads do not divide the width of 56" in caplog.text
     folder = tiny.save_trainable(trainable, odd_target, tmp_path / "d")
-    with pytest.raises(ForedraftError, match=r"not a multiple.*--num-attention-heads divides 56"):
+    with pytest.raises(ForedraftError, match=r"not a multiple.*`num_attention_heads` divides 56"):
         export_drafter(folder, tmp_path / "out", to=engine)
     assert not (tmp_path / "out").exists()
 

@@ -124,7 +124,7 @@ def test_other_spellings_draft_alike(target_folder, drafter_folder, copy_of):
 
 def test_other_weights_of_the_same_shape_need_consent(drafter_folder, tmp_path, caplog):
     other = tiny.make_target(tmp_path, seed=1)
-    with pytest.raises(ForedraftError, match="--allow-other-target"):
+    with pytest.raises(ForedraftError, match="`allow_other_target=True`"):
         Engine.load(other, drafter_folder)
     Engine.load(other, drafter_folder, allow_other_target=True)
     assert "fewer guesses" in caplog.text

@@ -147,7 +147,7 @@ def test_remote_code_runs_only_when_trusted(target, target_folder, copy_of, tmp_
     (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark), cache=cache))
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     tiny.edit_json(folder / "config.json", model_type="own", auto_map=classes)
-    with pytest.raises(ForedraftError, match="pass --trust-remote-code"):
+    with pytest.raises(ForedraftError, match="pass `trust_remote_code=True`"):
         Engine.load(folder)
     assert not mark.exists()
 

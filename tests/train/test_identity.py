@@ -103,7 +103,7 @@ def test_added_rows_extend_a_feature_set_and_are_other_data_to_a_run():
 
 def test_a_lower_limit_is_not_met_by_a_larger_set():
     collect()
-    with refused("--limit 6", "set"):
+    with refused("`limit=6`", "set"):
         collect(limit=4)
     assert collect(limit=4, overwrite=True).conversations == 4
 
@@ -166,7 +166,7 @@ def test_a_moved_feature_set_and_the_run_on_it_go_on(monkeypatch):
 def test_a_moved_drafter_asks_where_its_target_is(workspace, monkeypatch):
     train(target=workspace / "model")
     move_everything(monkeypatch)
-    with refused("which is not there; pass --target", "."):
+    with refused("which is not there; pass `target`", "."):
         export_drafter("out", "served", to="vllm")
 
 
@@ -182,7 +182,7 @@ def test_a_run_past_writing_needs_its_data_no_more(workspace, caplog):
     data = workspace / "rows.jsonl"
     leave_a_run("training", data=data)
     data.unlink()
-    with refused("with --data .*rows.jsonl", "out"):
+    with refused("with `data` .*rows.jsonl", "out"):
         train(data="misspelt.jsonl")
     assert train(data=data).steps == 6
     assert caplog.text.count("only its name was compared") == 1
@@ -218,7 +218,7 @@ def test_a_draft_vocabulary_is_known_by_its_file():
     Path("d2t.json").write_text(json.dumps([5] * 20))
     leave_a_run("training", draft_vocab="d2t.json")
     Path("d2t.json").write_text(json.dumps([6] * 20))
-    with refused("another --draft-vocab", "out"):
+    with refused("another `draft_vocab`", "out"):
         train(draft_vocab="d2t.json")
 
 
@@ -227,7 +227,7 @@ def test_a_warm_start_is_known_by_its_files():
     leave_a_run("training", warm_start="start")
     shutil.copytree("start", "same")
     tiny.edit_tensors(Path("start"), lambda tensors: tensors["fc.weight"].mul_(2))
-    with refused("another --warm-start", "out"):
+    with refused("another `warm_start`", "out"):
         train(warm_start="start")
     with stored.counting_steps() as taken:
         train(warm_start="same")

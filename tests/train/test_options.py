@@ -38,7 +38,7 @@ def test_flags_override_a_recipe(target_folder, tmp_path):
     )
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "medusa"
     for text, message in (
-        ("stepz: 1", "no option --stepz"),
+        ("stepz: 1", "no option `stepz`"),
         ("- a", "no mapping"),
         ("a: [", "read"),
     ):
@@ -95,7 +95,7 @@ def test_a_warm_start_keeps_the_drafter_and_its_vocabulary(method, target, targe
     train_drafter(target_folder, tmp_path / "out", **options)
     before, after = (load_file(each / "model.safetensors") for each in (start, tmp_path / "out"))
     torch.testing.assert_close(before, after, atol=1e-9, rtol=0)
-    with pytest.raises(ForedraftError, match="--draft-vocab-size does not apply to a warm start"):
+    with pytest.raises(ForedraftError, match="`draft_vocab_size` does not apply to a warm start"):
         train_drafter(target_folder, tmp_path / "other", draft_vocab_size=9, **options)
     options |= {"learning_rate": 0.003, "steps": 12}
     train_drafter(target_folder, tmp_path / "other", **options)
@@ -155,7 +155,7 @@ def test_compiling_changes_no_loss_and_no_setting(target_folder, tmp_path, monke
     assert len(graphs) >= 2 and settings() == before
     torch._dynamo.reset()
     graphs *= 99
-    with pytest.raises(ForedraftError, match=r"torch\.compile failed.*drop --compile"):
+    with pytest.raises(ForedraftError, match=r"torch\.compile failed.*drop `compile=True`"):
         train_drafter(target_folder, tmp_path / "broken", compile=True, **QUICK)
 
 

@@ -132,7 +132,7 @@ def test_unusable_rows_are_skipped_and_counted(target_folder, tmp_path):
 def test_a_drafter_is_replaced_only_on_request(target_folder, drafter_folder, copy_of):
     weights = copy_of(drafter_folder) / "model.safetensors"
     before = weights.read_bytes()
-    with pytest.raises(ForedraftError, match="--overwrite"):
+    with pytest.raises(ForedraftError, match="`overwrite=True`"):
         train_drafter(target_folder, weights.parent, steps=1, **QUICK)
     assert weights.read_bytes() == before
     train_drafter(target_folder, weights.parent, steps=1, overwrite=True, **QUICK)

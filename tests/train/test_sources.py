@@ -144,7 +144,7 @@ def test_every_source_gives_the_same_loss(
 
 def test_a_dump_with_no_final_state_trains_on_hard_labels(texts, model, train_on_all, tmp_path):
     bare, full = (dump(k, model, texts, tmp_path / k) for k in ("specforge-dflash", "specforge"))
-    with pytest.raises(ForedraftError, match="--loss hard --feature-loss 0"):
+    with pytest.raises(ForedraftError, match='`loss="hard"` `feature_loss=0`'):
         train_on_all("a", data=bare)
     hard = {"loss": "hard", "feature_loss": 0}
     assert train_on_all("a", data=bare, **hard) == train_on_all("b", data=full, **hard)
@@ -329,9 +329,9 @@ def test_a_set_serves_fewer_taps_and_refuses_others(target_folder, collected, co
     rows = {"data": collected.parent / "rows.txt", **DATA}
     train_drafter(target_folder, tmp_path / "b", **rows | options)
     assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"))
-    with pytest.raises(ForedraftError, match="collect again with --taps 0 3"):
+    with pytest.raises(ForedraftError, match="collect again with `taps` 0 3"):
         train_drafter(target_folder, tmp_path / "c", data=collected, **options | {"taps": (0, 3)})
-    with pytest.raises(ForedraftError, match="made with --answer-tokens 40"):
+    with pytest.raises(ForedraftError, match="made with `answer_tokens=40`"):
         collect_features(target_folder, collected, **rows | {"answer_tokens": 9}, taps=AUX_LAYERS)
     tiny.edit_json((newer := copy_of(collected)) / "manifest.json", format_version=2)
     with pytest.raises(ForedraftError, match="upgrade foredraft"):

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from foredraft.bench.config import BenchConfig
 from foredraft.bench.page import write_page
@@ -11,7 +11,9 @@ from foredraft.bench.report import Pair, summarize
 from foredraft.bench.sweep import best_settings, run_sweep
 from foredraft.bench.ties import is_tie
 from foredraft.core.files import user_path
+from foredraft.core.keywords import BenchmarkKeywords
 from foredraft.core.progress import progress_bar
+from foredraft.core.python_api import python_api
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.selection import select_prompts
@@ -22,11 +24,12 @@ from foredraft.engine.setup import EngineConfig, Setup
 _WARM_UP_TOKENS = 8
 
 
+@python_api
 def benchmark(
     target: str | Path,
     drafter: str | Path,
     prompts: str | Path | Sequence[Prompt] | None = None,
-    **options: Any,
+    **options: Unpack[BenchmarkKeywords],
 ) -> dict[str, Any]:
     """What `foredraft bench --json` prints. `options` are that command's flags.
 

@@ -21,7 +21,7 @@ _COMMANDS = {
     "generate": "Generate text, with a drafter or without.",
     "bench": "Measure a drafter's speed-up, and check that the output is unchanged.",
     "export": "Write a drafter for another engine, and print the command that serves it.",
-    "doctor": "Find out why a drafter's guesses are not accepted, and repair it.",
+    "doctor": "Find out why a drafter's tokens are not accepted, and repair it.",
     "serve": "Serve a model over OpenAI's API.",
 }
 _LESS_MEMORY = "use smaller batches, or spread the target over GPUs with --device all"
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _run(vars(_parser(words[:1]).parse_args(words)), log)
         sys.stdout.flush()
     except ForedraftError as error:
-        return _fail(str(error), 2)
+        return _fail(error.for_command_line, 2)
     except KeyboardInterrupt as stop:  # a job that has saved its work says so
         return _fail(str(stop) or "interrupted", getattr(stop, "status", 130))
     except BrokenPipeError:

@@ -4,6 +4,11 @@
 class ForedraftError(Exception):
     """Bad input. The message is one line that names the cause and the fix."""
 
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*arguments)
+        # The Python API rewrites the flags in the message as keyword arguments. This keeps them.
+        self.for_command_line = str(self)
+
 
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of our messages."""

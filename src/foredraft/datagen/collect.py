@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from rich import filesize
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
+from foredraft.core.keywords import DataKeywords
 from foredraft.core.options import Options
+from foredraft.core.python_api import python_api
 from foredraft.data.features.feature_set import stored_bytes
 from foredraft.data.remote import is_url
 from foredraft.datagen.clock import Clock
@@ -46,13 +48,19 @@ class CollectResult:
     skipped: dict[str, int]  # rows, by reason
 
 
+@python_api
 def collect_features(
-    target: str | Path, out: str | Path, *, method: str | None = None, **options: Any
+    target: str | Path,
+    out: str | Path,
+    *,
+    method: str | None = None,
+    **keywords: Unpack[DataKeywords],
 ) -> CollectResult:
     """Store the features of `target` in the folder `out`, for `train_drafter(data=out)`.
 
-    `options` are the flags of `foredraft collect`. Calling it again goes on where it stopped.
+    `keywords` are the flags of `foredraft collect`. Calling it again goes on where it stopped.
     """
+    options: dict[str, Any] = dict(keywords)
     options, folder, clock = with_recipe(options), user_path(out), Clock()
     method = method or options.pop("method", DEFAULT_METHOD)
     device_config, data = DeviceConfig.take(options), DataConfig.take(options)

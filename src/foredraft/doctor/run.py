@@ -4,13 +4,15 @@ import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from pydantic import Field
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic_folder, check_new_folder, user_path
+from foredraft.core.keywords import DiagnoseKeywords
 from foredraft.core.progress import progress_bar
+from foredraft.core.python_api import python_api
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.selection import select_prompts
@@ -46,13 +48,15 @@ class DoctorConfig(Overrides):
     """A new folder for a repaired copy."""
 
 
+@python_api
 def diagnose(
     target: str | Path,
     drafter: str | Path,
     prompts: str | Path | Sequence[Prompt] | None = None,
-    **options: Any,
+    **keywords: Unpack[DiagnoseKeywords],
 ) -> dict[str, Any]:
-    """What `foredraft doctor --json` prints. `options` are that command's flags."""
+    """What `foredraft doctor --json` prints. `keywords` are that command's flags."""
+    options: dict[str, Any] = dict(keywords)
     device_config, given = DeviceConfig.take(options), DoctorConfig.parse(options)
     if given.fix is not None:
         check_new_folder(user_path(given.fix), "--fix", [drafter, target])

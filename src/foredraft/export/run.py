@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import torch
 from pydantic import Field
@@ -12,6 +12,8 @@ from torch import Tensor
 from foredraft.bench.measure import benchmark
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic_folder, check_new_folder, user_path
+from foredraft.core.keywords import ExportKeywords
+from foredraft.core.python_api import python_api
 from foredraft.core.span import HiddenStates
 from foredraft.export import card, commands
 from foredraft.export.in_target import write_target
@@ -56,9 +58,12 @@ class ExportResult:
     command: str  # that serves or runs it
 
 
-def export_drafter(drafter: str | Path, out: str | Path, **options: Any) -> ExportResult:
-    """Write `drafter` into the new folder `out`. `options` are `foredraft export`'s flags."""
-    given, folder = ExportConfig.parse(options), user_path(out)
+@python_api
+def export_drafter(
+    drafter: str | Path, out: str | Path, **keywords: Unpack[ExportKeywords]
+) -> ExportResult:
+    """Write `drafter` into the new folder `out`. `keywords` are `foredraft export`'s flags."""
+    given, folder = ExportConfig.parse(keywords), user_path(out)
     check_new_folder(folder, "--out", [drafter])
     target = target_of(DrafterFiles(drafter, given.set), given.target)
     device_config = DeviceConfig(device="cpu", trust_remote_code=given.trust_remote_code)

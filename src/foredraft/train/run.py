@@ -4,12 +4,14 @@ import logging
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import user_path
+from foredraft.core.keywords import TrainKeywords
+from foredraft.core.python_api import python_api
 from foredraft.data.features.feature_set import FeatureSet
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.options import with_recipe
@@ -47,13 +49,16 @@ class TrainResult:
     needs: Needs | None = None  # for a dry run, which fills in nothing else
 
 
-def train_drafter(target: str | Path, out: str | Path, **options: Any) -> TrainResult:
+@python_api
+def train_drafter(
+    target: str | Path, out: str | Path, **keywords: Unpack[TrainKeywords]
+) -> TrainResult:
     """Train a drafter for `target`, a folder or a hub id, and save it in the folder `out`.
 
-    `options` are the flags of `foredraft train`, such as `minutes=30` or `data="prompts.jsonl"`.
+    `keywords` are the flags of `foredraft train`, such as `minutes=30` or `data="prompts.jsonl"`.
     Calling it again with the same ones goes on from the last checkpoint.
     """
-    clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(options))
+    clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(keywords))
     with distributed_world(given.device_config.device) as world:
         plan, run = Plan(target, folder.path, given, world), given.training
         start = plan.ranks.run_on_first_rank(lambda: find_start(plan, folder))

@@ -35,7 +35,7 @@ class Replacing(TreePolicy):
         if (pool._suggestion(guess) or (0, 0))[1] < LONG_MATCH:
             pool._lookup = None
             return self._policy.choose(pool)
-        while len(branch) < NODES and (guess := pool.suggested(guess)):
+        while len(branch) < NODES and (guess := pool.lookup_child(guess)):
             branch.append(guess)
         return branch
 

@@ -29,35 +29,35 @@ def tokens_per_pass(plain, target_folder, monkeypatch):
     return run
 
 
-def test_the_tree_follows_the_cost_of_rows(tokens_per_pass):
+def test_the_tree_follows_the_cost_of_tokens(tokens_per_pass):
     free, _ = tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 0)
     two_free, _ = tokens_per_pass({1: 1.0, 3: 1.0, 4: 3.0, 64: 64.0}, lambda *_: 0)
-    dear, _ = tokens_per_pass({1: 1.0, 64: 64.0}, lambda *_: 0)
-    assert (free > 6, two_free, dear) == (True, 3, 1)
+    costly, _ = tokens_per_pass({1: 1.0, 64: 64.0}, lambda *_: 0)
+    assert (free > 6, two_free, costly) == (True, 3, 1)
 
 
-def test_a_long_context_makes_guesses_dear(tokens_per_pass, monkeypatch):
-    monkeypatch.setattr(cost_model, "_seconds_of", lambda _, layout: 30.0 * len(layout))
+def test_a_long_context_makes_draft_tokens_costly(tokens_per_pass, monkeypatch):
+    monkeypatch.setattr(cost_model, "_time_pass", lambda _, layout: 30.0 * len(layout))
     assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 2)[0] > 2
-    monkeypatch.setattr(cost_model, "_LONG", 10)
+    monkeypatch.setattr(cost_model, "_LONG_CONTEXT", 10)
     assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 2)[0] < 1.1
 
 
 def test_timing_a_long_context_changes_no_token(tokens_per_pass, monkeypatch):
-    monkeypatch.setattr(cost_model, "_LONG", 10)
+    monkeypatch.setattr(cost_model, "_LONG_CONTEXT", 10)
     assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 0)[0] > 6
 
 
-def test_free_rows_buy_width(tokens_per_pass):
+def test_the_tree_widens_where_tokens_are_free(tokens_per_pass):
     assert tokens_per_pass({1: 1.0, 64: 1.0}, lambda *_: 2)[0] > 2
 
 
-def test_a_drafter_that_stops_paying_rests_and_is_tried_again(tokens_per_pass):
+def test_a_drafter_that_is_not_worth_its_cost_idles_and_is_retried(tokens_per_pass):
     _, drafter = tokens_per_pass({1: 1.0, 64: 40.0}, lambda *_: 5)
     assert drafter.step < 30
-    assert len(drafter.heard) > len(PROMPT) + 40  # it caught up after each rest
+    assert len(drafter.heard) > len(PROMPT) + 40  # each retry synced it
 
 
 def test_costs_interpolate_and_never_fall():
     curve = PassCosts({1: 3.0, 2: 2.0, 6: 4.0})
-    assert [curve(rows) for rows in (1, 2, 4, 6, 12)] == [2, 2, 3, 4, 8]
+    assert [curve(size) for size in (1, 2, 4, 6, 12)] == [2, 2, 3, 4, 8]

@@ -1,167 +1,296 @@
-"""The default tree: whatever promises the most tokens per second, decided anew at every step.
+"""The default tree policy: at every step, size the draft trees for the most tokens per second.
 
-Time has a price in tokens, which is the rate that decoding has been reaching. A row is verified,
-and the drafter run once more, only if the tokens expected from it exceed that price.
+Objective. A larger tree has more accepted tokens, but takes longer to draft and to verify. Let R be
+the recent decoding throughput, in tokens per second. Extra work raises the throughput exactly when
+it yields more than R tokens for each second that it takes, so each step maximises
+
+    net tokens = expected accepted tokens - R * step seconds
+
+The expected accepted tokens of a tree are the sum of its nodes' `path_prob`: the probability that a
+node and all its ancestors are accepted. This is EAGLE-2's "value" of a node, except that
+`AcceptanceCalibrator` first corrects the drafter's probabilities from past verification results.
+`StepCostModel` predicts the step's seconds from target passes timed on this machine.
+
+Algorithm. One step decides for the whole batch, so all requests' nodes compete with each other.
+
+1. Rank the draft nodes in the pool by `path_prob`, and drop those too unlikely to be worth a token
+   of the target pass. At first the pool has only the lookup's nodes, which need no drafter pass.
+2. Take the frontier: the roots at first, and later the likeliest nodes that are not yet expanded.
+   Estimate the net tokens that expanding it would add, supposing that each node gets children as
+   likely as the drafter's have been on average.
+3. If that covers R times the seconds of a drafter pass, run the pass and go back to 1.
+4. Verify the best n ranked nodes, for the n with the most net tokens. It may be 0. They form trees,
+   because no node is likelier than its parent.
+5. Update R from the step's expected tokens and predicted seconds.
+
+The averages in 2 change only when the drafter runs, so a drafter that stopped being worth its cost
+would stay off for good. `_RetryBudget` runs it now and then regardless.
+
+The trees depend on timings, and so vary from run to run. The generated tokens do not.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import islice, takewhile
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import islice
 from time import perf_counter
 
 from foredraft.core.draft_node import DraftNode
 from foredraft.engine.request import Request
-from foredraft.engine.spec.candidates import Candidate, CandidatePool
-from foredraft.engine.spec.cost_model import AttentionCosts
+from foredraft.engine.spec.candidates import Candidate, CandidatePool, Frontier
+from foredraft.engine.spec.cost_model import AttentionCosts, StepCostModel
 from foredraft.engine.spec.proposer import TreePolicy
 
-_DEPTH = 16
-_NODES = 64  # for each request
-_RETRY_EVERY = 16  # steps, after which a drafter that stopped paying is tried again
-_RETRY_SHARE = 0.015  # of the time, at most: catching up may cost many steps
-_HOPELESS = 0.9  # a chance that so few guesses have that looking for them costs more
-_SMOOTHING = 0.03
-
-
-@dataclass(frozen=True)
-class StepCostModel:
-    """What time is worth in one step."""
-
-    batch: int
-    costs: Callable[[int], float]  # seconds for the step's pass, by its trees' rows
-    price: float  # in tokens a second
-
-    @cached_property
-    def floor(self) -> float:
-        """The least chance that can pay for a row."""
-        plain = self.costs(self.batch)
-        cheapest = min((self.costs(self.batch + n) - plain) / n for n in (1, 2, 3, 4, 5, 6, 12))
-        return max(0.01, self.price * cheapest)
-
-    def best_cut(self, reaches: Iterable[float]) -> tuple[float, int]:
-        """The best profit from verifying the first few of these guesses, and how many that is."""
-        best, tokens = (-self.price * self.costs(self.batch), 0), 0.0
-        for count, reach in enumerate(reaches, start=1):
-            tokens += reach
-            best = max(best, (tokens - self.price * self.costs(self.batch + count), count))
-        return best
+_MAX_DEPTH = 16
+_MAX_NODES_PER_REQUEST = 64
+# So few nodes are likelier than this that searching for them costs more than they return.
+_SKIP_DRAFTING_PROB = 0.9
+# The drafter counts as idle once it has not been worth a pass for more steps than this.
+_IDLE_AFTER_STEPS = 2
+_RETRY_AFTER_STEPS = 16
+_RETRY_TIME_SHARE = 0.015
+_SMOOTHING = 0.03  # the weight of the newest value in a moving average
+# A timing counts as at most this many times the average, so that one stall, or one long sync of the
+# drafter, cannot switch drafting off.
+_MAX_TIMING_RATIO = 3
 
 
 class AdaptiveTreePolicy(TreePolicy):
-    def __init__(
-        self, costs: Callable[[int], float], context: AttentionCosts, chains: bool
-    ) -> None:
-        self._context = context
-        self._measured = cache(costs)  # seconds for a target pass, by rows
-        # Where rows are nearly free, as on a GPU, trees grow wide.
-        self._width = 1 if chains else 8 if costs(24) < 1.5 * costs(1) else 3
-        # Running means:
-        self._tokens, self._time = 1.0, 1.0  # per request and step; time is in plain steps
-        # A drafter pass against a target pass of as many rows, for roots and for deeper guesses.
-        self._draft_costs, self._passes = {True: 0.1, False: 0.1}, {True: 0, False: 0}
-        self._child_chances = [0.6 * 0.3**rank for rank in range(self._width)]
-        self._idle_steps, self._credit = 0, 0.0  # seconds that retries may yet take
-        self._unpaid_steps = 0  # since the drafter last paid
+    """Chooses the trees with the most net tokens, as the module's docstring describes."""
 
-    def skips_drafting(self, requests: Collection[Request], other_rows: int) -> bool:
-        if self._cost_model(requests, other_rows).floor < _HOPELESS:
+    def __init__(
+        self, costs: Callable[[int], float], attention: AttentionCosts, chains: bool
+    ) -> None:
+        """`costs` gives the seconds of a target pass over n tokens, with a short context.
+
+        `chains` says that the target cannot verify a tree that branches.
+        """
+        self._pass_seconds = cache(costs)
+        self._attention = attention
+        self._width = _tree_width(costs, chains)
+        self._throughput = _Throughput()
+        # The pass over the roots is timed apart, because it also syncs the drafter.
+        self._root_pass = _DrafterPassCost()
+        self._deeper_pass = _DrafterPassCost()
+        self._typical_children = _TypicalChildren(self._width)
+        self._retries = _RetryBudget()
+        self._steps_since_worthwhile = 0  # since a drafter pass was expected to cover its cost
+
+    def skips_drafting(self, requests: Collection[Request], num_prefill_tokens: int) -> bool:
+        if self._cost_model(requests, num_prefill_tokens).min_path_prob < _SKIP_DRAFTING_PROB:
             return False
         self.drafter_idle = True
-        self._tokens += _SMOOTHING * (1 - self._tokens)
-        self._time += _SMOOTHING * (1 - self._time)
+        self._throughput.update(tokens_per_request=1, relative_duration=1)
         return True
 
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
-        batch, measured = len(pool.roots), self._measured
-        cost_model = self._cost_model(pool.requests.values(), pool.other_rows)
-        plain, floor = cost_model.costs(batch), cost_model.floor
+        batch_size = len(pool.roots)
+        cost_model = self._cost_model(pool.requests.values(), pool.num_prefill_tokens)
+        plain_seconds = cost_model.seconds(batch_size)
+        self._steps_since_worthwhile += 1
+        self._retries.begin_step(plain_seconds)
 
-        def best() -> list[Candidate]:
-            ranked, taken = pool.best_first(pool.roots, _DEPTH), Counter[int]()
-            kept = []
-            for candidate in islice(takewhile(lambda c: c.reach > floor, ranked), _NODES * batch):
-                taken[candidate.guess.slot] += 1
-                kept += [candidate] * (taken[candidate.guess.slot] <= _NODES)
-            return kept
+        ranked, draft_seconds = self._draft(pool, cost_model)
+        self.drafter_idle = self._steps_since_worthwhile > _IDLE_AFTER_STEPS
 
-        drafting, candidates = 0.0, best()
-        frontier = [(1.0, root) for root in pool.roots if pool.can_expand(root, None)]
-        self._idle_steps, self._unpaid_steps = self._idle_steps + 1, self._unpaid_steps + 1
-        self._credit = min(self._credit + _RETRY_SHARE * plain, plain)
-        while frontier:
-            roots = frontier[0][1].depth == 0
-            cost = self._draft_costs[roots] * measured(len(frontier))
-            assert pool.drafter
-            levels = (pool.drafter.max_depth or 1) if roots and pool.drafter.parallel else 1
-            pays = self._gain(candidates, frontier, levels, cost_model) >= cost_model.price * cost
-            if not pays and (self._idle_steps < _RETRY_EVERY or self._credit < 0):
-                break
-            self._unpaid_steps *= not pays
-            seconds = self._expand(pool, [guess for _, guess in frontier], roots)
-            self._credit -= 0 if pays else seconds
-            drafting, candidates, self._idle_steps = drafting + cost, best(), 0
-            frontier = [
-                (reach, guess)
-                for reach, guess, parent in candidates
-                if reach * self._child_chances[0] > floor
-                and guess.depth < _DEPTH
-                and pool.can_expand(guess, parent)
-            ][: self._width * batch]
-
-        self.drafter_idle = self._unpaid_steps > 2
-        reaches = [candidate.reach for candidate in candidates]
-        _, count = cost_model.best_cut(reaches)
-        self._tokens += _SMOOTHING * (1 + sum(reaches[:count]) / batch - self._tokens)
-        self._time += _SMOOTHING * (
-            (cost_model.costs(batch + count) + drafting) / plain - self._time
+        path_probs = [candidate.path_prob for candidate in ranked]
+        num_nodes, _ = cost_model.best_prefix(path_probs)
+        step_seconds = cost_model.seconds(batch_size + num_nodes) + draft_seconds
+        self._throughput.update(
+            # Besides its accepted tokens, each request gets one of the target's own.
+            tokens_per_request=1 + sum(path_probs[:num_nodes]) / batch_size,
+            relative_duration=step_seconds / plain_seconds,
         )
-        return [candidate.guess for candidate in candidates[:count]]
+        return [candidate.node for candidate in ranked[:num_nodes]]
 
-    def _cost_model(self, requests: Collection[Request], beside: int) -> StepCostModel:
-        batch, (attention, each) = len(requests), self._context.of(requests)
-        # Beside a prompt's rows, a guess costs what one more of those does.
-        spent = self._measured(batch + beside) - self._measured(batch)
-        base = attention - each * batch - spent
+    def _cost_model(self, requests: Collection[Request], num_prefill_tokens: int) -> StepCostModel:
+        return StepCostModel(
+            batch_size=len(requests),
+            num_prefill_tokens=num_prefill_tokens,
+            pass_seconds=self._pass_seconds,
+            attention=self._attention.of(requests),
+            tokens_per_request=self._throughput.tokens_per_request,
+            relative_duration=self._throughput.relative_duration,
+        )
 
-        def costs(rows: int) -> float:
-            return self._measured(rows + beside) + base + each * rows
+    def _draft(
+        self, pool: CandidatePool, cost_model: StepCostModel
+    ) -> tuple[list[Candidate], float]:
+        """Run drafter passes while they are worth their cost: steps 1 to 3 of the algorithm.
 
-        return StepCostModel(batch, costs, batch * self._tokens / (self._time * costs(batch)))
+        Returns the ranked candidates, and the predicted seconds of the passes that ran.
+        """
+        ranked = _rank(pool, cost_model.min_path_prob)
+        frontier = [(1.0, root) for root in pool.roots if pool.can_expand(root)]
+        pass_cost = self._root_pass
+        draft_seconds = 0.0
+        while frontier:
+            target_seconds = self._pass_seconds(len(frontier))
+            predicted_seconds = pass_cost.ratio * target_seconds
+            gain = self._expansion_gain(pool, ranked, frontier, cost_model)
+            worthwhile = gain >= cost_model.throughput * predicted_seconds
+            if worthwhile:
+                self._steps_since_worthwhile = 0
+            elif not self._retries.is_due():
+                break
 
-    def _gain(
+            nodes = [node for _, node in frontier]
+            start = perf_counter()
+            pool.expand(nodes, self._width)
+            measured_seconds = perf_counter() - start
+            pass_cost.update(measured_seconds / target_seconds)
+            self._typical_children.update(nodes)
+            self._retries.record_pass(measured_seconds, is_retry=not worthwhile)
+            draft_seconds += predicted_seconds
+
+            ranked = _rank(pool, cost_model.min_path_prob)
+            frontier = self._next_frontier(pool, ranked, cost_model.min_path_prob)
+            pass_cost = self._deeper_pass
+        return ranked, draft_seconds
+
+    def _expansion_gain(
         self,
-        candidates: list[Candidate],
-        frontier: list[tuple[float, DraftNode]],
-        levels: int,
+        pool: CandidatePool,
+        ranked: list[Candidate],
+        frontier: Frontier,
         cost_model: StepCostModel,
     ) -> float:
-        """The profit added if expanding the frontier gave each guess `levels` of typical heirs."""
-        known = [candidate.reach for candidate in candidates]
-        hoped = []
-        for reach, guess in frontier:
-            unclaimed = reach * (1 - sum(child.prob for child in guess.children.values()))
-            hoped += [unclaimed * prob for prob in self._child_chances]
-            hoped += [unclaimed * self._child_chances[0] ** n for n in range(2, levels + 1)]
-        merged = sorted(
-            known + [reach for reach in hoped if reach > cost_model.floor], reverse=True
-        )
-        return cost_model.best_cut(merged)[0] - cost_model.best_cut(known)[0]
+        """Expected extra accepted tokens, net of verification cost, from one more drafter pass."""
+        assert pool.drafter
+        _, first_node = frontier[0]
+        levels = 1
+        if first_node.depth == 0 and pool.drafter.parallel:  # this pass does every depth's work
+            levels = pool.drafter.max_depth or 1
+        min_path_prob = cost_model.min_path_prob
+        predicted = self._typical_children.predict_path_probs(frontier, levels)
+        before = [candidate.path_prob for candidate in ranked]
+        after = before + [path_prob for path_prob in predicted if path_prob > min_path_prob]
+        after.sort(reverse=True)
+        _, net_tokens_after = cost_model.best_prefix(after)
+        _, net_tokens_before = cost_model.best_prefix(before)
+        return net_tokens_after - net_tokens_before
 
-    def _expand(self, pool: CandidatePool, guesses: list[DraftNode], roots: bool) -> float:
-        start = perf_counter()
-        pool.expand(guesses, self._width)
-        seconds, usual = perf_counter() - start, self._draft_costs[roots]
-        # The first passes count for more, since the starting values are only guesses.
-        self._passes[roots] += 1
-        weight = max(_SMOOTHING, 1 / (2 + self._passes[roots] / 2))
-        # Capped, so that one stall or one long catch-up cannot switch drafting off.
-        cost = min(seconds / self._measured(len(guesses)), 3 * usual)
-        self._draft_costs[roots] += weight * (cost - usual)
-        weight = max(_SMOOTHING, 1 / (8 + sum(self._passes.values())))
-        for guess in guesses:
-            for rank, token in enumerate(guess.ranked or ()):
-                change = guess.children[token].prob - self._child_chances[rank]
-                self._child_chances[rank] += weight * change
-        return seconds
+    def _next_frontier(
+        self, pool: CandidatePool, ranked: list[Candidate], min_path_prob: float
+    ) -> Frontier:
+        """The likeliest unexpanded nodes whose typical best child would be worth verifying."""
+        best_child_prob = self._typical_children.probs[0]
+        frontier = [
+            (path_prob, node)
+            for path_prob, node, parent in ranked
+            if path_prob * best_child_prob > min_path_prob
+            and node.depth < _MAX_DEPTH
+            and pool.can_expand(node, parent)
+        ]
+        return frontier[: self._width * len(pool.roots)]
+
+
+def _tree_width(pass_seconds: Callable[[int], float], chains: bool) -> int:
+    """The children that a node gets, and the nodes per request that one drafter pass expands."""
+    if chains:
+        return 1
+    extra_tokens_are_cheap = pass_seconds(24) < 1.5 * pass_seconds(1)  # as on a GPU
+    return 8 if extra_tokens_are_cheap else 3
+
+
+def _rank(pool: CandidatePool, min_path_prob: float) -> list[Candidate]:
+    """The batch's draft nodes that are likelier than `min_path_prob`, likeliest first."""
+    best_first = pool.best_first(pool.roots, _MAX_DEPTH)
+    nodes_per_request = Counter[int]()
+    ranked = []
+    for candidate in islice(best_first, _MAX_NODES_PER_REQUEST * len(pool.roots)):
+        if candidate.path_prob <= min_path_prob:
+            break
+        slot = candidate.node.slot
+        nodes_per_request[slot] += 1
+        if nodes_per_request[slot] <= _MAX_NODES_PER_REQUEST:
+            ranked.append(candidate)
+    return ranked
+
+
+class _Throughput:
+    """The moving averages behind R, in units that carry over to another batch size or context.
+
+    They start at plain decoding's values.
+    """
+
+    def __init__(self) -> None:
+        self.tokens_per_request = 1.0  # in one step
+        self.relative_duration = 1.0  # of a step, over that of a plain step for the same batch
+
+    def update(self, tokens_per_request: float, relative_duration: float) -> None:
+        self.tokens_per_request += _SMOOTHING * (tokens_per_request - self.tokens_per_request)
+        self.relative_duration += _SMOOTHING * (relative_duration - self.relative_duration)
+
+
+class _DrafterPassCost:
+    """A moving average of a drafter pass's seconds, over a target pass's for as many tokens."""
+
+    def __init__(self) -> None:
+        self.ratio = 0.1
+        self._num_passes = 0
+
+    def update(self, ratio: float) -> None:
+        self._num_passes += 1
+        # The first passes weigh more, since the starting value is only an assumption.
+        weight = max(_SMOOTHING, 1 / (2 + self._num_passes / 2))
+        capped = min(ratio, _MAX_TIMING_RATIO * self.ratio)
+        self.ratio += weight * (capped - self.ratio)
+
+
+class _TypicalChildren:
+    """Moving averages of `prob` for the drafter's best child of a node, its second best, and so on.
+
+    They stand in for the children of a node that has not been expanded.
+    """
+
+    def __init__(self, width: int) -> None:
+        self.probs = [0.6 * 0.3**rank for rank in range(width)]
+        self._num_passes = 0
+
+    def update(self, expanded: Sequence[DraftNode]) -> None:
+        self._num_passes += 1
+        # The first passes weigh more, since the starting values are only assumptions.
+        weight = max(_SMOOTHING, 1 / (8 + self._num_passes))
+        probs = self.probs
+        for node in expanded:
+            for rank, token in enumerate(node.ranked or ()):
+                probs[rank] += weight * (node.children[token].prob - probs[rank])
+
+    def predict_path_probs(self, frontier: Frontier, levels: int) -> list[float]:
+        """The `path_prob` of each node that expanding the frontier would typically add.
+
+        Those are each node's children, and under the best child a chain that ends `levels` down.
+        """
+        path_probs = []
+        for path_prob, node in frontier:
+            # At most one child is accepted, so the new ones share what the lookup's child leaves.
+            remaining = path_prob * (1 - sum(child.prob for child in node.children.values()))
+            path_probs += [remaining * prob for prob in self.probs]
+            path_probs += [remaining * self.probs[0] ** level for level in range(2, levels + 1)]
+        return path_probs
+
+
+class _RetryBudget:
+    """Says when to run a drafter pass that is not expected to be worth its cost.
+
+    A retry must first sync the drafter with all that it missed, which may take as long as many
+    steps. So besides being spaced out, retries get at most `_RETRY_TIME_SHARE` of the time.
+    """
+
+    def __init__(self) -> None:
+        self._steps_since_pass = 0
+        self._seconds_left = 0.0  # negative after a retry that took longer than was saved up
+
+    def begin_step(self, plain_seconds: float) -> None:
+        self._steps_since_pass += 1
+        earned = _RETRY_TIME_SHARE * plain_seconds
+        self._seconds_left = min(self._seconds_left + earned, plain_seconds)
+
+    def is_due(self) -> bool:
+        return self._steps_since_pass >= _RETRY_AFTER_STEPS and self._seconds_left >= 0
+
+    def record_pass(self, seconds: float, is_retry: bool) -> None:
+        self._steps_since_pass = 0
+        if is_retry:
+            self._seconds_left -= seconds

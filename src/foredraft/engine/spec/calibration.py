@@ -1,56 +1,80 @@
-"""How likely a guess is to be accepted, from what the drafter and the lookup say of it."""
+"""Estimates the probability that a draft token is accepted, given that its parent is.
+
+The drafter's softmax is not that probability: a drafter may be over- or underconfident, and a token
+from the lookup has no softmax at all. So the estimate has two stages.
+
+1. The prior combines the drafter's probability with the length of the lookup's match.
+2. Nodes are binned by those same two things. Each bin counts how many of its nodes were accepted,
+   and how many their priors predicted. A node's `prob` is its prior times the ratio of the two.
+"""
 
 from bisect import bisect
 from collections import defaultdict
 
 from foredraft.core.draft_node import DraftNode
 
-_PROBABILITY_BINS = (0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
-_UNRATED = -1  # the drafter has not been asked
-_MATCH_BINS = (1, 2, 3, 4, 6, 10, 20)
-# For each bin: about how often a match of that length goes on as before.
-_MATCH_PRIORS = (0.0, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9)
-_PRIOR_WEIGHT = 3.0  # in accepted guesses
-_MEMORY = 0.998
+_DRAFTER_PROB_EDGES = (0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
+_NO_DRAFTER_PROB = -1  # the bin for a lookup's token whose parent the drafter has not expanded
+_MATCH_LENGTH_EDGES = (1, 2, 3, 4, 6, 10, 20)
+# For each bin of match lengths: about how often the text goes on as it did after the match.
+_REPEAT_PRIORS = (0.0, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9)
+# Added to both of a bin's counts, so that its ratio stays near 1 until it has seen several nodes.
+_PSEUDO_COUNT = 3.0
+_DECAY = 0.998  # of a bin's counts at each new outcome, so that they follow the recent text
+_MAX_PROB = 0.99  # below 1, so that a node is always less likely than its parent
 
 
 class AcceptanceCalibrator:
-    """A prior, corrected bin by bin from outcomes if `learn` is ever called."""
+    """Sets each draft node's `prob`. Until `update` is called, that is the node's prior."""
 
     def __init__(self) -> None:
-        self._hits: dict[tuple[int, int], float] = defaultdict(float)
-        self._expected: dict[tuple[int, int], float] = defaultdict(float)
+        self._accepted: dict[tuple[int, int], float] = defaultdict(float)  # by bin
+        self._predicted: dict[tuple[int, int], float] = defaultdict(float)
 
-    def rate(
-        self, guess: DraftNode, probability: float | None, matched: int, suggested: bool
+    def estimate(
+        self, node: DraftNode, drafter_prob: float | None, match_length: int, from_lookup: bool
     ) -> None:
-        """Set the guess's chance.
+        """Set the node's `prob`, `prior` and `evidence` (its bin).
 
-        `probability` is the drafter's. `matched` is the length of the lookup's match at the
-        parent, and `suggested` says whether that match goes on with this guess or a sibling.
+        `drafter_prob` is None if the drafter has not expanded the parent. `match_length` is that of
+        the lookup's match at the parent, and `from_lookup` says whether that match goes on with
+        this node's token, rather than with a sibling's.
         """
-        match_bin = bisect(_MATCH_BINS, matched)
-        repeats = _MATCH_PRIORS[match_bin]
-        if probability is None:
-            guess.prior, guess.evidence = repeats, (_UNRATED, match_bin)
+        match_bin = bisect(_MATCH_LENGTH_EDGES, match_length)
+        repeat_prob = _REPEAT_PRIORS[match_bin]
+        if drafter_prob is None:
+            prior = repeat_prob
+            bin_key = (_NO_DRAFTER_PROB, match_bin)
         else:
-            # Either the text repeats, or it goes as the drafter thinks. The drafter has seen the
-            # text too, so the match counts for less beside it.
-            repeats *= repeats
-            guess.prior = (1 - repeats) * probability + repeats * suggested
-            side = match_bin if suggested else -match_bin
-            guess.evidence = bisect(_PROBABILITY_BINS, probability), side
-        hits, expected = self._hits[guess.evidence], self._expected[guess.evidence]
-        guess.prob = min(0.99, guess.prior * (hits + _PRIOR_WEIGHT) / (expected + _PRIOR_WEIGHT))
+            # Either the text repeats, or it goes as the drafter predicts. The drafter has seen the
+            # text too, so beside it the match counts for less: its probability is squared.
+            repeat_prob *= repeat_prob
+            prior = (1 - repeat_prob) * drafter_prob
+            drafter_bin = bisect(_DRAFTER_PROB_EDGES, drafter_prob)
+            if from_lookup:
+                prior += repeat_prob
+                bin_key = (drafter_bin, match_bin)
+            else:
+                bin_key = (drafter_bin, -match_bin)  # the match is evidence against this token
+        accepted = self._accepted[bin_key] + _PSEUDO_COUNT
+        predicted = self._predicted[bin_key] + _PSEUDO_COUNT
+        node.prior = prior
+        node.evidence = bin_key
+        node.prob = min(_MAX_PROB, prior * accepted / predicted)
 
-    def learn(self, root: DraftNode, emitted: list[int]) -> None:
-        """Every child along the true text has a known outcome, whether it was verified or not."""
-        parent: DraftNode | None = root
+    def update(self, root: DraftNode, emitted: list[int]) -> None:
+        """Learn from the tokens that a step emitted after `root`.
+
+        Every child of a node on that path has a known outcome, whether it was verified or not. So
+        a bin whose nodes are never chosen for verification is still corrected.
+        """
+        parent = root
         for token in emitted:
-            if parent is None:
-                return
             for child in parent.children.values():
-                key = child.evidence
-                self._hits[key] = _MEMORY * self._hits[key] + (child.token == token)
-                self._expected[key] = _MEMORY * self._expected[key] + child.prior
-            parent = parent.children.get(token)
+                bin_key = child.evidence
+                outcome = 1.0 if child.token == token else 0.0
+                self._accepted[bin_key] = _DECAY * self._accepted[bin_key] + outcome
+                self._predicted[bin_key] = _DECAY * self._predicted[bin_key] + child.prior
+            if token not in parent.children:
+                return
+            parent = parent.children[token]

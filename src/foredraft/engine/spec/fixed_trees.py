@@ -1,4 +1,4 @@
-"""Trees of a shape that the user chose. They never depend on the clock."""
+"""Tree policies whose size or shape the user chose. Unlike the default, they use no timings."""
 
 import heapq
 from collections.abc import Callable, Mapping
@@ -7,76 +7,98 @@ from typing import NamedTuple
 
 from foredraft.core.draft_node import DraftNode
 from foredraft.engine.config import MAX_NODES, DecodingConfig
-from foredraft.engine.spec.candidates import CandidatePool
+from foredraft.engine.spec.candidates import Candidate, CandidatePool, Frontier
 from foredraft.engine.spec.proposer import TreePolicy
 from foredraft.methods.base import Drafter
 
-_CHILDREN = 64  # of a guess in a best-first tree, or a large one would take quadratic time
-_MERGE_ABOVE = 0.25  # the least chance for which a lookup guess is added to a static tree
+_DEFAULT_DEPTH = 6
+_DEFAULT_WIDTH = 4
+# Of a node below the root of a best-first tree. Without a bound, a large tree takes quadratic time.
+_MAX_CHILDREN = 64
+_MIN_LOOKUP_PROB = 0.25  # for a node from the lookup to be added to a static tree
+
+_RankPath = tuple[int, ...]  # (1, 0) is the best child of the root's second best child
 
 
 class TreeSize(NamedTuple):
+    """The bounds of one request's tree."""
+
     depth: int
-    width: int
-    nodes: int
+    width: int  # the nodes expanded at each depth, and the children that each gets
+    nodes: int  # the draft tokens verified; the root is not counted
 
 
 class DynamicTree(TreePolicy):
-    """EAGLE-2's rule: expand the `width` likeliest guesses of each depth, keep the best `nodes`."""
+    """EAGLE-2's rule: expand the `width` likeliest nodes of each depth, keep the best `nodes`."""
 
     def __init__(self, depth: int | None, width: int | None, nodes: int | None) -> None:
-        self._width = width or min(4, nodes or 4)
-        self._depth = depth or (nodes if nodes and self._width == 1 else 6)
-        self._nodes = min(self._depth * self._width, MAX_NODES) if nodes is None else nodes
-        self._depth = min(self._depth, self._nodes)
-        self.size = TreeSize(self._depth, self._width, self._nodes)
+        if not width:
+            width = min(_DEFAULT_WIDTH, nodes or _DEFAULT_WIDTH)
+        if not depth:
+            depth = nodes if nodes and width == 1 else _DEFAULT_DEPTH
+        if nodes is None:
+            nodes = min(depth * width, MAX_NODES)
+        self.size = TreeSize(depth=min(depth, nodes), width=width, nodes=nodes)
 
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
-        frontiers = [[(1.0, root)] for root in pool.roots]
-        for _ in range(self._depth):
-            guesses = [g for level in frontiers for _, g in level if pool.can_expand(g, None)]
-            if not guesses:
+        frontiers = [[(1.0, root)] for root in pool.roots]  # one for each request
+        for _ in range(self.size.depth):
+            nodes = [
+                node for frontier in frontiers for _, node in frontier if pool.can_expand(node)
+            ]
+            if not nodes:
                 break
-            pool.expand(guesses, self._width)
-            frontiers = [self._next_level(level) for level in frontiers]
-        return [
-            candidate.guess
-            for root in pool.roots
-            for candidate in islice(pool.best_first([root], self._depth), self._nodes)
-        ]
+            pool.expand(nodes, self.size.width)
+            frontiers = [self._next_frontier(frontier) for frontier in frontiers]
+        return [candidate.node for candidate in _best_of_each_request(pool, self.size)]
 
-    def _next_level(self, level: list[tuple[float, DraftNode]]) -> list[tuple[float, DraftNode]]:
-        expanded = [(reach, guess) for reach, guess in level if guess.ranked is not None]
-        children = ((reach * c.prob, c) for reach, g in expanded for c in g.children.values())
-        return heapq.nlargest(self._width, children, key=lambda pair: pair[0])
+    def _next_frontier(self, frontier: Frontier) -> Frontier:
+        children = (
+            (path_prob * child.prob, child)
+            for path_prob, node in frontier
+            if node.ranked is not None  # it was expanded
+            for child in node.children.values()
+        )
+        return heapq.nlargest(self.size.width, children, key=lambda pair: pair[0])
 
 
 class BestFirstTree(TreePolicy):
-    """The likeliest `nodes` of all the paths, for a drafter whose deeper guesses cost nothing."""
+    """The likeliest `nodes` of all paths, for a parallel drafter, whose depth costs nothing."""
 
     def __init__(self, depth: int | None, nodes: int | None) -> None:
-        self._nodes = nodes or min(4 * (depth or 6), MAX_NODES)
-        self._depth = depth or self._nodes
-        self.size = TreeSize(self._depth, min(self._nodes, _CHILDREN), self._nodes)
+        if not nodes:
+            nodes = min(_DEFAULT_WIDTH * (depth or _DEFAULT_DEPTH), MAX_NODES)
+        self.size = TreeSize(depth=depth or nodes, width=min(nodes, _MAX_CHILDREN), nodes=nodes)
 
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
-        guesses, best = [root for root in pool.roots if pool.can_expand(root, None)], None
-        # No child is likelier than its parent, so only a guess that is in the tree can add to it.
-        while guesses or best is None:
-            if guesses:
-                pool.expand(
-                    guesses, min(self._nodes, _CHILDREN) if guesses[0].depth else self._nodes
-                )
-            ranked = (pool.best_first([root], self._depth) for root in pool.roots)
-            best = [candidate for each in ranked for candidate in islice(each, self._nodes)]
-            guesses = [g for _, g, up in best if g.depth < self._depth and pool.can_expand(g, up)]
-        return [candidate.guess for candidate in best]
+        roots = [root for root in pool.roots if pool.can_expand(root)]
+        if roots:
+            pool.expand(roots, self.size.nodes)
+        while True:
+            best = _best_of_each_request(pool, self.size)
+            # No child is likelier than its parent, so only a node in the tree can improve it.
+            unexpanded = [
+                node
+                for _, node, parent in best
+                if node.depth < self.size.depth and pool.can_expand(node, parent)
+            ]
+            if not unexpanded:
+                return [candidate.node for candidate in best]
+            pool.expand(unexpanded, self.size.width)
+
+
+def _best_of_each_request(pool: CandidatePool, size: TreeSize) -> list[Candidate]:
+    best: list[Candidate] = []
+    for root in pool.roots:
+        best += islice(pool.best_first([root], size.depth), size.nodes)
+    return best
 
 
 class BatchSizeSchedule(TreePolicy):
-    """The policy of the first batch size that is not below the step's, and above all none."""
+    """Picks a policy by the step's batch size, and does not draft above the largest one listed."""
 
     def __init__(self, policies: Mapping[int, TreePolicy | None]) -> None:
+        """Each key is the largest batch size for its policy. None means no drafting."""
         self._policies = sorted(policies.items())
 
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
@@ -84,64 +106,82 @@ class BatchSizeSchedule(TreePolicy):
         self.drafter_idle = policy is None
         return policy.choose(pool) if policy else []
 
-    def at(self, batch: int) -> TreePolicy | None:
-        return next((each for size, each in self._policies if size >= batch), None)
+    def at(self, batch_size: int) -> TreePolicy | None:
+        for max_batch_size, policy in self._policies:
+            if batch_size <= max_batch_size:
+                return policy
+        return None
 
 
 class StaticTree(TreePolicy):
-    """A path of ranks names each guess: [1, 0] is the best child of the root's second best."""
+    """The same shape at every step, as in Medusa and EAGLE-1, plus one branch from the lookup.
+
+    A path of ranks names each node: [1, 0] is the best child of the root's second best child.
+    """
 
     def __init__(self, paths: list[list[int]]) -> None:
         unique = sorted({tuple(path) for path in paths})
-        depth = max(map(len, unique))
-        self._levels = [[p for p in unique if len(p) == d + 1] for d in range(depth)]
+        max_depth = max(len(path) for path in unique)
+        self._levels = [
+            [path for path in unique if len(path) == depth] for depth in range(1, max_depth + 1)
+        ]
 
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
-        found: list[dict[tuple[int, ...], DraftNode]] = [{(): root} for root in pool.roots]
+        trees: list[dict[_RankPath, DraftNode]] = [{(): root} for root in pool.roots]
         for level in self._levels:
-            inner = dict.fromkeys(path[:-1] for path in level)
-            parents = [at[path] for at in found for path in inner if path in at]
-            if parents := [guess for guess in parents if pool.can_expand(guess, None)]:
-                pool.expand(parents, 1 + max(path[-1] for path in level))
-            for at in found:
-                for path in level:
-                    parent = at.get(path[:-1])
-                    if parent and parent.ranked and path[-1] < len(parent.ranked):
-                        at[path] = parent.children[parent.ranked[path[-1]]]
-        chosen = [guess for at in found for path, guess in at.items() if path]
-        if pool.chains:
-            return chosen
-        return chosen + [guess for root in pool.roots for guess in self._lookup_branch(pool, root)]
+            self._add_level(pool, trees, level)
+        chosen = [node for tree in trees for node in tree.values() if node.depth > 0]
+        if not pool.chains:
+            for root in pool.roots:
+                chosen += pool.lookup_chain(root, len(self._levels), _MIN_LOOKUP_PROB)
+        return chosen
 
-    def _lookup_branch(self, pool: CandidatePool, guess: DraftNode) -> list[DraftNode]:
-        branch: list[DraftNode] = []
-        while len(branch) < len(self._levels) and (child := pool.suggested(guess)):
-            if child.prob < _MERGE_ABOVE:
-                break
-            branch.append(guess := child)
-        return branch
+    @staticmethod
+    def _add_level(
+        pool: CandidatePool, trees: list[dict[_RankPath, DraftNode]], level: list[_RankPath]
+    ) -> None:
+        """Add the nodes at the paths of `level` to each request's tree, with one drafter pass."""
+        parent_paths = dict.fromkeys(path[:-1] for path in level)
+        parents = [tree[path] for tree in trees for path in parent_paths if path in tree]
+        parents = [parent for parent in parents if pool.can_expand(parent)]
+        if parents:
+            pool.expand(parents, width=1 + max(path[-1] for path in level))
+        for tree in trees:
+            for path in level:
+                parent = tree.get(path[:-1])
+                rank = path[-1]
+                if parent and parent.ranked and rank < len(parent.ranked):
+                    tree[path] = parent.children[parent.ranked[rank]]
 
 
 def fixed_tree_policy(
     options: DecodingConfig, drafter: Drafter | None, branches: bool, warn: Callable[..., None]
 ) -> TreePolicy:
-    """Cut to what the drafter can guess, and to a chain where the target has no `branches`."""
+    """The policy that the options ask for, cut to a chain if the target verifies no `branches`."""
     schedule = options.draft_schedule or {}
-    tree, width = options.tree, options.width if drafter else 1
+    paths = options.tree or []
+    width = options.width if drafter else 1  # the lookup alone gives a chain
     if not branches:
-        if (width or 1) > 1 or any(map(any, tree or ())):
+        has_branches = any(rank > 0 for path in paths for rank in path)
+        if (width or 1) > 1 or has_branches:
             warn("This target verifies only chains, so the tree keeps its best branch.")
-        tree, width = tree and [[0] * len(path) for path in tree], 1
-    deepest = max([options.depth or 0, *map(len, tree or ()), *schedule.values()])
+        paths = [[0] * len(path) for path in paths]
+        width = 1
+    deepest = max([options.depth or 0, *(len(path) for path in paths), *schedule.values()])
     if drafter and drafter.max_depth and deepest > drafter.max_depth:
         warn("This drafter guesses at most %d tokens ahead.", drafter.max_depth)
 
-    def sized(depth: int | None, width: int | None) -> TreePolicy:
+    def sized_tree(depth: int | None, width: int | None) -> TreePolicy:
         if drafter and drafter.parallel and not width:
             return BestFirstTree(depth, options.nodes)
         return DynamicTree(depth, width, options.nodes)
 
     if schedule:
-        width = width or (None if options.nodes else 1)
-        return BatchSizeSchedule({n: sized(d, width) if d else None for n, d in schedule.items()})
-    return StaticTree(tree) if tree else sized(options.depth, width)
+        if not width and not options.nodes:
+            width = 1
+        return BatchSizeSchedule(
+            {size: sized_tree(depth, width) if depth else None for size, depth in schedule.items()}
+        )
+    if paths:
+        return StaticTree(paths)
+    return sized_tree(options.depth, width)

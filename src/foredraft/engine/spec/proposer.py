@@ -1,4 +1,4 @@
-"""The drafting side of the loop: keeps the drafter and the lookup informed, and asks for trees."""
+"""The drafting half of a step: keeps the drafter and the lookup up to date, and proposes trees."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,32 +13,40 @@ from foredraft.engine.spec.candidates import CandidatePool
 from foredraft.methods.base import Drafter, Lookup
 from foredraft.targets.interface import Target
 
-_BACKLOG = 1024  # positions of a request that the drafter may not have heard of
-_ROWS = 512  # of one request, in one pass of the drafter
+_MAX_BACKLOG = 1024  # pending positions of one request, whose hidden states take memory
+_MAX_SYNC_TOKENS = 512  # of one request in one drafter pass
 
 
 class TreePolicy(Protocol):
-    drafter_idle: bool = False  # whether it has no use for the drafter for now
+    """Decides how far to draft at each step, and which draft nodes the target verifies."""
 
-    def skips_drafting(self, requests: Collection[Request], other_rows: int) -> bool:
-        """Whether it would choose nothing, whatever the pool held."""
+    drafter_idle: bool = False  # whether it is not running the drafter at present
+
+    def skips_drafting(self, requests: Collection[Request], num_prefill_tokens: int) -> bool:
+        """Whether it would choose no node whatever the pool held, so that none need be built."""
         return False
 
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
-        """Grow the pool, and return the guesses to verify, each after its parent."""
+        """Grow the pool, and return the nodes to verify, each after its parent."""
 
 
 @dataclass
-class _Slot:
-    heard: int = 0  # positions that the drafter knows
-    unheard: list[HiddenStates] = field(default_factory=list)  # those that follow
-    read: int = 0  # tokens that the lookup knows
-    match: Any = None
-    root: DraftNode | None = None
+class _SlotState:
+    """How much of one request the drafter and the lookup have been given."""
+
+    num_synced: int = 0  # committed positions that the drafter has observed
+    pending_states: list[HiddenStates] = field(default_factory=list)  # of the positions after those
+    num_lookup_tokens: int = 0  # tokens that the lookup has indexed
+    match: Any = None  # the lookup's match at the end of those
+    root: DraftNode | None = None  # of this step's pool, kept until the calibrator has learnt
 
 
 class Proposer:
-    """The drafter and the lookup catch up only when they are next used, so idling is cheap."""
+    """Proposes a draft tree for each request, from a drafter, a lookup or both.
+
+    The drafter is synced lazily: the target's hidden states wait in `pending_states` until it next
+    drafts. The lookup reads new tokens just as late. So a step that does not draft costs little.
+    """
 
     def __init__(
         self,
@@ -47,136 +55,171 @@ class Proposer:
         lookup: Lookup | None,
         policy: TreePolicy,
         scratch: int,
-        learning: Mapping[bool, AcceptanceCalibrator] | None = None,
+        calibrators: Mapping[bool, AcceptanceCalibrator] | None = None,
     ) -> None:
-        """`learning` has odds to calibrate, for greedy requests and for the others."""
-        self.aux_layers, self.forks = (drafter.aux_layers, drafter.forks) if drafter else ((), True)
-        self.drafter, self.policy, self.scratch = drafter, policy, scratch
-        self._target, self._lookup, self._learns = target, lookup, learning is not None
-        self._calibrator = learning or dict.fromkeys((True, False), AcceptanceCalibrator())
-        self._token_ids: list[int] = drafter.vocabulary.tolist() if drafter else []
-        self._kv_manager: dict[int, _Slot] = {}
+        """`scratch` is how many KV cache entries a request may use past its committed length.
 
-    def propose(self, requests: Sequence[Request], other_rows: int = 0) -> list[Tree]:
+        `calibrators` are keyed by whether a request is greedy, and are updated at every step.
+        Without them, nodes keep their priors, and so a tree depends on its own request alone.
+        """
+        self.drafter = drafter
+        self.policy = policy
+        self.scratch = scratch
+        self.aux_layers = drafter.aux_layers if drafter else ()
+        self.forks = drafter.forks if drafter else True  # whether prefix caching can be used
+        self._target = target
+        self._lookup = lookup
+        self._calibrates = calibrators is not None
+        self._calibrators = calibrators or dict.fromkeys((True, False), AcceptanceCalibrator())
+        self._draft_vocabulary: list[int] = drafter.vocabulary.tolist() if drafter else []
+        self._slots: dict[int, _SlotState] = {}
+
+    def propose(self, requests: Sequence[Request], num_prefill_tokens: int = 0) -> list[Tree]:
+        """Each request's tree, for a target pass that also holds `num_prefill_tokens`."""
         self.limit_backlog(requests)
-        if self.policy.skips_drafting(requests, other_rows):
+        if self.policy.skips_drafting(requests, num_prefill_tokens):
             return [Tree(request.tokens[-1:], [-1]) for request in requests]
-        pool = self._pool(requests, other_rows)
+        pool = self._new_pool(requests, num_prefill_tokens)
         for root in pool.roots:
-            self._kv_manager[root.slot].root = root
+            self._slots[root.slot].root = root
         return pool.trees(self.policy.choose(pool))
 
     def lookup_chains(self, requests: Sequence[Request], depth: int) -> list[list[DraftNode]]:
-        """Each request's chain from the lookup alone."""
-        pool, chains = self._pool(requests, 0), []
-        for guess in pool.roots:
-            chains.append(chain := list[DraftNode]())
-            while len(chain) < depth and (child := pool.suggested(guess)):
-                chain.append(guess := child)
-        return chains
+        """Each request's chain of at most `depth` nodes, from the lookup alone."""
+        pool = self._new_pool(requests, num_prefill_tokens=0)
+        return [pool.lookup_chain(root, depth) for root in pool.roots]
 
-    def observe(self, request: Request, features: HiddenStates) -> None:
-        """Hear of the positions from `request.length` on, whose next tokens are now known."""
-        held, start = self._kv_manager.setdefault(request.slot, _Slot()), request.length
-        end = start + 1 + len(features)
+    def observe(self, request: Request, hidden_states: HiddenStates) -> None:
+        """Record newly committed positions, which start at `request.length`.
+
+        Call it once the token after each is in `request.tokens`, and before `length` is advanced.
+        """
+        state = self._slots.setdefault(request.slot, _SlotState())
+        first_new_token = request.length + 1
+        end = first_new_token + len(hidden_states)
         if self.drafter:
-            held.unheard.append(features)
-        if self._lookup and self._lookup.pools:  # it must have the whole text when that ends
-            self._read(request, end)
-        if held.root and self._learns:
-            self._calibrator[request.sampler.greedy].learn(
-                held.root, request.tokens[start + 1 : end]
-            )
-        held.root = None
+            state.pending_states.append(hidden_states)
+        if self._lookup and self._lookup.pools:  # it must have the whole text when the request ends
+            self._sync_lookup(request, end)
+        if state.root and self._calibrates:
+            calibrator = self._calibrators[request.sampler.greedy]
+            calibrator.update(state.root, request.tokens[first_new_token:end])
+        state.root = None
 
     def after_prefill(self, requests: Sequence[Request]) -> None:
+        """Give the drafter the chunks that were just prefilled, unless it is idle."""
         if self.policy.drafter_idle:
             self.limit_backlog(requests)
         else:
-            self.catch_up(requests, but=1)
+            self._sync_drafter(requests, leave_pending=1)
 
-    def limit_backlog(self, requests: Sequence[Request]) -> None:
-        """Features that wait would fill memory."""
-        self.catch_up(
-            [r for r in requests if r.length - self._kv_manager[r.slot].heard > _BACKLOG], 1
-        )
-
-    def catch_up(self, requests: Sequence[Request], but: int = 0) -> None:
-        """The drafter finds a root's guesses as it hears its last position, so that may wait."""
-        spans = {}
-        for request in requests if self.drafter else ():
-            held = self._kv_manager[request.slot]
-            if (count := request.length - but - held.heard) <= 0:
-                continue
-            features, start = HiddenStates.join(held.unheard), held.heard
-            held.heard, held.unheard = start + count, [features[count:].copy()] if but else []
-            while count > _ROWS and self.drafter:  # after a long rest
-                self.drafter.observe(
-                    {request.slot: Span.cut(request.tokens, start, features[:_ROWS])}
-                )
-                start, count, features = start + _ROWS, count - _ROWS, features[_ROWS:]
-            spans[request.slot] = Span.cut(request.tokens, start, features[:count])
-        if spans and self.drafter:
-            self.drafter.observe(spans)
+    def limit_backlog(self, requests: Sequence[Request], max_length: int = _MAX_BACKLOG) -> None:
+        """Sync the drafter for each request that has more than `max_length` pending positions."""
+        behind = [
+            request
+            for request in requests
+            if request.length - self._slots[request.slot].num_synced > max_length
+        ]
+        self._sync_drafter(behind, leave_pending=1)
 
     def take_pending_states(
         self, requests: Sequence[Request], max_length: int
     ) -> list[HiddenStates]:
-        """For a caller that tells the drafter itself."""
-        self.catch_up(
-            [r for r in requests if r.length - self._kv_manager[r.slot].heard > max_length], but=1
-        )
+        """Each request's pending hidden states, for a caller that gives them to the drafter itself.
+
+        They count as synced from here on. A backlog longer than `max_length` is first synced here.
+        """
+        self.limit_backlog(requests, max_length)
         taken = []
         for request in requests:
-            held = self._kv_manager[request.slot]
-            taken.append(HiddenStates.join(held.unheard))
-            held.heard, held.unheard = request.length, []
+            state = self._slots[request.slot]
+            taken.append(HiddenStates.join(state.pending_states))
+            state.num_synced = request.length
+            state.pending_states = []
         return taken
 
     def fork(self, prefix_source: Request, request: Request) -> None:
-        self.catch_up([prefix_source], but=prefix_source.length - request.length)
-        self._kv_manager[request.slot] = _Slot(request.length)
-        for cache in self.drafter.caches if self.drafter else ():
-            cache.fork(prefix_source.slot, request.slot, request.length)
+        """On a prefix cache hit, share the drafter's first `request.length` KV cache entries."""
+        self._sync_drafter([prefix_source], leave_pending=prefix_source.length - request.length)
+        self._slots[request.slot] = _SlotState(num_synced=request.length)
+        if self.drafter:
+            for cache in self.drafter.caches:
+                cache.fork(prefix_source.slot, request.slot, request.length)
 
     def finish(self, slot: int) -> None:
+        """The slot's request has ended. The drafter's state stays, for the prefix cache."""
         if self._lookup:
             self._lookup.reset(slot)
 
     def reset(self, slot: int) -> None:
+        """Forget the slot, so that another request can take it."""
         self.finish(slot)
-        self._kv_manager.pop(slot, None)
+        self._slots.pop(slot, None)
         if self.drafter:
             self.drafter.reset(slot)
 
     def adopt(self, request: Request, last: HiddenStates) -> None:
-        """For a request whose drafter's caches have all but its last position."""
-        request.length -= 1
-        self._kv_manager[request.slot] = _Slot(request.length)
+        """Take on a request that arrived by KV transfer.
+
+        The drafter's caches have all its positions but the last, whose hidden states are `last`.
+        """
+        request.length -= 1  # as `observe` expects it
+        self._slots[request.slot] = _SlotState(num_synced=request.length)
         self.observe(request, last)
         request.length += 1
 
-    def _pool(self, requests: Sequence[Request], other_rows: int) -> CandidatePool:
+    def _new_pool(self, requests: Sequence[Request], num_prefill_tokens: int) -> CandidatePool:
         pool = CandidatePool(
             requests,
-            self._target.kernels,
-            self.drafter,
-            self._token_ids,
-            self._lookup,
-            self._calibrator,
-            self.catch_up,
+            kernels=self._target.kernels,
+            drafter=self.drafter,
+            draft_vocabulary=self._draft_vocabulary,
+            lookup=self._lookup,
+            calibrators=self._calibrators,
+            sync_drafter=self._sync_drafter,
             chains=not self._target.branches,
             scratch=self.scratch,
-            other_rows=other_rows,
+            num_prefill_tokens=num_prefill_tokens,
         )
         for root in pool.roots:
             request = pool.requests[root.slot]
-            root.match, root.matched = self._read(request, len(request.tokens)), True
+            root.match = self._sync_lookup(request, len(request.tokens))
+            root.matched = True
         return pool
 
-    def _read(self, request: Request, end: int) -> Any:
-        held = self._kv_manager[request.slot]
-        if self._lookup and held.read < end:
-            held.match = self._lookup.extend(request.slot, request.tokens[held.read : end])
-            held.read = end
-        return held.match
+    def _sync_drafter(self, requests: Sequence[Request], leave_pending: int = 0) -> None:
+        """Let the drafter observe each request's pending positions, but the last `leave_pending`.
+
+        A drafter computes a root's children in the pass that observes the last position. So that
+        position is left pending by every sync but the one that starts drafting.
+        """
+        if not self.drafter:
+            return
+        spans = {}
+        for request in requests:
+            state = self._slots[request.slot]
+            start = state.num_synced
+            count = request.length - leave_pending - start
+            if count <= 0:
+                continue
+            hidden_states = HiddenStates.join(state.pending_states)
+            state.num_synced = start + count
+            state.pending_states = [hidden_states[count:].copy()] if leave_pending else []
+            while count > _MAX_SYNC_TOKENS:  # after the drafter has long been idle
+                chunk = Span.cut(request.tokens, start, hidden_states[:_MAX_SYNC_TOKENS])
+                self.drafter.observe({request.slot: chunk})
+                hidden_states = hidden_states[_MAX_SYNC_TOKENS:]
+                start += _MAX_SYNC_TOKENS
+                count -= _MAX_SYNC_TOKENS
+            spans[request.slot] = Span.cut(request.tokens, start, hidden_states[:count])
+        if spans:
+            self.drafter.observe(spans)
+
+    def _sync_lookup(self, request: Request, end: int) -> Any:
+        """Let the lookup index the request's tokens up to `end`, and return its match there."""
+        state = self._slots[request.slot]
+        if self._lookup and state.num_lookup_tokens < end:
+            new_tokens = request.tokens[state.num_lookup_tokens : end]
+            state.match = self._lookup.extend(request.slot, new_tokens)
+            state.num_lookup_tokens = end
+        return state.match

@@ -14,36 +14,44 @@ _MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 @dataclass
 class RelaxedAcceptance:
-    top_k: int
-    delta: float
-    begin: int
-    end: int
+    """One request's relaxed acceptance rule, and whether its text is inside a thinking block."""
+
+    top_k: int  # a draft token must be among this many of the target's likeliest
+    delta: float  # and its probability at most this far below the best
+    begin: int  # the token that opens a thinking block
+    end: int  # the token that closes it
     thinking: bool = False
 
     def track_thinking(self, tokens: Sequence[int]) -> None:
-        """The last marker decides, so a closed block in the prompt does not count."""
+        """Follow the text. The last marker decides, so a prompt's closed block is ignored."""
         for token in tokens:
             if token in (self.begin, self.end):
                 self.thinking = token == self.begin
 
     def choose(
-        self, own: int, logits: Tensor, guesses: Sequence[int], ends: Collection[int]
+        self, sampled: int, logits: Tensor, draft_tokens: Sequence[int], end_tokens: Collection[int]
     ) -> int:
-        """The likeliest guess that is close enough, or else the target's `own` token.
+        """The likeliest draft token if it is close enough, or else the target's `sampled` token.
 
-        Only the target ends the phase or the text, and no guess keeps it from that.
+        `logits` [V] are the target's. Only the target ends the thinking or the text, and no draft
+        token keeps it from doing so.
         """
-        strict = {self.end, *ends}
-        loose = [guess for guess in guesses if guess not in strict]
-        if not self.thinking or not loose or own in guesses or own in strict:
-            return own
+        target_only = {self.end, *end_tokens}
+        if not self.thinking or sampled in draft_tokens or sampled in target_only:
+            return sampled
+        eligible = [token for token in draft_tokens if token not in target_only]
+        if not eligible:
+            return sampled
         probs = logits.float().softmax(-1)
-        best = loose[int(probs[loose].argmax())]
-        near = (probs > probs[best]).sum() < self.top_k and probs[best] >= probs.max() - self.delta
-        return best if near else own
+        best = eligible[int(probs[eligible].argmax())]
+        rank = (probs > probs[best]).sum()
+        if rank < self.top_k and probs[best] >= probs.max() - self.delta:
+            return best
+        return sampled
 
 
 def think_tokens(options: DecodingConfig, chat: Chat, vocabulary: int) -> tuple[int, int]:
+    """The ids that open and close a thinking block: those given, or else the tokenizer's."""
     if options.think_tokens:
         if max(options.think_tokens) >= vocabulary:
             raise ForedraftError(f"--think-tokens are no tokens; give ids below {vocabulary}")

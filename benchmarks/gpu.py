@@ -25,8 +25,10 @@ from foredraft.core.span import HiddenStates
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.engine.core import EngineCore
 from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
+from foredraft.engine.executor.eager import EagerExecutor
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
+from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.spec.fixed_trees import DynamicTree
 from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.torch_ops import Kernels
@@ -138,16 +140,18 @@ def step_seconds(
     proposer = None
     if drafter is not None:
         proposer = Proposer(target, drafter, None, DynamicTree(5, 4, 15), scratch=96)
-    graphs = Graphs(target, drafter, mode == "compiled", slots.take())
-    whole_step = None if mode == "eager" else CudaGraphExecutor(graphs, proposer, False)
-    with closing(
-        EngineCore(target, slots, batch, proposer, keeps=None, whole_step=whole_step)
-    ) as loop:
-        for _ in range(batch):
-            loop.waiting.append(Request([1] * PROMPT_TOKENS, 4096, Sampler(), frozenset()))
-        while not loop.running or not all(request.decoding for request in loop.running):
-            loop.step()
-        return median_seconds(loop.step, target.kernels.device, TIMED_STEPS)
+    graphs = Graphs(target, drafter, mode == "compiled", slots.allocate_slot())
+    executor = EagerExecutor(target, proposer)
+    if mode != "eager":
+        executor = CudaGraphExecutor(graphs, executor, uses_lookup=False)
+    scheduler = Scheduler(target, slots, proposer, batch_size=batch, prefix_caching=False)
+    requests = [Request([1] * PROMPT_TOKENS, 4096, Sampler(), frozenset()) for _ in range(batch)]
+    with closing(EngineCore(scheduler, executor)) as core:
+        for request in requests:
+            core.add_request(request)
+        while not all(request.is_decoding for request in requests):
+            core.step()
+        return median_seconds(core.step, target.kernels.device, TIMED_STEPS)
 
 
 def measure_decoding(

@@ -107,7 +107,7 @@ def main() -> None:
     setup, rows = runner.setup, read_prompts(args.prompts, args.limit)
     if args.context:
         rows = after_a_chat(setup, rows, read_prompts(args.filler, 200 * len(rows)), args.context)
-    context = max(request.limit for request in setup.requests(rows, DecodingConfig()))
+    context = max(request.max_length for request in setup.requests(rows, DecodingConfig()))
     peers = load_peers(args.gguf, args.q8, context, args.threads)
 
     counts: Counter[str] = Counter()
@@ -118,7 +118,7 @@ def main() -> None:
             time.sleep(PAUSE)
             runner, options = ours[name][0], ours[name][1].model_copy(update={"seed": index})
             (done[name],) = runner.run(setup.requests([row], options), options)
-            assert not done[name].cached
+            assert not done[name].num_cached_tokens
             counts[name] += len(done[name].new_tokens) - 1
             counts[f"{name} passes"] += len(done[name].passes)
             prefill[name] += done[name].first_token_seconds

@@ -20,7 +20,7 @@ SLICE = 0.25  # seconds
 class Side:
     def __init__(self, runner: Runner, drafting: bool) -> None:
         self.runner, self.options = runner, DecodingConfig(batch_size=32)
-        self.loop = runner.loop(self.options, drafting)
+        self.core = runner.new_core(self.options, drafting)
 
     def start(self, prompts: list[str]) -> None:
         self.requests = self.runner.setup.requests(as_examples(prompts), self.options)
@@ -28,18 +28,18 @@ class Side:
 
     @property
     def done(self) -> float:
-        return sum(len(request.guessed) for request in self.requests)
+        return sum(len(request.from_draft) for request in self.requests)
 
     @property
     def busy(self) -> bool:
-        return bool(self.unsent or self.loop.running or self.loop.waiting)
+        return bool(self.unsent or self.core.stats.num_unfinished)
 
     def run(self, clients: int) -> None:
-        start, loop = time.perf_counter(), self.loop
+        start, core = time.perf_counter(), self.core
         while self.busy and time.perf_counter() - start < SLICE:
-            while self.unsent and len(loop.running) + len(loop.waiting) < clients:
-                loop.waiting.append(self.unsent.popleft())
-            loop.step()
+            while self.unsent and core.stats.num_unfinished < clients:
+                core.add_request(self.unsent.popleft())
+            core.step()
         self.seconds += time.perf_counter() - start
 
 
@@ -55,7 +55,7 @@ def main() -> None:
     numbered = (f"{n}. {prompts[n % len(prompts)]}" for n in range(10**6))
     runner = Runner(Setup(args.target, args.drafter, EngineConfig()))
     # The cache's growth and first use would be charged to whichever side came to it first.
-    runner.bound(40_000 * runner.slots.token_bytes)
+    runner.limit_kv_cache(40_000 * runner.kv_manager.token_bytes)
     for pages in (cache.pages(()) for cache in runner.target.caches):
         pages.keys.zero_()
         pages.values.zero_()

@@ -65,12 +65,12 @@ def main() -> None:
         for key in sorted(runs, reverse=index % 2 == 1):
             runner, options = runs[key][0], DecodingConfig(**runs[key][1])
             (request,) = runner.setup.requests([row], options)
-            with closing(runner.loop(options)) as loop:
+            with closing(runner.new_core(options)) as core:
                 if key[1] == "replace":
-                    loop.proposer.policy = Replacing(loop.proposer.policy)
-                loop.waiting.append(request)
+                    core.executor.proposer.policy = Replacing(core.executor.proposer.policy)
+                core.add_request(request)
                 while not request.finish_reason:
-                    loop.step()
+                    core.step()
             tokens[key] += len(request.new_tokens) - 1
             passes[key] += len(request.passes)
             seconds[key] += request.decode_seconds

@@ -89,17 +89,17 @@ def profile(runner: Runner, rows: Any, options: DecodingConfig, machine: Machine
     for request in runner.setup.requests(rows, options):
         bandwidth, usual, peak = machine.rates()
         counts.update(bandwidth=bandwidth / len(rows), peak=peak / len(rows))
-        loop = runner.local_loop(options)
-        loop.waiting.append(request)
-        while not request.decoding:
-            loop.step()
+        core = runner.new_local_core(options)
+        core.add_request(request)
+        while not request.is_decoding:
+            core.step()
         building: list[tuple[float, Any]] = []
-        if loop.proposer:
-            watch(loop.proposer, "propose", building)
+        if core.executor.proposer:
+            watch(core.executor.proposer, "propose", building)
         while not request.finish_reason:
             for listed in (*calls.values(), building):
                 listed.clear()
-            whole, length = seconds_of(loop.step), request.length
+            whole, length = seconds_of(core.step), request.num_computed_tokens
             took = {name: sum(each for each, _ in listed) for name, listed in calls.items()}
             size, proposing = len(calls["pass"][0][1][0]), sum(each for each, _ in building)
             if request.finish_reason:
@@ -127,7 +127,7 @@ def profile(runner: Runner, rows: Any, options: DecodingConfig, machine: Machine
             spent["tree building"] += proposing - took["drafter"]
             spent["other Python"] += whole - proposing - took["pass"] - took["head"]
             counts.update(steps=1, rows=size)
-        loop.close()
+        core.close()
     del target.forward, target.logits
 
     steps, total = counts["steps"], spent.total()

@@ -91,12 +91,14 @@ def one_step(engine, options, watch):
     def watched(graph):
         calls.append(graph)
         if len(calls) == 3:
-            watch(graph, loop)
+            watch(graph, requests)
         return run(graph)
 
-    with pytest.MonkeyPatch.context() as patch, closing(runner.loop(decoding)) as loop:
+    with pytest.MonkeyPatch.context() as patch, closing(runner.new_core(decoding)) as loop:
         patch.setattr(graph.StepGraph, "_checked_run", watched)
-        loop.waiting += runner.setup.requests(as_examples(tiny.PROMPTS[:3]), decoding)
+        requests = runner.setup.requests(as_examples(tiny.PROMPTS[:3]), decoding)
+        for request in requests:
+            loop.add_request(request)
         while len(calls) < 3:
             loop.step()
 
@@ -131,11 +133,13 @@ SYNCING = ("aten::nonzero", "aten::masked_select", "aten::_unique2", "aten::lift
 
 
 def test_drafting_leaves_the_target_alone(drafter, target_folder, monkeypatch):
-    def watch(graph, loop):
+    def watch(graph, requests):
         def state():
             pages = graph._step.pages[0]
             tensors = pages.keys, pages.values, torch.from_numpy(pages.tables)
-            return [each.tolist() for each in tensors], [each.length for each in loop.running]
+            return [each.tolist() for each in tensors], [
+                each.num_computed_tokens for each in requests
+            ]
 
         def watched(self, given, unheard):
             before, lengths = state(), given.lengths.clone()

@@ -79,7 +79,7 @@ def test_a_handed_over_request_goes_on_as_one_that_stayed(name, target_folder, d
             assert moved == first.generate(prompt, **options)
             accepted += len(moved.token_ids) - 1 - moved.target_passes
     assert accepted > (0 if name == "suffix" else 10)
-    assert first._runner.slots.taken == second._runner.slots.taken == 0
+    assert first._runner.kv_manager.num_used_slots == second._runner.kv_manager.num_used_slots == 0
 
 
 def test_a_handover_to_another_engine_or_of_rubbish_is_refused(target_folder, drafters):

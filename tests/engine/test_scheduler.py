@@ -23,8 +23,13 @@ def request(engine, prompt, **options):
     return engine._runner.setup.requests(as_examples([prompt]), DecodingConfig(**options))[0]
 
 
+def add_all(loop, requests):
+    for each in requests:
+        loop.add_request(each)
+
+
 def finish(loop):
-    while loop.waiting or loop.running:
+    while loop.stats.num_unfinished:
         loop.step()
 
 
@@ -34,26 +39,33 @@ def test_any_traffic_gives_each_request_its_solo_answer(
     tokens, tree, plain, target_folder, drafter_folder
 ):
     engine, generator = Engine.load(target_folder, drafter_folder), random.Random(0)
-    slots = engine._runner.slots
+    slots = engine._runner.kv_manager
     if tokens:
-        engine._runner.bound(tokens * slots.token_bytes)
+        engine._runner.limit_kv_cache(tokens * slots.token_bytes)
     sent, cancelled = {}, set()
-    with closing(engine._runner.loop(DecodingConfig(batch_size=6, **tree), keeps=8)) as loop:
+    with closing(
+        engine._runner.new_core(DecodingConfig(batch_size=6, **tree), max_cached_prefixes=8)
+    ) as loop:
         for seed in range(30):
             prompt = START[: generator.randint(1, 70)] + [seed + 4] * generator.randint(0, 40)
             options = {"max_new_tokens": generator.randint(1, 90), "seed": seed}
             options |= generator.choice([{}, {"temperature": 0.8}, {"frequency_penalty": 1}])
             sent[new := request(engine, prompt, **options)] = prompt, options
-            loop.waiting.append(new)
+            loop.add_request(new)
             for _ in range(generator.randint(0, 6)):
                 loop.step()
                 assert not tokens or slots.used_bytes <= tokens * slots.token_bytes
-            if seed % 5 == 0 and loop.running:
-                cancelled.add(victim := generator.choice(loop.running))
-                loop.cancel(victim)
+            running = [
+                r for r in sent if r.was_admitted and not r.finish_reason and r not in cancelled
+            ]
+            if seed % 5 == 0 and running:
+                cancelled.add(victim := generator.choice(running))
+                loop.abort(victim)
         finish(loop)
-    assert (loop.scheduler.preemptions > 0) == bool(tokens)
-    assert (slots.taken, slots.used_bytes) == (0, 0) and sum(r.cached for r in sent) > 200
+    assert (loop.stats.num_preemptions > 0) == bool(tokens)
+    assert (slots.num_used_slots, slots.used_bytes) == (0, 0) and sum(
+        r.num_cached_tokens for r in sent
+    ) > 200
     for each in sent.keys() - cancelled:
         assert each.new_tokens == plain.generate(sent[each][0], **sent[each][1]).token_ids
 
@@ -97,10 +109,10 @@ def test_a_prefix_is_computed_once_and_drafts_as_if_it_were_not(
 def test_a_short_request_sent_late_finishes_before_a_long_one(tier, tmp_path):
     engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=4096), tier=tier)
     early = [request(engine, START), request(engine, START[::-1] * 40, max_new_tokens=2)]
-    with closing(engine._runner.loop(DecodingConfig(batch_size=3))) as loop:
-        loop.waiting += early
+    with closing(engine._runner.new_core(DecodingConfig(batch_size=3))) as loop:
+        add_all(loop, early)
         loop.step()
-        loop.waiting.append(late := request(engine, [5, 6], max_new_tokens=2))
+        loop.add_request(late := request(engine, [5, 6], max_new_tokens=2))
         while not late.finish_reason:
             loop.step()
     assert not any(each.finish_reason for each in early) and early[0].new_tokens
@@ -115,13 +127,11 @@ def test_the_budget_falls_to_none_under_load_and_comes_back(
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     engine = Engine.load(target_folder, drafter_folder)
     lasting = request(engine, tiny.PROMPTS[1], max_new_tokens=70)
-    with closing(engine._runner.loop(DecodingConfig(batch_size=32, suffix=False))) as loop:
-        loop.waiting += [
-            lasting,
-            *(request(engine, [n, 9], max_new_tokens=30) for n in range(4, 35)),
-        ]
+    with closing(engine._runner.new_core(DecodingConfig(batch_size=32, suffix=False))) as loop:
+        loop.add_request(lasting)
+        add_all(loop, [request(engine, [n, 9], max_new_tokens=30) for n in range(4, 35)])
         finish(loop)
-    guesses = [each.guesses for each in lasting.passes]
+    guesses = [each.draft_tokens for each in lasting.passes]
     assert not any(guesses[5:20]) and all(guesses[-8:-1])
 
 
@@ -142,19 +152,20 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
     engine._runner.decode(
         [known, strange], DecodingConfig(batch_size=2, suffix=False), drafting=True
     )
-    assert [each.guesses for each in known.passes[:8]] == [3] * 8
-    assert not any(each.guesses for each in strange.passes)
+    assert [each.draft_tokens for each in known.passes[:8]] == [3] * 8
+    assert not any(each.draft_tokens for each in strange.passes)
 
 
 def test_a_prompt_dropped_in_prefill_does_not_hold_up_its_retry(tmp_path):
     engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=2048))
     first, again = (request(engine, START * 12, max_new_tokens=1) for _ in range(2))
-    with closing(engine._runner.loop(DecodingConfig())) as loop:
-        loop.waiting.append(first)
+    with closing(engine._runner.new_core(DecodingConfig())) as loop:
+        loop.add_request(first)
         loop.step()
-        loop.cancel(first)
-        loop.waiting.append(again)
-        assert loop.step() == [again] and again.cached == first.length
+        loop.abort(first)
+        loop.add_request(again)
+        assert loop.step() == [(again, again.new_tokens, "length")]
+        assert again.num_cached_tokens == first.num_computed_tokens
 
 
 @pytest.mark.parametrize("graphs", ["off", "on"])
@@ -162,7 +173,7 @@ def test_twins_that_give_way_to_each_other(graphs, plain, target_folder, drafter
     engine = Engine.load(
         target_folder, drafter_folder, device="cpu", kernels="torch", graphs=graphs
     )
-    engine._runner.bound(384 * engine._runner.slots.token_bytes)
+    engine._runner.limit_kv_cache(384 * engine._runner.kv_manager.token_bytes)
     found = engine.generate_batch([START[:20]] * 2, max_new_tokens=150, batch_size=2, **TREE)
     assert {each.text for each in found} == {plain.generate(START[:20], max_new_tokens=150).text}
 
@@ -172,15 +183,15 @@ def test_a_prefix_that_the_resting_drafter_never_heard_stays_in_budget(tmp_path)
     target = tiny.load_target(folder)
     drafter = tiny.save_trainable(tiny.make_trainable(target), target, tmp_path / "d")
     engine = Engine.load(folder, drafter, device="cpu")
-    engine._runner.bound(1100 * engine._runner.slots.token_bytes)
+    engine._runner.limit_kv_cache(1100 * engine._runner.kv_manager.token_bytes)
     prefix, options = (START * 9)[:600], DecodingConfig(batch_size=4, draft_schedule={1: 2})
     waves = [[[5], [6]], [prefix], [[7]], [[*prefix, 8], [*prefix, 9]]]
-    with closing(engine._runner.loop(options, keeps=8)) as loop:
+    with closing(engine._runner.new_core(options, max_cached_prefixes=8)) as loop:
         for number, wave in enumerate(waves):
             sent = [request(engine, prompt, max_new_tokens=12) for prompt in wave]
-            loop.waiting += sent
+            add_all(loop, sent)
             finish(loop) if number else [loop.step() for _ in range(3)]
-    assert [each.cached for each in sent] == [599, 599]
+    assert [each.num_cached_tokens for each in sent] == [599, 599]
 
 
 @pytest.mark.parametrize("extreme", [{"top_p": 1e-50}, {"temperature": 1e39, "top_k": 2}])

@@ -10,7 +10,7 @@ from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.serve.intake import make_requests
 from foredraft.serve.protocol import ChatBody
 from foredraft.serve.replies import ChatChoice
-from foredraft.serve.worker import RequestOutput
+from foredraft.serve.worker import ChoiceUpdate
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
@@ -42,7 +42,7 @@ def answer(setup, reply, streams, **settings):
         request.emit(token, False)
         if streams or request.finish_reason:
             pieces.append(
-                choice.piece(RequestOutput(0, request.text.take(), slice(0), request.finish_reason))
+                choice.piece(ChoiceUpdate(0, request.text.take(), slice(0), request.finish_reason))
             )
     deltas = [piece["delta"] for piece in pieces]
     calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]

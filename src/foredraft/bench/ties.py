@@ -4,7 +4,7 @@ from contextlib import closing
 
 import torch
 
-from foredraft.engine.core import EngineCore
+from foredraft.engine.core import EngineCore, run_to_completion
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 
@@ -21,11 +21,11 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
         return False
 
     start = plain.tokens[:position]
-    probe = Request(start, position + 1, sampler, frozenset(), features=[], media=plain.media)
-    with closing(EngineCore(target, runner.slots, batch_size=1)) as loop:
-        loop.complete(probe)
-    assert probe.features
-    logits = target.logits(probe.features[-1].final[-1:])[0].float()
+    probe = Request(start, position + 1, sampler, frozenset(), hidden_states=[], media=plain.media)
+    with closing(EngineCore.without_drafter(target, 1, kv_manager=runner.kv_manager)) as core:
+        run_to_completion(core, [probe])
+    assert probe.hidden_states
+    logits = target.logits(probe.hidden_states[-1].final[-1:])[0].float()
     if plain.penalties:
         logits = plain.penalties.apply(logits, start, plain.prompt_length)
     # A last place can tip an activation to the next 8-bit level.

@@ -11,7 +11,6 @@ from foredraft.data.features.samples import Conversation, key_of
 from foredraft.data.readers.examples import Example
 from foredraft.datagen.tasks import Task, Tasks, Unusable
 from foredraft.engine.core import EngineCore
-from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
 from foredraft.targets.interface import Media, Target
 
@@ -37,13 +36,15 @@ def prompt_request(tasks: Tasks, seed: int) -> Request:
         raise ForedraftError(
             f"the chat template alone takes {len(opening)} tokens; raise --max-length"
         )
-    return Request(list(opening), limit, Sampler(1.0, top_p=0.95, seed=seed), ends, features=[])
+    return Request(
+        list(opening), limit, Sampler(1.0, top_p=0.95, seed=seed), ends, hidden_states=[]
+    )
 
 
 def reading_request(conversation: Conversation, media: Callable[[], Media] | None) -> Request:
     """It ends with its prefill, which gives the features."""
     tokens = conversation.tokens
-    return Request(tokens[:-1], len(tokens), Sampler(), frozenset(), features=[], media=media)
+    return Request(tokens[:-1], len(tokens), Sampler(), frozenset(), hidden_states=[], media=media)
 
 
 class AnswerGenerator:
@@ -52,8 +53,8 @@ class AnswerGenerator:
     ) -> None:
         """Without a target, it only passes on conversations that are given."""
         batch = tasks.options.write_batch_size
-        self._loop = target and EngineCore(
-            target, KVCacheManager(target), batch if target.branches else 1, aux_layers=aux_layers
+        self._core = target and EngineCore.without_drafter(
+            target, batch if target.branches else 1, aux_layers=aux_layers
         )
         self._tasks, self._keeps = tasks, keeps_features
         self._jobs: dict[Request, Written] = {}
@@ -69,12 +70,13 @@ class AnswerGenerator:
             self._start(Written(task))
         if not self._jobs:
             return None
-        assert self._loop
-        return [job for request in self._loop.step() if (job := self._finish(request))]
+        assert self._core
+        finished = [output.request for output in self._core.step() if output.finish_reason]
+        return [job for request in finished if (job := self._finish(request))]
 
     def cut_short(self) -> list[Written]:
         """An answer that the deadline ends still teaches."""
-        running = list(self._loop.running) if self._loop else []
+        running = [request for request in self._jobs if request.was_admitted]
         answering = [r for r in running if self._jobs[r].task.prompt]
         return [job for request in answering if (job := self._finish(request))]
 
@@ -85,9 +87,12 @@ class AnswerGenerator:
             return False
         if len(jobs) < _SMALLEST_BATCH or allowed == float("inf"):
             return True
-        rate = (self._finished_rows + sum(r.length for r in jobs)) / max(elapsed, 1e-9)
+        rate = (self._finished_rows + sum(r.num_computed_tokens for r in jobs)) / max(elapsed, 1e-9)
         unanswered = sum(not (job.task.prompt or job.task.given) for job in jobs.values())
-        owed = sum(r.limit - r.length for r in jobs) + options.answer_tokens * unanswered
+        owed = (
+            sum(r.max_length - r.num_computed_tokens for r in jobs)
+            + options.answer_tokens * unanswered
+        )
         return 0.8 * owed < rate * (allowed - elapsed)  # some end early
 
     def _start(self, job: Written) -> None:
@@ -105,13 +110,13 @@ class AnswerGenerator:
             request = prompt_request(tasks, task.origin)
         if request.media and not self._keeps:
             raise ForedraftError("rows with images need --features stored; pass that")
-        assert self._loop
+        assert self._core
         self._jobs[request] = job
-        self._loop.waiting.append(request)
+        self._core.add_request(request)
 
     def _finish(self, request: Request) -> Written | None:
         """The row, if it is done. Otherwise its next request has started."""
-        self._finished_rows += request.length
+        self._finished_rows += request.num_computed_tokens
         job = self._jobs.pop(request)
         try:
             if self._record(job, request) and request.finish_reason:
@@ -125,7 +130,11 @@ class AnswerGenerator:
     def _record(self, job: Written, request: Request) -> bool:
         """Whether the row has more to do."""
         task, row, tasks = job.task, job.task.row, self._tasks
-        features = HiddenStates.join(request.features) if self._keeps and request.features else None
+        features = (
+            HiddenStates.join(request.hidden_states)
+            if self._keeps and request.hidden_states
+            else None
+        )
         if task.given:
             job.results.append((task.given[len(job.results)], features))
             return len(job.results) < len(task.given)

@@ -100,7 +100,7 @@ class ServerAnswers:
     def _written_prompt(self, seed: int) -> Example:
         assert self._opening
         sampler = replace(self._opening.sampler, seed=seed)
-        room = self._opening.limit - len(self._opening.tokens)
+        room = self._opening.max_length - len(self._opening.tokens)
         reply = self._complete({"prompt": self._opening.tokens}, sampler, room)
         return Example(str(reply.message["content"]).strip() or " ", "a written prompt")
 

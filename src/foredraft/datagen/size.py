@@ -80,7 +80,7 @@ def check_room(folder: Path, needed: int, budget_gb: float | None, fix: str) -> 
 def _tokens(task: Task, tasks: Tasks) -> tuple[int, int]:
     if task.given:
         return sum(len(each.tokens) for each in task.given), 0
-    length = len(task.prompt.tokens) if task.prompt else prompt_request(tasks, 0).limit
+    length = len(task.prompt.tokens) if task.prompt else prompt_request(tasks, 0).max_length
     total, written = 0, 0 if task.prompt else length
     for turn in ("", *(task.row.followups if task.row else ())):
         length += len(tasks.chat.tokenize(turn, special=False)) + 16 * bool(turn)

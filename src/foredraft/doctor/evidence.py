@@ -10,8 +10,7 @@ from torch import Tensor
 
 from foredraft.core.span import HiddenStates
 from foredraft.data.features.samples import Conversation, Sample, pack
-from foredraft.engine.core import EngineCore
-from foredraft.engine.kv_cache_manager import KVCacheManager
+from foredraft.engine.core import EngineCore, run_to_completion
 from foredraft.engine.request import Request
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.training.replay import Pass, replay_passes
@@ -54,15 +53,13 @@ class Evidence:
     @classmethod
     def capture(cls, target: Target, requests: list[Request], aux_layers: tuple[int, ...]) -> Self:
         for request in requests:
-            request.features = []
-        with closing(
-            EngineCore(target, KVCacheManager(target), _BATCH, aux_layers=aux_layers)
-        ) as loop:
-            loop.complete(*requests)
+            request.hidden_states = []
+        with closing(EngineCore.without_drafter(target, _BATCH, aux_layers=aux_layers)) as core:
+            run_to_completion(core, requests)
         samples = []
         for request in (request for request in requests if len(request.new_tokens) > 1):
             mask = [at >= request.prompt_length for at in range(len(request.tokens))]
-            features, request.features = HiddenStates.join(request.features or []), None
+            features, request.hidden_states = HiddenStates.join(request.hidden_states or []), None
             samples.append(Sample(Conversation(0, request.tokens, mask), features))
         return cls(target, aux_layers, samples)
 

@@ -16,12 +16,13 @@ from foredraft.data.chat.template import Chat
 from foredraft.distributed.group import Group
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import EngineCore
-from foredraft.engine.request import Logprobs, Pass, Request
+from foredraft.engine.request import Logprobs, Pass, Request, RequestOutput
+from foredraft.engine.scheduler import SchedulerStats
 
 
 class _Update(NamedTuple):
     tokens: list[int]
-    guessed: list[bool]
+    from_draft: list[bool]
     logprobs: list[Logprobs]
     passes: list[Pass]
     figures: tuple[int, float, float]  # cached positions, and its two times
@@ -37,10 +38,10 @@ class Replica:
         for key, (request, text) in new.items():
             request.text = self._chat.stream(*text)
             self._requests[key] = request
-            self.loop.waiting.append(request)
+            self.loop.add_request(request)
         for key in self._requests.keys() & cancelled:
-            self.loop.cancel(self._requests.pop(key))
-        before = {key: (len(r.guessed), len(r.passes)) for key, r in self._requests.items()}
+            self.loop.abort(self._requests.pop(key))
+        before = {key: (len(r.from_draft), len(r.passes)) for key, r in self._requests.items()}
         try:
             self.loop.step()
         except Exception as error:  # the others must hear of it, or they would wait for ever
@@ -54,11 +55,13 @@ class Replica:
             )
             lists = (
                 r.new_tokens[tokens:],
-                r.guessed[tokens:],
+                r.from_draft[tokens:],
                 r.logprobs[tokens:],
                 r.passes[passes:],
             )
-            updates[key] = _Update(*lists, (r.cached, r.first_token_seconds, r.decode_seconds))
+            updates[key] = _Update(
+                *lists, (r.num_cached_tokens, r.first_token_seconds, r.decode_seconds)
+            )
         return updates
 
 
@@ -68,13 +71,20 @@ class DataParallelEngine:
     def __init__(self, own: Replica, group: Group, options: DecodingConfig, *how: Any) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.scheduler = own.loop.scheduler
         self._own, self._group, self._size = own, group, options.batch_size
         self._places: dict[Request, tuple[int, int]] = {}  # its rank and its key
         self._keys, self._cancelled = itertools.count(), list[int]()
         group.broadcast(("open", options, *how))
 
-    def step(self) -> list[Request]:
+    def add_request(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    @property
+    def stats(self) -> SchedulerStats:
+        preemptions = self._own.loop.stats.num_preemptions
+        return SchedulerStats(len(self.running), len(self.waiting), preemptions)
+
+    def step(self) -> list[RequestOutput]:
         new: list[dict[int, Any]] = [{} for _ in range(self._group.size)]
         load = Counter(rank for rank, _ in self._places.values())
         while self.waiting and len(self.running) < self._size * self._group.size:
@@ -88,16 +98,22 @@ class DataParallelEngine:
         for rank, reply in enumerate(replies):
             if isinstance(reply, str):
                 raise ForedraftError(f"replica {rank} failed ({reply:.200}); mend that")
+        outputs = []
         for request in self.running:
             rank, key = self._places[request]
+            known = len(request.tokens)
             _repeat(replies[rank][key], request)  # type: ignore[arg-type]
+            if len(request.tokens) > known:
+                outputs.append(
+                    RequestOutput(request, request.tokens[known:], request.finish_reason)
+                )
         finished = [request for request in self.running if request.finish_reason]
         for request in finished:
             self.running.remove(request)
             del self._places[request]
-        return finished
+        return outputs
 
-    def cancel(self, request: Request) -> None:
+    def abort(self, request: Request) -> None:
         if request in self._places:
             self.running.remove(request)
             self._cancelled.append(self._places.pop(request)[1])
@@ -126,15 +142,15 @@ def follow(group: Group, open_replica: Callable[..., Replica], idle: Callable[[]
 def _sendable(request: Request) -> tuple[Request, Any]:
     media: Any = request.media and partial(dict, request.media())
     relaxed = request.relaxed and replace(request.relaxed)
-    fresh: dict[str, Any] = {"guessed": [], "logprobs": [], "passes": [], "text": None}
+    fresh: dict[str, Any] = {"from_draft": [], "logprobs": [], "passes": [], "text": None}
     copy = replace(request, tokens=list(request.tokens), media=media, relaxed=relaxed, **fresh)
     assert request.text
     return copy, (request.text.stops, request.text.special)
 
 
 def _repeat(update: _Update, request: Request) -> None:
-    for token, guessed in zip(update.tokens, update.guessed, strict=True):
+    for token, guessed in zip(update.tokens, update.from_draft, strict=True):
         request.emit(token, guessed)
     request.logprobs += update.logprobs
     request.passes += update.passes
-    request.cached, request.first_token_seconds, request.decode_seconds = update.figures
+    request.num_cached_tokens, request.first_token_seconds, request.decode_seconds = update.figures

@@ -1,7 +1,7 @@
 """Places in the caches, shared by every loop that runs on one target, and their budget."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from foredraft.core.errors import ForedraftError
 from foredraft.kernels.operands import BLOCK
@@ -15,10 +15,10 @@ class KVCacheManager:
         self._caches = [*target.caches, *self._drafts]
         self._free: list[int] = []
         self._count = 0
-        self.blocks: int | None = None  # in each cache, if they are bounded
+        self.num_blocks: int | None = None  # in each cache, if they are bounded
 
     @property
-    def taken(self) -> int:
+    def num_used_slots(self) -> int:
         return self._count - len(self._free)
 
     @property
@@ -32,27 +32,28 @@ class KVCacheManager:
     def bound(self, blocks: int) -> None:
         if not self._target.caches:
             raise ForedraftError("the opaque tier's cache has no budget; drop --cache-gb")
-        self.blocks = blocks
-        self._target.reserve(self.blocks)
+        self.num_blocks = blocks
+        self._target.reserve(self.num_blocks)
         for cache in self._drafts:
-            cache.reserve(self.blocks)
+            cache.reserve(self.num_blocks)
 
-    def fit(self, wanted: Iterable[tuple[int, int]]) -> bool:
+    def can_fit(self, wanted: Mapping[int, int]) -> bool:
         """Whether each (slot, entries) can be had at once."""
-        if self.blocks is None:
+        if self.num_blocks is None:
             return True
-        sizes = [(slot, -(-entries // BLOCK)) for slot, entries in wanted]
+        sizes = [(slot, -(-entries // BLOCK)) for slot, entries in wanted.items()]
         return all(
-            cache.used + sum(max(0, size - cache.held(slot)) for slot, size in sizes) <= self.blocks
+            cache.used + sum(max(0, size - cache.held(slot)) for slot, size in sizes)
+            <= self.num_blocks
             for cache in self._caches
         )
 
-    def take(self) -> int:
+    def allocate_slot(self) -> int:
         if self._free:
             return heapq.heappop(self._free)
         self._count += 1
         return self._count - 1
 
-    def give_back(self, slot: int) -> None:
+    def free_slot(self, slot: int) -> None:
         self._target.reset(slot)
         heapq.heappush(self._free, slot)

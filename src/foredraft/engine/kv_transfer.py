@@ -30,9 +30,9 @@ class _Header(BaseModel):
 @torch.inference_mode()
 def prefill(runner: Runner, request: Request, options: DecodingConfig) -> bytes:
     _check(runner, request)
-    with closing(runner.local_loop(options)) as loop:
-        loop.waiting.append(request)
-        while not request.guessed:
+    with closing(runner.new_local_core(options)) as loop:
+        loop.add_request(request)
+        while not request.from_draft:
             loop.step()
         tensors = {} if request.finish_reason else _slot(runner, loop, request)
     header = _Header(
@@ -57,13 +57,19 @@ def resume(runner: Runner, data: bytes) -> Request:
     options = DecodingConfig.parse(header.options)
     (request,) = runner.setup.requests([Example(header.prompt, "the request")], options)
     _check(runner, request)
-    request.emit(header.pending, guessed=False)
+    request.emit(header.pending, from_draft=False)
     if request.finish_reason:
         return request
-    with closing(runner.local_loop(options)) as loop:
-        request.slot, request.length = runner.slots.take(), request.prompt_length
-        loop.running.append(request)
-        drafter, place = loop.proposer and loop.proposer.drafter, runner.target.kernels.place
+    with closing(runner.new_local_core(options)) as loop:
+        request.slot, request.num_computed_tokens = (
+            runner.kv_manager.allocate_slot(),
+            request.prompt_length,
+        )
+        loop.scheduler.running.append(request)
+        drafter, place = (
+            loop.scheduler._proposer and loop.scheduler._proposer.drafter,
+            runner.target.kernels.place,
+        )
         caches = [*runner.target.caches, *(drafter.caches if drafter else ())]
         if len(caches) != sum(key.startswith("cache.") for key in tensors):
             raise ForedraftError("this request was prefilled with another mtp_mode; load the same")
@@ -72,22 +78,23 @@ def resume(runner: Runner, data: bytes) -> Request:
         if drafter:
             carried = {key.split(".")[1]: t for key, t in tensors.items() if "carried." in key}
             drafter.carry(request.slot, {int(key): place(t) for key, t in carried.items()})
-        if loop.proposer:
+        if loop.scheduler._proposer:
             parts = (place(tensors.get(name, torch.empty(1, 0))) for name in ("taps", "final"))
-            loop.proposer.adopt(request, HiddenStates(*parts))
-        loop.complete()
+            loop.scheduler._proposer.adopt(request, HiddenStates(*parts))
+        while not request.finish_reason:
+            loop.step()
     return request
 
 
 def _slot(runner: Runner, loop: EngineCore, request: Request) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
-    drafter = loop.proposer and loop.proposer.drafter
-    if loop.proposer and drafter:
-        (last,) = loop.proposer.take_pending_states([request], max_length=1)
+    drafter = loop.scheduler._proposer and loop.scheduler._proposer.drafter
+    if loop.scheduler._proposer and drafter:
+        (last,) = loop.scheduler._proposer.take_pending_states([request], max_length=1)
         tensors |= {"taps": last.aux_states, "final": last.final}
         tensors |= {f"carried.{key}": t for key, t in drafter.carried(request.slot).items()}
     for index, cache in enumerate([*runner.target.caches, *(drafter.caches if drafter else ())]):
-        tensors[f"cache.{index}"] = cache.read(request.slot, request.length)
+        tensors[f"cache.{index}"] = cache.read(request.slot, request.num_computed_tokens)
     return tensors
 
 

@@ -1,4 +1,4 @@
-"""One prompt on its way through the loop."""
+"""A request: its tokens, how the next one is chosen, and what the engine records about it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,50 +15,60 @@ from foredraft.targets.interface import Media
 
 FinishReason = Literal["stop", "length"]
 
+NO_SLOT = -1
+
 
 class Pass(NamedTuple):
-    depth: int  # of its tree
-    accepted: int
-    guesses: int
+    """What one target pass after prefill verified for a request."""
+
+    depth: int  # of the draft tree
+    accepted: int  # draft tokens that became output
+    draft_tokens: int  # nodes of the tree, without its root
 
 
 class Logprobs(NamedTuple):
-    """The target's own, before temperature and penalties."""
+    """The target's log-probabilities at one new token, before temperature and penalties."""
 
     chosen: float
-    top: list[tuple[int, float]]
+    top: list[tuple[int, float]]  # (token id, log-probability), the likeliest first
 
 
 @dataclass(eq=False)
 class Request:
-    """After prefill, every token is committed but the last: that one is sampled and not yet run."""
+    """One prompt and the tokens generated for it so far. The object is its own id.
+
+    After prefill, the KV cache holds every token but the last. That one, the pending token, has
+    been sampled and is the input of the next pass.
+    """
 
     tokens: list[int]  # the prompt, then each new token
-    limit: int  # the most that `tokens` may hold
+    max_length: int  # the most that `tokens` may hold
     sampler: Sampler
     end_tokens: frozenset[int]
-    text: TextStream | None = None
-    features: list[HiddenStates] | None = None  # given a list, every committed position's go there
-    media: Callable[[], Media] | None = None  # for a prompt with images
+    text: TextStream | None = None  # detokenizes the new tokens, and finds stop strings
+    # Pass an empty list to collect the target's hidden states of every computed token.
+    hidden_states: list[HiddenStates] | None = None
+    media: Callable[[], Media] | None = None  # loads the images of a prompt that has some
     relaxed: RelaxedAcceptance | None = None
     penalties: Penalties | None = None
-    lossy: bool = False
-    top_logprobs: int | None = None  # given a number, each new token's go to `logprobs`
+    lossy: bool = False  # whether the text may differ from the published target's
+    top_logprobs: int | None = None  # pass a number to fill `logprobs`
 
-    slot: int = -1
-    length: int = 0  # committed positions
+    # The engine fills in the rest.
+    slot: int = NO_SLOT  # its block table in the KV caches
+    num_computed_tokens: int = 0  # the tokens whose keys and values the target's cache holds
     finish_reason: FinishReason | None = None
     prompt_length: int = field(init=False)
-    cached: int = 0  # positions of its prompt that another request had computed
-    guessed: list[bool] = field(default_factory=list)  # for each new token
+    num_cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    from_draft: list[bool] = field(default_factory=list)  # for each new token: was it drafted?
     logprobs: list[Logprobs] = field(default_factory=list)
-    passes: list[Pass] = field(default_factory=list)  # after prefill
-    first_token_seconds: float = 0.0  # since it took its slot
-    decode_seconds: float = 0.0  # its share of those passes' time
+    passes: list[Pass] = field(default_factory=list)
+    first_token_seconds: float = 0.0  # from admission to the first new token
+    decode_seconds: float = 0.0  # its share of the time of the steps in which it decoded
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        assert 0 < self.prompt_length < self.limit
+        assert 0 < self.prompt_length < self.max_length
         if self.relaxed:
             self.relaxed.track_thinking(self.tokens)
 
@@ -67,59 +77,97 @@ class Request:
         return self.tokens[self.prompt_length :]
 
     @property
-    def decoding(self) -> bool:
-        """Rather than in prefill, which it repeats for its whole text if it lost its slot."""
-        return self.length + 1 == len(self.tokens) > self.prompt_length
+    def num_new_tokens(self) -> int:
+        return len(self.from_draft)
 
     @property
-    def room(self) -> int:
-        """The deepest guess worth making: a pass always adds one token of the target's own."""
-        return self.limit - len(self.tokens) - 1
+    def was_admitted(self) -> bool:
+        """Whether it has ever left the waiting queue."""
+        return self.slot != NO_SLOT
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether prefill is over. A preempted request goes back to prefill, for its whole text."""
+        length = len(self.tokens)
+        return length > self.prompt_length and self.num_computed_tokens == length - 1
+
+    @property
+    def max_draft_depth(self) -> int:
+        """The deepest draft token worth proposing: a pass always adds one token of the target's."""
+        return self.max_length - len(self.tokens) - 1
 
     @property
     def accepted(self) -> int:
+        """The number of draft tokens that became output."""
         return sum(each.accepted for each in self.passes)
 
     @property
     def rejected(self) -> int:
-        return sum(each.guesses - each.accepted for each in self.passes)
+        """The number of draft tokens that were verified and dropped."""
+        return sum(each.draft_tokens - each.accepted for each in self.passes)
 
     def pieces(self, start: int = 0, end: int | None = None) -> list[tuple[str, bool]]:
-        """Those characters of its text, in runs, with whether each was an accepted guess."""
+        """Characters `start` to `end` of the text, cut by token, as (text, whether drafted)."""
         assert self.text
-        text, runs = self.text.text[:end], []
-        for until, guessed in zip(
-            [*self.text.ends, len(text)], [*self.guessed, False], strict=False
-        ):
-            if text[start:until]:
-                runs.append((text[start:until], guessed))
-                start = until
-        return runs
+        text = self.text.text[:end]
+        # Text that only closing the stream released counts as the target's.
+        piece_ends = [*self.text.ends, len(text)]
+        drafted = [*self.from_draft, False]
+        pieces = []
+        for piece_end, from_draft in zip(piece_ends, drafted, strict=False):
+            if text[start:piece_end]:
+                pieces.append((text[start:piece_end], from_draft))
+                start = piece_end
+        return pieces
 
-    def choose(self, logits: Tensor, best: int, guesses: Sequence[int], ops: SamplingOps) -> int:
-        """Emit the next token, given its logits [V], their argmax and the tree's guesses at it."""
-        token, adjusted = best, logits
+    def sample_next(
+        self, logits: Tensor, argmax: int, draft_tokens: Sequence[int], ops: SamplingOps
+    ) -> int:
+        """Sample the next token from the target's `logits` [vocabulary], and emit it.
+
+        `argmax` is that of `logits`, found for the whole batch at once. `draft_tokens` are those
+        proposed for this position. They affect the choice only under relaxed acceptance.
+        """
+        token = argmax
+        penalized = logits
         if self.penalties:
-            adjusted = self.penalties.apply(logits, self.tokens, self.prompt_length)
+            penalized = self.penalties.apply(logits, self.tokens, self.prompt_length)
         if self.penalties or not self.sampler.greedy:
-            token = self.sampler.sample(adjusted, len(self.tokens), ops)
-        if self.relaxed and guesses:
-            token = self.relaxed.choose(token, adjusted, guesses, self.end_tokens)
+            token = self.sampler.sample(penalized, len(self.tokens), ops)
+        if self.relaxed and draft_tokens:
+            token = self.relaxed.choose(token, penalized, draft_tokens, self.end_tokens)
         if self.top_logprobs is not None:
-            scores = logits.float().log_softmax(-1)
-            values, ids = (each.tolist() for each in scores.topk(self.top_logprobs))
-            self.logprobs.append(Logprobs(float(scores[token]), [*zip(ids, values, strict=True)]))
-        self.emit(token, token in guesses)
+            self.logprobs.append(_logprobs(logits, token, self.top_logprobs))
+        self.emit(token, from_draft=token in draft_tokens)
         return token
 
-    def emit(self, token: int, guessed: bool) -> None:
+    def emit(self, token: int, from_draft: bool) -> None:
+        """Append an output token, and set `finish_reason` if it ends the request."""
         self.tokens.append(token)
-        self.guessed.append(guessed)
+        self.from_draft.append(from_draft)
         if self.relaxed:
             self.relaxed.track_thinking([token])
-        if token in self.end_tokens or (self.text and self.text.push(token)):
+        stops = token in self.end_tokens
+        if self.text and not stops:  # an end token is no part of the text
+            stops = self.text.push(token)
+        if stops:
             self.finish_reason = "stop"
-        elif len(self.tokens) == self.limit:
+        elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
         if self.finish_reason and self.text:
             self.text.close()
+
+
+class RequestOutput(NamedTuple):
+    """What one step of the engine generated for one request."""
+
+    request: Request
+    new_tokens: list[int]  # at least one; more if draft tokens were accepted
+    finish_reason: FinishReason | None  # None while it goes on
+
+
+def _logprobs(logits: Tensor, token: int, num_top: int) -> Logprobs:
+    logprobs = logits.float().log_softmax(-1)
+    values, ids = logprobs.topk(num_top)
+    top = list(zip(ids.tolist(), values.tolist(), strict=True))
+    return Logprobs(chosen=float(logprobs[token]), top=top)

@@ -8,12 +8,15 @@ from typing import Any, TypeVar
 
 from foredraft.core.errors import ForedraftError
 from foredraft.engine.config import DecodingConfig
-from foredraft.engine.core import KEPT, EngineCore
+from foredraft.engine.core import EngineCore
 from foredraft.engine.data_parallel import DataParallelEngine, Replica
 from foredraft.engine.driver import run_on_driver
+from foredraft.engine.executor import Executor
 from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
+from foredraft.engine.executor.eager import EagerExecutor
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
+from foredraft.engine.scheduler import DEFAULT_CACHED_PREFIXES, Scheduler
 from foredraft.engine.setup import Setup
 from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
 from foredraft.engine.spec.calibration import AcceptanceCalibrator
@@ -47,7 +50,7 @@ class Runner:
             if group.size > 1 and group.is_first_rank
             else target
         )
-        self.setup, self.slots = setup, KVCacheManager(self.target, self.drafter)
+        self.setup, self.kv_manager = setup, KVCacheManager(self.target, self.drafter)
         if setup.engine_config.quantize == "all":
             log.warning("8-bit weights are lossy: the text may differ from the original target's.")
         self._graphs = self._make_graphs()
@@ -58,48 +61,67 @@ class Runner:
         self._pools = cache(new_pool)  # by size; they outlive a call
         self._warn = cache(log.warning)  # each only once
         if setup.engine_config.cache_gb:
-            self.bound(1e9 * setup.engine_config.cache_gb)
+            self.limit_kv_cache(1e9 * setup.engine_config.cache_gb)
 
-    def bound(self, size: float) -> None:
+    def limit_kv_cache(self, size: float) -> None:
         """Keep the caches within this many bytes. Every rank calls it."""
         parallel_dims = self.setup.parallel_dims
-        blocks = int(size / (self.slots.token_bytes or 1)) // BLOCK
+        blocks = int(size / (self.kv_manager.token_bytes or 1)) // BLOCK
         blocks = min(parallel_dims.world.all_gather_object(blocks))
         self.setup.capacity = (blocks - bool(self._graphs)) * BLOCK  # one is for padding
         if parallel_dims.tensor_parallel.is_first_rank:
-            self.slots.bound(blocks)
+            self.kv_manager.bound(blocks)
 
     def run_on_driver(self, work: Callable[[], _T]) -> _T:
         """Loops are used inside this, so that any other ranks take their part."""
         return run_on_driver(self.setup.parallel_dims, work, self.target, self._replica)
 
-    def loop(
-        self, options: DecodingConfig, drafting: bool = True, keeps: int = KEPT
+    def new_core(
+        self,
+        options: DecodingConfig,
+        drafting: bool = True,
+        max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
     ) -> EngineCore | DataParallelEngine:
         replicas = self.setup.parallel_dims.data_parallel
         if replicas.size == 1:
-            return self.local_loop(options, drafting, keeps)
+            return self.new_local_core(options, drafting, max_cached_prefixes)
         return DataParallelEngine(
-            self._replica(options, drafting, keeps), replicas, options, drafting, keeps
+            self._replica(options, drafting, max_cached_prefixes),
+            replicas,
+            options,
+            drafting,
+            max_cached_prefixes,
         )
 
-    def local_loop(
-        self, options: DecodingConfig, drafting: bool = True, keeps: int = KEPT
+    def new_local_core(
+        self,
+        options: DecodingConfig,
+        drafting: bool = True,
+        max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
     ) -> EngineCore:
         drafting = drafting and self.setup.drafts and options.nodes != 0
         proposer = self._proposer(options) if drafting else None
-        whole = CudaGraphExecutor(self._graphs, proposer, options.suffix) if self._graphs else None
-        kept = keeps if options.share_prefixes else None
-        return EngineCore(
-            self.target, self.slots, options.batch_size, proposer, keeps=kept, whole_step=whole
+        eager = EagerExecutor(self.target, proposer)
+        executor: Executor = eager
+        if self._graphs:
+            executor = CudaGraphExecutor(self._graphs, eager, uses_lookup=options.suffix)
+        scheduler = Scheduler(
+            self.target,
+            self.kv_manager,
+            proposer,
+            batch_size=options.batch_size,
+            prefix_caching=options.share_prefixes,
+            max_cached_prefixes=max_cached_prefixes,
         )
+        return EngineCore(scheduler, executor)
 
     def run(
         self, requests: Sequence[Request], options: DecodingConfig, drafting: bool = True
     ) -> Iterator[Request]:
         """Yield the requests in order, each as soon as it is finished."""
-        with closing(self.loop(options, drafting)) as loop:
-            loop.waiting += requests
+        with closing(self.new_core(options, drafting)) as loop:
+            for request in requests:
+                loop.add_request(request)
             for request in requests:
                 while not request.finish_reason:
                     loop.step()
@@ -110,14 +132,16 @@ class Runner:
             pass
 
     def steps(self, request: Request, options: DecodingConfig) -> Iterator[None]:
-        with closing(self.loop(options)) as loop:
-            loop.waiting.append(request)
+        with closing(self.new_core(options)) as loop:
+            loop.add_request(request)
             while not request.finish_reason:
                 loop.step()
                 yield
 
-    def _replica(self, options: DecodingConfig, drafting: bool, keeps: int) -> Replica:
-        return Replica(self.local_loop(options, drafting, keeps), self.setup.chat)
+    def _replica(
+        self, options: DecodingConfig, drafting: bool, max_cached_prefixes: int
+    ) -> Replica:
+        return Replica(self.new_local_core(options, drafting, max_cached_prefixes), self.setup.chat)
 
     def _make_graphs(self) -> Graphs | None:
         engine_config, target, drafter = self.setup.engine_config, self.target, self.drafter
@@ -140,7 +164,7 @@ class Runner:
             log.info("No CUDA graphs, since %s.", reason)
             return None
         assert isinstance(target, NativeTarget)
-        return Graphs(target, drafter, engine_config.compile, self.slots.take())
+        return Graphs(target, drafter, engine_config.compile, self.kv_manager.allocate_slot())
 
     def _proposer(self, options: DecodingConfig) -> Proposer:
         lookup = None
@@ -164,7 +188,7 @@ class Runner:
 
     @cached_property
     def _tree_policy(self) -> AdaptiveTreePolicy:
-        costs = measure_costs(self.target, self.slots)
+        costs = measure_costs(self.target, self.kv_manager)
         return AdaptiveTreePolicy(
             costs, AttentionCosts(self.target, costs), not self.target.branches
         )

@@ -1,141 +1,306 @@
-"""Which requests have slots: admission, shared prefixes, and giving way when the cache is full."""
+"""The scheduler: admission, preemption, prefix caching and chunked prefill."""
 
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.span import HiddenStates
+from foredraft.engine.executor import ExecutionResult, PrefillChunk, ScheduledBatch
 from foredraft.engine.kv_cache_manager import KVCacheManager
-from foredraft.engine.request import Request
+from foredraft.engine.request import NO_SLOT, Request, RequestOutput
 from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
 from foredraft.targets.interface import Target
 
-_WORTH_COPYING, _WORTH_WAITING = 4, 16  # shared tokens
+DEFAULT_CACHED_PREFIXES = 2
+
+# Prefill tokens in one step, which keeps activations small and decoding from stalling for long.
+_PREFILL_BUDGET_ON_CPU = 512
+_PREFILL_BUDGET_ON_ACCELERATOR = 2048
+# Sharing a prefix copies its last, partial block, which is not worth it for fewer tokens.
+_MIN_TOKENS_TO_SHARE = 4
+# A request waits for a running one to prefill their common prefix, if that saves this many tokens.
+_MIN_TOKENS_TO_WAIT_FOR = 16
+
+
+class SchedulerStats(NamedTuple):
+    """The state of the queues at one moment."""
+
+    num_running: int
+    num_waiting: int
+    num_preemptions: int  # since the scheduler was made
+
+    @property
+    def num_unfinished(self) -> int:
+        return self.num_running + self.num_waiting
+
+
+class _PrefixHit(NamedTuple):
+    """The best that the prefix cache offers a waiting request."""
+
+    source: Request | None  # whose KV cache holds the prefix
+    num_tokens: int
+    worth_waiting: bool  # a running request is about to compute a much longer one
 
 
 class Scheduler:
+    """Chooses the requests and the tokens of each step, first come, first served.
+
+    An admitted request has a slot: its block table in the target's KV cache and in the drafter's.
+    Prefix caching works on whole requests and not on hashes of blocks: a finished request keeps its
+    slot for a while, and a new one shares blocks with the finished or running request that begins
+    most like it.
+    """
+
     def __init__(
         self,
         target: Target,
-        slots: KVCacheManager,
-        size: int,
-        proposer: Proposer | None,
-        keeps: int | None,
+        kv_manager: KVCacheManager,
+        proposer: Proposer | None = None,
+        *,
+        batch_size: int,
+        prefix_caching: bool = True,
+        max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
     ) -> None:
-        """`keeps` finished requests stay in the cache for their prefixes. None shares none."""
-        self.waiting: deque[Request] = deque()
+        """Up to `batch_size` requests run, and `max_cached_prefixes` finished ones keep a slot."""
+        self._target = target
+        self._kv_manager = kv_manager
+        self._proposer = proposer
+        self._batch_size = batch_size
+        can_share = bool(target.caches) and (proposer is None or proposer.forks)
+        self._prefix_caching = prefix_caching and can_share
+        self._max_cached_prefixes = max_cached_prefixes if self._prefix_caching else 0
+        # Room in the KV cache, past a request's tokens, for the draft tokens of one step.
+        self._num_lookahead_tokens = proposer.scratch if proposer else 0
+        on_cpu = target.kernels.device.type == "cpu"
+        self._prefill_budget = _PREFILL_BUDGET_ON_CPU if on_cpu else _PREFILL_BUDGET_ON_ACCELERATOR
+
+        self._waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
-        self.preemptions = 0
-        self._kept: list[Request] = []  # the least recently used first
-        self._target, self._kv_manager, self._size, self._proposer = target, slots, size, proposer
-        self._shares = (
-            keeps is not None and bool(target.caches) and (not proposer or proposer.forks)
-        )
-        self._keeps = (keeps or 0) * self._shares
-        self._scratch = proposer.scratch if proposer else 0
+        self._prefix_cache: list[Request] = []  # finished; the least recently used first
+        self._num_steps = 0
+        self._num_preemptions = 0
 
-    def admit(self) -> None:
-        """Afterwards the running requests have room for their texts and for one step's guesses."""
-        while not self._kv_manager.fit(map(self._wants, self.running)):
-            if not self._evict():
-                self._preempt(self.running[-1])
-        while self.waiting and len(self.running) < self._size and self._start(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+    def add_request(self, request: Request) -> None:
+        self._waiting.append(request)
 
-    def finish(self, request: Request) -> None:
-        self.running.remove(request)
-        self._kept.append(request)
-        if self._proposer:
-            self._proposer.finish(request.slot)
-        if len(self._kept) > self._keeps:
-            self._evict()
-
-    def cancel(self, request: Request) -> None:
+    def abort(self, request: Request) -> None:
         if request in self.running:
-            self.finish(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
+            self._retire(request)
+        elif request in self._waiting:
+            self._waiting.remove(request)
+
+    def schedule(self) -> ScheduledBatch:
+        """Make room for the running requests, admit waiting ones, and choose the step's tokens."""
+        while not self._kv_manager.can_fit(self._cache_demand()):
+            if self._prefix_cache:
+                self._evict_prefix()
+            else:
+                self._preempt(self.running[-1])
+        while self._waiting and len(self.running) < self._batch_size:
+            if not self._try_admit(self._waiting[0]):
+                break
+            self.running.append(self._waiting.popleft())
+        self._num_steps += 1
+        return self._form_batch()
+
+    def finish(self, batch: ScheduledBatch, result: ExecutionResult) -> list[RequestOutput]:
+        """End the step: record its time, retire finished requests, and report the new tokens."""
+        self._record_time(batch, result)
+        outputs = [
+            RequestOutput(request, result.new_tokens[request], request.finish_reason)
+            for request in self.running
+            if request in result.new_tokens
+        ]
+        for output in outputs:
+            if output.finish_reason:
+                self._retire(output.request)
+        return outputs
+
+    @property
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(len(self.running), len(self._waiting), self._num_preemptions)
 
     def close(self) -> None:
-        self.waiting.clear()
-        self._kept += self.running
+        """Drop every request, and free every slot."""
+        for request in (*self._prefix_cache, *self.running):
+            self._free_slot(request)
+        self._prefix_cache.clear()
         self.running.clear()
-        while self._evict():
-            pass
+        self._waiting.clear()
 
-    def _start(self, request: Request) -> bool:
+    # Chunked prefill
+
+    def _form_batch(self) -> ScheduledBatch:
+        """Every decoding request, and as much prefill as the budget allows."""
+        requests = self.running
+        if requests and not self._target.branches:
+            # This target runs one sequence in a pass, so the requests take turns.
+            requests = [requests[self._num_steps % len(requests)]]
+
+        decodes = []
+        prefilling = []
+        for request in requests:
+            if request.is_decoding:
+                decodes.append(request)
+            elif request.media and request.num_computed_tokens == 0:
+                # An image's tokens may attend to each other, so its prompt runs whole, and alone.
+                whole_prompt = PrefillChunk(request, request.prompt_length)
+                return ScheduledBatch(decodes=[], prefills=[whole_prompt])
+            else:
+                prefilling.append(request)
+        # Decoding requests wait for the chunks beside them, so those are kept smaller.
+        budget = self._prefill_budget // 2 if decodes else self._prefill_budget
+        return ScheduledBatch(decodes, _chunk_prefills(prefilling, budget))
+
+    # Admission and preemption
+
+    def _cache_demand(self) -> dict[int, int]:
+        """For each running request's slot, the tokens that it may hold during this step."""
+        lookahead = self._num_lookahead_tokens
+        return {request.slot: len(request.tokens) + lookahead for request in self.running}
+
+    def _try_admit(self, request: Request) -> bool:
+        """Give the request a slot, with any cached prefix in it. False if it has to wait."""
         while True:
-            alike = {other: _common(other, request) for other in self._prefix_sources(request)}
-            prefix_source = max(
-                alike, key=lambda other: min(alike[other], other.length), default=None
-            )
-            shared = min(alike[prefix_source], prefix_source.length) if prefix_source else 0
-            if any(alike.get(other, 0) >= shared + _WORTH_WAITING for other in self.running):
-                return False  # another is computing those tokens now
-            wanted = dict(map(self._wants, self.running))
-            wanted[-1] = self._wants(request)[1] - shared // BLOCK * BLOCK
-            if prefix_source:  # whose drafter may have yet to hear of them
-                wanted.setdefault(prefix_source.slot, shared + 1)
-            if self._kv_manager.fit(wanted.items()):
-                break
-            if not self._evict():
-                if not self.running:
-                    raise ForedraftError("a request does not fit the cache; raise --cache-gb")
+            hit = self._find_prefix(request)  # again after each eviction, which may have taken it
+            if hit.worth_waiting:
                 return False
-        request.slot = self._kv_manager.take()
-        if prefix_source and shared >= _WORTH_COPYING:
-            self._fork(prefix_source, request, shared)
+            if self._has_room_for(request, hit):
+                break
+            if self._prefix_cache:
+                self._evict_prefix()
+            elif self.running:
+                return False
+            else:
+                raise ForedraftError("a request does not fit the cache; raise --cache-gb")
+        request.slot = self._kv_manager.allocate_slot()
+        if hit.source and hit.num_tokens >= _MIN_TOKENS_TO_SHARE:
+            self._share_prefix(hit.source, request, hit.num_tokens)
         return True
 
-    def _prefix_sources(self, request: Request) -> list[Request]:
-        if not self._shares or request.media:  # different images have the same tokens
-            return []
-        others = (other for other in (*self._kept, *self.running) if not other.media)
-        return [other for other in others if request.features is None or other.features is not None]
-
-    def _fork(self, prefix_source: Request, request: Request, length: int) -> None:
-        self._target.fork(prefix_source.slot, request.slot, length)
-        request.length = length
-        request.cached = request.cached if request.guessed else length
-        if request.features is not None and prefix_source.features:
-            request.features[:] = [HiddenStates.join(prefix_source.features)[:length]]
-        if self._proposer:
-            self._proposer.fork(prefix_source, request)
-        if prefix_source in self._kept:
-            self._kept.append(self._kept.pop(self._kept.index(prefix_source)))
-
-    def _wants(self, request: Request) -> tuple[int, int]:
-        return request.slot, len(request.tokens) + self._scratch
-
-    def _evict(self) -> bool:
-        if self._kept:
-            self._free(self._kept.pop(0))
-            return True
-        return False
+    def _has_room_for(self, request: Request, hit: _PrefixHit) -> bool:
+        demand = self._cache_demand()
+        in_shared_blocks = hit.num_tokens // BLOCK * BLOCK
+        demand[NO_SLOT] = len(request.tokens) + self._num_lookahead_tokens - in_shared_blocks
+        if hit.source:
+            # The drafter prefills lazily, so it may still have to write the prefix in that slot.
+            demand.setdefault(hit.source.slot, hit.num_tokens + 1)
+        return self._kv_manager.can_fit(demand)
 
     def _preempt(self, request: Request) -> None:
-        """It goes on later from its text, which is cheaper than moving its cache out and in."""
+        """Free its slot. Its KV cache is recomputed later, which costs less than swapping it."""
         self.running.remove(request)
-        self._free(request)
-        request.length, request.features = 0, None if request.features is None else []
-        self.waiting.appendleft(request)
-        self.preemptions += 1
+        self._free_slot(request)
+        request.num_computed_tokens = 0
+        if request.hidden_states is not None:
+            request.hidden_states = []
+        self._waiting.appendleft(request)
+        self._num_preemptions += 1
 
-    def _free(self, request: Request) -> None:
+    def _free_slot(self, request: Request) -> None:
         if self._proposer:
             self._proposer.reset(request.slot)
-        self._kv_manager.give_back(request.slot)
+        self._kv_manager.free_slot(request.slot)
+
+    # Prefix caching
+
+    def _find_prefix(self, request: Request) -> _PrefixHit:
+        if not self._prefix_caching:
+            return _PrefixHit(source=None, num_tokens=0, worth_waiting=False)
+        common = {
+            other: _common_prefix_length(other, request)
+            for other in (*self._prefix_cache, *self.running)
+            if _can_share(other, request)
+        }
+        computed = {other: min(common[other], other.num_computed_tokens) for other in common}
+        source = max(computed, key=computed.__getitem__, default=None)
+        num_tokens = computed[source] if source else 0
+        upcoming = max((common.get(other, 0) for other in self.running), default=0)
+        worth_waiting = upcoming >= num_tokens + _MIN_TOKENS_TO_WAIT_FOR
+        return _PrefixHit(source, num_tokens, worth_waiting)
+
+    def _share_prefix(self, source: Request, request: Request, num_tokens: int) -> None:
+        """Start the request's empty slot with the first `num_tokens` tokens of the source's."""
+        self._target.fork(source.slot, request.slot, num_tokens)
+        request.num_computed_tokens = num_tokens
+        if request.num_new_tokens == 0:  # a hit after preemption is not reported
+            request.num_cached_tokens = num_tokens
+        if request.hidden_states is not None and source.hidden_states:
+            request.hidden_states[:] = [HiddenStates.join(source.hidden_states)[:num_tokens]]
+        if self._proposer:
+            self._proposer.fork(source, request)
+        if source in self._prefix_cache:  # it is now the most recently used
+            self._prefix_cache.remove(source)
+            self._prefix_cache.append(source)
+
+    def _retire(self, request: Request) -> None:
+        """Move a finished or aborted request from the running ones to the prefix cache."""
+        self.running.remove(request)
+        self._prefix_cache.append(request)
+        if self._proposer:
+            self._proposer.finish(request.slot)
+        if len(self._prefix_cache) > self._max_cached_prefixes:
+            self._evict_prefix()
+
+    def _evict_prefix(self) -> None:
+        self._free_slot(self._prefix_cache.pop(0))
+
+    # Statistics
+
+    def _record_time(self, batch: ScheduledBatch, result: ExecutionResult) -> None:
+        for request in self.running:
+            num_new_in_step = len(result.new_tokens.get(request, ()))
+            if request.num_new_tokens == num_new_in_step:  # it had none before this step
+                request.first_token_seconds += result.seconds
+        if batch.decodes:
+            # The step's time is split between decoding and prefill by their numbers of tokens.
+            num_tokens = result.num_decode_tokens + batch.num_prefill_tokens
+            decode_seconds = result.seconds * result.num_decode_tokens / num_tokens
+            for request in batch.decodes:
+                request.decode_seconds += decode_seconds / len(batch.decodes)
 
 
-def _common(prefix_source: Request, request: Request) -> int:
-    """Positions that are the same in both, with their next tokens, which a drafter reads.
+def _chunk_prefills(requests: Sequence[Request], budget: int) -> list[PrefillChunk]:
+    """Share out `budget` tokens among requests in prefill, which are given oldest first.
 
-    One is always left to prefill, which is what prepares the drafter for a request.
+    Those with the least left go first, but the oldest is sure of a quarter, so it cannot starve.
     """
-    most = min(len(prefix_source.tokens), len(request.tokens) - bool(request.guessed))
-    sizes = range(1, most + 1)
-    return max(
-        0,
-        bisect_left(sizes, True, key=lambda n: prefix_source.tokens[:n] != request.tokens[:n]) - 1,
-    )
+    if not requests:
+        return []
+    remaining = {request: len(request.tokens) - request.num_computed_tokens for request in requests}
+    oldest = requests[0]
+    granted = {oldest: min(remaining[oldest], budget // 4)}
+    budget -= granted[oldest]
+    for request in sorted(requests, key=remaining.__getitem__):
+        already = granted.get(request, 0)
+        more = min(remaining[request] - already, budget)
+        granted[request] = already + more
+        budget -= more
+    return [PrefillChunk(request, count) for request, count in granted.items() if count]
+
+
+def _can_share(source: Request, request: Request) -> bool:
+    if source.media or request.media:  # different images have the same placeholder tokens
+        return False
+    # A request that collects hidden states needs those of the prefix too.
+    return request.hidden_states is None or source.hidden_states is not None
+
+
+def _common_prefix_length(source: Request, request: Request) -> int:
+    """How many tokens of the source's KV cache would be right for the request.
+
+    It is one less than the tokens that they have in common, because a drafter's entry for a token
+    also depends on the next token. So some prefill is always left, which is what prepares the
+    drafter for a request. A preempted request leaves two tokens, or it would count as decoding.
+    """
+    usable = len(request.tokens) - 1 if request.num_new_tokens else len(request.tokens)
+    lengths = range(1, min(len(source.tokens), usable) + 1)
+
+    def differ_within(length: int) -> bool:
+        return source.tokens[:length] != request.tokens[:length]
+
+    num_equal = bisect_left(lengths, True, key=differ_within)
+    return max(0, num_equal - 1)

@@ -24,7 +24,7 @@ from foredraft.serve.intake import make_requests
 from foredraft.serve.metrics import Metrics
 from foredraft.serve.protocol import ApiError, Body, ChatBody, CompletionBody
 from foredraft.serve.replies import ChatChoice, Json, TextChoice, usage
-from foredraft.serve.worker import Job, RequestOutput, Worker
+from foredraft.serve.worker import ChoiceUpdate, Job, Worker
 
 _GONE = 499  # the client has left, so nobody reads this
 
@@ -88,9 +88,9 @@ class Service:
             ChatChoice(request, chat, row.tools) if chats else TextChoice(request, chat)
             for row, request in zip(rows, requests, strict=True)
         ]
-        inbox, events = asyncio.Queue[RequestOutput | ApiError](), asyncio.get_running_loop()
+        inbox, events = asyncio.Queue[ChoiceUpdate | ApiError](), asyncio.get_running_loop()
 
-        def post(news: RequestOutput | ApiError) -> None:
+        def post(news: ChoiceUpdate | ApiError) -> None:
             with suppress(RuntimeError):  # the server has stopped
                 events.call_soon_threadsafe(inbox.put_nowait, news)
 

@@ -43,18 +43,18 @@ class Metrics:
         }
 
     def watch(self, loop: EngineCore | DataParallelEngine, slots: KVCacheManager) -> None:
-        self._state["requests_running"].set(len(loop.running))
-        self._state["requests_waiting"].set(len(loop.waiting))
-        self._state["slots_taken"].set(slots.taken)
+        self._state["requests_running"].set(loop.stats.num_running)
+        self._state["requests_waiting"].set(loop.stats.num_waiting)
+        self._state["slots_taken"].set(slots.num_used_slots)
         self._state["cache_used_bytes"].set(slots.used_bytes)
-        self._state["preemptions"].set(loop.scheduler.preemptions)
+        self._state["preemptions"].set(loop.stats.num_preemptions)
 
     def count(self, request: Request, outcome: str, seconds: float) -> None:
         self._requests.labels(outcome).inc()
         self._latency.observe(seconds)
         self._passes.inc(len(request.passes))
-        tokens = {"prompt": request.prompt_length, "cached": request.cached}
-        tokens |= {"completion": len(request.guessed), "accepted": request.accepted}
+        tokens = {"prompt": request.prompt_length, "cached": request.num_cached_tokens}
+        tokens |= {"completion": len(request.from_draft), "accepted": request.accepted}
         for kind, count in (tokens | {"rejected": request.rejected}).items():
             self._tokens.labels(kind).inc(count)
         for (deepest, hits), count in Tally(each[:2] for each in request.passes).items():

@@ -8,20 +8,22 @@ from typing import Any
 from foredraft.data.chat.template import Chat
 from foredraft.data.schema import REASONING
 from foredraft.engine.request import Request
-from foredraft.serve.worker import RequestOutput
+from foredraft.serve.worker import ChoiceUpdate
 
 Json = dict[str, Any]
 
 
 def usage(requests: Sequence[Request], choices: int) -> Json:
     """A prompt counts once, however many `choices` it has."""
-    prompts, completion = requests[::choices], sum(len(r.guessed) for r in requests)
+    prompts, completion = requests[::choices], sum(len(r.from_draft) for r in requests)
     prompt = sum(request.prompt_length for request in prompts)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(request.cached for request in prompts)},
+        "prompt_tokens_details": {
+            "cached_tokens": sum(request.num_cached_tokens for request in prompts)
+        },
         "completion_tokens_details": {
             "accepted_prediction_tokens": sum(request.accepted for request in requests),
             "rejected_prediction_tokens": sum(request.rejected for request in requests),
@@ -33,7 +35,7 @@ class TextChoice:
     def __init__(self, request: Request, chat: Chat) -> None:
         self._request, self._chat, self._offset = request, chat, 0
 
-    def piece(self, news: RequestOutput) -> Json:
+    def piece(self, news: ChoiceUpdate) -> Json:
         choice = {"index": news.index, "text": news.text, "finish_reason": news.finish_reason}
         if self._request.top_logprobs is None:
             return choice | {"logprobs": None}
@@ -62,7 +64,7 @@ class ChatChoice:
         if request.text and request.text.special:
             self._parser = chat.reply_parser(request.tokens[: request.prompt_length], tools)
 
-    def piece(self, news: RequestOutput) -> Json:
+    def piece(self, news: ChoiceUpdate) -> Json:
         delta: Json = {} if self._started else {"role": "assistant", "content": ""}
         self._started = True
         for key, value in self._parts(news):
@@ -75,13 +77,13 @@ class ChatChoice:
             logprobs = {"content": _logprobs(self._request, news, self._chat)}
         return {"index": news.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
-    def whole(self, news: RequestOutput) -> Json:
+    def whole(self, news: ChoiceUpdate) -> Json:
         choice = self.piece(news)
         del choice["delta"]
         only_calls = "tool_calls" in self.message and not self.message["content"]
         return choice | {"message": self.message | ({"content": None} if only_calls else {})}
 
-    def _parts(self, news: RequestOutput) -> list[tuple[str, Any]]:
+    def _parts(self, news: ChoiceUpdate) -> list[tuple[str, Any]]:
         if self._parser is None:
             return [("content", news.text)]
         parts: list[tuple[str, Any]] = []
@@ -138,7 +140,7 @@ def _call(index: int, call: Json) -> Json:
     }
 
 
-def _logprobs(request: Request, news: RequestOutput, chat: Chat) -> list[Json]:
+def _logprobs(request: Request, news: ChoiceUpdate, chat: Chat) -> list[Json]:
     def entry(token: int, logprob: float) -> Json:
         data = chat.token_bytes(token)
         text = data.decode(errors="backslashreplace")

@@ -55,7 +55,7 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
             )
         runner = Runner(setup)
         if not engine_config.cache_gb and runner.target.caches:
-            runner.bound(_usual_budget(runner, defaults))
+            runner.limit_kv_cache(_usual_budget(runner, defaults))
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
         # A full collection would otherwise walk all of transformers, and stall every request.
@@ -126,7 +126,7 @@ def _run(
     if not key and not ipaddress.ip_address(host).is_loopback:
         log.warning("Anyone who can reach %s can use this server; consider --api-key.", host)
     if setup.capacity:
-        size = setup.capacity * runner.slots.token_bytes / 1e9
+        size = setup.capacity * runner.kv_manager.token_bytes / 1e9
         log.info("The cache holds up to %d tokens (%.3g GB).", setup.capacity, size)
     log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
 
@@ -178,4 +178,4 @@ def _usual_budget(runner: Runner, defaults: DecodingConfig) -> float:
     else:
         room = 2e9
     tokens = defaults.batch_size * (runner.target.spec.context + defaults.scratch + 32)
-    return min(room, tokens * runner.slots.token_bytes)
+    return min(room, tokens * runner.kv_manager.token_bytes)

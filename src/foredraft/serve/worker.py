@@ -23,7 +23,7 @@ _KEPT = 64  # finished requests whose prefixes stay cached while there is room
 _HEARTBEAT = 60.0
 
 
-class RequestOutput(NamedTuple):
+class ChoiceUpdate(NamedTuple):
     index: int  # type: ignore[assignment]
     text: str
     tokens: slice  # of the request's new ones
@@ -33,7 +33,7 @@ class RequestOutput(NamedTuple):
 @dataclass(eq=False)
 class Job:
     requests: list[Request]
-    post: Callable[[RequestOutput | ApiError], None]
+    post: Callable[[ChoiceUpdate | ApiError], None]
     streams: bool
     arrived: float = field(default_factory=time.monotonic)
 
@@ -55,7 +55,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[tuple[Job, bool]] = queue.SimpleQueue()
         self._lock, self._load = threading.Lock(), 0  # requests submitted and not yet gone
         self._places: dict[Request, _Place] = {}
-        self._loop = runner.loop(options, keeps=_KEPT)
+        self._loop = runner.new_core(options, max_cached_prefixes=_KEPT)
 
     def check_room(self, count: int) -> None:
         if self.draining:
@@ -83,7 +83,7 @@ class Worker:
             elif time.monotonic() - spoke > _HEARTBEAT:
                 keep_alive(self._runner.setup.parallel_dims, self._runner.target)
                 spoke = time.monotonic()
-            self._metrics.watch(self._loop, self._runner.slots)
+            self._metrics.watch(self._loop, self._runner.kv_manager)
         self._fail(ApiError(503, "the server is shutting down"))
 
     def _drained(self) -> bool:
@@ -98,21 +98,21 @@ class Worker:
                 for index, request in enumerate(job.requests):
                     if starts:
                         self._places[request] = _Place(job, index)
-                        self._loop.waiting.append(request)
+                        self._loop.add_request(request)
                     elif request in self._places:
-                        self._loop.cancel(request)
+                        self._loop.abort(request)
                         self._leave(request, "cancelled")
 
     def _step(self) -> None:
         try:
-            finished = self._loop.step()
+            outputs = self._loop.step()
         except Exception as error:  # a fault of ours must not leave clients waiting
             log.error("A step failed (%s), so its requests were dropped.", first_line(error))
             self._fail(ApiError(500, "decoding failed; see the server's log"))
-            self._loop = self._runner.loop(self._options, keeps=_KEPT)
+            self._loop = self._runner.new_core(self._options, max_cached_prefixes=_KEPT)
             return
-        for request in (*self._loop.running, *finished):
-            place, count = self._places[request], len(request.guessed)
+        for request, _, _ in outputs:
+            place, count = self._places[request], len(request.from_draft)
             if count == place.told:
                 continue
             if not place.told:
@@ -123,7 +123,7 @@ class Worker:
                 self._leave(request, request.finish_reason)
             if place.job.streams or request.finish_reason:
                 place.job.post(
-                    RequestOutput(place.index, request.text.take(), tokens, request.finish_reason)
+                    ChoiceUpdate(place.index, request.text.take(), tokens, request.finish_reason)
                 )
 
     def _fail(self, error: ApiError) -> None:

@@ -15,7 +15,6 @@ from foredraft.data.features.samples import Conversation, Sample, pack
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.size import SizeEstimate
 from foredraft.engine.core import EngineCore
-from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
 from foredraft.nn.losses import chunk_size
 from foredraft.targets.interface import Target
@@ -127,14 +126,13 @@ def _made_up(length: int, prompt: int, plan: Plan) -> Sample:
 def _target_seconds(target: Target, batch: int) -> tuple[float, float]:
     """For a token that is read, and for one that is written."""
     prompt = min(max(2, 128 // batch), target.spec.context - 6)
-    with closing(
-        EngineCore(target, KVCacheManager(target), batch if target.branches else 1, keeps=None)
-    ) as loop:
-        loop.waiting += [
-            Request([0] * prompt, prompt + 5, Sampler(), frozenset()) for _ in range(batch)
-        ]
-        reading = _seconds(loop.step) / sum(request.length for request in loop.running)
-        return reading, min(_seconds(loop.step) for _ in range(2)) / len(loop.running)
+    requests = [Request([0] * prompt, prompt + 5, Sampler(), frozenset()) for _ in range(batch)]
+    batch_size = batch if target.branches else 1
+    with closing(EngineCore.without_drafter(target, batch_size, prefix_caching=False)) as core:
+        for request in requests:
+            core.add_request(request)
+        reading = _seconds(core.step) / sum(request.num_computed_tokens for request in requests)
+        return reading, min(_seconds(core.step) for _ in range(2)) / core.stats.num_running
 
 
 def _kept_bytes(work: Callable[[], object]) -> int:

@@ -20,8 +20,7 @@ from foredraft.data.features.samples import Conversation, FeatureSource, Sample,
 from foredraft.datagen.answer_generator import reading_request
 from foredraft.distributed.group import Group
 from foredraft.distributed.parallel_dims import ParallelDims
-from foredraft.engine.core import EngineCore
-from foredraft.engine.kv_cache_manager import KVCacheManager
+from foredraft.engine.core import EngineCore, run_to_completion
 from foredraft.nn.batch import Batch
 from foredraft.targets.interface import Target
 
@@ -39,13 +38,14 @@ class Online:
     """Features from the target, as they are needed."""
 
     def __init__(self, target: Target, aux_layers: tuple[int, ...]) -> None:
-        self._loop = EngineCore(target, KVCacheManager(target), batch_size=1, aux_layers=aux_layers)
+        self._core = EngineCore.without_drafter(target, batch_size=1, aux_layers=aux_layers)
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
         for conversation in wanted:
-            self._loop.complete(request := reading_request(conversation, None))
-            assert request.features
-            yield Sample(conversation, HiddenStates.join(request.features))
+            request = reading_request(conversation, None)
+            run_to_completion(self._core, [request])
+            assert request.hidden_states
+            yield Sample(conversation, HiddenStates.join(request.hidden_states))
 
 
 @dataclass

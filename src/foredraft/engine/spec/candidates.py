@@ -70,7 +70,7 @@ class CandidatePool:
             and node.ranked is None
             and node.depth != self.drafter.max_depth
             and (parent is None or parent.ranked is not None)
-            and node.depth < self.requests[node.slot].room
+            and node.depth < self.requests[node.slot].max_draft_depth
             and self._scratch_left[node.slot] > 0
         )
 
@@ -120,7 +120,7 @@ class CandidatePool:
 
     def children(self, parent: DraftNode) -> list[DraftNode]:
         """The node's children. If it has none yet, the lookup is asked for one."""
-        if not parent.children and parent.depth < self.requests[parent.slot].room:
+        if not parent.children and parent.depth < self.requests[parent.slot].max_draft_depth:
             self._add_children(parent, {})
         return list(parent.children.values())
 

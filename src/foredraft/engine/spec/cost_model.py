@@ -147,12 +147,12 @@ class AttentionCosts:
         self._further_token = 0.0  # for each of its draft tokens
 
     def of(self, requests: Collection[Request]) -> AttentionSeconds:
-        longest = max(requests, key=lambda request: request.length)
+        longest = max(requests, key=lambda request: request.num_computed_tokens)
         # A target that verifies only chains would have to undo the timed pass.
-        can_time = self._target.branches and longest.room >= _ATTENTION_PROBE_TOKENS
-        if can_time and longest.length > max(_LONG_CONTEXT, 2 * self._timed_length):
-            self._time(longest.slot, longest.length)
-        positions = sum(request.length for request in requests)
+        can_time = self._target.branches and longest.max_draft_depth >= _ATTENTION_PROBE_TOKENS
+        if can_time and longest.num_computed_tokens > max(_LONG_CONTEXT, 2 * self._timed_length):
+            self._time(longest.slot, longest.num_computed_tokens)
+        positions = sum(request.num_computed_tokens for request in requests)
         return AttentionSeconds(
             plain_step=self._first_token * positions,
             per_draft_token=self._further_token * positions / len(requests),
@@ -174,13 +174,13 @@ class AttentionCosts:
 def measure_costs(target: Target, slots: KVCacheManager) -> PassCosts:
     """Time target passes of more and more tokens, in a slot that is borrowed for it."""
     max_tokens = target.spec.context
-    if slots.blocks:
-        max_tokens = min(max_tokens, BLOCK * slots.blocks)
-    slot = slots.take()
+    if slots.num_blocks:
+        max_tokens = min(max_tokens, BLOCK * slots.num_blocks)
+    slot = slots.allocate_slot()
     try:
         return PassCosts(_time_sizes(target, slot, max_tokens))
     finally:
-        slots.give_back(slot)
+        slots.free_slot(slot)
 
 
 def _time_sizes(target: Target, slot: int, max_tokens: int) -> dict[int, float]:

@@ -90,12 +90,12 @@ class Proposer:
         return [pool.lookup_chain(root, depth) for root in pool.roots]
 
     def observe(self, request: Request, hidden_states: HiddenStates) -> None:
-        """Record newly committed positions, which start at `request.length`.
+        """Record newly committed positions, which start at `request.num_computed_tokens`.
 
         Call it once the token after each is in `request.tokens`, and before `length` is advanced.
         """
         state = self._slots.setdefault(request.slot, _SlotState())
-        first_new_token = request.length + 1
+        first_new_token = request.num_computed_tokens + 1
         end = first_new_token + len(hidden_states)
         if self.drafter:
             state.pending_states.append(hidden_states)
@@ -118,7 +118,7 @@ class Proposer:
         behind = [
             request
             for request in requests
-            if request.length - self._slots[request.slot].num_synced > max_length
+            if request.num_computed_tokens - self._slots[request.slot].num_synced > max_length
         ]
         self._sync_drafter(behind, leave_pending=1)
 
@@ -134,17 +134,20 @@ class Proposer:
         for request in requests:
             state = self._slots[request.slot]
             taken.append(HiddenStates.join(state.pending_states))
-            state.num_synced = request.length
+            state.num_synced = request.num_computed_tokens
             state.pending_states = []
         return taken
 
     def fork(self, prefix_source: Request, request: Request) -> None:
-        """On a prefix cache hit, share the drafter's first `request.length` KV cache entries."""
-        self._sync_drafter([prefix_source], leave_pending=prefix_source.length - request.length)
-        self._slots[request.slot] = _SlotState(num_synced=request.length)
+        """On a prefix cache hit, share the drafter's KV cache for the request's computed tokens."""
+        self._sync_drafter(
+            [prefix_source],
+            leave_pending=prefix_source.num_computed_tokens - request.num_computed_tokens,
+        )
+        self._slots[request.slot] = _SlotState(num_synced=request.num_computed_tokens)
         if self.drafter:
             for cache in self.drafter.caches:
-                cache.fork(prefix_source.slot, request.slot, request.length)
+                cache.fork(prefix_source.slot, request.slot, request.num_computed_tokens)
 
     def finish(self, slot: int) -> None:
         """The slot's request has ended. The drafter's state stays, for the prefix cache."""
@@ -163,10 +166,10 @@ class Proposer:
 
         The drafter's caches have all its positions but the last, whose hidden states are `last`.
         """
-        request.length -= 1  # as `observe` expects it
-        self._slots[request.slot] = _SlotState(num_synced=request.length)
+        request.num_computed_tokens -= 1  # as `observe` expects it
+        self._slots[request.slot] = _SlotState(num_synced=request.num_computed_tokens)
         self.observe(request, last)
-        request.length += 1
+        request.num_computed_tokens += 1
 
     def _new_pool(self, requests: Sequence[Request], num_prefill_tokens: int) -> CandidatePool:
         pool = CandidatePool(
@@ -199,7 +202,7 @@ class Proposer:
         for request in requests:
             state = self._slots[request.slot]
             start = state.num_synced
-            count = request.length - leave_pending - start
+            count = request.num_computed_tokens - leave_pending - start
             if count <= 0:
                 continue
             hidden_states = HiddenStates.join(state.pending_states)

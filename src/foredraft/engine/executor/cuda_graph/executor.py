@@ -10,13 +10,15 @@ import torch
 
 from foredraft.core.sampling import noise_keys
 from foredraft.core.span import HiddenStates
+from foredraft.engine.executor import ExecutionResult, ScheduledBatch
 from foredraft.engine.executor.cuda_graph.graph import StepGraph
 from foredraft.engine.executor.cuda_graph.size_policy import PLAIN, GraphSizePolicy
 from foredraft.engine.executor.cuda_graph.step import FixedStep, SamplingMode
+from foredraft.engine.executor.eager import EagerExecutor
 from foredraft.engine.request import Pass, Request
 from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
 from foredraft.engine.spec.fixed_trees import BatchSizeSchedule, TreeSize
-from foredraft.engine.spec.proposer import Proposer, TreePolicy
+from foredraft.engine.spec.proposer import TreePolicy
 from foredraft.kernels.operands import BLOCK
 from foredraft.methods.base import Drafter
 from foredraft.targets.native.decoder import NativeTarget
@@ -60,9 +62,21 @@ class Graphs:
 
 
 class CudaGraphExecutor:
-    def __init__(self, graphs: Graphs, proposer: Proposer | None, looks_up: bool) -> None:
-        self._graphs, self._proposer = graphs, proposer
-        self._size_policy = graphs.size_policies.setdefault(looks_up, GraphSizePolicy())
+    def __init__(self, graphs: Graphs, eager: EagerExecutor, *, uses_lookup: bool) -> None:
+        self._graphs, self._proposer, self._eager = graphs, eager.proposer, eager
+        self._size_policy = graphs.size_policies.setdefault(uses_lookup, GraphSizePolicy())
+
+    def execute(self, batch: ScheduledBatch) -> ExecutionResult:
+        if not batch.decodes or not self.takes(batch.decodes):
+            return self._eager.execute(batch)
+        start = perf_counter()
+        new_tokens = {}
+        for request, states in zip(batch.decodes, self.decode(batch.decodes), strict=True):
+            self._eager.advance(request, states)
+            new_tokens[request] = request.tokens[-len(states) :]
+        if batch.prefills:
+            new_tokens |= self._eager.execute(ScheduledBatch([], batch.prefills)).new_tokens
+        return ExecutionResult(new_tokens, len(batch.decodes), perf_counter() - start)
 
     def takes(self, requests: Sequence[Request]) -> bool:
         """The others need each walked node's logits on the host, or a static tree."""
@@ -91,7 +105,10 @@ class CudaGraphExecutor:
         parallel = drafter and drafter.parallel
         ahead = max(rows, 1 + size.nodes, _LONGEST_BLOCK if parallel else size.depth * size.width)
         spare = self._graphs.padding_slot
-        wanted = [(spare, 1), *((request.slot, request.length + ahead) for request in requests)]
+        wanted = [
+            (spare, 1),
+            *((request.slot, request.num_computed_tokens + ahead) for request in requests),
+        ]
         pages = [cache.pages(wanted) for cache in caches]
         blocks = bucket(-(-max(entries for _, entries in wanted) // BLOCK), least=8)
         inputs = [each[padded] for each in self._inputs(requests, size, counts)]
@@ -112,7 +129,7 @@ class CudaGraphExecutor:
             count, depth, guesses, *tokens = results[at]
             emitted = 0
             while emitted < count and not request.finish_reason:
-                request.emit(tokens[emitted], guessed=emitted < count - 1)
+                request.emit(tokens[emitted], from_draft=emitted < count - 1)
                 emitted += 1
             request.passes.append(Pass(depth, min(emitted, count - 1), guesses))
             committed.append(features[at * rows : at * rows + emitted])
@@ -140,7 +157,9 @@ class CudaGraphExecutor:
                 keys[at] = [noise_keys(request.sampler.seed, first + n) for n in range(depth + 1)]
         samplers = [request.sampler for request in requests]
         return [
-            *np.array([(r.length, r.tokens[-1], r.room) for r in requests]).T,
+            *np.array(
+                [(r.num_computed_tokens, r.tokens[-1], r.max_draft_depth) for r in requests]
+            ).T,
             *(counts, next_tokens, branch, reach, keys),
             np.array([0.0 if s.greedy else s.temperature for s in samplers], float),
             np.array([min(s.top_k or vocabulary, vocabulary) for s in samplers]),

@@ -1,16 +1,21 @@
 """The manual's commands and programs, on tiny models and with budgets of a few steps."""
 
+import argparse
+import ast
 import contextlib
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import signal
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import families
 import httpx
@@ -78,6 +83,32 @@ def as_a_rank(_, *words):
     assert main(words) == 0
 
 
+class Parsed(Exception):
+    pass
+
+
+def parse_as_the_benchmark_does(script, *arguments):
+    """A benchmark needs real models and peers, so it runs only until it has read its arguments."""
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser, *_):
+        parse(parser, arguments)
+        raise Parsed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed):
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+        patch.setitem(sys.modules, "llama_cpp", mock.MagicMock())
+        patch.syspath_prepend(ROOT / "benchmarks")
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda path: path.name)
+def test_a_benchmarks_imports_exist(script):
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("foredraft"):
+            exec(ast.unparse(node), {})
+
+
 def run_command(words):
     if words[0] == "torchrun":  # whose own rendezvous would listen beyond loopback
         words = words[words.index("foredraft") + 1 :]
@@ -91,11 +122,8 @@ def run_command(words):
         assert main(words[1:]) == 0, words
     elif words[0] == "make":
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-    elif (
-        words[0] == "python"
-    ):  # a benchmark needs real models and peers, so only its flags are read
-        source = (ROOT / words[1]).read_text()
-        assert all(f'"{word}"' in source for word in words if word.startswith("--")), words
+    elif words[0] == "python":
+        parse_as_the_benchmark_does(*words[1:])
     else:
         assert words[0] == "pip" or words[0].startswith("MODEL="), words
 

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -59,6 +60,14 @@ def test_help_needs_no_pytorch():
 def test_each_command_has_its_help(command, run):
     with pytest.raises(SystemExit, match="0"):
         run(f"{command} --help")
+
+
+def test_trains_help_leads_with_ten_options(run, capfd):
+    with pytest.raises(SystemExit):
+        run("train --help")
+    main_options = capfd.readouterr().out.partition("main options:")[2].partition("the run:")[0]
+    flags = re.findall(r"^  (--[\w-]+)", main_options, re.MULTILINE)
+    assert len(flags) == 10 and flags[:4] == ["--out", "--method", "--data", "--minutes"]
 
 
 def test_bench_compares_several_drafters(run, drafter_folder, tmp_path):

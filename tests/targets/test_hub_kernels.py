@@ -94,9 +94,7 @@ def test_a_kernel_named_in_the_config_is_downloaded_only_on_request(
 ):
     folder = copy_of(target_folder)
     tiny.edit_json(folder / "config.json", attn_implementation=KERNEL)
-    with pytest.raises(
-        ForedraftError, match=f"needs the kernel {KERNEL} .* pass `hub_kernels=True`"
-    ):
+    with pytest.raises(ForedraftError, match=f"needs the kernel {KERNEL} .* pass --hub-kernels"):
         tiny.load_target(folder)
     assert downloads == []
 
@@ -114,9 +112,7 @@ def test_a_layer_that_downloads_its_own_kernel_is_refused(
     method, tier, target_folder, downloads, monkeypatch
 ):
     download_in(monkeypatch, method)
-    with pytest.raises(
-        ForedraftError, match=f"needs the kernel {KERNEL} .* pass `hub_kernels=True`"
-    ):
+    with pytest.raises(ForedraftError, match=f"needs the kernel {KERNEL} .* pass --hub-kernels"):
         tiny.load_target(target_folder, tier=tier)
     assert downloads == []
 
@@ -135,7 +131,7 @@ def test_a_failed_swap_names_the_flag(target_folder, monkeypatch):
         raise ConnectionError("no route")
 
     monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", offline)
-    with pytest.raises(ForedraftError, match=r"no route.*drop `hub_kernels=True`"):
+    with pytest.raises(ForedraftError, match=r"no route.*drop --hub-kernels"):
         tiny.load_target(target_folder, tier="hooked", hub_kernels=True)
 
 

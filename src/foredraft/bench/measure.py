@@ -47,63 +47,71 @@ def benchmark_each(
 ) -> Iterator[dict[str, Any]]:
     """A report for each drafter, on the same prompts. Each has a plain run of its own beside it."""
     engine_config = EngineConfig.take(options)
-    sweep = BenchConfig.take(options)
+    config = BenchConfig.take(options)
     decoding = DecodingConfig.parse(options)
-    rows = select_prompts(prompts, sweep.limit, sweep.field)
-    sweep.check(len(rows))
+    examples = select_prompts(prompts, config.limit, config.field)
+    config.check(len(examples))
 
     def checked(drafter: str | Path) -> Setup:
         setup = Setup(target, drafter, engine_config)
-        setup.requests(rows, decoding)  # a bad prompt should not wait for the weights
+        setup.requests(examples, decoding)  # a bad prompt should not wait for the weights
         return setup
 
     for drafter in drafters[1:]:  # nor should a bad drafter wait for the runs before it
         checked(drafter)
     for number, drafter in enumerate(drafters, start=1):
-        own_sweep = sweep
-        if sweep.report and len(drafters) > 1:
-            page = sweep.report.with_stem(f"{sweep.report.stem}-{number}")
-            own_sweep = sweep.model_copy(update={"report": page})
+        own_config = config
+        if config.report and len(drafters) > 1:
+            page = config.report.with_stem(f"{config.report.stem}-{number}")
+            own_config = config.model_copy(update={"report": page})
         if number > 1:
             gc.collect()  # the last run's target has reference cycles, and two may not fit
-        yield _measure(checked(drafter), str(target), rows, decoding, own_sweep)
+        yield _measure(checked(drafter), str(target), examples, decoding, own_config)
 
 
 def _measure(
-    setup: Setup, target: str, rows: Sequence[Example], decoding: DecodingConfig, sweep: BenchConfig
+    setup: Setup,
+    target: str,
+    examples: Sequence[Example],
+    decoding: DecodingConfig,
+    config: BenchConfig,
 ) -> dict[str, Any]:
     runner = Runner(setup)
 
     def measure() -> dict[str, Any]:
-        pairs = _compare(runner, rows, decoding)
+        pairs = _compare(runner, examples, decoding)
         report = summarize(pairs)
-        report |= {"lossy": True} if setup.lossy(decoding) else {}
-        if sweep.batch_sizes or sweep.depths:
-            report["sweep"] = run_sweep(runner, rows, decoding, sweep)
+        if setup.lossy(decoding):
+            report["lossy"] = True
+        if config.batch_sizes or config.depths:
+            report["sweep"] = run_sweep(runner, examples, decoding, config)
             report["best"] = best_settings(report["sweep"], setup)
-        if sweep.report:
-            write_page(user_path(sweep.report), target, str(setup.drafter_name), report, pairs)
+        if config.report:
+            write_page(user_path(config.report), target, str(setup.drafter_name), report, pairs)
         return report
 
     return runner.run_on_driver(measure)
 
 
-def _compare(runner: Runner, rows: Sequence[Example], options: DecodingConfig) -> list[Pair]:
+def _compare(runner: Runner, examples: Sequence[Example], options: DecodingConfig) -> list[Pair]:
+    """Each batch is decoded both ways. Which goes first alternates, so that drift cancels."""
     setup = runner.setup
     size = options.batch_size * setup.parallel_dims.data_parallel.size
-    plain, drafted = setup.requests(rows, options), setup.requests(rows, options)
+    plain = setup.requests(examples, options)
+    drafted = setup.requests(examples, options)
     # The warm-up must leave nothing in the pool for the timed run to copy.
     short = options.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS, "suffix_pool": None})
     with progress_bar("Decoding") as show:
         for drafting in (False, True):
-            runner.decode(setup.requests(rows[:1], short), short, drafting)
-        for turn, start in enumerate(range(0, len(rows), size)):
-            for drafting in (False, True) if turn % 2 else (True, False):
-                runner.decode(
-                    (drafted if drafting else plain)[start : start + size], options, drafting
-                )
-            show((start + size) / len(rows), f"{min(start + size, len(rows))} prompts")
-    return [
-        Pair(row.category, a, b, tie=a.tokens != b.tokens and is_tie(runner, a, b))
-        for row, a, b in zip(rows, plain, drafted, strict=True)
-    ]
+            runner.decode(setup.requests(examples[:1], short), short, drafting)
+        for turn, start in enumerate(range(0, len(examples), size)):
+            order = (False, True) if turn % 2 else (True, False)
+            for drafting in order:
+                requests = drafted if drafting else plain
+                runner.decode(requests[start : start + size], options, drafting)
+            show((start + size) / len(examples), f"{min(start + size, len(examples))} prompts")
+    pairs = []
+    for example, without, with_drafts in zip(examples, plain, drafted, strict=True):
+        tie = without.tokens != with_drafts.tokens and is_tie(runner, without, with_drafts)
+        pairs.append(Pair(example.category, without, with_drafts, tie))
+    return pairs

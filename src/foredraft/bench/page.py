@@ -13,28 +13,33 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic
 
 _TEMPLATE = Path(__file__).with_name("page.html")
-_SAMPLES = 6
+_SAMPLES = 6  # answers that the page shows
+_LABEL_LENGTH = 24  # characters of a category's name
+_LEVEL_LABELS = 44  # characters of labels that fit side by side under a plot
 _COLOUR = "#2a6f97"
 
 
 def write_page(
     path: Path, target: str, drafter: str, report: Mapping[str, Any], pairs: Sequence[Pair]
 ) -> None:
+    """Write the report's tables and plots, and the first answers with their draft tokens marked."""
     categories = {
-        name[:24]: row["acceptance_length"] or 0 for name, row in report["by_category"].items()
+        name[:_LABEL_LENGTH]: row["acceptance_length"] or 0
+        for name, row in report["by_category"].items()
     }
     depths = {str(row["depth"]): 100 * row["rate"] for row in report["by_depth"]}
     bands = {f"< {row['below']:,}": row["acceptance_length"] for row in report["by_position"]}
     plots = {}
     if "sweep" in report:
-        plots["Speed-up against load"] = _plot(lambda axes: _load(axes, report["sweep"]))
+        plots["Speed-up against load"] = _plot(lambda axes: _draw_sweep(axes, report["sweep"]))
     plots["Acceptance by depth"] = _bars(depths, "depth", "accepted, % of passes that reach it")
     plots["Acceptance by category"] = _bars(categories, "", "acceptance length")
     plots["Acceptance by context position"] = _bars(bands, "position", "acceptance length")
     template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE.read_text("utf-8"))
     samples = [(pair.category, pair.drafted.pieces()) for pair in pairs[:_SAMPLES]]
-    names = {"target": target, "drafter": drafter}
-    text = template.render(report=report, plots=plots, samples=samples, **names)
+    text = template.render(
+        report=report, plots=plots, samples=samples, target=target, drafter=drafter
+    )
     try:
         with atomic(path) as partial:
             partial.write_text(text, encoding="utf-8", errors="replace")
@@ -42,7 +47,7 @@ def write_page(
         raise ForedraftError(f"cannot write {path} ({error.strerror}); give another") from None
 
 
-def _load(axes: Any, sweep: Sequence[Mapping[str, Any]]) -> None:
+def _draw_sweep(axes: Any, sweep: Sequence[Mapping[str, Any]]) -> None:
     for depth in dict.fromkeys(row["depth"] for row in sweep):
         points = [(row["batch_size"], row["speedup"]) for row in sweep if row["depth"] == depth]
         style = {"color": "grey", "linestyle": "--"} if depth == 0 else {"marker": "o"}
@@ -58,19 +63,21 @@ def _bars(values: Mapping[str, float], x: str, y: str) -> Markup:
     def draw(axes: Any) -> None:
         axes.bar([*values], [*values.values()], color=_COLOUR)
         axes.set(xlabel=x, ylabel=y)
-        axes.tick_params("x", labelrotation=60 * (sum(map(len, values)) > 44))
+        if sum(map(len, values)) > _LEVEL_LABELS:
+            axes.tick_params("x", labelrotation=60)
 
     return _plot(draw)
 
 
 def _plot(draw: Callable[[Any], None]) -> Markup:
-    """matplotlib escapes the labels."""
+    """A figure as inline SVG. matplotlib escapes the labels."""
     import matplotlib
     from matplotlib.figure import Figure
 
     settings = {"text.parse_math": False, "svg.fonttype": "none", "font.family": "sans-serif"}
     with matplotlib.rc_context(settings | {"axes.spines.top": False, "axes.spines.right": False}):
-        figure, text = Figure(figsize=(5, 3.2), layout="constrained"), io.StringIO()
+        figure = Figure(figsize=(5, 3.2), layout="constrained")
+        text = io.StringIO()
         draw(figure.add_subplot())
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))

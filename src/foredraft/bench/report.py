@@ -12,6 +12,7 @@ from rich.text import Text
 
 from foredraft.engine.request import Request
 
+_FIRST_BAND = 64  # positions
 _SPEED_HEADERS = ("Plain tok/s", "Drafted tok/s", "Speed-up", "Acceptance", "Identical")
 _LOSSY = "Lossy: with relaxed acceptance or 8-bit weights, the text is not the original's."
 
@@ -27,33 +28,39 @@ class Pair:
 
 
 def summarize(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """The object that `bench --json` prints."""
     categories = dict.fromkeys(pair.category for pair in pairs)
-    passes = [each for pair in pairs for each in pair.drafted.passes]
+    drafted = [pair.drafted for pair in pairs]
     return _figures(pairs) | {
         "by_category": {
             name: _figures([pair for pair in pairs if pair.category == name]) for name in categories
         },
-        "by_depth": [
-            {
-                "depth": depth,
-                "proposed": (proposed := sum(each.depth >= depth for each in passes)),
-                "accepted": (accepted := sum(each.accepted >= depth for each in passes)),
-                "rate": accepted / proposed,
-            }
-            for depth in range(1, 1 + max((each.depth for each in passes), default=0))
-        ],
-        "by_position": _by_position([pair.drafted for pair in pairs]),
+        "by_depth": _by_depth(drafted),
+        "by_position": _by_position(drafted),
     }
 
 
+def _by_depth(requests: Sequence[Request]) -> list[dict[str, Any]]:
+    """For each depth, the passes whose tree reached it, and those that were right up to it."""
+    passes = [each for request in requests for each in request.passes]
+    deepest = max((each.depth for each in passes), default=0)
+    figures = []
+    for depth in range(1, deepest + 1):
+        proposed = sum(each.depth >= depth for each in passes)
+        accepted = sum(each.accepted >= depth for each in passes)
+        rate = accepted / proposed
+        figures.append({"depth": depth, "proposed": proposed, "accepted": accepted, "rate": rate})
+    return figures
+
+
 def _by_position(requests: Sequence[Request]) -> list[dict[str, Any]]:
-    """In bands of the context that double."""
+    """Acceptance length by the position in the context, in bands that double in size."""
     bands: dict[int, list[int]] = {}
     for request in requests:
         position = request.prompt_length
         for each in request.passes:
             emitted = min(each.accepted + 1, len(request.tokens) - 1 - position)
-            bands.setdefault(max(64, 1 << position.bit_length()), []).append(emitted)
+            bands.setdefault(max(_FIRST_BAND, 1 << position.bit_length()), []).append(emitted)
             position += emitted
     return [
         {"below": below, "passes": len(emitted), "acceptance_length": mean(emitted)}
@@ -63,8 +70,10 @@ def _by_position(requests: Sequence[Request]) -> list[dict[str, Any]]:
 
 def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
     """A figure is None where no answer went past its first token."""
-    plain, drafted = [pair.plain for pair in pairs], [pair.drafted for pair in pairs]
-    plain_rate, rate = tokens_per_second(plain), tokens_per_second(drafted)
+    plain = [pair.plain for pair in pairs]
+    drafted = [pair.drafted for pair in pairs]
+    plain_rate = tokens_per_second(plain)
+    rate = tokens_per_second(drafted)
     return {
         "acceptance_length": acceptance_length(drafted),
         "tokens_per_second": rate,
@@ -149,11 +158,14 @@ def _speed_cells(figures: dict[str, Any]) -> list[str]:
 
 
 def tree_name(depth: int | None) -> str:
-    return "foredraft's tree" if depth is None else f"chain of {depth}" if depth else "plain"
+    if depth is None:
+        return "foredraft's tree"
+    return f"chain of {depth}" if depth else "plain"
 
 
 def _sweep(report: dict[str, Any]) -> list[Table | Text]:
-    table, lines = _table("Batch size", "Tree", "Tok/s", "Speed-up", "Acceptance"), []
+    table = _table("Batch size", "Tree", "Tok/s", "Speed-up", "Acceptance")
+    lines = []
     for row in report["sweep"]:
         figures = f"{row['tokens_per_second']:.1f}", f"{row['speedup']:.2f}x"
         length = f"{row['acceptance_length']:.2f}"

@@ -17,64 +17,101 @@ from foredraft.engine.setup import Setup
 from foredraft.methods.checkpoint.serving import engine_flags, trtllm_config
 from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
 
-_TREE = {"depth", "width", "nodes", "tree", "draft_schedule", "suffix", "suffix_threshold"}
+_TREE_OPTIONS = {"depth", "width", "nodes", "tree", "draft_schedule", "suffix", "suffix_threshold"}
+
+# A tree is named by the depth of its chain, with two special values.
+_Depth = int | None
+_PLAIN = 0
+_AS_FLAGGED = None  # the tree that the user's flags give
 
 
 def run_sweep(
-    runner: Runner, rows: Sequence[Example], options: DecodingConfig, sweep: BenchConfig
+    runner: Runner, examples: Sequence[Example], options: DecodingConfig, config: BenchConfig
 ) -> list[dict[str, Any]]:
-    """A row's `depth` is None for the tree that the flags give, and 0 for plain decoding."""
-    sizes, found = sorted({*sweep.batch_sizes}) or [options.batch_size], []
-    given = options.model_dump(exclude_unset=True, exclude={"suffix_pool"})
-    common = {name: value for name, value in given.items() if name not in _TREE}
-    chain = {"width": 1, "suffix": runner.drafter is None}
-    settings: dict[int | None, dict[str, Any]] = {0: common, None: given}
-    settings |= {depth: common | chain | {"depth": depth} for depth in sorted({*sweep.depths})}
+    """The figures of each tree at each batch size. The trees take turns on every batch."""
+    sizes = sorted(set(config.batch_sizes)) or [options.batch_size]
+    trees = _tree_options(options, config, has_drafter=runner.drafter is not None)
+    results = []
     with progress_bar("Sweeping") as show:
-        for at, size in enumerate(sizes):
-            done: dict[int | None, list[Request]] = {depth: [] for depth in settings}
-            together = min(len(rows), size * runner.setup.parallel_dims.data_parallel.size)
-            for turn, end in enumerate(range(together, len(rows) + 1, together)):
-                for depth in [*settings][:: -1 if turn % 2 else 1]:
-                    decoding = DecodingConfig.parse(settings[depth] | {"batch_size": size})
-                    requests = runner.setup.requests(rows[end - together : end], decoding)
-                    runner.decode(requests, decoding, drafting=depth != 0)
-                    done[depth] += requests
-                show((at + end / len(rows)) / len(sizes), f"batch size {size}")
-            found += [_row(size, depth, requests, done[0]) for depth, requests in done.items()]
-    return found
+        for number, size in enumerate(sizes):
+            finished: dict[_Depth, list[Request]] = {depth: [] for depth in trees}
+            replicas = runner.setup.parallel_dims.data_parallel.size
+            count = min(len(examples), size * replicas)
+            for turn, end in enumerate(range(count, len(examples) + 1, count)):
+                order = list(trees)
+                if turn % 2:  # so that no tree always runs first
+                    order.reverse()
+                for depth in order:
+                    decoding = DecodingConfig.parse(trees[depth] | {"batch_size": size})
+                    requests = runner.setup.requests(examples[end - count : end], decoding)
+                    runner.decode(requests, decoding, drafting=depth != _PLAIN)
+                    finished[depth] += requests
+                show((number + end / len(examples)) / len(sizes), f"batch size {size}")
+            for depth, requests in finished.items():
+                results.append(_figures(size, depth, requests, finished[_PLAIN]))
+    return results
 
 
-def _row(
-    size: int, depth: int | None, requests: list[Request], plain: list[Request]
+def _tree_options(
+    options: DecodingConfig, config: BenchConfig, has_drafter: bool
+) -> dict[_Depth, dict[str, Any]]:
+    """The decoding options of each tree. No pool is kept, or a run would copy the one before."""
+    given = options.model_dump(exclude_unset=True, exclude={"suffix_pool"})
+    common = {name: value for name, value in given.items() if name not in _TREE_OPTIONS}
+    trees: dict[_Depth, dict[str, Any]] = {_PLAIN: common, _AS_FLAGGED: given}
+    for depth in sorted(set(config.depths)):
+        trees[depth] = common | {"depth": depth, "width": 1, "suffix": not has_drafter}
+    return trees
+
+
+def _figures(
+    size: int, depth: _Depth, requests: list[Request], plain: list[Request]
 ) -> dict[str, Any]:
-    ours, base = tokens_per_second(requests), tokens_per_second(plain)
-    if not ours or not base:
+    rate = tokens_per_second(requests)
+    plain_rate = tokens_per_second(plain)
+    if not rate or not plain_rate:
         raise ForedraftError("no answer went past its first token; raise --max-new-tokens")
     return {
         "batch_size": size,
         "depth": depth,
-        "tokens_per_second": ours,
-        "speedup": ours / base,
+        "tokens_per_second": rate,
+        "speedup": rate / plain_rate,
         "acceptance_length": acceptance_length(requests),
     }
 
 
 def best_settings(sweep: Sequence[Mapping[str, Any]], setup: Setup) -> list[dict[str, Any]]:
-    """For each batch size. Other engines get the best chain, and nothing if none pays."""
-    best, method = [], setup.engine_method
-    drafter = None if setup.drafter_name == NATIVE_NAME else setup.drafter_name
-    for size in dict.fromkeys(row["batch_size"] for row in sweep):
-        rows = sorted((r for r in sweep if r["batch_size"] == size), key=lambda r: -r["speedup"])
-        ours = rows[0]["depth"]
-        depth = next(row["depth"] for row in rows if row["depth"] is not None)
-        chain = f"--depth {ours} --width 1" + " --no-suffix" * (setup.drafter_name != LOOKUP_NAME)
-        flags = {"foredraft": "(no change)" if ours is None else chain if ours else "--nodes 0"}
-        if method and depth:
-            for engine in ("vllm", "sglang", "llamacpp"):
-                flags[engine] = shlex.join(engine_flags(engine, method, depth, drafter))
-            flags["trtllm"] = (
-                f"speculative_config: {json.dumps(trtllm_config(method, depth, drafter))}"
-            )
-        best.append({"batch_size": size, "speedup": rows[0]["speedup"], "flags": flags})
+    """Each engine's flags for each batch size. Others get the best chain, if any chain pays."""
+    best = []
+    for size in dict.fromkeys(result["batch_size"] for result in sweep):
+        results = [result for result in sweep if result["batch_size"] == size]
+        results.sort(key=lambda result: -result["speedup"])
+        depths = [result["depth"] for result in results]
+        best_chain = next(depth for depth in depths if depth is not _AS_FLAGGED)
+        flags = {"foredraft": _our_flags(depths[0], setup)}
+        if best_chain != _PLAIN:
+            flags |= _other_engines_flags(best_chain, setup)
+        best.append({"batch_size": size, "speedup": results[0]["speedup"], "flags": flags})
     return best
+
+
+def _our_flags(depth: _Depth, setup: Setup) -> str:
+    if depth is _AS_FLAGGED:
+        return "(no change)"
+    if depth == _PLAIN:
+        return "--nodes 0"
+    chain = f"--depth {depth} --width 1"
+    return chain if setup.drafter_name == LOOKUP_NAME else f"{chain} --no-suffix"
+
+
+def _other_engines_flags(depth: int, setup: Setup) -> dict[str, str]:
+    method = setup.engine_method
+    if not method:
+        return {}
+    drafter = None if setup.drafter_name == NATIVE_NAME else setup.drafter_name
+    flags = {
+        engine: shlex.join(engine_flags(engine, method, depth, drafter))
+        for engine in ("vllm", "sglang", "llamacpp")
+    }
+    flags["trtllm"] = f"speculative_config: {json.dumps(trtllm_config(method, depth, drafter))}"
+    return flags

@@ -8,11 +8,15 @@ from foredraft.engine.core import EngineCore, run_to_completion
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 
+_LAST_PLACES = 4  # units in the last place of the largest logit by which two passes may differ
+_LEAST_ROUNDING = 1e-4  # fp32 sums in another order differ by more than their last places
+
 
 @torch.inference_mode()
 def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     """Whether rounding could have swapped the two tokens at the first difference."""
-    target, sampler = runner.target, plain.sampler
+    target = runner.target
+    sampler = plain.sampler
     if target.exact:
         return False
     pairs = enumerate(zip(plain.tokens, drafted.tokens, strict=False))
@@ -30,7 +34,8 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
         logits = plain.penalties.apply(logits, start, plain.prompt_length)
     # A last place can tip an activation to the next 8-bit level.
     coarsest = torch.bfloat16 if target.kernels.int8 else target.kernels.dtype
-    rounding = max(1e-4, 4 * torch.finfo(coarsest).eps * float(logits.abs().max()))
+    rounding = _LAST_PLACES * torch.finfo(coarsest).eps * float(logits.abs().max())
+    rounding = max(rounding, _LEAST_ROUNDING)
 
     def wins_if_favoured(token: int) -> bool:
         nudged = logits.clone()

@@ -27,6 +27,7 @@ def run(target: str, drafter: str, as_json: bool = False, **options: Any) -> Non
 
 
 def _lines(report: dict[str, Any], fix: str | None) -> list[str]:
+    """The report as text. A figure that a repair would change is shown as before -> after."""
     mended = any("reading" in finding for finding in report["findings"])
 
     def figure(row: dict[str, Any], key: str, pattern: str) -> str:
@@ -49,7 +50,8 @@ def _lines(report: dict[str, Any], fix: str | None) -> list[str]:
     for engine, differences in report["engines"].items():
         lines.append(f"  {ENGINES[engine]}: {'; '.join(differences) or 'as foredraft does'}")
     if fix:
-        lines.append(f"\nThe {'repaired ' * bool(report['findings'])}copy is in {fix}.")
+        copy = "repaired copy" if report["findings"] else "copy"
+        lines.append(f"\nThe {copy} is in {fix}.")
     elif any(finding["repairable"] for finding in report["findings"]):
         lines.append("\nPass --fix DIR for a repaired copy.")
     return lines

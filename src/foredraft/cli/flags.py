@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import types
 from collections.abc import Container
 from pathlib import Path
@@ -19,12 +20,10 @@ def is_first_rank() -> bool:
 
 
 def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
-    """Under torchrun, an engine uses all ranks."""
-    return (
-        {"data_parallel": 1} | options
-        if launched_by_torchrun() and "tensor_parallel" not in options
-        else options
-    )
+    """Under torchrun, an engine uses all ranks, by default for tensor parallelism."""
+    if launched_by_torchrun() and "tensor_parallel" not in options:
+        return {"data_parallel": 1} | options
+    return options
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -34,25 +33,30 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def add_options(
     parser: argparse.ArgumentParser, options: type[Options], only: Container[str] | None = None
 ) -> None:
-    title = options.__name__.lower().removesuffix("config").removesuffix("method")
+    """A group of flags, one for each of the class's fields or for `only` those."""
+    # Eagle3MethodConfig is listed as "eagle3", and SamplingParams as "sampling".
+    title = re.sub("(method)?(config|params|recipe)$", "", options.__name__.lower())
     group = parser.add_argument_group(title, options.__doc__)
-    for name, field in options.model_fields.items():
-        if only is not None and name not in only:
-            continue
-        kind: Any = field.annotation
-        if get_origin(kind) in (Union, types.UnionType):
-            kind = get_args(kind)[0]  # the other member is None
-        if get_origin(kind) is Annotated:
-            kind = get_args(kind)[0]
-        text = (field.description or "").replace("%", "%%")
-        if isinstance(field.default, int | float | str):
-            text += f" (default: {field.default})"
-        try:
-            group.add_argument(flag(name), help=text, **_settings(kind))
-        except argparse.ArgumentError:  # another package's method
-            raise ForedraftError(
-                f"{flag(name)} is taken; rename it in {options.__name__}"
-            ) from None
+    for name in options.model_fields:
+        if only is None or name in only:
+            add_flag(group, options, name)
+
+
+def add_flag(group: argparse._ArgumentGroup, options: type[Options], name: str) -> None:
+    """The flag for one field, with the field's docstring and default as its help."""
+    field = options.model_fields[name]
+    kind: Any = field.annotation
+    if get_origin(kind) in (Union, types.UnionType):
+        kind = get_args(kind)[0]  # the other member is None
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    text = (field.description or "").replace("%", "%%")
+    if isinstance(field.default, int | float | str):
+        text += f" (default: {field.default})"
+    try:
+        group.add_argument(flag(name), help=text, **_settings(kind))
+    except argparse.ArgumentError:  # another package's method
+        raise ForedraftError(f"{flag(name)} is taken; rename it in {options.__name__}") from None
 
 
 def _settings(kind: Any) -> dict[str, Any]:
@@ -63,9 +67,9 @@ def _settings(kind: Any) -> dict[str, Any]:
         return {"choices": get_args(kind)}
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]
-        metavar = (
-            "NAME" if get_origin(item) is Literal else "TEXT" if str in get_args(item) else "N"
-        )
+        metavar = "TEXT" if str in (item, *get_args(item)) else "N"
+        if get_origin(item) is Literal:
+            metavar = "NAME"
         return {"nargs": "+", "action": "extend", "metavar": metavar}
     if get_origin(kind) in (dict, list):
         return {"type": _json, "metavar": "JSON"}

@@ -24,13 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one user turn")
-    source.add_argument("--prompts", metavar="FILE", help='rows such as {"prompt": "..."}')
+    source.add_argument("--prompts", metavar="FILE", help='records such as {"prompt": "..."}')
     parser.add_argument(
         "--image", dest="images", action="append", metavar="FILE", help="goes before --prompt"
     )
     parser.add_argument("--json", dest="as_json", action="store_true", help="a line per prompt")
     parser.add_argument(
-        "--colour", "--color", action="store_true", help="show accepted guesses in green"
+        "--colour", "--color", action="store_true", help="show accepted draft tokens in green"
     )
     parser.add_argument(
         "--field", metavar="NAME", help="the field or dotted path that holds the prompt"
@@ -53,17 +53,21 @@ def run(
     if colour and as_json:
         raise ForedraftError("--colour is for a terminal, and --json for a program; drop one")
     options = with_ranks(options)
-    engine_config, decoding = EngineConfig.take(options), DecodingConfig.parse(options)
+    engine_config = EngineConfig.take(options)
+    decoding = DecodingConfig.parse(options)
     if images and prompts is not None:
         raise ForedraftError('--image goes with --prompt; in a file, give each row an "image"')
     single = with_images(prompt, images) if images else prompt
-    rows = [Example(single, "--prompt")] if prompts is None else read_prompts(prompts, None, field)
+    examples = (
+        [Example(single, "--prompt")] if prompts is None else read_prompts(prompts, None, field)
+    )
     setup = Setup(target, drafter, engine_config)
-    requests = setup.requests(rows, decoding)
+    requests = setup.requests(examples, decoding)
     runner = Runner(setup)
 
     def stream() -> None:
-        (request,), start = requests, 0
+        (request,) = requests
+        start = 0
         assert request.text
         for _ in runner.steps(request, decoding):
             piece = request.text.take()
@@ -73,10 +77,13 @@ def run(
         print()
 
     def each() -> None:
-        for row, request in zip(rows, runner.run(requests, decoding), strict=True):
+        for example, request in zip(examples, runner.run(requests, decoding), strict=True):
             completion = Completion.of(request)
-            fields, title = asdict(completion), row.where + " (lossy)" * completion.lossy
-            if not completion.lossy:
+            fields = asdict(completion)
+            title = example.where
+            if completion.lossy:
+                title += " (lossy)"
+            else:
                 del fields["lossy"]
             text = _coloured(request) if colour else completion.text
             print(json.dumps(fields) if as_json else f"--- {title}\n{text}", flush=True)
@@ -85,5 +92,6 @@ def run(
 
 
 def _coloured(request: Request, start: int = 0, end: int | None = None) -> str:
+    """Part of a request's text, with the accepted draft tokens in green."""
     pieces = request.pieces(start, end)
-    return "".join(f"\x1b[32m{text}\x1b[0m" if guessed else text for text, guessed in pieces)
+    return "".join(f"\x1b[32m{text}\x1b[0m" if drafted else text for text, drafted in pieces)

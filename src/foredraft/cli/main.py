@@ -28,13 +28,17 @@ _LESS_MEMORY = "use smaller batches, or spread the target over GPUs with --devic
 
 
 class _ToStderr(logging.Handler):
+    """Prints each log message as a bare line on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a progress bar swaps it to keep lines above itself.
         print(record.getMessage(), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    log, handler = logging.getLogger("foredraft"), _ToStderr()
+    """Run one command, and return its exit status."""
+    log = logging.getLogger("foredraft")
+    handler = _ToStderr()
     log.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,9 +2,10 @@
 
 import argparse
 import shlex
+from collections import Counter
 from typing import Any
 
-from foredraft.cli.flags import add_options, add_target, is_first_rank
+from foredraft.cli.flags import add_flag, add_options, add_target, is_first_rank
 from foredraft.core.errors import ForedraftError
 from foredraft.datagen.options import DataConfig, ParallelConfig, with_recipe
 from foredraft.methods.registry import DEFAULT_METHOD, METHOD_CONFIGS
@@ -12,24 +13,74 @@ from foredraft.targets.source import DeviceConfig
 from foredraft.train.options import TrainingConfig
 from foredraft.train.run import train_drafter
 
+# `--help` leads with what most runs need, after --out and --method.
+_MAIN = (
+    "data",
+    "minutes",
+    "steps",
+    "answers",
+    "chat_template_kwargs",
+    "warm_start",
+    "device",
+    "dry_run",
+)
+_GROUPS = {
+    "the run": ("epochs", "seed", "overwrite", "eval_depth", "eval_steps", "save_steps", "track"),
+    "reading --data": ("field", "answer_field", "limit", "max_length", "max_bad_share"),
+    "writing answers": ("answer_tokens", "answer_temperature", "write_batch_size", "write_share"),
+    "hidden states (--data may be a folder from collect, another tool's dump, or vLLM's URL)": (
+        *("features", "storage", "disk_gb", "prompts", "final_state", "ignore_sanity"),
+    ),
+    "a server's URL": ("server_model", "server_timeout", "prefetch"),
+    "the optimiser": (
+        *("optimizer", "learning_rate", "schedule", "warmup_steps", "weight_decay", "clip"),
+        *("batch_tokens", "accumulate", "precision", "compile", "nvtx"),
+    ),
+}
 
-def add_common(parser: argparse.ArgumentParser) -> None:
+
+def add_common(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """The arguments that `train` and `collect` share. Returns the group of main options."""
+    parser.usage = "%(prog)s TARGET --out DIR [options]"
     add_target(parser)
-    parser.add_argument("--out", metavar="DIR", help="a new or empty folder, or a run to resume")
-    parser.add_argument("--method", choices=METHOD_CONFIGS, help=f"(default: {DEFAULT_METHOD})")
+    main = parser.add_argument_group("main options")
+    main.add_argument("--out", metavar="DIR", help="a new or empty folder, or a run to resume")
+    main.add_argument("--method", choices=METHOD_CONFIGS, help=f"(default: {DEFAULT_METHOD})")
     parser.add_argument("--config", metavar="FILE", help="YAML options, which flags override")
+    return main
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common(parser)
-    for options in (TrainingConfig, DataConfig):
-        add_options(parser, options)
-    listed: set[str] = set()  # methods share many options, and each flag is listed once
-    for method_config in METHOD_CONFIGS.values():
-        add_options(parser, method_config, only=method_config.model_fields.keys() - listed)
-        listed |= method_config.model_fields.keys()
-    for others in (ParallelConfig, DeviceConfig):
-        add_options(parser, others)
+    main = add_common(parser)
+    main.description = "With no --minutes, --steps or --epochs, a run takes 10 minutes."
+    general = (TrainingConfig, DataConfig, DeviceConfig, ParallelConfig)
+    unlisted = {name: options for options in general for name in options.model_fields}
+    for name in _MAIN:
+        add_flag(main, unlisted.pop(name), name)
+    for title, names in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name in names:
+            add_flag(group, unlisted.pop(name), name)
+    _add_method_options(parser)
+    for options in (DeviceConfig, ParallelConfig):
+        add_options(parser, options, only=unlisted)
+    others = parser.add_argument_group("other options")
+    for name, owner in unlisted.items():
+        if owner in (TrainingConfig, DataConfig):
+            add_flag(others, owner, name)
+
+
+def _add_method_options(parser: argparse.ArgumentParser) -> None:
+    """Each flag is listed once: with its method, or in a group of those that methods share."""
+    configs = list(METHOD_CONFIGS.values())
+    uses = Counter(name for config in configs for name in config.model_fields)
+    shared = parser.add_argument_group("the drafter and its loss, for several methods")
+    for name, count in uses.items():
+        if count > 1:
+            first = next(config for config in configs if name in config.model_fields)
+            add_flag(shared, first, name)
+    for config in configs:
+        add_options(parser, config, only={name for name, count in uses.items() if count == 1})
 
 
 def output_of(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -130,7 +130,7 @@ def test_the_pool_carries_text_between_requests(target_folder):
         ({"draft_schedule": {1: 3}, "depth": 2}, "drop `depth`"),
         ({"draft_schedule": {1: 3}, "tree": [[0]]}, "drop `tree`"),
         ({"draft_schedule": {0: 3}}, "`draft_schedule`"),
-        ({"relaxed_thinking": True, "nodes": 0}, "makes no guesses"),
+        ({"relaxed_thinking": True, "nodes": 0}, "makes no draft tokens"),
         ({"relaxed_thinking": True}, "give `think_tokens`"),
         ({"relaxed_thinking": True, "think_tokens": (1, 999)}, "below 260"),
         ({"relaxed_thinking": True, "relaxed_top_k": 0}, "`relaxed_top_k`"),

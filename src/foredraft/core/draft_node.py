@@ -1,4 +1,4 @@
-"""A candidate for the tree, while the tree is still being grown."""
+"""A node of a draft tree that is still being grown. The finished tree is a `Tree`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,18 +6,27 @@ from typing import Any
 
 @dataclass(eq=False, slots=True)
 class DraftNode:
-    """The root holds the pending token. Children are owned by their parent, never the reverse."""
+    """A draft token, or at the root the request's last token, which the target has not yet run.
 
-    slot: int
+    A node refers to its children and never to its parent, so a dropped tree is freed at once.
+    """
+
+    slot: int  # the request's
     token: int
     depth: int = 0
-    match: Any = None  # the lookup's place: after this token once `matched`, before it until then
-    matched: bool = False
+
+    # The lookup's place in the text. It is advanced past `token` only when that is first needed.
+    match: Any = None
+    matched: bool = False  # whether `match` is past `token`, or is still the parent's
+
     given: Any = None  # the parent's `state`
-    state: Any = None  # whatever the drafter keeps once it has expanded this guess
-    ranked: list[int] | None = None  # the drafter's next tokens, best first, once expanded
-    confidence: float | None = None  # how far its probabilities for them hold, if the drafter says
-    children: dict[int, "DraftNode"] = field(default_factory=dict)
-    prob: float = 1.0  # of being accepted, if the parent is
+    # These three are set when the drafter expands the node.
+    state: Any = None  # whatever the drafter needs in order to expand the children
+    ranked: list[int] | None = None  # the drafter's next tokens, best first
+    confidence: float | None = None  # scales its probabilities for them, if the drafter gives one
+    children: dict[int, "DraftNode"] = field(default_factory=dict)  # by token
+
+    # These three are set by `AcceptanceCalibrator`.
+    prob: float = 1.0  # that the token is accepted, given that its parent is
     prior: float = 1.0  # the same before calibration
-    evidence: tuple[int, int] = (0, 0)  # the calibration bin that `prior` fell in
+    evidence: tuple[int, int] = (0, 0)  # the calibration bin that the node falls in

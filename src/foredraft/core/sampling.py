@@ -2,7 +2,7 @@
 
 The target's sample is the argmax of its logits plus Gumbel noise. Since no generator state is
 carried along, a seed gives the same text with any drafter, tree or batch, and a drafter can rank
-its guesses under the very noise that the target will use.
+its tokens under the very noise that the target will use.
 """
 
 import hashlib
@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+MIN_TEMPERATURE = 1e-30  # a smaller one may be 0 in fp32
 
 
 def derive_seed(seed: int, index: int) -> int:
@@ -28,21 +30,23 @@ def _scramble(bits: Tensor) -> Tensor:
 
 
 def noise_keys(seed: int, position: int) -> tuple[int, int]:
-    """Two int32 values."""
+    """The two int32 keys of the noise for the token at `position`."""
     first, second = divmod(derive_seed(seed, position), 2**32)
     return first - 2**31, second - 2**31
 
 
 def keyed_noise(first: int | Tensor, second: int | Tensor, ids: Tensor) -> Tensor:
-    """Standard Gumbel noise for each of the int32 token `ids`."""
-    bits = _scramble(_scramble(ids ^ first).add_(second)) & 0x7FFFFFFF
+    """Standard Gumbel noise for each of the int32 token `ids`, under the two `noise_keys`."""
+    bits = _scramble(ids ^ first)
+    bits = _scramble(bits.add_(second)) & 0x7FFFFFFF
     # The winning noise comes from draws near 0, where floats are dense enough for all 31 bits.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
+    # -log(-log(1 - uniform)), in place
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
 class SamplingOps:
-    """In PyTorch. A device's kernels may have faster ones."""
+    """The ops that sampling needs, in PyTorch. A device's kernels may override them."""
 
     def noise(self, first: int, second: int, ids: Tensor) -> Tensor:
         return keyed_noise(first, second, ids)
@@ -51,11 +55,13 @@ class SamplingOps:
         return logits.argmax(-1).tolist()
 
 
-_TORCH = SamplingOps()
+_TORCH_OPS = SamplingOps()
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """One request's sampling parameters. It has no state, so any position can be sampled."""
+
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
@@ -66,30 +72,43 @@ class Sampler:
         return self.temperature == 0 or self.top_k == 1
 
     def perturb(
-        self, logits: Tensor, position: int, ids: Tensor | None = None, ops: SamplingOps = _TORCH
+        self,
+        logits: Tensor,
+        position: int,
+        ids: Tensor | None = None,
+        ops: SamplingOps = _TORCH_OPS,
     ) -> Tensor:
-        """Scores for the token at `position`, before any filter. `ids` names each logit's token."""
+        """Logits [V] over the temperature, plus the noise for `position`; as they are, if greedy.
+
+        Neither top-k nor top-p is applied. `ids` names each logit's token in a draft vocabulary.
+        """
         if self.greedy:
             return logits
         if ids is None:
             ids = torch.arange(len(logits), dtype=torch.int32, device=logits.device)
-        return self._scale(logits).add_(ops.noise(*noise_keys(self.seed, position), ids))
+        first_key, second_key = noise_keys(self.seed, position)
+        return self._scale(logits).add_(ops.noise(first_key, second_key, ids))
 
-    def sample(self, logits: Tensor, position: int, ops: SamplingOps = _TORCH) -> int:
+    def sample(self, logits: Tensor, position: int, ops: SamplingOps = _TORCH_OPS) -> int:
         """The token at `position`, from logits [V]: temperature, then top-k, then top-p."""
         if 0 < self.top_k < len(logits):
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
-        scores = self.perturb(logits, position, None, ops)
+            kth_logit = logits.topk(self.top_k).values[-1]
+            logits = logits.masked_fill(logits < kth_logit, -torch.inf)
+        scores = self.perturb(logits, position, ops=ops)
         (token,) = ops.argmax(scores[None])
-        if self.top_p < 1 and not self.greedy:
-            # Sorting a vocabulary costs more than a drafting step. Test the winner instead: if it
-            # is outside the nucleus, so is every less likely token.
-            probs = self._scale(logits).softmax(-1)
-            while (probs * (likelier := logits > logits[token])).sum() >= self.top_p:
-                (token,) = ops.argmax(scores.masked_fill_(~likelier, -torch.inf)[None])
+        if self.greedy or self.top_p >= 1:
+            return token
+        # Sorting a vocabulary costs more than a drafting step. Test the winner instead: if it is
+        # outside the nucleus, so is every less likely token, and the best of the rest is next.
+        probs = self._scale(logits).softmax(-1)
+        likelier = logits > logits[token]
+        while (probs * likelier).sum() >= self.top_p:
+            scores.masked_fill_(~likelier, -torch.inf)
+            (token,) = ops.argmax(scores[None])
+            likelier = logits > logits[token]
         return token
 
     def _scale(self, logits: Tensor) -> Tensor:
         # Shifting first keeps a tiny temperature from overflowing.
         logits = logits.float()
-        return (logits - logits.max()) / max(self.temperature, 1e-30)
+        return (logits - logits.max()) / max(self.temperature, MIN_TEMPERATURE)

@@ -1,4 +1,4 @@
-"""Committed positions, as drafters see them in decoding and in training."""
+"""The target's hidden states, as drafters are given them in decoding and in training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """What the target computed for some rows."""
+    """The target's aux and final hidden states for T tokens, one row each.
 
-    aux_states: (
-        Tensor  # [T, taps * H], shallow to deep; tap k is the residual stream entering layer k
-    )
+    The aux hidden state of layer k is the residual stream entering that layer.
+    """
+
+    aux_states: Tensor  # [T, aux layers * H], shallow to deep
     final: Tensor  # [T, H], after the final norm
 
     def __getitem__(self, rows: slice | Tensor) -> "HiddenStates":
@@ -24,27 +25,34 @@ class HiddenStates:
         return self.final.shape[0]
 
     def copy(self) -> "HiddenStates":
-        """A view would keep all of a pass's rows alive."""
+        """A copy that owns its memory. A view would keep the whole pass's states alive."""
         return HiddenStates(self.aux_states.clone(), self.final.clone())
 
     def take(self, rows: Sequence[int]) -> "HiddenStates":
-        """Ascending rows. A run of neighbours, the usual case, needs no copy."""
-        if rows[-1] - rows[0] + 1 == len(rows):
-            return self if len(rows) == len(self) else self[rows[0] : rows[-1] + 1]
-        return self[torch.tensor(rows, device=self.final.device)]
+        """The given rows, which must ascend. Consecutive ones, the usual case, are not copied."""
+        if rows[-1] - rows[0] + 1 != len(rows):
+            return self[torch.tensor(rows, device=self.final.device)]
+        if len(rows) == len(self):
+            return self
+        return self[rows[0] : rows[-1] + 1]
 
     @staticmethod
     def join(parts: Sequence["HiddenStates"]) -> "HiddenStates":
+        """The parts' rows, end to end."""
         if len(parts) == 1:
             return parts[0]
         return HiddenStates(
-            torch.cat([p.aux_states for p in parts]), torch.cat([p.final for p in parts])
+            aux_states=torch.cat([part.aux_states for part in parts]),
+            final=torch.cat([part.final for part in parts]),
         )
 
 
 @dataclass(frozen=True)
 class Span:
-    """Row t pairs the features at position `start + t` with the token that came next."""
+    """T consecutive committed positions of one text: each one's hidden states and next token.
+
+    Row t of `features` is for position `start + t`, and goes with `next_tokens[t]`.
+    """
 
     start: int
     tokens: list[int]  # [T + 1]: the token at `start`, then each that came next
@@ -52,7 +60,7 @@ class Span:
 
     @classmethod
     def cut(cls, tokens: Sequence[int], start: int, features: HiddenStates) -> Self:
-        """Shifts tokens against features. `tokens` is the whole text."""
+        """Pair the hidden states from `start` on with their next tokens in the whole text."""
         covered = list(tokens[start : start + 1 + len(features)])
         assert len(covered) == len(features) + 1, "a committed position needs its next token"
         return cls(start, covered, features)

@@ -1,4 +1,4 @@
-"""A proposal. Plain decoding is a tree of one node, and a chain is a tree with one leaf."""
+"""The draft tree that the target verifies for one request."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,14 @@ from foredraft.core.layout import Layout, TokenPosition
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the pending token. Parents come first, and siblings hold different tokens."""
+    """Draft tokens under a root. Plain decoding is the root alone, and a chain has one leaf.
+
+    Node 0 is the root: the request's last token, sampled but not yet run. A parent comes before its
+    children, and siblings hold different tokens.
+    """
 
     tokens: list[int]
-    parents: list[int]  # -1 for the root
+    parents: list[int]  # each node's parent node; -1 for the root
 
     @property
     def depth(self) -> int:
@@ -20,12 +24,17 @@ class Tree:
         return max(depths)
 
     def children(self, node: int) -> dict[int, int]:
-        """Their nodes, by token."""
-        return {self.tokens[n]: n for n, parent in enumerate(self.parents) if parent == node}
+        """Maps the token of each child of `node` to that child."""
+        return {
+            self.tokens[child]: child for child, parent in enumerate(self.parents) if parent == node
+        }
 
     def layout(self, slot: int, length: int) -> Layout:
-        """Node n is written at cache entry `length + n`, and sees only its ancestors there."""
-        rows = [TokenPosition(slot, length, (length,))]
+        """Tree attention after `length` committed positions.
+
+        Node n is written at KV cache entry `length + n`, and of the tree sees only its ancestors.
+        """
+        layout = [TokenPosition(slot, length, (length,))]
         for node in range(1, len(self.tokens)):
-            rows.append(rows[self.parents[node]].child(length + node))
-        return rows
+            layout.append(layout[self.parents[node]].child(length + node))
+        return layout

@@ -12,7 +12,7 @@ from pathlib import Path
 import foredraft
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from faults import FAULTS, rope, tensors
+from faults import FAULTS, Fault, rope, tensors
 
 
 def main() -> None:
@@ -26,10 +26,10 @@ def main() -> None:
 
     table = foredraft.DrafterModel.from_pretrained(args.drafter, target=args.target)
     scaled = {"embed_tokens.weight": 24 * table.get_input_embeddings().weight.detach()}
-    faults = FAULTS | {"embedding scaled": ("embedding", tensors(lambda _: scaled))}
-    faults["RoPE base 10,000"] = "rope", rope(rope_theta=1e4)
+    faults = FAULTS | {"embedding scaled": Fault("embedding", tensors(lambda _: scaled))}
+    faults["RoPE base 10,000"] = Fault("rope", rope(rope_theta=1e4))
     pairs = list(itertools.combinations(faults, 2))
-    pairs.remove(("taps one too low", "taps one too high"))
+    pairs.remove(("aux layers one too low", "aux layers one too high"))
     healthy = None
     for names in [
         (),
@@ -41,7 +41,7 @@ def main() -> None:
                 args.drafter, Path(scratch) / "d", copy_function=shutil.copyfile
             )
             for name in names:
-                faults[name][1](folder)
+                faults[name].plant(folder)
             start = time.perf_counter()
             report = foredraft.diagnose(args.target, folder, args.prompts)
         healthy = healthy or report["acceptance_length"]

@@ -15,10 +15,15 @@ CHAIN = {"depth": 3, "width": 1, "suffix": False, "max_new_tokens": 40}
 
 
 def memorised(target_folder, folder, **options):
-    """The first row is held out, so there is one more."""
-    (folder / "rows.txt").write_text("\n".join(PROMPTS + [f"spare {n}" for n in range(2)]))
+    """A drafter overfitted to `PROMPTS`. Training holds a record out, so there are spares."""
+    (folder / "prompts.txt").write_text("\n".join(PROMPTS + [f"spare {n}" for n in range(2)]))
     settings = {"steps": 140, "answer_tokens": 40, "ttt_start": 0}
-    settings |= {"data": folder / "rows.txt", "taps": (1, 2, 3), "draft_vocab_size": 200, **options}
+    settings |= {
+        "data": folder / "prompts.txt",
+        "taps": (1, 2, 3),
+        "draft_vocab_size": 200,
+        **options,
+    }
     settings = {key: value for key, value in settings.items() if value is not None}
     return tiny.overfit(target_folder, folder / "out", **settings)
 
@@ -29,8 +34,13 @@ def healthy(target_folder, tmp_path_factory):
 
 
 def decoded(target_folder, drafter):
+    """The acceptance length that real decoding gives."""
     done = Engine.load(target_folder, drafter).generate_batch(PROMPTS, **CHAIN)
     return sum(len(each.token_ids) - 1 for each in done) / sum(each.target_passes for each in done)
+
+
+def settings_found(report):
+    return {finding["setting"] for finding in report["findings"]}
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +52,18 @@ def test_a_healthy_drafter_has_no_findings_and_decodings_figure(target_folder, h
     report = diagnose(target_folder, healthy, PROMPTS, **RUN)
     assert report["findings"] == [] and length > 2
     assert report["acceptance_length"] == report["fixed_acceptance_length"] == length
-    rates = [row["rate"] for row in report["by_depth"]]
+    rates = [entry["rate"] for entry in report["by_depth"]]
     assert len(rates) == 3 and rates == sorted(rates, reverse=True)
     assert report["engines"]["vllm"] == report["engines"]["sglang"] == []
     assert report["engines"]["llamacpp"] == ["it takes fc_norm to be false, not true"]
     assert report["engines"]["trtllm"] == ["it takes taps to be [1, 2, 2], not [1, 2, 3]"]
 
 
-PAIRS = [("taps one too low", "RoPE base 100"), ("d2t as ids", "taps reversed")]
-PAIRS += [("fc_norm lost", "norm_before_residual added")]
+PAIRS = [
+    ("aux layers one too low", "RoPE base 100"),
+    ("d2t as ids", "aux layers reversed"),
+    ("fc_norm lost", "norm_before_residual added"),
+]
 
 
 @pytest.mark.parametrize("names", [*((name,) for name in FAULTS), *PAIRS], ids="+".join)
@@ -62,10 +75,10 @@ def test_planted_faults_are_named_and_repaired(
 
     broken = copy_of(healthy)
     for name in names:
-        FAULTS[name][1](broken)
+        FAULTS[name].plant(broken)
     before = digest()
     report = diagnose(target_folder, broken, PROMPTS, fix=tmp_path / "fixed", **RUN)
-    assert {each["setting"] for each in report["findings"]} == {FAULTS[n][0] for n in names}
+    assert settings_found(report) == {FAULTS[name].setting for name in names}
     assert report["fixed_acceptance_length"] == decoded(target_folder, tmp_path / "fixed") == length
     assert digest() == before
 
@@ -83,7 +96,8 @@ def test_planted_faults_are_named_and_repaired(
 def test_faults_that_stop_loading_are_repaired(
     setting, plant, target_folder, healthy, length, copy_of, tmp_path
 ):
-    plant(broken := copy_of(healthy))
+    broken = copy_of(healthy)
+    plant(broken)
     with pytest.raises(ForedraftError, match="foredraft doctor"):
         Engine.load(target_folder, broken)
     report = diagnose(target_folder, broken, PROMPTS, fix=tmp_path / "fixed", **RUN)
@@ -95,10 +109,10 @@ def test_a_harmless_fault_is_reported_only_if_the_files_show_it(
     target_folder, target, healthy, copy_of
 ):
     def found():
-        report = diagnose(target_folder, folder, PROMPTS, **RUN)
-        return {each["setting"] for each in report["findings"]}
+        return settings_found(diagnose(target_folder, folder, PROMPTS, **RUN))
 
-    rope(rope_theta=10100.0)(folder := copy_of(healthy))
+    folder = copy_of(healthy)
+    rope(rope_theta=10100.0)(folder)
     assert found() == set()
     config(rope_theta=10000.0, **{AUX_LAYERS: [3, 2, 1]})(folder)
     table = 7 * target.embed(torch.arange(tiny.VOCABULARY))
@@ -112,8 +126,7 @@ def test_dflash_alignment_and_embedding_scale(target_folder, tmp_path):
     length = decoded(target_folder, folder)
     wrong = {"sample_from_anchor": True, "input_embedding_scale": 56**0.5}
     report = diagnose(target_folder, folder, PROMPTS, set=wrong, fix=tmp_path / "fixed", **RUN)
-    found = {each["setting"] for each in report["findings"]}
-    assert found == {"sample_from_anchor", "embedding_scale"}
+    assert settings_found(report) == {"sample_from_anchor", "embedding_scale"}
     assert report["acceptance_length"] < 0.8 * length
     assert decoded(target_folder, tmp_path / "fixed") == length
 
@@ -126,21 +139,14 @@ def test_the_other_thinking_mode_is_named(target_folder, healthy):
 
 
 def test_the_command(target_folder, healthy, prompts_file, copy_of, capsys):
-    FAULTS["fc_norm lost"][1](broken := copy_of(healthy))
-    command = [
-        "doctor",
-        str(target_folder),
-        "--drafter",
-        str(broken),
-        "--prompts",
-        str(prompts_file),
-    ]
-    command += ["--max-new-tokens", "12"]
+    broken = copy_of(healthy)
+    FAULTS["fc_norm lost"].plant(broken)
+    command = ["doctor", str(target_folder), "--drafter", str(broken)]
+    command += ["--prompts", str(prompts_file), "--max-new-tokens", "12"]
     assert main([*command, "--json"]) == 0
-    assert "fc_norm" in [
-        each["setting"] for each in json.loads(capsys.readouterr().out)["findings"]
-    ]
-    assert main(command) == 0 and "Pass --fix DIR" in capsys.readouterr().out
+    assert "fc_norm" in settings_found(json.loads(capsys.readouterr().out))
+    assert main(command) == 0
+    assert "Pass --fix DIR" in capsys.readouterr().out
     for out, message in ((broken, "not empty"), (broken / "new", "lies inside")):
         with pytest.raises(ForedraftError, match=message):
             diagnose(target_folder, broken, fix=out)
@@ -150,6 +156,7 @@ def test_the_command(target_folder, healthy, prompts_file, copy_of, capsys):
 
 def test_a_lost_mtp_vocabulary_is_not_made_up(target_folder, target, tmp_path):
     folder = tiny.save_trainable(tiny.make_trainable(target, method="mtp"), target, tmp_path / "a")
-    tiny.edit_tensors(folder, lambda held: (held.pop("d2t"), held.pop("t2d")))
+    tiny.edit_tensors(folder, lambda held: held.pop("d2t"))
+    tiny.edit_tensors(folder, lambda held: held.pop("t2d"))
     with pytest.raises(ForedraftError, match="lost its vocabulary map"):
         diagnose(target_folder, folder, PROMPTS, fix=tmp_path / "fixed", **RUN)

@@ -15,15 +15,14 @@ IDS = torch.tensor([TOKENS])
 @pytest.fixture(scope="module")
 def states(target_folder):
     with torch.no_grad():
-        return tiny.reference(target_folder)(
-            IDS[:, :PROMPT], output_hidden_states=True
-        ).hidden_states
+        output = tiny.reference(target_folder)(IDS[:, :PROMPT], output_hidden_states=True)
+    return output.hidden_states
 
 
 def trained_logits(trainable, target):
-    return next(trainable.logits(trainable.model, tiny.packed(target, trainable.aux_layers), 3))[
-        :, 0
-    ]
+    """[depth, Vd]: what training computes for the chain that follows the first prompt."""
+    batch = tiny.packed(target, trainable.aux_layers)
+    return next(trainable.logits(trainable.model, batch, 3))[:, 0]
 
 
 @pytest.mark.parametrize(
@@ -48,11 +47,14 @@ def test_dflash_drafts_a_block_whatever_the_padding(options, target, states, tmp
     foredraft.register_auto_classes()
     model = AutoModelForCausalLM.from_pretrained(tiny.save_trainable(trainable, target, tmp_path))
 
-    def padded(x):
-        return torch.cat([torch.cat([x[:, :4] * 0, x], 1), torch.cat([x, x[:, :4] * 0], 1)])
+    def padded(text):
+        """A batch of the same text twice: padded on the left, and on the right."""
+        padding = torch.zeros_like(text[:, :4])
+        return torch.cat([torch.cat([padding, text], 1), torch.cat([text, padding], 1)])
 
-    ids, real = IDS[:, 1 : PROMPT + 1], torch.ones(1, PROMPT)
-    logits = model(padded(ids), tuple(map(padded, states)), padded(real)).logits
+    ids = IDS[:, 1 : PROMPT + 1]
+    attention_mask = torch.ones(1, PROMPT)
+    logits = model(padded(ids), tuple(map(padded, states)), padded(attention_mask)).logits
     torch.testing.assert_close(logits, trained_logits(trainable, target).expand(2, -1, -1), **CLOSE)
 
 
@@ -64,10 +66,10 @@ def test_other_models_load_as_before(target_folder):
 
 def test_it_trains_and_saves(target, states, tmp_path):
     trainable = tiny.make_trainable(target, taps=(1, 2, 3))
-    first = foredraft.DrafterModel.from_pretrained(
-        tiny.save_trainable(trainable, target, tmp_path / "a")
-    )
-    model, ids = copy.deepcopy(first), IDS[:, 1 : PROMPT + 1]
+    folder = tiny.save_trainable(trainable, target, tmp_path / "a")
+    first = foredraft.DrafterModel.from_pretrained(folder)
+    model = copy.deepcopy(first)
+    ids = IDS[:, 1 : PROMPT + 1]
     model(ids, states).logits.square().mean().backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     model.save_pretrained(tmp_path / "b")

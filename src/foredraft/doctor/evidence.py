@@ -1,8 +1,11 @@
-"""The target's answers with their features, captured once, and how well a drafter guesses them."""
+"""The target's answers with their hidden states, and how well a drafter predicts them.
+
+The target runs once. Each reading of the drafter's files is then scored on the captured states.
+"""
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -16,91 +19,116 @@ from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.training.replay import Pass, replay_passes
 from foredraft.targets.interface import Target
 
-DEPTH = 3
-_FLOOR = -12.0  # nats, for a token that the drafter cannot guess
-_RUN = 8  # neighbouring rows are not independent, so they count as one
-_BATCH = 32
+_CHAIN_DEPTH = 3
+_BATCH_SIZE = 32  # requests that the target answers at once
+_CHUNK_TOKENS = 128  # tokens whose logits are in memory at once
+# The lowest log-probability that a token counts as. One outside the draft vocabulary gets it too.
+_MIN_LOG_PROB = -12.0
+# Neighbouring tokens are not independent, so this many count as one sample in `Score.beats`.
+_TOKENS_PER_SAMPLE = 8
+_STANDARD_ERRORS = 3  # a gain of fewer than these may be noise
 
 
 @dataclass(frozen=True)
 class Score:
-    likelihood: Tensor  # [scored rows]: of the true tokens, in nats, over a chain's depths
-    passes: list[Pass]
+    """How well one reading of a drafter predicts the target's answers."""
+
+    log_likelihoods: Tensor  # [scored tokens]: of the true tokens, averaged over a chain's depths
+    passes: list[Pass]  # the target passes that greedy decoding with a chain would make
 
     @property
     def acceptance_length(self) -> float:
         return sum(each.emitted for each in self.passes) / max(1, len(self.passes))
 
     @property
-    def mean(self) -> float:
-        return float(self.likelihood.mean())
+    def mean_log_likelihood(self) -> float:
+        return float(self.log_likelihoods.mean())
 
     def beats(self, other: "Score", margin: float) -> bool:
-        """By the margin, and by more than luck."""
-        gains = torch.stack(
-            [run.mean() for run in (self.likelihood - other.likelihood).split(_RUN)]
-        )
-        luck = 3 * gains.std() / len(gains) ** 0.5 if len(gains) > 2 else torch.inf
-        return bool(gains.mean() > max(margin, luck))
+        """Whether its log-likelihood is higher by `margin` nats a token, and by more than noise."""
+        differences = self.log_likelihoods - other.log_likelihoods
+        gains = torch.stack([run.mean() for run in differences.split(_TOKENS_PER_SAMPLE)])
+        if len(gains) <= 2:  # too few to estimate the noise
+            return False
+        noise = _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5
+        return bool(gains.mean() > max(margin, noise))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Evidence:
+    """The target's answers to some prompts, with its hidden states at each of `aux_layers`."""
+
     target: Target
     aux_layers: tuple[int, ...]
     samples: Sequence[Sample]
 
     @classmethod
     def capture(cls, target: Target, requests: list[Request], aux_layers: tuple[int, ...]) -> Self:
+        """Decode `requests` with the target alone. Answers of a single token are left out."""
         for request in requests:
-            request.hidden_states = []
-        with closing(EngineCore.without_drafter(target, _BATCH, aux_layers=aux_layers)) as core:
+            request.hidden_states = []  # asks the engine core to keep the hidden states
+        core = EngineCore.without_drafter(target, _BATCH_SIZE, aux_layers=aux_layers)
+        with closing(core):
             run_to_completion(core, requests)
+
         samples = []
-        for request in (request for request in requests if len(request.new_tokens) > 1):
-            mask = [at >= request.prompt_length for at in range(len(request.tokens))]
-            features, request.hidden_states = HiddenStates.join(request.hidden_states or []), None
-            samples.append(Sample(Conversation(0, request.tokens, mask), features))
+        for request in requests:
+            if len(request.new_tokens) <= 1:
+                continue
+            hidden_states = HiddenStates.join(request.hidden_states or [])
+            request.hidden_states = None  # frees the parts that were joined
+            is_answer = [index >= request.prompt_length for index in range(len(request.tokens))]
+            samples.append(Sample(Conversation(0, request.tokens, is_answer), hidden_states))
         return cls(target, aux_layers, samples)
 
-    def part(self, which: slice) -> Self:
-        return type(self)(self.target, self.aux_layers, self.samples[which])
+    def halves(self) -> tuple[Self, Self]:
+        """The even prompts, and the odd ones."""
+        return replace(self, samples=self.samples[0::2]), replace(self, samples=self.samples[1::2])
 
-    def glimpse(self, prompts: int, tokens: int) -> Self:
-        """The first answer tokens of the first prompts."""
+    def excerpt(self, prompts: int, answer_tokens: int) -> Self:
+        """The first `prompts`, with their answers cut short, which are quick to score."""
         samples = []
-        for each in self.samples[:prompts]:
-            text = each.conversation
-            end = min(len(text.tokens), text.mask.index(True) + tokens)
-            short = Conversation(0, text.tokens[:end], text.mask[:end])
-            samples.append(Sample(short, each.features[: end - 1]))
-        return type(self)(self.target, self.aux_layers, samples)
+        for sample in self.samples[:prompts]:
+            whole = sample.conversation
+            prompt_length = whole.mask.index(True)
+            end = min(len(whole.tokens), prompt_length + answer_tokens)
+            short = Conversation(0, whole.tokens[:end], whole.mask[:end])
+            samples.append(Sample(short, sample.features[: end - 1]))
+        return replace(self, samples=samples)
 
     @torch.no_grad()
     def score(self, checkpoint: DrafterCheckpoint) -> Score:
-        trainable, device = (
-            checkpoint.trainable(self.target, checkpoint.objective()),
-            self.target.kernels.device,
-        )
-        depth = min(DEPTH, trainable.max_depth or DEPTH)
-        batch = pack(
-            [self._with_aux_layers(each, checkpoint.aux_layers) for each in self.samples], device
-        )
-        later, valid = batch.teachers(batch.scored, depth)
-        labels = trainable.columns(batch.next_tokens[later]).split(128, dim=1)
-        found, guesses = [], []
-        for logits, label in zip(
-            trainable.logits(trainable.model, batch, depth, 128), labels, strict=True
-        ):
-            right = logits.gather(2, label.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
-            found.append(right.where(label >= 0, _FLOOR).nan_to_num(_FLOOR).clamp(min=_FLOOR).cpu())
-            guesses.append(trainable.vocabulary[logits.argmax(2)])
-        likelihood = (torch.cat(found, dim=1) * valid).mean(0)
-        return Score(likelihood, list(replay_passes(batch, torch.cat(guesses, dim=1))))
+        """Draft a chain from every answer token, along the true text."""
+        trainable = checkpoint.trainable(self.target, checkpoint.objective())
+        depth = min(_CHAIN_DEPTH, trainable.max_depth or _CHAIN_DEPTH)
+        samples = [self._with_aux_layers(sample, checkpoint.aux_layers) for sample in self.samples]
+        batch = pack(samples, self.target.kernels.device)
+        teacher_indices, in_answer = batch.teachers(batch.scored, depth)  # [depth, scored tokens]
+        labels = trainable.columns(batch.next_tokens[teacher_indices])
+
+        log_prob_chunks = []
+        draft_token_chunks = []
+        logit_chunks = trainable.logits(trainable.model, batch, depth, _CHUNK_TOKENS)
+        label_chunks = labels.split(_CHUNK_TOKENS, dim=1)
+        for logits, chunk_labels in zip(logit_chunks, label_chunks, strict=True):
+            log_prob_chunks.append(_label_log_probs(logits, chunk_labels).cpu())
+            draft_token_chunks.append(trainable.vocabulary[logits.argmax(2)])
+
+        log_likelihoods = (torch.cat(log_prob_chunks, dim=1) * in_answer).mean(0)
+        passes = replay_passes(batch, torch.cat(draft_token_chunks, dim=1))
+        return Score(log_likelihoods, list(passes))
 
     def _with_aux_layers(self, sample: Sample, aux_layers: tuple[int, ...]) -> Sample:
-        planes = sample.features.aux_states.unflatten(
-            1, (len(self.aux_layers), self.target.spec.shape.width)
-        )
-        picked = planes[:, [self.aux_layers.index(tap) for tap in aux_layers]].flatten(1)
-        return Sample(sample.conversation, HiddenStates(picked, sample.features.final))
+        """The sample with the aux hidden states of only some of the captured layers."""
+        width = self.target.spec.shape.width
+        by_layer = sample.features.aux_states.unflatten(1, (len(self.aux_layers), width))
+        indices = [self.aux_layers.index(layer) for layer in aux_layers]
+        aux_states = by_layer[:, indices].flatten(1)
+        return Sample(sample.conversation, HiddenStates(aux_states, sample.features.final))
+
+
+def _label_log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+    """[depth, T], from `logits` [depth, T, Vd]. A label of -1 is outside the draft vocabulary."""
+    label_logits = logits.gather(2, labels.clamp(min=0)[..., None])[..., 0]
+    log_probs = (label_logits - logits.logsumexp(2)).where(labels >= 0, _MIN_LOG_PROB)
+    return log_probs.nan_to_num(_MIN_LOG_PROB).clamp(min=_MIN_LOG_PROB)

@@ -1,6 +1,5 @@
-"""From a target and a drafter to findings, and a repaired copy."""
+"""`foredraft doctor`: from a target and a drafter to findings, and a repaired copy."""
 
-import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,21 +15,25 @@ from foredraft.core.python_api import python_api
 from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.selection import select_prompts
-from foredraft.doctor.evidence import Evidence, Score
+from foredraft.doctor import report
+from foredraft.doctor.evidence import Evidence
+from foredraft.doctor.report import Finding
 from foredraft.doctor.search import Choices, Search
+from foredraft.doctor.thinking import thinking_mode_finding
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.request import Request
 from foredraft.engine.setup import EngineConfig, Setup
-from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint, Hypothesis
 from foredraft.methods.checkpoint.files import Overrides
 from foredraft.methods.checkpoint.provenance import provenance_for, provenance_of
 from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
-from foredraft.targets.source import DeviceConfig
+from foredraft.targets.interface import Target
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 log = logging.getLogger(__name__)
 
-_THINKING = ("enable_thinking", "thinking")  # the switches that templates read
-_OTHER_MODE = 1.25  # times the accepted guesses, above which it was trained for the other mode
-_USELESS = 1.05
+# Plain decoding has 1.0, so a drafter below this is reported even if no fault explains it.
+_USELESS_ACCEPTANCE_LENGTH = 1.05
 
 
 class DoctorConfig(Overrides):
@@ -57,157 +60,135 @@ def diagnose(
 ) -> dict[str, Any]:
     """What `foredraft doctor --json` prints. `keywords` are that command's flags."""
     options: dict[str, Any] = dict(keywords)
-    device_config, given = DeviceConfig.take(options), DoctorConfig.parse(options)
-    if given.fix is not None:
-        check_new_folder(user_path(given.fix), "--fix", [drafter, target])
-    rows, setup = (
-        select_prompts(prompts, given.limit, given.field),
-        Setup(target, None, EngineConfig(**dict(device_config))),
-    )
-    decoding = DecodingConfig(
-        **given.model_dump(include={"max_new_tokens", "chat_template_kwargs"})
-    )
-    requests = setup.requests(rows, decoding)
-    checkpoint = open_checkpoint(drafter, setup.source, given, strict=False)
-    if checkpoint.files.config_only:
-        raise ForedraftError(f"drafter {drafter} has no weights to examine; restore them")
-    made = provenance_of(checkpoint.files)
-    if made and made.taps != checkpoint.aux_layers and not given.set:
-        listed = list(checkpoint.aux_layers)
-        cause = f"was trained on the taps {list(made.taps)}, and its config gives {listed}"
-        checkpoint.files.complain("taps", cause)
+    device_config = DeviceConfig.take(options)
+    config = DoctorConfig.parse(options)
+    if config.fix is not None:
+        check_new_folder(user_path(config.fix), "--fix", [drafter, target])
+    examples = select_prompts(prompts, config.limit, config.field)
+    setup = Setup(target, None, EngineConfig(**dict(device_config)))
+    return _diagnose(drafter, setup, examples, config)
 
-    model = setup.source.load()
-    hypotheses = checkpoint.hypotheses(model)
-    readings = (
-        read(checkpoint) for hypothesis in hypotheses for read in hypothesis.readings.values()
+
+def _diagnose(
+    drafter: str | Path, setup: Setup, examples: Sequence[Example], config: DoctorConfig
+) -> dict[str, Any]:
+    decoding = DecodingConfig(
+        max_new_tokens=config.max_new_tokens, chat_template_kwargs=config.chat_template_kwargs
     )
-    aux_layers = sorted({tap for each in (checkpoint, *readings) for tap in each.aux_layers})
-    log.info("Capturing the target's answers to %d prompts.", len(requests))
-    evidence = Evidence.capture(model, requests, tuple(aux_layers))
-    if len(evidence.samples) < 2:
-        raise ForedraftError("fewer than two prompts got an answer; give more")
-    seen, unseen = (evidence.part(slice(first, None, 2)) for first in (0, 1))
+    requests = setup.requests(examples, decoding)
+    checkpoint = _open_leniently(drafter, setup.source, config)
+    target = setup.source.load()
+    hypotheses = checkpoint.hypotheses(target)
+    evidence = _capture(target, requests, checkpoint, hypotheses)
+
+    # Half of the prompts choose the readings, and the other half confirm them.
+    search_half, held_out = evidence.halves()
     search = Search(checkpoint, hypotheses)
     with progress_bar("Searching") as show:
-        choices = search.confirmed(search.run(seen, show), unseen, evidence)
-    best, own, fixed = (
-        search.read(choices),
-        search.score({}, evidence),
-        search.score(choices, evidence),
-    )
+        choices = search.confirmed(search.run(search_half, show), held_out, evidence)
+    repaired = search.apply(choices)
+    original_score = search.score({}, evidence)
+    fixed_score = search.score(choices, evidence)
+    # The settings whose own reading is impossible, and for which the search found no other.
+    lost = {each.setting for each in hypotheses if not each.possible} - choices.keys()
 
-    impossible = {hypothesis.setting for hypothesis in hypotheses if not hypothesis.possible}
-    findings = [
-        _finding(
-            search, choices, setting, checkpoint, unseen, setting not in impossible - {*choices}
+    findings = _file_findings(checkpoint, search, choices, held_out, lost)
+    thinking = thinking_mode_finding(
+        repaired,
+        setup=setup,
+        examples=examples,
+        decoding=decoding,
+        evidence=evidence,
+        score=fixed_score,
+    )
+    if thinking is not None:
+        findings.append(thinking)
+    if not findings and fixed_score.acceptance_length < _USELESS_ACCEPTANCE_LENGTH:
+        message = (
+            "almost no draft token is accepted under any known reading; "
+            "check its target and training"
         )
-        for setting in dict.fromkeys([*checkpoint.files.complaints, *choices])
-    ]
-    if made and made.target_fingerprint not in (None, setup.source.fingerprint):
-        text = f"it was trained for other weights, those of {made.target}; train on from it"
-        findings.append({"setting": "target", "message": text, "repairable": False})
-    findings += _thinking(setup, rows, decoding, evidence, best, fixed)
-    if fixed.acceptance_length < _USELESS and not findings:
-        text = "almost no guess is accepted under any known reading; check its target and training"
-        findings.append({"setting": "weights", "message": text, "repairable": False})
-    if given.fix is not None:
-        if impossible - {*choices}:
+        findings.append(report.finding("weights", message, repairable=False))
+
+    if config.fix is not None:
+        if lost:
             raise ForedraftError(f"drafter {drafter} has lost its vocabulary map; restore its d2t")
-        with atomic_folder(user_path(given.fix)) as folder:
-            save_drafter(folder, *best.tidied(model).write(model), provenance_for(best))
+        _save(repaired, target, user_path(config.fix))
     return {
-        "acceptance_length": own.acceptance_length,
+        "acceptance_length": original_score.acceptance_length,
         "findings": findings,
-        "fixed_acceptance_length": fixed.acceptance_length,
+        "fixed_acceptance_length": fixed_score.acceptance_length,
         "prompts": len(evidence.samples),
-        **_breakdown(own, fixed),
+        "by_depth": report.by_depth(original_score, fixed_score),
+        "by_position": report.by_position(original_score, fixed_score),
         "assumptions": checkpoint.files.assumptions,
-        "engines": {engine: checkpoint.differences(engine, model) for engine in ENGINES},
+        "engines": {engine: checkpoint.differences(engine, target) for engine in ENGINES},
     }
 
 
-def _finding(
+def _open_leniently(
+    drafter: str | Path, source: TargetSource, config: DoctorConfig
+) -> DrafterCheckpoint:
+    """Open a drafter, and collect in `files.complaints` the faults that other commands refuse."""
+    checkpoint = open_checkpoint(drafter, source, config, strict=False)
+    if checkpoint.files.config_only:
+        raise ForedraftError(f"drafter {drafter} has no weights to examine; restore them")
+    provenance = provenance_of(checkpoint.files)
+    if provenance and provenance.taps != checkpoint.aux_layers and not config.set:
+        cause = (
+            f"was trained on the taps {list(provenance.taps)}, "
+            f"and its config gives {list(checkpoint.aux_layers)}"
+        )
+        checkpoint.files.complain("taps", cause)
+    return checkpoint
+
+
+def _capture(
+    target: Target,
+    requests: list[Request],
+    checkpoint: DrafterCheckpoint,
+    hypotheses: Sequence[Hypothesis],
+) -> Evidence:
+    """The target's answers, with the hidden states of every layer that some reading needs."""
+    aux_layers = set(checkpoint.aux_layers)
+    for hypothesis in hypotheses:
+        for change in hypothesis.readings.values():
+            aux_layers.update(change(checkpoint).aux_layers)
+    log.info("Capturing the target's answers to %d prompts.", len(requests))
+    evidence = Evidence.capture(target, requests, tuple(sorted(aux_layers)))
+    if len(evidence.samples) < 2:
+        raise ForedraftError("fewer than two prompts got an answer; give more")
+    return evidence
+
+
+def _file_findings(
+    checkpoint: DrafterCheckpoint,
     search: Search,
     choices: Choices,
-    setting: str,
-    checkpoint: DrafterCheckpoint,
-    unseen: Evidence,
-    mends: bool,
-) -> dict[str, Any]:
-    shown = checkpoint.files.complaints.get(setting)
-    if setting not in choices:
-        return {"setting": setting, "message": shown, "repairable": mends}
-    without = dict(choices)
-    text = without.pop(setting)
-    before, after = (search.score(each, unseen).acceptance_length for each in (without, choices))
-    return {
-        "setting": setting,
-        "message": f"{shown}; best if {text}" if shown else f"it guesses better if {text}",
-        "repairable": True,
-        "reading": text,
-        "held_out_acceptance_length": {"without": before, "with": after},
-    }
+    held_out: Evidence,
+    lost: set[str],
+) -> list[Finding]:
+    """The faults that the files show, then those that only the search found, then their target."""
+    complaints = checkpoint.files.complaints
+    findings = []
+    for setting in dict.fromkeys([*complaints, *choices]):
+        if setting in choices:
+            complaint = complaints.get(setting)
+            findings.append(report.search_finding(setting, complaint, search, choices, held_out))
+        else:
+            repairable = setting not in lost
+            findings.append(report.finding(setting, complaints[setting], repairable=repairable))
 
-
-def _thinking(
-    setup: Setup,
-    rows: Sequence[Example],
-    decoding: DecodingConfig,
-    evidence: Evidence,
-    checkpoint: DrafterCheckpoint,
-    own: Score,
-) -> list[dict[str, Any]]:
-    """No file can mend this: the drafter has to be served as it was trained."""
-    seen = [setup.requests(rows[:1], decoding)[0].tokens]
-    for switch, value in itertools.product(_THINKING * setup.chat.has_template, (True, False)):
-        options = decoding.chat_template_kwargs | {switch: value}
-        requests = setup.requests(
-            rows, decoding.model_copy(update={"chat_template_kwargs": options})
+    provenance = provenance_of(checkpoint.files)
+    if provenance and provenance.target_fingerprint not in (None, checkpoint.source.fingerprint):
+        message = (
+            f"it was trained for other weights, those of {provenance.target}; train on from it"
         )
-        if requests[0].tokens in seen:
-            continue
-        seen.append(list(requests[0].tokens))
-        other = Evidence.capture(evidence.target, requests, checkpoint.aux_layers)
-        if len(other.samples) < 2:
-            continue
-        halves = [slice(first, None, 2) for first in (0, 1)]
-        pairs = [
-            [each.part(half).score(checkpoint) for each in (other, evidence)] for half in halves
-        ]
-        gains = [(a.acceptance_length - 1, b.acceptance_length - 1) for a, b in pairs]
-        if all(theirs > max(_OTHER_MODE * ours, ours + 0.1) for theirs, ours in gains):
-            text = (
-                f"its acceptance length is {other.score(checkpoint).acceptance_length:.2f} with "
-                f"{switch} {str(value).lower()}, against {own.acceptance_length:.2f} here; "
-                "serve it in that mode, or train it on this one"
-            )
-            return [{"setting": switch, "message": text, "repairable": False}]
-    return []
+        findings.append(report.finding("target", message, repairable=False))
+    return findings
 
 
-def _breakdown(own: Score, fixed: Score) -> dict[str, Any]:
-    def depths(score: Score, depth: int) -> float | None:
-        proposed = [each.accepted >= depth for each in score.passes if each.proposed >= depth]
-        return sum(proposed) / len(proposed) if proposed else None
-
-    def band(score: Score, below: int) -> float | None:
-        within = [p.emitted for p in score.passes if max(64, 1 << p.position.bit_length()) == below]
-        return sum(within) / len(within) if within else None
-
-    deepest = max(each.proposed for each in (*own.passes, *fixed.passes))
-    bands = sorted({max(64, 1 << each.position.bit_length()) for each in own.passes})
-    return {
-        "by_depth": [
-            {"depth": depth, "rate": depths(own, depth), "fixed_rate": depths(fixed, depth)}
-            for depth in range(1, deepest + 1)
-        ],
-        "by_position": [
-            {
-                "below": n,
-                "acceptance_length": band(own, n),
-                "fixed_acceptance_length": band(fixed, n),
-            }
-            for n in bands
-        ],
-    }
+def _save(checkpoint: DrafterCheckpoint, target: Target, folder: Path) -> None:
+    with atomic_folder(folder) as staging:
+        config, tensors = checkpoint.tidied(target).write(target)
+        save_drafter(staging, config, tensors, provenance_for(checkpoint))

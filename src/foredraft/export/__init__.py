@@ -1,1 +1,1 @@
-"""Handing a drafter to other programs."""
+"""Exporting a drafter: to a serving engine's layout, to `torch.export`, or to transformers."""

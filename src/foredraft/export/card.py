@@ -16,63 +16,84 @@ from foredraft.train.record import Figures, RunRecord
 
 log = logging.getLogger(__name__)
 
-MEASURED: dict[str, Any] = {"depth": 3, "width": 1, "suffix": False}  # as other engines draft
+# The card's benchmark drafts a chain this deep with no suffix automaton, as other engines do.
+BENCHMARK_DEPTH = 3
 
 
-def write(
+def write_card(
     folder: Path,
     checkpoint: DrafterCheckpoint,
-    made: Provenance,
+    provenance: Provenance,
+    *,
     engine: str,
     command: str,
-    bench: Mapping[str, Any] | None,
-    changed: bool,
+    benchmark_report: Mapping[str, Any] | None,
+    config_changed: bool,
 ) -> None:
+    """Write the card as `folder`/README.md.
+
+    `command` serves the drafter in `engine`. `config_changed` says that --set or --yarn-factor was
+    given, so that the figure from training is of a slightly different drafter.
+    """
     target = checkpoint.source.spec.name
-    header: dict[str, Any] = {"tags": ["speculative-decoding", made.method, "foredraft"]}
-    header |= {} if user_path(target).exists() else {"base_model": target}
-    facts = {"Taps (the layers that they enter)": list(checkpoint.aux_layers) or "none"}
-    facts |= {"Draft vocabulary": f"{len(checkpoint.vocabulary):,} tokens"}
-    if made.max_trained_length:
-        facts["Longest training text"] = f"{made.max_trained_length:,} tokens"
-    if rope := getattr(checkpoint.config, "rope", None):
-        facts["RoPE"] = f"{rope.rope_type}, base {rope.rope_theta:,.0f}"
+    metadata: dict[str, Any] = {"tags": ["speculative-decoding", provenance.method, "foredraft"]}
+    if not user_path(target).exists():  # the hub takes only a hub id here
+        metadata["base_model"] = target
+
+    measurements = []
+    if provenance.max_trained_length:
+        figures = _training_figures(user_path(checkpoint.files.name))
+        if figures is not None:
+            measurements.append(_training_line(figures, provenance.target, config_changed))
+    if benchmark_report and benchmark_report["acceptance_length"]:
+        measurements.append(_benchmark_line(benchmark_report))
+
     lines = [
-        f"---\n{yaml.safe_dump(header)}---\n",
-        f"# {made.method} drafter for {target}\n",
+        f"---\n{yaml.safe_dump(metadata)}---\n",
+        f"# {provenance.method} drafter for {target}\n",
         f"It speeds that model up with the same output. For {ENGINES.get(engine, engine)}:\n",
         f"```sh\n{command}\n```\n",
-        *(f"- {name}: {value}" for name, value in facts.items()),
+        *_setting_lines(checkpoint, provenance),
         "\n## Measured\n",
-        *(_figures(checkpoint, made, bench, changed) or ["Nothing has been measured."]),
+        *(measurements or ["Nothing has been measured."]),
     ]
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
-def _figures(
-    checkpoint: DrafterCheckpoint, made: Provenance, bench: Mapping[str, Any] | None, changed: bool
-) -> list[str]:
-    lines = []
-    if made.max_trained_length and (run := _training_result(user_path(checkpoint.files.name))):
-        answers = "the target's answers" if run.own_answers else "the data's answers"
-        lines.append(
-            f"- In training for {made.target}{', before its config was changed' * changed}: "
-            "an acceptance length of "
-            f"{run.acceptance_length:.3f} for a chain of {run.depth}, on {answers} to "
-            f"{run.held_out_conversations} held-out prompts. It was trained for "
-            f"{run.steps:,} steps on {run.answer_tokens:,} answer tokens."
-        )
-    if bench and bench["acceptance_length"]:
-        lines.append(
-            f"- Decoding these files greedily in foredraft: an acceptance length of "
-            f"{bench['acceptance_length']:.3f} for a chain of up to {MEASURED['depth']}, on "
-            f"{bench['prompts']} prompts; {bench['identical']} gave plain decoding's tokens."
-        )
+def _setting_lines(checkpoint: DrafterCheckpoint, provenance: Provenance) -> list[str]:
+    lines = [
+        f"- Taps (the layers that they enter): {list(checkpoint.aux_layers) or 'none'}",
+        f"- Draft vocabulary: {len(checkpoint.vocabulary):,} tokens",
+    ]
+    if provenance.max_trained_length:
+        lines.append(f"- Longest training text: {provenance.max_trained_length:,} tokens")
+    rope = getattr(checkpoint.config, "rope", None)
+    if rope is not None:
+        lines.append(f"- RoPE: {rope.rope_type}, base {rope.rope_theta:,.0f}")
     return lines
 
 
-def _training_result(folder: Path) -> Figures | None:
-    """That of the run that saved the folder's weights."""
+def _training_line(figures: Figures, target: str, config_changed: bool) -> str:
+    caveat = ", before its config was changed" if config_changed else ""
+    answers = "the target's answers" if figures.own_answers else "the data's answers"
+    return (
+        f"- In training for {target}{caveat}: an acceptance length of "
+        f"{figures.acceptance_length:.3f} for a chain of {figures.depth}, on {answers} to "
+        f"{figures.held_out_conversations} held-out prompts. It was trained for "
+        f"{figures.steps:,} steps on {figures.answer_tokens:,} answer tokens."
+    )
+
+
+def _benchmark_line(report: Mapping[str, Any]) -> str:
+    return (
+        "- Decoding these files greedily in foredraft: an acceptance length of "
+        f"{report['acceptance_length']:.3f} for a chain of up to {BENCHMARK_DEPTH}, on "
+        f"{report['prompts']} prompts; {report['identical']} gave plain decoding's tokens."
+    )
+
+
+def _training_figures(folder: Path) -> Figures | None:
+    """The result of the training run that saved the weights in `folder`, if it left a record."""
     if not is_run_record(folder / RUN_RECORD):
         return None
     record = RunRecord.read(folder / RUN_RECORD)

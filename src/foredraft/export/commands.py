@@ -1,4 +1,4 @@
-"""The command with which each engine serves a package."""
+"""The shell command with which each engine serves an exported drafter."""
 
 import shlex
 from pathlib import Path
@@ -10,27 +10,46 @@ from foredraft.methods.checkpoint.drafter_checkpoint import Package
 from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, trtllm_config
 
 
-def write(
-    engine: str, method: str, package: Package, target: str, partial: Path, folder: Path
+def serving_command(
+    engine: str, method: str, package: Package, *, target: str, staging: Path, folder: Path
 ) -> str:
-    """Put any file that the command names into `partial`, which is to become `folder`."""
+    """The command that serves `package` from `folder`. `method` is the method's name in vLLM.
+
+    TensorRT-LLM's command names a config file. That is written to `staging`, whose files are
+    later moved to `folder`.
+    """
     out = str(folder.resolve())
-    model, drafter = (out, None) if package.in_target else (str(located(target)), out)
     if engine == "speculators":  # its files name the target
         return shlex.join(["vllm", "serve", out])
+
+    if package.in_target:
+        model = out
+        drafter = None
+    else:
+        model = str(located(target))
+        drafter = out
+
     if engine == "trtllm":
         config = trtllm_config(method, package.depth, drafter) | package.trtllm
         text = yaml.safe_dump({"speculative_config": config}, sort_keys=False)
-        (partial / TRTLLM_FILE).write_text(text, encoding="utf-8")
+        (staging / TRTLLM_FILE).write_text(text, encoding="utf-8")
         return shlex.join(["trtllm-serve", model, "--config", f"{out}/{TRTLLM_FILE}"])
+
     flags = engine_flags(engine, method, package.depth, drafter)
     if engine == "vllm":
         return shlex.join(["vllm", "serve", model, *flags])
     if engine == "sglang":
         return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
+    return _llama_cpp_commands(model, drafter, flags)
 
-    convert = ["python", "convert_hf_to_gguf.py", out, "--outtype", "bf16"]
+
+def _llama_cpp_commands(model: str, drafter: str | None, flags: list[str]) -> str:
+    """Two lines: one converts the export to GGUF, and the other serves it."""
+    convert = ["python", "convert_hf_to_gguf.py", drafter or model, "--outtype", "bf16"]
     if drafter:
-        convert += ["--target-model-dir", model if Path(model).is_dir() else "TARGET_FOLDER"]
-    convert += ["--outfile", "drafter.gguf" if drafter else "target.gguf"]
-    return f"{shlex.join(convert)}\n{shlex.join(['llama-server', '-m', 'target.gguf', *flags])}"
+        target_folder = model if Path(model).is_dir() else "TARGET_FOLDER"
+        convert += ["--target-model-dir", target_folder, "--outfile", "drafter.gguf"]
+    else:
+        convert += ["--outfile", "target.gguf"]
+    serve = ["llama-server", "-m", "target.gguf", *flags]
+    return f"{shlex.join(convert)}\n{shlex.join(serve)}"

@@ -1,4 +1,4 @@
-"""A copy of a target with some tensors replaced."""
+"""Copying a target with some tensors replaced, since engines read MTP modules only from there."""
 
 import os
 import shutil
@@ -13,30 +13,46 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.targets.source import TargetSource
 
 
-def write_target(source: TargetSource, tensors: Mapping[str, Tensor], out: Path) -> None:
-    """Shards that do not change are hard links where that is possible, since they may be huge."""
+def write_target(source: TargetSource, replacements: Mapping[str, Tensor], out: Path) -> None:
+    """Copy the target's files into `out`, with `replacements` for the tensors of those names.
+
+    Shards that do not change become hard links where that is possible, since they may be huge.
+    """
     stored = source.checkpoint.stored
-    shards, changed = {t.file for t in stored.values()}, {stored[name].file for name in tensors}
-    if len(source.folders) > 1 or any(file.suffix != ".safetensors" for file in changed):
+    shards = {tensor.file for tensor in stored.values()}
+    changed_shards = {stored[name].file for name in replacements}
+    has_adapter = len(source.folders) > 1
+    if has_adapter or any(shard.suffix != ".safetensors" for shard in changed_shards):
         raise ForedraftError(f"{source.spec.name} is not plain safetensors; merge or convert it")
+
     for file in sorted(filter(Path.is_file, source.folders[0].iterdir())):
-        if file in changed:
-            held = load_file(file)
-            held |= {name: tensors[name] for name in held.keys() & tensors.keys()}
-            try:
-                save_file(held, out / file.name, metadata={"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(None, first_line(error)) from None
-            shutil.copymode(file, out / file.name)
-        elif file not in shards or not _linked(file, out / file.name):
-            shutil.copyfile(file, out / file.name)
-    if (out / "README.md").exists():  # it may hold the target's licence
+        destination = out / file.name
+        if file in changed_shards:
+            _rewrite_shard(file, destination, replacements)
+        elif file in shards:
+            _link_or_copy(file, destination)
+        else:
+            shutil.copyfile(file, destination)
+
+    # Our model card takes this name. The target's is kept, since it may hold its licence.
+    if (out / "README.md").exists():
         (out / "README.md").rename(out / "README.target.md")
 
 
-def _linked(file: Path, name: Path) -> bool:
+def _rewrite_shard(shard: Path, destination: Path, replacements: Mapping[str, Tensor]) -> None:
+    tensors = load_file(shard)
+    for name in tensors.keys() & replacements.keys():
+        tensors[name] = replacements[name]
     try:
-        os.link(file.resolve(), name)
+        save_file(tensors, destination, metadata={"format": "pt"})
+    except SafetensorError as error:
+        # `atomic_folder` turns an OSError into the message about free space.
+        raise OSError(None, first_line(error)) from None
+    shutil.copymode(shard, destination)
+
+
+def _link_or_copy(file: Path, destination: Path) -> None:
+    try:
+        os.link(file.resolve(), destination)
     except OSError:
-        return False
-    return True
+        shutil.copyfile(file, destination)

@@ -22,31 +22,40 @@ from foredraft.nn.weights import Stored, checkpoint_tensors
 from foredraft.targets.interface import EmbeddingAndHead
 from foredraft.targets.source import DeviceConfig, TargetSource
 
+# transformers' Auto classes pass these to `from_pretrained`, and others that start with "_".
+_AUTO_CLASS_KEYWORDS = ("config", "name_or_path", "adapter_kwargs")
+
 
 @dataclass
 class DrafterOutput(ModelOutput):
-    logits: Tensor | None = None
-    last_hidden_state: Tensor | None = None
+    """What `DrafterModel` returns. N is the text's length for EAGLE-3, and the depth for DFlash."""
+
+    logits: Tensor | None = None  # [B, N, Vd]
+    last_hidden_state: Tensor | None = None  # [B, N, H]
 
 
 class DrafterModel(transformers.PreTrainedModel):
-    """Column i of its logits is the target's token `vocabulary[i]`.
+    """An EAGLE-3 or DFlash drafter as a transformers model, to run or to train in your own code.
 
-    `taps` are the indices, in the target's `hidden_states`, of the states that it reads. What it
-    borrows from the target is frozen, and is not saved.
+    Column i of its logits is the target's token `vocabulary[i]`. `aux_layers` are the indices, in
+    the target's `hidden_states`, of the states that it reads. What it borrows from the target is
+    frozen, and is not saved.
     """
 
     config_class = transformers.PreTrainedConfig
 
-    def __init__(self, config: Any, checkpoint: DrafterCheckpoint, ends: EmbeddingAndHead) -> None:
+    def __init__(
+        self, config: Any, checkpoint: DrafterCheckpoint, target: EmbeddingAndHead
+    ) -> None:
         super().__init__(config)
-        self._checkpoint, self._ends, self.aux_layers = checkpoint, ends, checkpoint.aux_layers
-        self.model, self.vocabulary = (
-            checkpoint.standalone(ends),
-            nn.Buffer(checkpoint.vocabulary.clone()),
-        )
+        self._checkpoint = checkpoint
+        self._target = target
+        self.aux_layers = checkpoint.aux_layers
+        self.model = checkpoint.standalone(target)
+        self.vocabulary = nn.Buffer(checkpoint.vocabulary.clone())
         for name in ("embed_tokens", "lm_head"):
-            getattr(self.model, name).requires_grad_(f"{name}.weight" in checkpoint.stored)
+            is_its_own = f"{name}.weight" in checkpoint.stored
+            getattr(self.model, name).requires_grad_(is_its_own)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -65,22 +74,24 @@ class DrafterModel(transformers.PreTrainedModel):
         set: Any = (),
         **others: Any,
     ) -> Self:
-        """From a folder or hub id, in any layout that `--drafter` takes. The default is fp32."""
-        for key in others.keys() - {"config", "name_or_path", "adapter_kwargs"}:
-            if others[key] and not key.startswith("_"):
+        """Load a folder or hub id, in any layout that `--drafter` takes.
+
+        `target` is needed if the files name none. `dtype` defaults to fp32, and "auto" is the
+        target's. `set` overrides the config, as `--set` does.
+        """
+        for key, value in others.items():
+            if key not in _AUTO_CLASS_KEYWORDS and not key.startswith("_") and value:
                 raise ForedraftError(f"a drafter's from_pretrained has no {key}; drop it")
         overrides = Overrides.parse({"set": set})
         files = DrafterFiles(name, overrides.set)
         device_config = DeviceConfig(device="cpu", trust_remote_code=bool(trust_remote_code))
         source = TargetSource(target_of(files, target), device_config)
-        checkpoint, ends = (
-            open_checkpoint(name, source, overrides),
-            source.load_embedding_and_head(),
-        )
+        checkpoint = open_checkpoint(name, source, overrides)
+        embedding_and_head = source.load_embedding_and_head()
         sizes = {key: value for key, value in files.config.items() if isinstance(value, int)}
-        model = cls(transformers.PreTrainedConfig(**sizes), checkpoint, ends)
+        model = cls(transformers.PreTrainedConfig(**sizes), checkpoint, embedding_and_head)
         if isinstance(dtype, str):
-            dtype = ends.dtype if dtype == "auto" else getattr(torch, dtype)
+            dtype = embedding_and_head.dtype if dtype == "auto" else getattr(torch, dtype)
         return model.to(device=device_map, dtype=dtype).eval()
 
     def forward(
@@ -91,41 +102,61 @@ class DrafterModel(transformers.PreTrainedModel):
         inputs_embeds: Tensor | None = None,
         draft_states: Tensor | None = None,
     ) -> DrafterOutput:
-        """Row t has the target's states at t and token t + 1, and guesses token t + 2.
+        """Position t holds the target's hidden states at t and token t + 1, and drafts token t + 2.
 
-        `hidden_states` are all of the target's, or the taps side by side. EAGLE-3 gives logits for
-        every row, and takes its own `last_hidden_state` as `draft_states` for rows that follow the
-        target's. DFlash gives those of one block after the last row.
+        `input_ids` and `attention_mask` are [B, T], and `inputs_embeds` is [B, T, H].
+        `hidden_states` are all of the target's, or only the aux hidden states, concatenated to
+        [B, S, aux layers * H].
+
+        EAGLE-3 gives logits at every position. To draft past the target's S positions, pass its
+        own `last_hidden_state` back as `draft_states` [B, T - S, H]. DFlash gives the logits of
+        one block, which follows the last position.
         """
-        given = input_ids if inputs_embeds is None else inputs_embeds
-        if given is None or hidden_states is None or not (input_ids is None or given is input_ids):
+        tokens = input_ids if inputs_embeds is None else inputs_embeds
+        both_given = input_ids is not None and inputs_embeds is not None
+        if tokens is None or both_given or hidden_states is None:
             raise ValueError("give hidden_states, and either input_ids or inputs_embeds")
-        if not isinstance(hidden_states, Tensor):
-            if self._ends.spec.layers in self.aux_layers:
-                raise ValueError("transformers norms the last state; join the raw taps yourself")
-            hidden_states = torch.cat([hidden_states[tap] for tap in self.aux_layers], dim=-1)
-        real = given.new_ones(given.shape[:2]) if attention_mask is None else attention_mask
-        aux_states = hidden_states.to(self.dtype)
+        if attention_mask is None:
+            attention_mask = tokens.new_ones(tokens.shape[:2])
         inputs = Inputs(
-            given, aux_states, real.bool(), self.vocabulary, inputs_embeds, draft_states
+            ids=tokens,
+            aux_states=self._aux_states(hidden_states).to(self.dtype),
+            real=attention_mask.bool(),
+            vocabulary=self.vocabulary,
+            embeds=inputs_embeds,
+            drafted=draft_states,
         )
-        return DrafterOutput(*self.model.batched(inputs))
+        logits, last_hidden_state = self.model.batched(inputs)
+        return DrafterOutput(logits, last_hidden_state)
+
+    def _aux_states(self, hidden_states: Tensor | tuple[Tensor, ...]) -> Tensor:
+        """[B, S, aux layers * H], picked from transformers' `hidden_states` if given those."""
+        if isinstance(hidden_states, Tensor):
+            return hidden_states
+        if self._target.spec.layers in self.aux_layers:
+            raise ValueError("transformers norms the last state; join the raw taps yourself")
+        return torch.cat([hidden_states[layer] for layer in self.aux_layers], dim=-1)
 
     def get_input_embeddings(self) -> nn.Embedding:
         return nn.Embedding.from_pretrained(self.model.embed_tokens.weight)
 
     def save_pretrained(self, save_directory: str | Path) -> None:
-        """In the layout that `foredraft train` writes."""
-        tensors = checkpoint_tensors(self.model).items()
-        stored = {key: Stored.of(Path(), key, t.to("cpu", self._ends.dtype)) for key, t in tensors}
-        checkpoint, folder = replace(self._checkpoint, stored=stored), user_path(save_directory)
+        """Save in the layout that `foredraft train` writes, in the target's precision."""
+        stored = {
+            name: Stored.of(Path(), name, tensor.to("cpu", self._target.dtype))
+            for name, tensor in checkpoint_tensors(self.model).items()
+        }
+        checkpoint = replace(self._checkpoint, stored=stored)
+        folder = user_path(save_directory)
         check_output(folder, overwrite=True)
         folder.mkdir(parents=True, exist_ok=True)
-        save_drafter(folder, *checkpoint.write(self._ends), provenance_for(checkpoint))
+        config, tensors = checkpoint.write(self._target)
+        save_drafter(folder, config, tensors, provenance_for(checkpoint))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The files and the target are shared."""
-        memo |= {id(each): each for each in (self._checkpoint, self._ends)}
+        """Copy the weights. The checkpoint's files and the target are shared with the copy."""
+        memo[id(self._checkpoint)] = self._checkpoint
+        memo[id(self._target)] = self._target
         other = object.__new__(type(self))
         other.__dict__.update(copy.deepcopy(self.__dict__, memo))
         return other
@@ -133,23 +164,33 @@ class DrafterModel(transformers.PreTrainedModel):
 
 def register_auto_classes() -> None:
     """Let `AutoModel` and `AutoModelForCausalLM` load drafters. Other models load as before."""
-    for auto in (transformers.AutoModel, transformers.AutoModelForCausalLM):
-        for model_type, names in ARCHITECTURES.items():
-            config = transformers.CONFIG_MAPPING[model_type]
-            if not hasattr(usual := auto._model_mapping[config], "_drafters"):
-                auto.register(config, _dispatching(usual, names), exist_ok=True)
+    for auto_class in (transformers.AutoModel, transformers.AutoModelForCausalLM):
+        for model_type, architectures in ARCHITECTURES.items():
+            config_class = transformers.CONFIG_MAPPING[model_type]
+            model_class = auto_class._model_mapping[config_class]
+            if hasattr(model_class, "_drafter_architectures"):  # registered by an earlier call
+                continue
+            dispatcher = _dispatching_class(model_class, architectures)
+            auto_class.register(config_class, dispatcher, exist_ok=True)
 
 
-def _dispatching(usual: Any, names: list[str]) -> type:
-    """A drafter's `model_type` is a language model's, as engines require, so its name must tell."""
+def _dispatching_class(model_class: Any, architectures: list[str]) -> type:
+    """A stand-in for `model_class` that loads a `DrafterModel` if the config names a drafter.
+
+    Auto classes choose by `model_type`, and engines require a drafter's to be that of a language
+    model. So only the config's `architectures` tell the two apart.
+    """
 
     def from_pretrained(*arguments: Any, config: Any = None, **options: Any) -> Any:
-        drafts = set(getattr(config, "architectures", None) or ()) & set(names)
-        return (DrafterModel if drafts else usual).from_pretrained(
-            *arguments, config=config, **options
-        )
+        named = getattr(config, "architectures", None) or ()
+        is_drafter = any(name in architectures for name in named)
+        loader = DrafterModel if is_drafter else model_class
+        return loader.from_pretrained(*arguments, config=config, **options)
 
-    members = {"from_pretrained": staticmethod(from_pretrained), "_from_config": usual._from_config}
-    return type(
-        usual.__name__, (usual,), members | {"_drafters": names, "__module__": usual.__module__}
-    )
+    members = {
+        "from_pretrained": staticmethod(from_pretrained),
+        "_from_config": model_class._from_config,
+        "_drafter_architectures": architectures,
+        "__module__": model_class.__module__,
+    }
+    return type(model_class.__name__, (model_class,), members)

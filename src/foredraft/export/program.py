@@ -16,42 +16,53 @@ _FILE = "drafter.pt2"
 
 
 class _Program(nn.Module):
+    """The module that is traced: a standalone drafter, run on a batch with no padding."""
+
     def __init__(self, model: Any, vocabulary: Tensor) -> None:
         super().__init__()
-        self.model, self.vocabulary = model, nn.Buffer(vocabulary.clone())
+        self.model = model
+        self.vocabulary = nn.Buffer(vocabulary.clone())
 
     def forward(self, input_ids: Tensor, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the target's id for each of their columns."""
-        real = torch.ones_like(input_ids, dtype=torch.bool)
-        logits, _ = self.model.batched(Inputs(input_ids, hidden_states, real, self.vocabulary))
+        """Returns the logits, and the target's id [Vd] for each of their columns.
+
+        `input_ids` is [B, T], and `hidden_states` is [B, T, aux layers * H].
+        """
+        attention_mask = torch.ones_like(input_ids, dtype=torch.bool)
+        inputs = Inputs(input_ids, hidden_states, attention_mask, self.vocabulary)
+        logits, _ = self.model.batched(inputs)
         return logits, self.vocabulary.clone()
 
 
 def write_program(
-    checkpoint: DrafterCheckpoint, ends: EmbeddingAndHead, partial: Path, folder: Path
+    checkpoint: DrafterCheckpoint, target: EmbeddingAndHead, *, staging: Path, folder: Path
 ) -> str:
-    """Returns a command that runs it."""
-    program = _Program(checkpoint.standalone(ends), checkpoint.vocabulary).requires_grad_(False)
-    width, generator = (
-        len(checkpoint.aux_layers) * ends.spec.shape.width,
-        torch.Generator().manual_seed(0),
-    )
+    """Write the program to `staging` and check it. Returns a command that runs it from `folder`."""
+    program = _Program(checkpoint.standalone(target), checkpoint.vocabulary).requires_grad_(False)
+    width = len(checkpoint.aux_layers) * target.spec.shape.width
+    generator = torch.Generator().manual_seed(0)
 
-    def inputs(*size: int) -> tuple[Tensor, Tensor]:
-        ids = torch.randint(ends.spec.vocabulary, size, generator=generator)
-        return ids, torch.randn(*size, width, generator=generator)
+    def random_inputs(batch_size: int, length: int) -> tuple[Tensor, Tensor]:
+        input_ids = torch.randint(target.spec.vocabulary, (batch_size, length), generator=generator)
+        hidden_states = torch.randn(batch_size, length, width, generator=generator)
+        return input_ids, hidden_states
 
-    sizes = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    exported = torch.export.export(program, inputs(2, 7), dynamic_shapes=(sizes, sizes))
-    # With examples it would refuse sizes of 1, which tracing assumes away. They are checked below.
+    dynamic = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}  # batch size and length
+    exported = torch.export.export(program, random_inputs(2, 7), dynamic_shapes=(dynamic, dynamic))
+    # Tracing assumes that no size is 1, and a program that keeps its example inputs refuses such
+    # sizes. They are checked below instead.
     exported.example_inputs = None
-    torch.export.save(exported, partial / _FILE)
-    read = torch.export.load(partial / _FILE).module()
-    for given in (inputs(1, 1), inputs(3, 20)):
-        if not read(*given)[0].allclose(program(*given)[0], rtol=1e-3, atol=1e-3):
+    torch.export.save(exported, staging / _FILE)
+
+    reloaded = torch.export.load(staging / _FILE).module()
+    for inputs in (random_inputs(1, 1), random_inputs(3, 20)):
+        logits, _ = reloaded(*inputs)
+        expected, _ = program(*inputs)
+        if not logits.allclose(expected, rtol=1e-3, atol=1e-3):
             raise ForedraftError(
                 "the program gives other logits than the drafter; report this fault"
             )
+
     code = (
         f"import torch; drafter = torch.export.load({str(folder.resolve() / _FILE)!r}).module(); "
         f"print(drafter(torch.tensor([[0, 1]]), torch.randn(1, 2, {width}))[0].shape)"

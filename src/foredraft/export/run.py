@@ -1,38 +1,36 @@
-"""Writing a drafter for an engine, and proving that what was written is the same drafter."""
+"""`foredraft export`: write a drafter for an engine, check it, and add a model card."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
 from foredraft.bench.measure import benchmark
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import atomic_folder, check_new_folder, user_path
+from foredraft.core.files import check_new_folder, user_path
 from foredraft.core.keywords import ExportKeywords
 from foredraft.core.python_api import python_api
-from foredraft.core.span import HiddenStates
-from foredraft.export import card, commands
+from foredraft.export.card import BENCHMARK_DEPTH, write_card
+from foredraft.export.commands import serving_command
 from foredraft.export.in_target import write_target
 from foredraft.export.program import write_program
-from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint, Package
+from foredraft.export.staging import staging_folder
+from foredraft.export.verify import verify_export
+from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
 from foredraft.methods.checkpoint.ownership import seal_card
-from foredraft.methods.checkpoint.provenance import provenance_for, target_of
+from foredraft.methods.checkpoint.provenance import Provenance, provenance_for, target_of
 from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
 from foredraft.methods.registry import NATIVE_NAME
-from foredraft.nn.batch import Batch
-from foredraft.targets.auto_config import auto_config_error
 from foredraft.targets.interface import EmbeddingAndHead
 from foredraft.targets.source import DeviceConfig, TargetSource
 
 log = logging.getLogger(__name__)
 
-PROGRAM = "torch-export"
-_ROWS = 48  # on which logits are compared
+TORCH_EXPORT = "torch-export"
 
 
 class ExportConfig(Overrides):
@@ -54,8 +52,20 @@ class ExportConfig(Overrides):
 
 @dataclass(frozen=True)
 class ExportResult:
+    """Where an export was written, and the shell command that serves or runs it."""
+
     folder: Path
-    command: str  # that serves or runs it
+    command: str
+
+
+@dataclass(frozen=True)
+class _Staged:
+    """An export that is in its staging folder, and the names by which foredraft loads it there."""
+
+    command: str
+    target: str | Path
+    drafter: str | Path
+    overrides: tuple[str, ...] = ()  # the --set pairs that `drafter`'s files do not hold
 
 
 @python_api
@@ -63,107 +73,117 @@ def export_drafter(
     drafter: str | Path, out: str | Path, **keywords: Unpack[ExportKeywords]
 ) -> ExportResult:
     """Write `drafter` into the new folder `out`. `keywords` are `foredraft export`'s flags."""
-    given, folder = ExportConfig.parse(keywords), user_path(out)
+    return _export(drafter, user_path(out), ExportConfig.parse(keywords))
+
+
+def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportResult:
     check_new_folder(folder, "--out", [drafter])
-    target = target_of(DrafterFiles(drafter, given.set), given.target)
-    device_config = DeviceConfig(device="cpu", trust_remote_code=given.trust_remote_code)
-    source = TargetSource(target, device_config)
-    checkpoint = _stretched(open_checkpoint(drafter, source, given), given)
-    ends, made = source.load_embedding_and_head(), provenance_for(checkpoint)
-    if (
-        made.target_fingerprint
-        and source.has_weights
-        and made.target_fingerprint != source.fingerprint
-    ):
-        log.warning("It was trained for %s, whose weights differ from these.", made.target)
+    target_name = target_of(DrafterFiles(drafter, config.set), config.target)
+    source = _open_target(target_name, config)
+    checkpoint = _with_yarn(open_checkpoint(drafter, source, config), config)
+    target = source.load_embedding_and_head()
+    provenance = provenance_for(checkpoint)
+    _warn_of_other_target(provenance, source)
 
-    with atomic_folder(folder) as partial, torch.no_grad():
-        if given.to == PROGRAM:
-            command = write_program(checkpoint, ends, partial, folder)
-            measured: tuple[str | Path, str | Path] = target, drafter
+    with staging_folder(folder) as staging, torch.no_grad():
+        if config.to == TORCH_EXPORT:
+            command = write_program(checkpoint, target, staging=staging, folder=folder)
+            # foredraft does not decode with a program, so the original stands in for it.
+            staged = _Staged(command, target_name, drafter, overrides=config.set)
         else:
-            package = checkpoint.tidied(ends).package(given.to, ends)
-            method = str(checkpoint.engine_method)
-            command = commands.write(given.to, method, package, str(target), partial, folder)
-            if package.in_target:
-                write_target(source, package.contents[1], partial)
-                source, measured = TargetSource(partial, device_config), (partial, NATIVE_NAME)
-            else:
-                save_drafter(partial, *package.contents, made)
-                measured = target, partial
-            _verify(
-                checkpoint, open_checkpoint(measured[1], source, Overrides()), package, given, ends
-            )
-        figures = given.prompts and benchmark(
-            *measured,
-            given.prompts,
-            **card.MEASURED,
-            allow_other_target=True,
-            trust_remote_code=given.trust_remote_code,
-            set=given.set if given.to == PROGRAM else (),
+            staged = _write_for_engine(checkpoint, target, config, staging=staging, folder=folder)
+        write_card(
+            staging,
+            checkpoint,
+            provenance,
+            engine=config.to,
+            command=staged.command,
+            benchmark_report=_benchmark(staged, config),
+            config_changed=bool(config.set or config.yarn_factor),
         )
-        changed = bool(given.set or given.yarn_factor)
-        card.write(partial, checkpoint, made, given.to, command, figures or None, changed)
-        seal_card(partial)
-    return ExportResult(folder, command)
+        seal_card(staging)
+    return ExportResult(folder, staged.command)
 
 
-def _stretched(checkpoint: DrafterCheckpoint, given: ExportConfig) -> DrafterCheckpoint:
-    if not given.yarn_factor:
-        if given.yarn_original_length:
+def _open_target(name: str | Path, config: ExportConfig) -> TargetSource:
+    device_config = DeviceConfig(device="cpu", trust_remote_code=config.trust_remote_code)
+    return TargetSource(name, device_config)
+
+
+def _with_yarn(checkpoint: DrafterCheckpoint, config: ExportConfig) -> DrafterCheckpoint:
+    """The checkpoint with its RoPE stretched by --yarn-factor, if that was given."""
+    if not config.yarn_factor:
+        if config.yarn_original_length:
             raise ForedraftError("--yarn-original-length needs --yarn-factor; add it")
         return checkpoint
     rope = checkpoint.rope
     if rope is None or rope.rope_type != "default":
         raise ForedraftError("this drafter has no plain RoPE of its own; drop --yarn-factor")
-    length = given.yarn_original_length or provenance_for(checkpoint).max_trained_length
+    length = config.yarn_original_length or provenance_for(checkpoint).max_trained_length
     if not length:
         raise ForedraftError(
             "its files do not say what it was trained on; add --yarn-original-length"
         )
-    fields = {"factor": given.yarn_factor, "original_max_position_embeddings": length}
-    return checkpoint.changed(rope=rope.model_copy(update={"rope_type": "yarn", **fields}))
+    yarn = {
+        "rope_type": "yarn",
+        "factor": config.yarn_factor,
+        "original_max_position_embeddings": length,
+    }
+    return checkpoint.changed(rope=rope.model_copy(update=yarn))
 
 
-def _verify(
-    ours: DrafterCheckpoint,
-    read: DrafterCheckpoint,
-    package: Package,
-    given: ExportConfig,
-    ends: EmbeddingAndHead,
-) -> None:
-    if rejected := auto_config_error(read.files.name, read.files.raw):
-        shape, fix = ours.config.shape, "correct its config with --set"
-        if shape.width % shape.heads:
-            fix = (
-                f"train one whose --num-attention-heads divides {shape.width}, as the default does"
-            )
-        raise ours.unserved(given.to, rejected, fix)
-    for difference in read.differences(given.to, ends):
-        others = "train one without that, or choose another engine"
-        raise ours.unserved(given.to, difference, others)
-    if given.to == "speculators":  # which is served by vLLM
-        for difference in read.differences("vllm", ends):
-            log.warning("In this layout %s misreads it: %s.", ENGINES["vllm"], difference)
-    depth = 1 if package.in_target and ours.config != read.config else package.depth
-    expected, found = (_logits(each, ends, depth) for each in (ours, read))
-    # Back in a target, the weights are rounded as its own were.
-    allowed = 0.1 if package.in_target else 1e-4
-    same = expected.shape == found.shape and ours.vocabulary.sort().values.equal(read.vocabulary)
-    if not same or not (expected - found).norm() <= allowed * expected.norm():
-        raise ForedraftError(
-            "the written drafter gives other logits, so it was removed; "
-            "check the original for weights that are not finite, or report this fault"
-        )
-    log.info("Reloaded it: its logits are the original's to a depth of %d.", depth)
+def _warn_of_other_target(provenance: Provenance, source: TargetSource) -> None:
+    # The fingerprint would download any shards that are missing, and export does not need them.
+    if not provenance.target_fingerprint or not source.has_weights:
+        return
+    if provenance.target_fingerprint != source.fingerprint:
+        log.warning("It was trained for %s, whose weights differ from these.", provenance.target)
 
 
-def _logits(checkpoint: DrafterCheckpoint, ends: EmbeddingAndHead, depth: int) -> Tensor:
-    generator, spec = torch.Generator().manual_seed(0), ends.spec
-    widths = len(checkpoint.aux_layers) * spec.shape.width, spec.end_widths[1]
-    features = HiddenStates(*(torch.randn(_ROWS, width, generator=generator) for width in widths))
-    tokens = torch.randint(spec.vocabulary, (_ROWS,), generator=generator)
-    batch = Batch(tokens, features, [_ROWS], torch.arange(_ROWS) >= _ROWS - 8)
-    trainable = checkpoint.trainable(ends, checkpoint.objective())
-    logits = torch.cat([*trainable.logits(trainable.model, batch, depth)], dim=1)
-    return logits[..., checkpoint.vocabulary.argsort()].nan_to_num(neginf=0, nan=torch.nan)
+def _write_for_engine(
+    checkpoint: DrafterCheckpoint,
+    target: EmbeddingAndHead,
+    config: ExportConfig,
+    *,
+    staging: Path,
+    folder: Path,
+) -> _Staged:
+    """Write the files that the engine loads into `staging`, then reload and verify them."""
+    source = checkpoint.source
+    package = checkpoint.tidied(target).package(config.to, target)
+    command = serving_command(
+        config.to,
+        str(checkpoint.engine_method),
+        package,
+        target=source.spec.name,
+        staging=staging,
+        folder=folder,
+    )
+    drafter_config, tensors = package.contents
+    if package.in_target:
+        write_target(source, tensors, staging)
+        staged = _Staged(command, target=staging, drafter=NATIVE_NAME)
+        source = _open_target(staging, config)
+    else:
+        save_drafter(staging, drafter_config, tensors, provenance_for(checkpoint))
+        staged = _Staged(command, target=source.spec.name, drafter=staging)
+    reloaded = open_checkpoint(staged.drafter, source, Overrides())
+    verify_export(checkpoint, reloaded, engine=config.to, package=package, target=target)
+    return staged
+
+
+def _benchmark(staged: _Staged, config: ExportConfig) -> dict[str, Any] | None:
+    """The `bench` report for the model card, if --prompts was given."""
+    if not config.prompts:
+        return None
+    return benchmark(
+        staged.target,
+        staged.drafter,
+        config.prompts,
+        depth=BENCHMARK_DEPTH,
+        width=1,
+        suffix=False,
+        allow_other_target=True,
+        trust_remote_code=config.trust_remote_code,
+        set=staged.overrides,
+    )

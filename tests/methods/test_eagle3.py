@@ -208,7 +208,7 @@ def test_embeddings_in_place_of_ids(target, target_folder, tmp_path, variant):
     )
     model, ids = trainable.model, torch.tensor(tokens[1:])
     aux_layers, embeds = (
-        tiny.features_of(target, tokens, trainable.aux_layers).aux_layers,
+        tiny.features_of(target, tokens, trainable.aux_layers).aux_states,
         model.embedding(target.embed)(ids),
     )
     folder = tiny.save_trainable(trainable, target, tmp_path)

@@ -38,6 +38,7 @@ class _ToStderr(logging.Handler):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     log = logging.getLogger("foredraft")
+    level = log.level
     handler = _ToStderr()
     log.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
@@ -56,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
     return 0
 
 

@@ -38,7 +38,7 @@ LONGROPE = {
     "long_factor": [4.0] * 7,
 }
 
-# name: (model type, tier, config)
+# name: (model type, its tier as `--tier` and the log spell it, config)
 TEXT = {
     "llama": ("llama", "dense", {}),
     "llama-gelu": ("llama", "hooked", {"hidden_act": "gelu"}),
@@ -84,8 +84,13 @@ VISION_TEMPLATE = tiny.TEMPLATE.replace(
     "{% for p in m.content %}{{ '<think>' if p.type == 'image' else p.text }}{% endfor %}",
 )
 IMAGE_TOKEN = tiny.SPECIAL.index("<think>")
-EYE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-EYE |= {"image_size": 16, "patch_size": 4}
+VISION_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+VISION_TOWER |= {"image_size": 16, "patch_size": 4}
 
 
 def tier_of(name):
@@ -112,7 +117,7 @@ def make_llava(folder, **more):
         folder,
         "llava",
         text_config=tiny.SIZES | {"model_type": "llama"},
-        vision_config=EYE | {"model_type": "clip_vision_model"},
+        vision_config=VISION_TOWER | {"model_type": "clip_vision_model"},
         image_token_index=IMAGE_TOKEN,
         **more,
     )

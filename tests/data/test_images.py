@@ -61,7 +61,7 @@ def gemma3(folder):
     text = tiny.SIZES | families.WINDOWED
     ids = {"image_token_index": IMAGE, "mm_tokens_per_image": 4}
     families.save_vision_model(
-        folder, "gemma3", text_config=text, vision_config=families.EYE, **ids
+        folder, "gemma3", text_config=text, vision_config=families.VISION_TOWER, **ids
     )
     return 4, "token_type_ids", {"pixel_values": torch.randn(1, 3, 16, 16)}
 

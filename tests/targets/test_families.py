@@ -24,7 +24,7 @@ def case(request, tmp_path_factory):
     return request.param, folder
 
 
-def test_output_is_transformers_whichever_guess_is_rejected(case, caplog):
+def test_output_is_transformers_whichever_draft_token_is_rejected(case, caplog):
     name, folder = case
     answer = tiny.greedy(folder, PROMPT, COUNT)
     drafter = tiny.Scripted(PROMPT + answer, lambda step, depth: depth >= step % 5)
@@ -38,7 +38,7 @@ def test_output_is_transformers_whichever_guess_is_rejected(case, caplog):
     options = {"max_new_tokens": COUNT, "depth": 4, "suffix": False}
     result = engine.generate(PROMPT, width=1, **options)
     assert (result.token_ids, result.target_passes) == (answer, 10)
-    drafter.rank = lambda *_: 1  # the truth is never the first guess
+    drafter.rank = lambda *_: 1  # the truth is never the first draft token
     result = engine.generate(PROMPT, width=1, **options)
     assert (result.token_ids, result.target_passes) == (answer, 30)
     result = engine.generate(PROMPT, **options | {"depth": 2, "width": 2, "nodes": 6})
@@ -61,18 +61,19 @@ def test_the_head_only_target_rebuilds_the_models_logits(case):
     _, folder = case
     source = TargetSource(folder, DeviceConfig(device="cpu"))
     layers, model = source.spec.layers, tiny.reference(folder)
-    features = source.load().forward(PROMPT, causal_layout(0, 0, len(PROMPT)), (0, 2, layers))
+    hidden = source.load().forward(PROMPT, causal_layout(0, 0, len(PROMPT)), (0, 2, layers))
     out = model(torch.tensor([PROMPT]), output_hidden_states=True)
-    first, second, last = features.aux_states.chunk(3, dim=1)
+    first, second, last = hidden.aux_states.chunk(3, dim=1)
     close = {"atol": 1e-3, "rtol": 1e-3}
     torch.testing.assert_close(first, out.hidden_states[0][0], **close)
     torch.testing.assert_close(second, out.hidden_states[2][0], **close)
 
-    ends, ids = source.load_embedding_and_head(), torch.arange(3, 200, 3)
-    for final in (features.final, ends.final_norm(last.contiguous())):
-        torch.testing.assert_close(ends.logits(final), out.logits[0], **close)
-    torch.testing.assert_close(ends.head(ids)(features.final), out.logits[0, :, ids], **close)
-    assert torch.equal(ends.embed(ids), model.get_input_embeddings().weight[ids])
+    head_only = source.load_embedding_and_head()
+    ids = torch.arange(3, 200, 3)
+    for final in (hidden.final, head_only.final_norm(last.contiguous())):
+        torch.testing.assert_close(head_only.logits(final), out.logits[0], **close)
+    torch.testing.assert_close(head_only.head(ids)(hidden.final), out.logits[0, :, ids], **close)
+    assert torch.equal(head_only.embed(ids), model.get_input_embeddings().weight[ids])
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma4", "gpt-oss", "deepseek-v3", "llama4"])

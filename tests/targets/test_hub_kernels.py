@@ -12,6 +12,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from foredraft import Engine, ForedraftError
 from foredraft.cli.main import main
+from foredraft.targets.hf.borrowed import BorrowedLayer
+from foredraft.targets.source import DeviceConfig, TargetSource
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 KERNEL = "kernels-community/example"
@@ -82,7 +84,7 @@ def test_the_flag_asks_for_them(target_folder, swaps):
 
 
 @NEEDS_KERNELS_PACKAGE
-def test_the_dense_tier_warns_that_it_uses_none(target_folder, swaps, caplog):
+def test_the_native_tier_warns_that_it_uses_none(target_folder, swaps, caplog):
     tiny.load_target(target_folder, hub_kernels=True)
     assert swaps == [False]
     assert "--hub-kernels does nothing" in caplog.text
@@ -114,6 +116,15 @@ def test_a_layer_that_downloads_its_own_kernel_is_refused(
     download_in(monkeypatch, method)
     with pytest.raises(ForedraftError, match=f"needs the kernel {KERNEL} .* pass --hub-kernels"):
         tiny.load_target(target_folder, tier=tier)
+    assert downloads == []
+
+
+@NEEDS_KERNELS_PACKAGE
+def test_building_a_borrowed_layer_downloads_no_kernel(target_folder, downloads, monkeypatch):
+    source = TargetSource(target_folder, DeviceConfig(device="cpu"))
+    download_in(monkeypatch, "__init__")
+    with pytest.raises(ForedraftError, match=f"needs the kernel {KERNEL} .* pass --hub-kernels"):
+        BorrowedLayer(source.config, 0)
     assert downloads == []
 
 

@@ -189,8 +189,8 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(tmp_path, change, 
 def test_the_head_only_target_fetches_only_its_shards(name, tmp_path, monkeypatch):
     folder = families.make(name, tmp_path, shard="40KB")
     places = json.loads((folder / weights.INDEX).read_text())["weight_map"]
-    ends = ("embed_tokens.weight", "model.norm.weight", "lm_head.weight")
-    needed = {file for key, file in places.items() if key.endswith(ends)}
+    wanted = ("embed_tokens.weight", "model.norm.weight", "lm_head.weight")
+    needed = {file for key, file in places.items() if key.endswith(wanted)}
     asked = []
     monkeypatch.setattr(weights, "locate", lambda _, files, __: asked.extend(files) or folder)
     # With a million times the layers' weights, allocating any of them would fail.

@@ -101,16 +101,16 @@ def test_half_precision_activations_as_on_a_gpu(target, target_folder, dtype, mo
     assert 0 < (ours - exact).norm() / exact.norm() < 20 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("rows", [9, 80])  # replayed from a tape, and run op by op
-def test_tap_k_is_the_input_of_layer_k(target, target_folder, rows):
+@pytest.mark.parametrize("count", [9, 80])  # replayed from a tape, and run op by op
+def test_aux_hidden_state_k_is_the_input_of_layer_k(target, target_folder, count):
     model, seen = tiny.reference(target_folder), []
     for module in (model.model.layers[0], model.model.layers[2], model.model.norm):
         module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
-    final = model.model(torch.tensor([TOKENS[:rows]])).last_hidden_state[0]
-    features = target.forward(TOKENS[:rows], causal_layout(0, 0, rows), (0, 2, 4))
-    target.forward(TOKENS[-rows:], causal_layout(0, 0, rows), (0, 2, 4))  # must not disturb them
-    torch.testing.assert_close(features.aux_states, torch.cat(seen, dim=1), atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(features.final, final, atol=1e-4, rtol=1e-4)
+    final = model.model(torch.tensor([TOKENS[:count]])).last_hidden_state[0]
+    hidden = target.forward(TOKENS[:count], causal_layout(0, 0, count), (0, 2, 4))
+    target.forward(TOKENS[-count:], causal_layout(0, 0, count), (0, 2, 4))  # must not disturb them
+    torch.testing.assert_close(hidden.aux_states, torch.cat(seen, dim=1), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(hidden.final, final, atol=1e-4, rtol=1e-4)
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_precision(target_folder, tmp_path):

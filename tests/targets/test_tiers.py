@@ -1,4 +1,4 @@
-"""Choosing a tier, and each way that the opaque one takes tokens back."""
+"""Choosing a tier, and each way that the hf_sequential one takes tokens back."""
 
 import logging
 import random
@@ -15,7 +15,9 @@ from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.nn.rope import Rope
 from foredraft.targets import source, tiers
+from foredraft.targets.hf.paged import HFPagedTarget
 from foredraft.targets.hf.sequential import HFSequentialTarget, Rollback
+from foredraft.targets.native.decoder import NativeTarget
 
 PROMPT = list(range(10, 31))
 
@@ -28,7 +30,7 @@ def said(caplog):
 
 FAULTS = {
     "rope": (Rope, "_amplitude", lambda _: 1.01, "hooked", "on a prompt"),
-    "commit": (PagedKVCache, "commit", lambda *_: None, "opaque", "after a rejected guess"),
+    "commit": (PagedKVCache, "commit", lambda *_: None, "opaque", "after a rejected draft token"),
 }
 
 
@@ -64,6 +66,19 @@ def test_a_forced_tier_runs_or_is_refused(target_folder, drafter_folder, plain, 
         assert result.token_ids == expected and f"): {tier} tier" in said.text
     with pytest.raises(ForedraftError, match=r"--tier hooked cannot run .* linear_attention"):
         tiny.load_target(families.make("qwen3.5", tmp_path), tier="hooked")
+
+
+@pytest.mark.parametrize(
+    ("spellings", "target_class"),
+    [
+        (("native", "dense"), NativeTarget),
+        (("hf_paged", "hooked"), HFPagedTarget),
+        (("hf_sequential", "opaque"), HFSequentialTarget),
+    ],
+)
+def test_each_tier_has_two_spellings(target_folder, spellings, target_class):
+    for spelling in spellings:
+        assert type(tiny.load_target(target_folder, tier=spelling)) is target_class
 
 
 @pytest.mark.parametrize("rollback", Rollback)

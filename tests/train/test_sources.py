@@ -131,7 +131,7 @@ def test_every_source_gives_the_same_loss(
     expected = train_on_all("online", data=rows, features="online", **DATA, **given)
     assert train_on_all("stored", data=rows, **DATA, **given) == expected
 
-    monkeypatch.setattr(tiers.Tiers, "choose", None)  # from here on no layer may be loaded
+    monkeypatch.setattr(tiers.TierSelector, "select", None)  # from here on no layer may be loaded
     assert train_on_all("offline", data=collected, **given) == pytest.approx(expected, rel=1e-6)
     rows = write_rows(texts, tmp_path / "ids.jsonl")
     streamed = train_on_all("streamed", data=server.url, prompts=rows, answers="data", **given)

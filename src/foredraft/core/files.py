@@ -14,7 +14,8 @@ import yaml
 
 from foredraft.core.errors import ForedraftError, first_line
 
-_PARTIAL = re.compile(r"\.(.+)\.partial")
+_PARTIAL = re.compile(r"\.(.+)\.partial")  # the name under which `atomic` has a file written
+# The name under which safetensors writes a file before it renames it.
 _SAFETENSORS_TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}")
 
 
@@ -25,33 +26,44 @@ def user_path(name: str | Path) -> Path:
 
 def located(name: str | None) -> str | None:
     """The absolute path of a local file or folder. Any other name is returned unchanged."""
-    return str(user_path(name).resolve()) if name and user_path(name).exists() else name
+    if name and user_path(name).exists():
+        return str(user_path(name).resolve())
+    return name
 
 
 def locate(
     name: str | Path, patterns: Sequence[str], what: str, revision: str | None = None
 ) -> Path:
-    """The folder `name`, or a local copy of the hub repository's files that match `patterns`."""
+    """The folder `name`, or a local copy of the hub repository's files that match `patterns`.
+
+    `what` names it in errors, as "target" does.
+    """
     path = user_path(name)
     if str(name) and path.is_dir():
         return path
     if path.is_file():
         raise ForedraftError(f"{what} {name} is a file; give the folder that holds config.json")
+    return _download(name, patterns, what, revision)
 
+
+def _download(name: str | Path, patterns: Sequence[str], what: str, revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import are_progress_bars_disabled, tqdm
 
     class SlowDownloadsOnly(tqdm):
+        """A progress bar that appears only on a terminal, after two seconds."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             hidden = are_progress_bars_disabled() or not sys.stderr.isatty()
-            super().__init__(*args, **kwargs | {"delay": 2, "leave": False, "disable": hidden})
+            kwargs.update(delay=2, leave=False, disable=hidden)
+            super().__init__(*args, **kwargs)
 
     try:
         return Path(
             snapshot_download(
                 str(name),
                 revision=revision,
-                allow_patterns=[*patterns],
+                allow_patterns=list(patterns),
                 tqdm_class=SlowDownloadsOnly,
             )
         )
@@ -71,6 +83,7 @@ def locate(
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Anything else there is a `ForedraftError`."""
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -85,7 +98,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_yaml(source: Path | str, what: str) -> Any:
-    """From a file, or from the text itself."""
+    """Parse a file if `source` is a `Path`, and otherwise the string itself."""
     try:
         return yaml.safe_load(source.read_bytes() if isinstance(source, Path) else source)
     except (OSError, yaml.YAMLError, RecursionError) as error:
@@ -94,6 +107,7 @@ def read_yaml(source: Path | str, what: str) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write atomically, making the folder if it is missing."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as partial:
@@ -105,7 +119,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def check_new_folder(folder: Path, option: str, originals: Iterable[str | Path] = ()) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    """Refuse an output folder that is not new or empty, or that lies inside one of `originals`.
+
+    `option` is the flag that gave it.
+    """
+    if folder.exists() and not _is_empty_folder(folder):
         held = f" (it has {min(folder.iterdir()).name})" if folder.is_dir() else ""
         raise ForedraftError(f"{option} {folder} is not empty{held}; give a new or empty folder")
     for name in originals:
@@ -138,7 +156,10 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 
 def _staging_place(folder: Path) -> Path:
-    """Beside the folder, so that a kill leaves it empty, unless files cannot move from there."""
+    """Where to build a folder's files: beside it, so that a kill leaves it empty.
+
+    They are built inside it if it is a mount point, or if its parent cannot be written.
+    """
     if folder.is_dir() and (os.path.ismount(folder) or not os.access(folder.parent, os.W_OK)):
         return folder
     return folder.parent
@@ -156,8 +177,8 @@ def _move_files(source: Path, folder: Path) -> None:
 
 def final_name(path: Path) -> str:
     """The name that one of `atomic`'s partial files was to get. Any other file keeps its own."""
-    found = _PARTIAL.fullmatch(path.name)
-    return found[1] if found else path.name
+    match = _PARTIAL.fullmatch(path.name)
+    return match[1] if match else path.name
 
 
 def is_leftover(path: Path, names: Container[str]) -> bool:
@@ -167,8 +188,13 @@ def is_leftover(path: Path, names: Container[str]) -> bool:
 
 
 def remove_if_empty(folder: Path) -> None:
-    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+    """Remove an empty folder. A symbolic link to one is kept."""
+    if not folder.is_symlink() and _is_empty_folder(folder):
         folder.rmdir()
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and elsewhere a line now and then."""
+"""Progress on standard error: a bar on a terminal, and elsewhere a log line now and then."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,25 +10,26 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger(__name__)
 
-Show = Callable[[float, str], None]  # takes the fraction done and a note
+ReportProgress = Callable[[float, str], None]  # takes the fraction done and a note
 
-_SECONDS_A_LINE = 60
+_SECONDS_BETWEEN_LINES = 60
 
 
 @contextmanager
-def progress_bar(title: str, shown: bool = True) -> Iterator[Show]:
-    console = Console(stderr=True)
-    if not (shown and console.is_terminal):
-        yield _in_lines(title.strip()) if shown else lambda done, note: None
+def progress_bar(title: str, shown: bool = True) -> Iterator[ReportProgress]:
+    """Yield the function through which a job reports. Unless `shown`, it does nothing."""
+    if not shown:
+        yield lambda done, note: None
         return
-    columns = (
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield _log_reporter(title.strip())
+        return
+    with Progress(
         TextColumn(title),
         BarColumn(bar_width=24),
         TimeRemainingColumn(compact=True),
         TextColumn("left  {task.fields[note]}", markup=False),
-    )
-    with Progress(
-        *columns,
         console=console,
         transient=True,
         refresh_per_second=1,  # drawing takes a core from the kernels
@@ -38,13 +39,14 @@ def progress_bar(title: str, shown: bool = True) -> Iterator[Show]:
         yield lambda done, note: bar.update(task, completed=done, note=note)
 
 
-def _in_lines(title: str) -> Show:
-    last = monotonic()
+def _log_reporter(title: str) -> ReportProgress:
+    last_logged = monotonic()
 
-    def show(done: float, note: str) -> None:
-        nonlocal last
-        if monotonic() - last >= _SECONDS_A_LINE:
-            log.info("%s: %.0f%%%s", title, 100 * min(done, 1), note and f", {note}")
-            last = monotonic()
+    def report(done: float, note: str) -> None:
+        nonlocal last_logged
+        if monotonic() - last_logged >= _SECONDS_BETWEEN_LINES:
+            suffix = f", {note}" if note else ""
+            log.info("%s: %.0f%%%s", title, 100 * min(done, 1), suffix)
+            last_logged = monotonic()
 
-    return show
+    return report

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests, which a long job grants once its work is safe."""
+"""Graceful shutdown: a long job notes Ctrl-C or SIGTERM, and stops once its work is saved."""
 
 import signal
 import threading
@@ -10,36 +10,48 @@ import torch.distributed as dist
 
 
 class Stopped(KeyboardInterrupt):
+    """A job stopped for the signal `number`, after saving its work."""
+
     def __init__(self, number: int) -> None:
         super().__init__("stopped, with the work so far saved; run the same command to go on")
-        self.status = 128 + number
+        self.status = 128 + number  # the exit status that a shell gives to a death by that signal
 
 
 @dataclass
 class StopRequest:
-    number: int = 0  # of the signal, once there is one
+    """What a job polls to learn that it should stop."""
+
+    number: int = 0  # of the last signal received, or 0 if there was none
 
 
 @contextmanager
 def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """Off the main thread, which alone may set handlers, this does nothing."""
-    main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    before = {n: signal.signal(n, lambda number, _: handle(number)) for n in numbers}
+    """Within the block, SIGINT and SIGTERM call `handle` with their number.
+
+    Only the main thread may set handlers, so on any other this does nothing.
+    """
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, lambda received, _: handle(received))
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """A second Ctrl-C does not wait, except under torchrun, which repeats the terminal's."""
+    """Note signals in the yielded request, and raise `Stopped` after the block if one came.
+
+    A second Ctrl-C interrupts at once, except under torchrun, which repeats the terminal's.
+    """
     request = StopRequest()
 
     def note(number: int) -> None:
-        if request.number == number == signal.SIGINT and not dist.is_initialized():
+        is_second_ctrl_c = number == signal.SIGINT and request.number == signal.SIGINT
+        if is_second_ctrl_c and not dist.is_initialized():
             raise KeyboardInterrupt
         request.number = number
 

@@ -15,15 +15,16 @@ def auto_config_error(name: str, config: Mapping[str, Any]) -> str | None:
     """
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    section = config.get("transformer_layer_config")  # where speculators keeps the layers' config
-    model_type = (section if isinstance(section, dict) else config).get("model_type")
+    nested = config.get("transformer_layer_config")  # where speculators keeps the layers' config
+    layer_config = nested if isinstance(nested, dict) else config
+    model_type = layer_config.get("model_type")
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         return None
     path = user_path(name)
     try:
         with quiet():
-            if isinstance(section, dict):
-                AutoConfig.for_model(**copy.deepcopy(section))
+            if isinstance(nested, dict):
+                AutoConfig.for_model(**copy.deepcopy(nested))
             else:
                 AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
     except Exception as error:  # its validators raise many types

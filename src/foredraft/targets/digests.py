@@ -12,9 +12,17 @@ from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from foredraft.targets.source import TargetSource
 
 _TOKENIZER_FILES = (
-    *("tokenizer*.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "*processor_config.json"),
-    *("chat_template.json", "chat_template.jinja"),
+    "tokenizer*.json",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "*processor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
 )
 # These keys say where and by what a config was saved.
 _INCIDENTAL_KEYS = {
@@ -26,7 +34,10 @@ _INCIDENTAL_KEYS = {
 
 
 def target_digests(source: TargetSource, with_weights: bool) -> dict[str, str]:
-    """By part. Without `with_weights`, no weight file is fetched or read."""
+    """A digest each of the config, the adapter, the tokenizer and the weights.
+
+    Without `with_weights`, the last is left out, and no weight file is fetched or read.
+    """
     *adapters, base = source.folders
     digests = {
         "config": _config_digest(base),
@@ -41,7 +52,7 @@ def target_digests(source: TargetSource, with_weights: bool) -> dict[str, str]:
 
 
 def _config_digest(folder: Path) -> str:
-    """Of the generation config, only the end tokens change what is written."""
+    """A digest of config.json, and of the one generation setting that we apply: the EOS ids."""
     generation = folder / "generation_config.json"
     end_tokens = read_json(generation).get("eos_token_id") if generation.is_file() else None
     return digest_value([_settings_in(folder / "config.json"), end_tokens])

@@ -1,4 +1,7 @@
-"""What the engine and the methods know of a target."""
+"""What the engine and the methods know of a target.
+
+In shapes, T is the number of tokens, H the hidden size and V the vocabulary size.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,42 +28,52 @@ class UnsupportedModel(Exception):
 
 @dataclass(frozen=True)
 class TargetSpec:
-    """Known from the config alone, so that input can be checked before weights are fetched."""
+    """A target's sizes and special tokens.
+
+    They come from the config alone, so that input can be checked before weights are fetched.
+    """
 
     name: str
-    family: str
+    family: str  # transformers' `model_type`
     vocabulary: int  # rows of the head, padding included
-    context: int
+    context: int  # the longest text, in tokens
     layers: int
     shape: LayerShape  # a plain Llama layer of about the size of the last full-attention layer
-    rope: Rope  # that layer's, without any stretching of the context
-    end_widths: tuple[int, int]  # of an embedding, and of the final state
-    end_tokens: tuple[int, ...]  # of its configs; `Chat.end_tokens` also has the tokenizer's
+    rope: Rope  # that layer's, without any context scaling
+    end_widths: tuple[int, int]  # the widths of an embedding and of the final hidden state
+    end_tokens: tuple[int, ...]  # its configs' EOS ids; `Chat.end_tokens` adds the tokenizer's
     sees_images: bool
     embedding_scale: float = 1.0  # what the model multiplies its embedding's rows by
 
 
 class EmbeddingAndHead(Protocol):
-    """The parts before and after the layers, which are all that a drafter borrows."""
+    """A target's embedding, final norm and LM head, which are all that a drafter borrows."""
 
     spec: TargetSpec
     kernels: Kernels
     dtype: torch.dtype  # of the weights
 
     def embed(self, ids: Tensor) -> Tensor:
-        """The table's raw rows. Engines hand drafters these, whatever the target scales them by."""
+        """[T] -> [T, H], the table's raw rows.
+
+        Engines hand drafters these, whatever the target scales them by.
+        """
 
     def final_norm(self, states: Tensor) -> Tensor:
-        """The last layer's output -> the final state."""
+        """The last layer's output [T, H] -> the final hidden states [T, H]."""
 
-    def logits(self, final: Tensor) -> Tensor: ...
+    def logits(self, final: Tensor) -> Tensor:
+        """Final hidden states [T, H] -> logits [T, V], with the model's scale, cap and masks."""
 
-    def head(self, ids: Tensor) -> Head: ...
+    def head(self, ids: Tensor) -> Head:
+        """The LM head cut down to these token ids, in fp32, for a training loss."""
 
 
 class Target(EmbeddingAndHead, Protocol):
+    """A loaded target with its KV cache, in which each request has a slot."""
+
     branches: bool  # whether one pass takes trees and batches, rather than one chain
-    exact: bool  # whether a row's result is the same bit for bit in any company
+    exact: bool  # whether it is batch-invariant: no other token in a pass changes a token's bits
 
     def forward(
         self,
@@ -69,26 +82,31 @@ class Target(EmbeddingAndHead, Protocol):
         aux_layers: tuple[int, ...],
         media: Media | None = None,
     ) -> HiddenStates:
-        """Run one token for each row. With `media`, the rows are one slot's whole prompt."""
+        """Run the tokens at the positions that `layout` gives, and write their keys and values.
+
+        Returns each token's final hidden state, and its aux hidden states: the inputs of
+        `aux_layers`. With `media`, the tokens are one slot's whole prompt.
+        """
 
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
-        """For each (slot, length, path), keep the path's nodes of the tree that was just run."""
+        """For each (slot, length, path), keep the accepted path of the tree that was just run."""
 
-    def reset(self, slot: int) -> None: ...
+    def reset(self, slot: int) -> None:
+        """Free a slot's KV cache."""
 
     @property
     def caches(self) -> Sequence[PagedKVCache]:
-        """Empty on a tier that keeps transformers' own, which is neither shared nor bounded."""
+        """Empty on the hf_sequential tier, whose KV cache is neither shared nor bounded."""
 
     def fork(self, source: int, slot: int, length: int) -> None:
-        """Start an empty slot with another's first positions."""
+        """For prefix caching: start the empty `slot` with `source`'s first `length` positions."""
 
     def reserve(self, blocks: int) -> None:
-        """Give each cache this many blocks, for good."""
+        """Fix the size of each KV cache at this many blocks."""
 
 
-class Cached:
-    """The part of a `Target` that follows from its caches."""
+class KVCacheMixin:
+    """Implements a `Target`'s KV cache methods by passing each call to all of its `caches`."""
 
     @property
     def caches(self) -> Sequence[PagedKVCache]:

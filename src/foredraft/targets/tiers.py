@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -22,12 +24,34 @@ from foredraft.targets.native.decoder import NativeConfig, NativeTarget, NativeW
 from foredraft.targets.probe import Probe
 from foredraft.targets.quiet import summary
 
-# The dense layers are all alike, so these stand for the rest, and no second model is loaded whole.
-_CHECKED_LAYERS = 2
+# The native tier's layers are all alike, so its first few stand for the rest in the probe. The HF
+# model that they are compared with then need not be loaded whole.
+_PROBED_NATIVE_LAYERS = 2
 
 
-@dataclass
-class Tiers:
+class Tier(Enum):
+    """The ways to run a target, fastest first.
+
+    Each value is the tier's spelling in `--tier`, in stored settings and in messages.
+    """
+
+    NATIVE = "dense"  # our own decoder
+    HF_PAGED = "hooked"  # transformers' forward, with our attention and paged KV cache
+    HF_SEQUENTIAL = "opaque"  # transformers' forward and KV cache, one chain at a time
+
+    @classmethod
+    def from_flag(cls, value: str) -> Self | None:
+        """The tier that `--tier` names, by its value or its own name. None for "auto"."""
+        for tier in cls:
+            if value in (tier.value, tier.name.lower()):
+                return tier
+        return None
+
+
+@dataclass(kw_only=True)
+class TierSelector:
+    """Loads a target on one tier after another, until one passes the `Probe`."""
+
     config: ModelConfig
     spec: TargetSpec
     checkpoint: Checkpoint
@@ -35,121 +59,145 @@ class Tiers:
     dtype: torch.dtype
     devices: Sequence[torch.device]
     adapter: Path | None
-    group: Group
-    rounded: Kernels | None  # if given, the tier that passes the check is loaded again on these
-    hub_kernels: bool
+    group: Group  # the tensor-parallel group
+    # If given, the target runs on these. It is still probed on `kernels`, in full precision.
+    quantized_kernels: Kernels | None
 
-    def choose(self, wanted: str) -> tuple[Target, str]:
-        """The target, and a few words on which tier it is and why."""
-        builders = {"dense": self._dense, "hooked": self._hooked, "opaque": self._opaque}
-        reasons: dict[str, str] = {}
+    def select(self, forced: Tier | None) -> tuple[Target, str]:
+        """The target, and a few words for the log on which tier it is and why."""
         if self.group.size > 1:
-            return self._sharded(wanted), f"dense tier, split over {self.group.size} ranks"
-        for tier in builders if wanted == "auto" else [wanted]:
+            target = self._load_tensor_parallel(forced)
+            return target, f"{Tier.NATIVE.value} tier, split over {self.group.size} ranks"
+        failures: dict[Tier, str] = {}
+        for tier in [forced] if forced else list(Tier):
             try:
-                target, detail = builders[tier]()
+                target = self._load(tier)
             except UnsupportedModel as reason:
-                reasons[tier] = str(reason)
-                continue
-            whys = [f"not {name}, since {reason}" for name, reason in reasons.items()]
-            return target, "; ".join([f"{tier} tier{detail}", *whys])
-        if wanted == "auto":
-            raise self.config.refusal(reasons["opaque"])
+                failures[tier] = str(reason)
+            else:
+                return target, _describe_choice(target, tier, failures)
+        if forced is None:
+            raise self.config.refusal(failures[Tier.HF_SEQUENTIAL])
         raise ForedraftError(
-            f"--tier {wanted} cannot run {self.spec.name}, since {reasons[wanted]}; drop that flag"
+            f"--tier {forced.value} cannot run {self.spec.name}, since {failures[forced]}; "
+            "drop that flag"
         )
 
-    def _sharded(self, wanted: str) -> Target:
+    def _load(self, tier: Tier) -> Target:
+        """The target on this tier, once it has passed the probe. Else `UnsupportedModel`."""
+        match tier:
+            case Tier.NATIVE:
+                return self._load_native()
+            case Tier.HF_PAGED:
+                return self._load_hf_paged()
+            case Tier.HF_SEQUENTIAL:
+                return self._load_hf_sequential()
+
+    def _load_tensor_parallel(self, forced: Tier | None) -> Target:
         try:
-            if wanted not in ("auto", "dense"):
-                raise UnsupportedModel(f"--tier {wanted} was given")
-            return self._dense()[0]
+            if forced is not None and forced is not Tier.NATIVE:
+                raise UnsupportedModel(f"--tier {forced.value} was given")
+            return self._load_native()
         except UnsupportedModel as reason:
             raise ForedraftError(
-                f"--tensor-parallel needs the dense tier, which cannot run {self.spec.name} since "
-                f"{reason}; drop it, and spread the model with --device all"
+                f"--tensor-parallel needs the {Tier.NATIVE.value} tier, which cannot run "
+                f"{self.spec.name} since {reason}; drop it, and spread the model with --device all"
             ) from None
 
-    def _dense(self) -> tuple[Target, str]:
+    def _load_native(self) -> Target:
         config = NativeConfig.read(self.config, self.spec)
-        if self.adapter or len(self.devices) > 1:
-            raise UnsupportedModel(
-                "it has an adapter" if self.adapter else "it is spread over several GPUs"
-            )
+        if self.adapter:
+            raise UnsupportedModel("it has an adapter")
+        if len(self.devices) > 1:
+            raise UnsupportedModel("it is spread over several GPUs")
         weights = NativeWeights(config, self.checkpoint.stored, self.spec.name)
-        layers = min(_CHECKED_LAYERS, self.spec.layers)
-        probe = self._probed(layers)[1]
-        target = NativeTarget(
-            self.spec, weights, self.rounded or self.kernels, self.dtype, self.group
-        )
-        if self.rounded:
-            weights.config = replace(weights.config, windows=config.windows[:layers])
+        num_probed = min(_PROBED_NATIVE_LAYERS, self.spec.layers)
+        # The reference model is freed here, before the target takes its memory.
+        probe = self._make_probe(self._load_hf_model(self.kernels, num_probed))
+        kernels = self.quantized_kernels or self.kernels
+        target = NativeTarget(self.spec, weights, kernels, self.dtype, self.group)
+        if self.quantized_kernels:
+            # Load the first layers again, in full precision. `windows` has an entry for each layer.
+            weights.config = replace(weights.config, windows=config.windows[:num_probed])
             probe.check(NativeTarget(self.spec, weights, self.kernels, self.dtype, self.group))
         else:
-            probe.check(target.first_layers(layers))
-        return target, ""
+            probe.check(target.first_layers(num_probed))
+        return target
 
-    def _hooked(self) -> tuple[Target, str]:
-        hf_model, probe = self._hf_model
-        with _ruling_out("its forward fails with our attention"):
-            probe.check(target := HFPagedTarget(hf_model))
-        return HFPagedTarget(self._load_hf_model(self.rounded)) if self.rounded else target, ""
+    def _load_hf_paged(self) -> Target:
+        hf_model, probe = self._hf_model_and_probe
+        with _unsupported_on_error("its forward fails with our attention"):
+            target = HFPagedTarget(hf_model)
+            probe.check(target)
+        if self.quantized_kernels:
+            return HFPagedTarget(self._load_hf_model(self.quantized_kernels))
+        return target
 
-    def _opaque(self) -> tuple[Target, str]:
-        hf_model, probe = self._hf_model
+    def _load_hf_sequential(self) -> Target:
+        """With the fastest kind of rollback that passes the probe."""
+        hf_model, probe = self._hf_model_and_probe
         for rollback in Rollback:
             try:
-                with _ruling_out("its forward fails"):
-                    probe.check(target := HFSequentialTarget(hf_model, rollback))
+                with _unsupported_on_error("its forward fails"):
+                    target = HFSequentialTarget(hf_model, rollback)
+                    probe.check(target)
                 break
             except UnsupportedModel:
-                if rollback is Rollback.RERUN:
+                if rollback is Rollback.RERUN:  # the last resort
                     raise
-        target = (
-            HFSequentialTarget(self._load_hf_model(self.rounded), rollback)
-            if self.rounded
-            else target
-        )
-        return target, f" (one chain at a time, undone by {rollback.value})"
+        if self.quantized_kernels:
+            return HFSequentialTarget(self._load_hf_model(self.quantized_kernels), rollback)
+        return target
 
     @cached_property
-    def _hf_model(self) -> tuple[HFModel, Probe]:
-        return self._probed()
+    def _hf_model_and_probe(self) -> tuple[HFModel, Probe]:
+        """Loaded once for both HF tiers."""
+        hf_model = self._load_hf_model(self.kernels)
+        return hf_model, self._make_probe(hf_model)
 
-    def _probed(self, layers: int | None = None) -> tuple[HFModel, Probe]:
-        hf_model = self._load_hf_model(self.kernels, layers)
-        with self._refusing():
-            return hf_model, Probe(hf_model)
+    def _make_probe(self, hf_model: HFModel) -> Probe:
+        with self._refuse_on_error():
+            return Probe(hf_model)
 
-    def _load_hf_model(self, kernels: Kernels, layers: int | None = None) -> HFModel:
+    def _load_hf_model(self, kernels: Kernels, num_layers: int | None = None) -> HFModel:
         model = load_model(
             self.config,
             self.checkpoint,
-            kernels,
-            self.dtype,
-            self.devices,
-            self.adapter,
-            layers,
-            # A model with fewer layers is only the reference for the dense tier.
-            hub_kernels=self.hub_kernels and layers is None,
+            kernels=kernels,
+            dtype=self.dtype,
+            devices=self.devices,
+            adapter=self.adapter,
+            num_layers=num_layers,
+            # A model with fewer layers is only the reference for the native tier.
+            hub_kernels=self.config.hub_kernels and num_layers is None,
         )
-        with self._refusing():
+        with self._refuse_on_error():
             return HFModel(model, self.config, self.spec, kernels, self.dtype)
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _refuse_on_error(self) -> Iterator[None]:
+        """Refuse the target if the HF model itself fails, since no tier can then be checked."""
         try:
-            with _ruling_out("its forward fails on plain text"):
+            with _unsupported_on_error("its forward fails on plain text"):
                 yield
-        except UnsupportedModel as reason:  # with no reference, no tier can be admitted
+        except UnsupportedModel as reason:
             raise self.config.refusal(str(reason)) from None
 
 
+def _describe_choice(target: Target, tier: Tier, failures: dict[Tier, str]) -> str:
+    chosen = f"{tier.value} tier"
+    if isinstance(target, HFSequentialTarget):
+        chosen += f" (one chain at a time, undone by {target.rollback.value})"
+    why_not = [f"not {faster.value}, since {reason}" for faster, reason in failures.items()]
+    return "; ".join([chosen, *why_not])
+
+
 @contextmanager
-def _ruling_out(reason: str) -> Iterator[None]:
+def _unsupported_on_error(reason: str) -> Iterator[None]:
+    """Turn an error from an HF model's code into `UnsupportedModel`, which rules out one tier."""
     try:
         yield
     except (UnsupportedModel, ForedraftError, torch.OutOfMemoryError, MemoryError):
         raise
-    except Exception as error:  # another's model, run in a way that it did not expect
+    except Exception as error:  # a model that is run in a way it did not expect may raise anything
         raise UnsupportedModel(f"{reason} ({summary(error):.100})") from error

@@ -1,1 +1,1 @@
-"""Targets that run on transformers' forward pass."""
+"""The hf_paged and hf_sequential tiers, which run on transformers' forward pass."""

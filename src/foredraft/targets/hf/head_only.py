@@ -1,7 +1,10 @@
-"""A target's ends, read straight from its shards. No decoder layer is fetched or allocated."""
+"""The head-only target: an embedding, final norm and head, read straight from their shards.
+
+They are put into the HF model's skeleton. No decoder layer is fetched or allocated.
+"""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,14 +15,17 @@ from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.weights import Stored, open_weights
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.embedding_and_head import HFEmbeddingAndHead
-from foredraft.targets.hf.loading import compute_in_fp32, renaming
+from foredraft.targets.hf.loading import compute_in_fp32, key_renamer
 from foredraft.targets.hf.parts import Parts, find_parts
 from foredraft.targets.interface import TargetSpec, UnsupportedModel
 from foredraft.targets.quiet import summary
 
+# By (module, parameter name). The entries of a tied matrix are one tensor.
+_Weights = dict[tuple[nn.Module, str], Tensor]
 
-class _Output(tuple[Tensor]):
-    """A decoder's output with nothing but its last state."""
+
+class _DecoderOutput(tuple[Tensor]):
+    """Stands in for a decoder's `ModelOutput`. Every field is None but `last_hidden_state`."""
 
     def __getattr__(self, name: str) -> Tensor | None:
         return self[0] if name == "last_hidden_state" else None
@@ -32,58 +38,71 @@ def load_embedding_and_head(
     dtype: torch.dtype | None,
     kernels_for: Callable[[torch.dtype], Kernels],
 ) -> HFEmbeddingAndHead:
+    """Load from the folder or hub id `source`. With no `dtype`, the embedding's is kept."""
     model = config.skeleton()
     parts = find_parts(model)
-    tensors = _read(model, parts, spec.name, source)
-    dtype = dtype or tensors[parts.embedding, "weight"].dtype
+    weights = _read_weights(model, parts, spec.name, source)
+    if dtype is None:
+        dtype = weights[parts.embedding, "weight"].dtype
     kernels = kernels_for(dtype)
-    placed: dict[int, nn.Parameter] = {}
-    for (module, name), tensor in tensors.items():
-        if id(tensor) not in placed:
-            placed[id(tensor)] = nn.Parameter(tensor.to(kernels.device, dtype), requires_grad=False)
-        setattr(module, name, placed[id(tensor)])
+    _assign_weights(weights, kernels.device, dtype)
     if kernels.device.type == "cpu":
         compute_in_fp32(model, kernels)
 
-    def run(tokens: list[int]) -> Tensor:
-        """The model's own code from the final norm on."""
-        states = torch.arange(len(tokens) * spec.shape.width).sin().view(1, len(tokens), -1)
-        states = kernels.place(states)
-        output = _Output([parts.norm(states) if parts.norm else states])
-        for body in {parts.decoder, model.base_model} - {model}:
-            body.forward = lambda *_, **__: output
-        ids = torch.tensor([tokens], device=kernels.device)
-        return model(input_ids=ids, return_dict=True).logits[0]
-
+    reference_logits = partial(_logits_without_layers, model, parts, kernels, spec.shape.width)
     try:
         with torch.no_grad():
-            ends = HFEmbeddingAndHead(spec, parts, kernels, dtype, run)
-        if parts.norm is not None and not ends.norms_last:
+            loaded = HFEmbeddingAndHead(spec, parts, kernels, dtype, reference_logits)
+        if parts.norm is not None and not loaded.norm_feeds_head:
             raise UnsupportedModel("more than a scale lies between its final norm and its head")
-    except Exception as error:  # a weight that is still on the meta device, whatever the op
+    except Exception as error:  # each op fails in its own way on a weight that is not loaded
         raise ForedraftError(
             f"the head of {spec.name} does not run without its other weights ({summary(error)}); "
             "load the whole model"
         ) from None
-    return ends
+    return loaded
 
 
-def _read(model: Any, parts: Parts, name: str, source: str) -> dict[tuple[nn.Module, str], Tensor]:
+def _logits_without_layers(
+    model: Any, parts: Parts, kernels: Kernels, width: int, tokens: list[int]
+) -> Tensor:
+    """[T, V] from the model's own code from the final norm on, with made-up hidden states."""
+    states = torch.arange(len(tokens) * width).sin().view(1, len(tokens), width)
+    states = kernels.place(states)
+    if parts.norm:
+        states = parts.norm(states)
+    output = _DecoderOutput([states])
+    for body in (parts.decoder, model.base_model):
+        if body is not model:
+            body.forward = lambda *_, **__: output
+    ids = torch.tensor([tokens], device=kernels.device)
+    return model(input_ids=ids, return_dict=True).logits[0]
+
+
+def _assign_weights(weights: _Weights, device: torch.device, dtype: torch.dtype) -> None:
+    parameters: dict[int, nn.Parameter] = {}  # by the tensor's id, so that tied weights stay tied
+    for (module, name), tensor in weights.items():
+        if id(tensor) not in parameters:
+            parameters[id(tensor)] = nn.Parameter(tensor.to(device, dtype), requires_grad=False)
+        setattr(module, name, parameters[id(tensor)])
+
+
+def _read_weights(model: Any, parts: Parts, name: str, source: str) -> _Weights:
+    """Read the parameters of the embedding, final norm and head, fetching only their shards."""
     paths = {module: path for path, module in model.named_modules()}
-    ends = [end for end in (parts.embedding, parts.norm, parts.head) if end is not None]
-    ours = renaming(model)
-    owners = tuple(f"{paths[end]}." for end in ends)
-    found = open_weights(source, "target", lambda key: ours(key).startswith(owners))
-    stored = {ours(key): tensor for key, tensor in found.items()}
+    wanted = [part for part in (parts.embedding, parts.norm, parts.head) if part is not None]
+    prefixes = tuple(f"{paths[part]}." for part in wanted)
+    rename = key_renamer(model)
+    found = open_weights(source, "target", lambda key: rename(key).startswith(prefixes))
+    stored = {rename(key): tensor for key, tensor in found.items()}
 
     read = cache(Stored.read)  # one copy of a tied matrix
-    tensors: dict[tuple[nn.Module, str], Tensor] = {}
-    for module in (module for end in ends for module in end.modules()):
-        for kind, parameter in module.named_parameters(recurse=False):
-            key = f"{paths[module]}.{kind}"
-            # As in transformers, a tied matrix may be saved under either name.
-            names = [n for n, p in model.named_parameters(remove_duplicate=False) if p is parameter]
-            saved = stored.get(key) or next(filter(None, map(stored.get, names)), None)
+    modules = [module for part in wanted for module in part.modules()]
+    weights: _Weights = {}
+    for module in modules:
+        for parameter_name, parameter in module.named_parameters(recurse=False):
+            key = f"{paths[module]}.{parameter_name}"
+            saved = stored.get(key) or _find_tied(model, parameter, stored)
             if saved is None:
                 raise ForedraftError(f"target {name} lacks the tensor {key}; restore its weights")
             if saved.shape != parameter.shape or saved.dtype is None:
@@ -91,5 +110,13 @@ def _read(model: Any, parts: Parts, name: str, source: str) -> dict[tuple[nn.Mod
                     f"target {name} has {saved.name} quantised or misshapen; "
                     "use a checkpoint that keeps it in bf16, fp16 or fp32"
                 )
-            tensors[module, kind] = read(saved)
-    return tensors
+            weights[module, parameter_name] = read(saved)
+    return weights
+
+
+def _find_tied(model: Any, parameter: nn.Parameter, stored: dict[str, Stored]) -> Stored | None:
+    """The parameter under any of its names. As in transformers, a tied one may have either."""
+    for key, candidate in model.named_parameters(remove_duplicate=False):
+        if candidate is parameter and key in stored:
+            return stored[key]
+    return None

@@ -1,7 +1,7 @@
-"""The three things that we hand to a transformers model in place of its own.
+"""The three things that we hand to an HF model in place of its own.
 
-Its attention function becomes ours; its masks become notes of what each would have hidden; and its
-cache passes keys and values straight through, to the attention that stores them.
+Its attention function becomes ours. Each of its masks becomes a `MaskRule`, which only describes
+the mask. Its KV cache passes keys and values straight through, to the attention that stores them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -17,115 +17,159 @@ from torch import Tensor, nn
 
 from foredraft.targets.interface import UnsupportedModel
 
-_NAME = "foredraft"
+_IMPLEMENTATION = "foredraft"  # our `attn_implementation`
 
-# transformers finds these functions by name, and not every model passes arguments down to them.
-_current: ContextVar[tuple[Callable[..., Tensor], bool]] = ContextVar("hooks")
+
+class _Override(NamedTuple):
+    """The arguments of the `replace_attention` block that is running."""
+
+    attention: Callable[..., Tensor]
+    real_masks: bool
+
+
+# transformers finds our functions by name, and not every model passes arguments down to them.
+_override: ContextVar[_Override] = ContextVar("attention_override")
+
+
+class Window(NamedTuple):
+    """How far back a layer attends."""
+
+    size: int | None  # None for full attention
+    chunked: bool = False  # whether it starts at a multiple of its size, instead of sliding
 
 
 @dataclass(frozen=True)
-class MaskNote:
-    sees: Callable[..., Tensor]  # (batch, head, query position, key position)
-    keys: int  # how many positions that rule covers
+class MaskRule:
+    """Stands in for an attention mask: the function from which transformers would have built it."""
+
+    mask_function: Callable[..., Tensor]  # (batch, head, query position, key position) -> visible
+    num_keys: int  # how many positions the function covers
     device: torch.device
-    size: int | None  # of a chunk, if it is chunked
+    chunk_size: int | None  # if the attention is chunked
 
     def __getitem__(self, index: Any) -> Self:
-        """Gemma 4 slices its masks to the rows that need logits, which here are all."""
+        """Gemma 4 slices its masks to the tokens that need logits, which here are all of them."""
         if any(part.start or part.stop or part.step for part in index):
             raise UnsupportedModel("it cuts its attention mask")
         return self
 
     @cached_property
-    def window(self) -> tuple[int | None, bool]:
-        """Its size, and whether it is chunked, from the model's own rule rather than its config."""
-        k = torch.arange(self.keys, device=self.device)
-        q = torch.stack([k[0], k[self.keys // 2], k[-2], k[-1]])[:, None]
-        seen = self.sees(k[:1], k[:1], q, k)
-        reach, chunk = int(seen[-1].sum()), self.size or self.keys
-        for kind, within in (
-            ((None, False), True),
-            ((reach, False), q - k < reach),
-            ((chunk, True), q // chunk == k // chunk),
-        ):
-            if torch.equal(seen, (k <= q) & within):
-                return kind
+    def window(self) -> Window:
+        """The window that the function applies at a few positions, whatever the config says."""
+        keys = torch.arange(self.num_keys, device=self.device)  # [K]
+        queries = torch.stack([keys[0], keys[self.num_keys // 2], keys[-2], keys[-1]])[:, None]
+        zero = keys[:1]  # as the index of the batch and of the head
+        visible = self.mask_function(zero, zero, queries, keys)  # [4, K]
+
+        causal = keys <= queries
+        if torch.equal(visible, causal):
+            return Window(None)
+        size = int(visible[-1].sum())
+        if torch.equal(visible, causal & (queries - keys < size)):
+            return Window(size)
+        size = self.chunk_size or self.num_keys
+        if torch.equal(visible, causal & (queries // size == keys // size)):
+            return Window(size, chunked=True)
         raise UnsupportedModel("its mask is not causal, sliding or chunked")
 
 
 @contextmanager
-def hooked(
+def replace_attention(
     configs: Sequence[Any], attention: Callable[..., Tensor], real_masks: bool = False
 ) -> Iterator[None]:
-    """Route the attention of the modules that hold these configs to `attention`."""
-    _register()
-    before = [config._attn_implementation_internal for config in configs]
-    token = _current.set((attention, real_masks))
+    """Route the attention of the modules that hold these configs to `attention`.
+
+    It takes the arguments of a transformers attention function, and returns [1, T, heads, dim].
+    Its mask is a `MaskRule`, or with `real_masks` a boolean tensor.
+    """
+    _register_with_transformers()
+    implementations = [config._attn_implementation_internal for config in configs]
+    token = _override.set(_Override(attention, real_masks))
     try:
         for config in configs:  # the public setter would reach a vision tower's config too
-            config._attn_implementation_internal = _NAME
+            config._attn_implementation_internal = _IMPLEMENTATION
         yield
     finally:
-        _current.reset(token)
-        for config, name in zip(configs, before, strict=True):
-            config._attn_implementation_internal = name
+        _override.reset(token)
+        for config, implementation in zip(configs, implementations, strict=True):
+            config._attn_implementation_internal = implementation
 
 
 def configs_of(decoder: nn.Module, layers: nn.Module) -> list[Any]:
-    configs = [each.config for each in (decoder, *layers.modules()) if hasattr(each, "config")]
+    """The distinct config objects that the decoder and the modules in `layers` hold."""
+    modules = [decoder, *layers.modules()]
+    configs = [module.config for module in modules if hasattr(module, "config")]
     return list({id(config): config for config in configs}.values())
 
 
-def fused(q: Tensor, k: Tensor, v: Tensor, dim: int) -> Tensor:
-    """transformers' [1, heads, T, size] -> the rows that an `Attend` takes.
+def fuse_qkv(query: Tensor, key: Tensor, value: Tensor, head_dim: int) -> Tensor:
+    """Three of transformers' [1, heads, T, dim] -> the [T, all heads * head_dim] of an `Attend`.
 
-    MLA's values are narrower than its keys. Zeros change no dot product.
+    MLA's values are narrower than its keys. They are padded with zeros, which change no product.
     """
-    parts = [x if x.shape[3] == dim else F.pad(x, (0, dim - x.shape[3])) for x in (q, k, v)]
-    return torch.cat([x[0].transpose(0, 1) for x in parts], dim=1).flatten(1)
+    parts = []
+    for part in (query, key, value):
+        if part.shape[3] != head_dim:
+            part = F.pad(part, (0, head_dim - part.shape[3]))
+        parts.append(part[0].transpose(0, 1))
+    return torch.cat(parts, dim=1).flatten(1)
 
 
-def passing_cache(
-    offsets: int | Tensor, devices: Sequence[torch.device] = (), keys: int = 0
+def passthrough_cache(
+    offsets: int | Tensor, devices: Sequence[torch.device] = (), mask_length: int = 0
 ) -> Any:
-    """`offsets` is each row's position less its index, which is what models add to an arange.
+    """A transformers `Cache` that stores nothing.
 
-    `devices` are the layers'. With `keys`, masks' rules are prepared for that many positions.
+    Args:
+        offsets: [T], each token's position less its index in the pass. Models add the cache's
+            length to an `arange` to get positions, so this is reported as the length.
+        devices: Each layer's device.
+        mask_length: How many positions each `MaskRule` covers. 0 is the tokens of the pass.
     """
-    return _cache_class()(offsets, devices, keys)
+    return _passthrough_cache_class()(offsets, devices, mask_length)
 
 
 @cache
-def _register() -> None:
+def _register_with_transformers() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import sdpa_mask
 
     def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        return _current.get()[0](*args, **kwargs), None
+        return _override.get().attention(*args, **kwargs), None  # no attention weights
 
     def mask(**kwargs: Any) -> Any:
-        if _current.get()[1]:
-            return sdpa_mask(**kwargs | {"allow_is_causal_skip": False})
-        rule = kwargs["mask_function"], kwargs["kv_length"], kwargs["device"]
-        return MaskNote(*rule, kwargs.get("local_size"))
+        if _override.get().real_masks:
+            kwargs["allow_is_causal_skip"] = False
+            return sdpa_mask(**kwargs)
+        return MaskRule(
+            mask_function=kwargs["mask_function"],
+            num_keys=kwargs["kv_length"],
+            device=kwargs["device"],
+            chunk_size=kwargs.get("local_size"),
+        )
 
-    AttentionInterface.register(_NAME, attention)
-    AttentionMaskInterface.register(_NAME, mask)
+    AttentionInterface.register(_IMPLEMENTATION, attention)
+    AttentionMaskInterface.register(_IMPLEMENTATION, mask)
 
 
 @cache
-def _cache_class() -> Any:
+def _passthrough_cache_class() -> Any:
+    """Defined in a function, so that importing this module does not import transformers."""
     from transformers import Cache
 
-    class PassingCache(Cache):
+    class PassthroughCache(Cache):
         """It has no layers, so a model that keeps any other state here fails, and is ruled out."""
 
-        def __init__(self, offsets: int | Tensor, devices: Sequence[Any], keys: int) -> None:
+        def __init__(
+            self, offsets: int | Tensor, devices: Sequence[torch.device], mask_length: int
+        ) -> None:
             super().__init__(layers=[])
-            self._offsets, self._devices, self._keys = offsets, devices, keys
+            self._offsets = offsets
+            self._devices = devices
+            self._mask_length = mask_length
 
         def __bool__(self) -> bool:
-            return True
+            return True  # with no layers, its length would make it false
 
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
             return keys, values
@@ -136,9 +180,9 @@ def _cache_class() -> Any:
             return self._offsets
 
         def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
-            return self._keys or query_length, 0
+            return self._mask_length or query_length, 0
 
         def get_query_offset(self, layer_idx: int = 0) -> int:
             return 0
 
-    return PassingCache
+    return PassthroughCache

@@ -20,46 +20,31 @@ from foredraft.targets.quiet import fix_for, summary
 
 log = logging.getLogger(__name__)
 
-_GPU_SHARE = 0.85  # of each GPU's free memory, for weights; the rest is for caches and the drafter
+# The share of each GPU's free memory that weights may take. The rest is for the KV cache and the
+# drafter.
+_GPU_WEIGHT_SHARE = 0.85
 
 
 def load_model(
     config: ModelConfig,
     checkpoint: Checkpoint,
+    *,
     kernels: Kernels,
     dtype: torch.dtype,
     devices: Sequence[torch.device],
     adapter: Path | None = None,
-    layers: int | None = None,
+    num_layers: int | None = None,
     hub_kernels: bool = False,
 ) -> Any:
-    """The model, or a cut-down one with only its first `layers`.
+    """The HF model, ready for inference, or a cut-down one with only its first `num_layers`.
 
     With `hub_kernels`, transformers swaps layers for kernels that it downloads from the Hub.
     """
-    on_cpu, whole = kernels.device.type == "cpu", copy.deepcopy(config.whole)
-    options: dict[str, Any] = {"dtype": kernels.dtype if config.quantised else dtype}
-    # Always passed, since transformers' default differs between versions. On a GPU a quantiser
-    # brings its own kernels, and with this option transformers 5.17 would dequantise MXFP4.
-    options["use_kernels"] = hub_kernels and (on_cpu or not config.quantised)
-    if layers:
-        whole.num_hidden_layers = layers
-        if config.layer_kinds:
-            whole.layer_types = config.layer_kinds[:layers]
-    if getattr(config.text, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # the fused kernel has no cap
-    if on_cpu and not config.quantised:
-        options["experts_implementation"] = "eager"  # one matmul for each expert
-    elif len(devices) == 1:
-        options["device_map"] = {"": kernels.device}
-    else:
-        free = {d.index: int(_GPU_SHARE * torch.cuda.mem_get_info(d)[0]) for d in devices}
-        options |= {"device_map": "balanced", "max_memory": free}
-
+    options = _loading_options(config, kernels, dtype, devices, hub_kernels)
     try:
         model, report = config.auto_class.from_pretrained(
             config.folder,
-            config=whole,
+            config=_hf_config(config, num_layers),
             trust_remote_code=config.trusted,
             weights_only=True,
             output_loading_info=True,
@@ -75,67 +60,126 @@ def load_model(
         raise ForedraftError(
             f"transformers cannot load {config.name} ({summary(error)}); {fix}"
         ) from None
-    if "disk" in (getattr(model, "hf_device_map", None) or {}).values():
+    device_map = getattr(model, "hf_device_map", None) or {}
+    if "disk" in device_map.values():
         raise ForedraftError(f"{config.name} does not fit on these GPUs; give more with --device")
-    _check_report(config.name, report, whole=not layers)
-    if on_cpu and dtype == checkpoint.dtype != torch.float32 and not config.quantised:
-        _restore_fp32(model, checkpoint)
+    _check_loading_report(config.name, report, warn_of_unused=not num_layers)
+
+    unquantised_on_cpu = kernels.device.type == "cpu" and not config.quantised
+    if unquantised_on_cpu and dtype == checkpoint.dtype and dtype != torch.float32:
+        _restore_fp32_tensors(model, checkpoint)
     if adapter:
         _add_adapter(model, adapter, config.name)
     model.eval().requires_grad_(False)
-    if on_cpu and kernels.dtype == torch.float32 and not config.quantised:
+    if unquantised_on_cpu and kernels.dtype == torch.float32:
         _recompute_buffers(model, config)
         compute_in_fp32(model, kernels)
     return model
 
 
 def compute_in_fp32(model: nn.Module, kernels: Kernels) -> None:
-    """On a CPU. With the native kernels, matrices stay in their own precision."""
-    done: dict[Tensor, Any] = {}  # tied weights stay one
+    """Make a model on a CPU compute in fp32, in place.
+
+    With the native kernels, matrices stay in their own precision, as `LazyWeight`s that send
+    their matmuls to those kernels. Everything else is converted.
+    """
+    converted: dict[Tensor, Any] = {}  # so that tied weights stay tied
     for module in model.modules():
-        packs = kernels.exact and not isinstance(module, nn.modules.conv._ConvNd)
+        may_pack = kernels.exact and not isinstance(module, nn.modules.conv._ConvNd)
         for name, weight in module._parameters.items():
             if weight is None or weight.is_meta or not weight.is_floating_point():
                 continue
-            if weight not in done:
-                done[weight] = (
-                    LazyWeight.of(weight.detach(), kernels)
-                    if packs and weight.ndim in (2, 3) and weight.numel()
-                    else nn.Parameter(weight.float(), requires_grad=False)
-                )
-            module._parameters[name] = done[weight]
+            if weight not in converted:
+                is_matrix = weight.ndim in (2, 3) and weight.numel() > 0  # or a stack of experts
+                if may_pack and is_matrix:
+                    converted[weight] = LazyWeight.of(weight.detach(), kernels)
+                else:
+                    converted[weight] = nn.Parameter(weight.float(), requires_grad=False)
+            module._parameters[name] = converted[weight]
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.is_floating_point():
                 module._buffers[name] = buffer.float()
 
 
-def renaming(model: Any) -> Callable[[str], str]:
-    """A checkpoint's name for a tensor -> the model's, by transformers' own rules."""
+def key_renamer(model: Any) -> Callable[[str], str]:
+    """A function from a tensor's name in a checkpoint to the model's, by transformers' rules."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-    known = model.state_dict()
+    conversions = get_model_conversion_mapping(model)
+    rules = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
+    state_dict = model.state_dict()
 
     def rename(key: str) -> str:
-        renamed: str = rename_source_key(key, rules, [], model.base_model_prefix, known)[0]
-        return key if renamed not in known and key in known else renamed
+        renamed: str = rename_source_key(key, rules, [], model.base_model_prefix, state_dict)[0]
+        if key in state_dict and renamed not in state_dict:
+            return key
+        return renamed
 
     return cache(rename)
 
 
-def _restore_fp32(model: Any, checkpoint: Checkpoint) -> None:
-    """A 16-bit load rounds the few tensors that such a checkpoint keeps in fp32."""
-    if precise := [t for t in checkpoint.stored.values() if t.dtype == torch.float32]:
-        ours, loaded = renaming(model), model.state_dict(keep_vars=True)
-        for stored in precise:
-            tensor = loaded.get(ours(stored.name))
-            if tensor is not None and tensor.shape == stored.shape and stored.shape:
-                tensor.data = stored.read()
+def _hf_config(config: ModelConfig, num_layers: int | None) -> Any:
+    """A copy of the transformers config, cut to `num_layers` if that is given."""
+    hf_config = copy.deepcopy(config.whole)
+    if num_layers:
+        hf_config.num_hidden_layers = num_layers
+        if config.layer_kinds:
+            hf_config.layer_types = config.layer_kinds[:num_layers]
+    return hf_config
+
+
+def _loading_options(
+    config: ModelConfig,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    devices: Sequence[torch.device],
+    hub_kernels: bool,
+) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that choose the precision, kernels and devices."""
+    on_cpu = kernels.device.type == "cpu"
+    options: dict[str, Any] = {"dtype": kernels.dtype if config.quantised else dtype}
+    # Always passed, since transformers' default differs between versions. On a GPU a quantiser
+    # brings its own kernels, and with this option transformers 5.17 would dequantise MXFP4.
+    options["use_kernels"] = hub_kernels and (on_cpu or not config.quantised)
+    if getattr(config.text, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # the fused kernel has no soft cap
+    if on_cpu and not config.quantised:
+        options["experts_implementation"] = "eager"  # one matmul for each expert
+    elif len(devices) == 1:
+        options["device_map"] = {"": kernels.device}
+    else:
+        options["device_map"] = "balanced"
+        options["max_memory"] = {device.index: _weight_budget(device) for device in devices}
+    return options
+
+
+def _weight_budget(device: torch.device) -> int:
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return int(_GPU_WEIGHT_SHARE * free_bytes)
+
+
+def _restore_fp32_tensors(model: Any, checkpoint: Checkpoint) -> None:
+    """Read again the few tensors that a 16-bit checkpoint keeps in fp32, which loading rounded."""
+    fp32_tensors = [
+        tensor for tensor in checkpoint.stored.values() if tensor.dtype == torch.float32
+    ]
+    if not fp32_tensors:
+        return
+    rename = key_renamer(model)
+    state_dict = model.state_dict(keep_vars=True)
+    for stored in fp32_tensors:
+        loaded = state_dict.get(rename(stored.name))
+        is_scalar = not stored.shape  # which `Stored.read` cannot slice
+        if loaded is not None and loaded.shape == stored.shape and not is_scalar:
+            loaded.data = stored.read()
 
 
 def _recompute_buffers(model: Any, config: ModelConfig) -> None:
-    """A 16-bit load rounds constants that no file holds, such as Gemma's embedding scale."""
+    """Recompute in fp32 the constants that no file holds, such as Gemma's embedding scale.
+
+    A 16-bit load rounds them. An fp32 skeleton's own initialisation fills them in again.
+    """
     rounded = [
         (path, name)
         for path, module in model.named_modules()
@@ -146,34 +190,38 @@ def _recompute_buffers(model: Any, config: ModelConfig) -> None:
     if not rounded:
         return
     skeleton = config.skeleton()
-    owners = dict(skeleton.named_modules())
-    rounded = [(path, name) for path, name in rounded if path in owners]
+    skeleton_modules = dict(skeleton.named_modules())
+    rounded = [(path, name) for path, name in rounded if path in skeleton_modules]
+    # Only these buffers get real storage, so the initialisation allocates nothing else.
     for path, name in rounded:
-        owners[path]._buffers[name] = model.get_submodule(path)._buffers[name].float()
+        skeleton_modules[path]._buffers[name] = model.get_submodule(path)._buffers[name].float()
     for module in skeleton.modules():
         module._is_hf_initialized = False
     skeleton.initialize_weights()
     for path, name in rounded:
-        model.get_submodule(path)._buffers[name] = owners[path]._buffers[name]
+        model.get_submodule(path)._buffers[name] = skeleton_modules[path]._buffers[name]
 
 
-def _check_report(name: str, report: dict[str, Any], whole: bool) -> None:
-    """transformers fills what is missing or misshapen with random numbers."""
-    for key, found, wanted in sorted(report["mismatched_keys"]):
+def _check_loading_report(name: str, report: dict[str, Any], warn_of_unused: bool) -> None:
+    """Refuse a missing or misshapen tensor, which transformers fills with random numbers."""
+    if report["mismatched_keys"]:
+        key, found, wanted = min(report["mismatched_keys"])
         raise ForedraftError(
             f"target {name} has {key} of shape {list(found)}, not {list(wanted)}; {MISMATCH}"
         )
-    for key in sorted(report["missing_keys"]):
+    if report["missing_keys"]:
+        key = min(report["missing_keys"])
         raise ForedraftError(f"target {name} lacks the tensor {key}; {MISMATCH}")
     # Real checkpoints carry extras that their class does not build, such as an MTP module.
-    if whole and (unused := sorted(report["unexpected_keys"])):
+    unused = report["unexpected_keys"]
+    if warn_of_unused and unused:
         log.warning(
-            "Target %s has %d tensors that it does not use: %s", name, len(unused), unused[0]
+            "Target %s has %d tensors that it does not use: %s", name, len(unused), min(unused)
         )
 
 
 def _add_adapter(model: Any, adapter: Path, name: str) -> None:
-    """In place and unmerged, since merging would round the update to the weights' precision."""
+    """Add a LoRA adapter in place. Merging it would round its update to the weights' precision."""
     try:
         import peft
     except ImportError:
@@ -186,5 +234,6 @@ def _add_adapter(model: Any, adapter: Path, name: str) -> None:
         raise
     except Exception as error:  # peft's errors share no base class
         raise ForedraftError(f"adapter {adapter} does not fit ({summary(error)}); {fix}") from None
-    for key in [*report.missing_keys, *report.unexpected_keys]:
-        raise ForedraftError(f"adapter {adapter} and its target disagree on {key}; {fix}")
+    mismatched = [*report.missing_keys, *report.unexpected_keys]
+    if mismatched:
+        raise ForedraftError(f"adapter {adapter} and its target disagree on {mismatched[0]}; {fix}")

@@ -1,12 +1,13 @@
-"""The hooked tier: the transformers forward, with our attention and cache.
+"""The hf_paged tier: transformers' forward, with our attention and paged KV cache.
 
-All rows go in as one sequence with explicit positions. Each call that the model makes to its
-attention function is a site, told from the others by its place in the pass.
+All of a pass's tokens go in as one sequence, with explicit positions. The model calls its attention
+function in the same order in every pass. One trial pass at load records what each call asks for,
+and later passes match their calls to that list by order.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,42 +18,66 @@ from foredraft.core.span import HiddenStates
 from foredraft.kernels.operands import Heads
 from foredraft.kernels.torch_ops import Kernels, masked_attention
 from foredraft.nn.kv_cache import PagedKVCache
-from foredraft.targets.hf.hooks import MaskNote, configs_of, fused, hooked, passing_cache
+from foredraft.targets.hf.hooks import (
+    MaskRule,
+    configs_of,
+    fuse_qkv,
+    passthrough_cache,
+    replace_attention,
+)
 from foredraft.targets.hf.model import HFModel, HFTarget
 from foredraft.targets.interface import Media, UnsupportedModel
 
-_STATELESS_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
-# Honoured, implied by the mask, or meant for other parts of the model.
-_KNOWN_OPTIONS = {"scaling", "softcap", "s_aux", "dropout", "sliding_window", "position_ids"}
-_KNOWN_OPTIONS |= {"logits_to_keep", "cache_position", "position_embeddings"}
-_LONGEST_WINDOW = 1 << 20
+# The layer types that keep no state but keys and values.
+_SUPPORTED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
+# Arguments of the attention function that we honour, that the mask implies, or that are meant for
+# other parts of the model.
+_KNOWN_OPTIONS = {
+    "scaling",
+    "softcap",
+    "s_aux",
+    "dropout",
+    "sliding_window",
+    "position_ids",
+    "logits_to_keep",
+    "cache_position",
+    "position_embeddings",
+}
+_LONGEST_WINDOW = 1 << 20  # the trial pass looks this far back for the edge of a window
+_TRIAL_TOKENS = 2
 
-_Pool = tuple[torch.device, int, int]  # sites of one device, KV head count and size share a cache
+
+class _CacheKey(NamedTuple):
+    """Layers that agree on all of these share one `PagedKVCache`."""
+
+    device: torch.device
+    kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
-class _Site:
-    pool: _Pool
-    heads: Heads
+class _AttentionCall:
+    """One of the calls that a pass makes to the attention function."""
+
+    cache_key: _CacheKey
+    heads: Heads  # `heads.layer` is an index into that KV cache, and not into the model
 
 
 class HFPagedTarget(HFTarget):
+    """A `Target` that verifies trees and batches on an HF model, by replacing its attention."""
+
     branches = True
 
     def __init__(self, hf_model: HFModel) -> None:
         super().__init__(hf_model)
-        _check_config(hf_model)
+        _check_supported(hf_model)
         self._configs = configs_of(hf_model.parts.decoder, hf_model.parts.layers)
-        self._devices = [next(layer.parameters()).device for layer in hf_model.parts.layers]
-        self._shifts: dict[int, Tensor] = {}  # [axes]: after an image, M-RoPE runs behind the index
-        self._sites = self._find_sites()
-        self._caches: dict[_Pool, PagedKVCache] = {}
-        for pool in dict.fromkeys(site.pool for site in self._sites):
-            device, kv_heads, dim = pool
-            layers = 1 + max(site.heads.layer for site in self._sites if site.pool == pool)
-            here = device == self.kernels.device
-            kernels = self.kernels if here else Kernels(device, self.kernels.dtype)
-            self._caches[pool] = PagedKVCache(kernels, layers, kv_heads, dim, rope=None)
+        self._layer_devices = [next(layer.parameters()).device for layer in hf_model.parts.layers]
+        # After an image, M-RoPE's positions run behind the token index. By slot, [axes] each.
+        self._rope_deltas: dict[int, Tensor] = {}
+        self._calls = self._trace_attention_calls()
+        cache_keys = dict.fromkeys(call.cache_key for call in self._calls)
+        self._caches = {cache_key: self._new_cache(cache_key) for cache_key in cache_keys}
 
     def forward(
         self,
@@ -61,104 +86,158 @@ class HFPagedTarget(HFTarget):
         aux_layers: tuple[int, ...],
         media: Media | None = None,
     ) -> HiddenStates:
-        attends = {pool: cache.attend(layout) for pool, cache in self._caches.items()}
-        sites, dtype = iter(self._sites), self.kernels.dtype
+        attends = {cache_key: cache.attend(layout) for cache_key, cache in self._caches.items()}
+        calls = iter(self._calls)
 
-        def attention(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more: Any) -> Tensor:
-            site = next(sites, None)
-            if site is None or k.shape[2] != len(tokens):
+        def attention(
+            _module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+        ) -> Tensor:
+            call = next(calls, None)
+            if call is None or key.shape[2] != len(tokens):
                 raise ForedraftError(
                     f"{self.spec.name} attends to images in layers of their own; pass --tier opaque"
                 )
-            heads = site.heads
-            out = attends[site.pool](heads, fused(q, k, v, heads.dim).to(dtype))
-            if media:  # that filled the cache, but an image's tokens may see ahead
-                mask = rest[0] if rest else more["attention_mask"]
-                return masked_attention(heads, q.transpose(1, 2), k, v, mask.to(q.device))
-            return out.view(1, len(tokens), -1, heads.dim)[..., : v.shape[3]].to(q.dtype)
+            heads = call.heads
+            qkv = fuse_qkv(query, key, value, heads.dim).to(self.kernels.dtype)
+            output = attends[call.cache_key](heads, qkv)
+            if media:
+                # That filled the KV cache. An image's tokens may see ahead, so the output is
+                # computed again under the model's own mask.
+                mask = args[0] if args else options["attention_mask"]
+                mask = mask.to(query.device)
+                return masked_attention(heads, query.transpose(1, 2), key, value, mask)
+            output = output.view(1, len(tokens), -1, heads.dim)
+            return output[..., : value.shape[3]].to(query.dtype)  # without MLA's padding
 
         if media:
-            inputs = self._hf_model.inputs(tokens, media, passing_cache(0), use_cache=True)
-            last = inputs["position_ids"][..., -1]
-            self._shifts[layout[0].slot] = last.flatten() - (len(tokens) - 1)
+            inputs = self._hf_model.prepare_inputs(
+                tokens, media, cache=passthrough_cache(0), use_cache=True
+            )
+            last_position = inputs["position_ids"][..., -1].flatten()
+            self._rope_deltas[layout[0].slot] = last_position - (len(tokens) - 1)
         else:
-            inputs = self._inputs(tokens, layout)
-        with hooked(self._configs, attention, real_masks=bool(media)):
-            return self._hf_model.run(inputs, aux_layers)[0]
+            inputs = self._text_inputs(tokens, layout)
+        with replace_attention(self._configs, attention, real_masks=bool(media)):
+            hidden_states, _ = self._hf_model.run(inputs, aux_layers)
+        return hidden_states
 
     @property
     def caches(self) -> Sequence[PagedKVCache]:
         return list(self._caches.values())
 
     def reset(self, slot: int) -> None:
-        self._shifts.pop(slot, None)
+        self._rope_deltas.pop(slot, None)
         super().reset(slot)
 
-    def _inputs(self, tokens: Sequence[int], layout: Layout, keys: int = 0) -> dict[str, Any]:
-        device = self.kernels.device
-        ids, positions = torch.tensor([[tokens], [[row.position for row in layout]]], device=device)
-        cache = passing_cache(
-            positions[0] - torch.arange(len(tokens), device=device), self._devices, keys
+    def _new_cache(self, cache_key: _CacheKey) -> PagedKVCache:
+        layers = [call.heads.layer for call in self._calls if call.cache_key == cache_key]
+        kernels = self.kernels
+        if cache_key.device != kernels.device:
+            kernels = Kernels(cache_key.device, kernels.dtype)
+        # The model has applied RoPE by the time that it calls the attention function.
+        return PagedKVCache(
+            kernels, max(layers) + 1, cache_key.kv_heads, cache_key.head_dim, rope=None
         )
-        if self._shifts:
-            none = torch.zeros_like(next(iter(self._shifts.values())))
-            shifts = torch.stack([self._shifts.get(row.slot, none) for row in layout], dim=1)
-            positions = positions + (shifts[:, None] if len(shifts) > 1 else shifts)
+
+    def _text_inputs(
+        self, tokens: Sequence[int], layout: Layout, mask_length: int = 0
+    ) -> dict[str, Any]:
+        """The model's arguments for a pass without images."""
+        device = self.kernels.device
+        # Both are [1, T], and reach the device in one transfer.
+        ids, positions = torch.tensor(
+            [[tokens], [[token.position for token in layout]]], device=device
+        )
+        offsets = positions[0] - torch.arange(len(tokens), device=device)
+        if self._rope_deltas:
+            positions = positions + self._rope_deltas_of(layout)
         return {
             "input_ids": ids,
             "position_ids": positions,
             "attention_mask": torch.ones_like(ids),
             "use_cache": True,
-            str(self._hf_model.cache_name): cache,
+            str(self._hf_model.cache_name): passthrough_cache(
+                offsets, self._layer_devices, mask_length
+            ),
         }
 
-    def _find_sites(self) -> list[_Site]:
-        sites: list[_Site] = []
-        sources: list[tuple[Tensor, Tensor]] = []
+    def _rope_deltas_of(self, layout: Layout) -> Tensor:
+        """What to add to each token's position: [axes, 1, T] for M-RoPE, and otherwise [1, T]."""
+        no_delta = torch.zeros_like(next(iter(self._rope_deltas.values())))
+        per_token = [self._rope_deltas.get(token.slot, no_delta) for token in layout]
+        deltas = torch.stack(per_token, dim=1)  # [axes, T]
+        return deltas[:, None] if len(deltas) > 1 else deltas
 
-        def note(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **more: Any) -> Tensor:
-            mask = rest[0] if rest else more.pop("attention_mask", None)
-            if not isinstance(mask, MaskNote) or not q.shape[2] == k.shape[2] == 2:
-                raise UnsupportedModel("it builds its own attention mask")
-            for name, value in more.items():
-                if name not in _KNOWN_OPTIONS and not isinstance(value, bool | None):
-                    raise UnsupportedModel(f"its attention takes {name}")
-            pool = q.device, k.shape[1], max(q.shape[3], v.shape[3])
-            # A layer that reuses another's keys and values shares their storage too.
-            earlier = zip(sites, sources, strict=True)
-            shared = [site.heads.layer for site, (a, b) in earlier if a is k and b is v]
-            taken = {site.heads.layer for site in sites if site.pool == pool}
-            window, chunked = mask.window
-            heads = Heads(
-                *(shared[0] if shared else len(taken), q.shape[1], *pool[1:], window),
-                chunked=chunked,
-                scale=more.get("scaling") or q.shape[3] ** -0.5,
-                cap=more.get("softcap"),
-                sinks=more.get("s_aux"),
-            )
-            sites.append(_Site(pool, heads))
-            sources.append((k, v))
-            return q.new_zeros(1, 2, q.shape[1], v.shape[3])
-
-        keys = min(self.spec.context, _LONGEST_WINDOW) + 2
-        inputs = self._inputs([self.spec.vocabulary // 3] * 2, causal_layout(0, 0, 2), keys)
+    def _trace_attention_calls(self) -> list[_AttentionCall]:
+        """Run the trial pass. Raises `UnsupportedModel` if a call asks for what we cannot do."""
+        tokens = [self.spec.vocabulary // 3] * _TRIAL_TOKENS
+        mask_length = min(self.spec.context, _LONGEST_WINDOW) + _TRIAL_TOKENS
+        inputs = self._text_inputs(tokens, causal_layout(0, 0, _TRIAL_TOKENS), mask_length)
+        tracer = _AttentionTracer()
         try:
-            with hooked(self._configs, note):
+            with replace_attention(self._configs, tracer):
                 self._hf_model.run(inputs, ())
         except (TypeError, AttributeError) as error:
-            if MaskNote.__name__ not in str(error):
+            if MaskRule.__name__ not in str(error):
                 raise
             raise UnsupportedModel("it applies its attention mask itself") from error
-        if not sites:
+        if not tracer.calls:
             raise UnsupportedModel("it does not use transformers' attention functions")
-        return sites
+        return tracer.calls
 
 
-def _check_config(hf_model: HFModel) -> None:
-    """What a few tokens would not show, and what is clearer said than as a failed pass."""
+class _AttentionTracer:
+    """The trial pass's attention function. It records each call, and returns zeros."""
+
+    def __init__(self) -> None:
+        self.calls: list[_AttentionCall] = []
+        self._keys_and_values: list[tuple[Tensor, Tensor]] = []  # of each call
+
+    def __call__(
+        self, _module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+    ) -> Tensor:
+        """`query`, `key` and `value` are [1, heads, T, dim]."""
+        mask = args[0] if args else options.pop("attention_mask", None)
+        covers_only_the_pass = query.shape[2] == key.shape[2] == _TRIAL_TOKENS
+        if not isinstance(mask, MaskRule) or not covers_only_the_pass:
+            raise UnsupportedModel("it builds its own attention mask")
+        for name, option in options.items():
+            if name not in _KNOWN_OPTIONS and not isinstance(option, bool | None):
+                raise UnsupportedModel(f"its attention takes {name}")
+
+        head_dim = max(query.shape[3], value.shape[3])
+        cache_key = _CacheKey(query.device, kv_heads=key.shape[1], head_dim=head_dim)
+        heads = Heads(
+            layer=self._cache_layer(cache_key, key, value),
+            queries=query.shape[1],
+            kv=cache_key.kv_heads,
+            dim=head_dim,
+            window=mask.window.size,
+            chunked=mask.window.chunked,
+            scale=options.get("scaling") or query.shape[3] ** -0.5,
+            cap=options.get("softcap"),
+            sinks=options.get("s_aux"),
+        )
+        self.calls.append(_AttentionCall(cache_key, heads))
+        self._keys_and_values.append((key, value))
+        return query.new_zeros(1, _TRIAL_TOKENS, query.shape[1], value.shape[3])
+
+    def _cache_layer(self, cache_key: _CacheKey, key: Tensor, value: Tensor) -> int:
+        """The layer of the KV cache that stores these keys and values."""
+        # A layer that reuses another's keys and values shares their storage too.
+        for call, (other_key, other_value) in zip(self.calls, self._keys_and_values, strict=True):
+            if other_key is key and other_value is value:
+                return call.heads.layer
+        taken = {call.heads.layer for call in self.calls if call.cache_key == cache_key}
+        return len(taken)
+
+
+def _check_supported(hf_model: HFModel) -> None:
+    """Rule out what the probe's few tokens would not show, or would show with no clear reason."""
     config = hf_model.config
-    for kind in sorted(set(config.layer_kinds) - _STATELESS_LAYERS):
-        raise UnsupportedModel(f"it has {kind} layers")
+    other_kinds = set(config.layer_kinds) - _SUPPORTED_LAYERS
+    if other_kinds:
+        raise UnsupportedModel(f"it has {min(other_kinds)} layers")
     if config.rope_switch:
         raise UnsupportedModel(
             f"its RoPE changes for the whole text at {config.rope_switch} tokens"

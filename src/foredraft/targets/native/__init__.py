@@ -1,1 +1,1 @@
-"""Our own decoder: the fastest tier."""
+"""The native tier: our own decoder, which is the fastest."""

@@ -1,10 +1,10 @@
-"""Our own decoder, for Llama, Mistral, Qwen2 and Qwen3."""
+"""The native tier: our own decoder, for Llama, Mistral, Qwen2 and Qwen3."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
@@ -23,96 +23,120 @@ from foredraft.nn.losses import Head
 from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.config import ModelConfig
-from foredraft.targets.interface import Cached, Media, TargetSpec, UnsupportedModel
+from foredraft.targets.interface import KVCacheMixin, Media, TargetSpec, UnsupportedModel
 from foredraft.targets.native.tensor_parallel import Split
 
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class _Family:
-    """A switch is a constant, or the name of the config field that sets it."""
+    """What sets a family's layers apart. A string is the config field that holds the value."""
 
     qkv_bias: bool | str = False
     out_bias: bool | str = False
     mlp_bias: bool | str = False
     qk_norm: bool = False
-    windowed: bool = True
+    windowed: bool = True  # whether it applies the config's `sliding_window`
 
 
 _FAMILIES = {
-    "llama": _Family("attention_bias", "attention_bias", "mlp_bias", windowed=False),
+    "llama": _Family(
+        qkv_bias="attention_bias", out_bias="attention_bias", mlp_bias="mlp_bias", windowed=False
+    ),
     "mistral": _Family(),
     "qwen2": _Family(qkv_bias=True),
-    "qwen3": _Family("attention_bias", "attention_bias", qk_norm=True),
+    "qwen3": _Family(qkv_bias="attention_bias", out_bias="attention_bias", qk_norm=True),
 }
 
 
 @dataclass(frozen=True)
 class NativeConfig:
+    """The architecture of a `Decoder`."""
+
     vocabulary: int
     shape: LayerShape
     rope: Rope
-    windows: tuple[int | None, ...]  # one for each layer
-    tied: bool
+    windows: tuple[int | None, ...]  # each layer's sliding window; its length is the depth
+    tied: bool  # whether the head is the embedding
 
     @classmethod
     def read(cls, config: ModelConfig, spec: TargetSpec) -> Self:
-        if spec.family not in _FAMILIES:
-            raise UnsupportedModel(f"our decoder has no {spec.family} layers")
-        if config.remote or config.quantised:
-            raise UnsupportedModel(
-                "it runs its own code" if config.remote else "its weights are quantised"
-            )
-        if config.text.is_heterogeneous:
-            raise UnsupportedModel("its layers differ")
-        family, fields = _FAMILIES[spec.family], config.text.to_dict()
-        if fields["hidden_act"] != "silu":
-            raise UnsupportedModel(f"its hidden_act is {fields['hidden_act']}")
-        for kind in set(config.layer_kinds) - {"full_attention", "sliding_attention"}:
-            raise UnsupportedModel(f"it has {kind} layers")
-        try:
-            rope = Rope.from_config(fields)
-        except ValidationError as error:
-            raise UnsupportedModel(f"its RoPE is not ours ({describe(error)})") from None
-        if (rope.partial_rotary_factor or 1) < 1:
-            raise UnsupportedModel("its RoPE turns only part of each head")
+        """Raises `UnsupportedModel` if the config asks for anything that `Decoder` lacks."""
+        _check_supported(config, spec)
+        family = _FAMILIES[spec.family]
+        fields = config.text.to_dict()
 
-        def switch(value: bool | str) -> bool:
+        def resolve(value: bool | str) -> bool:
             return bool(fields.get(value)) if isinstance(value, str) else value
 
         shape = replace(
             spec.shape,
-            qkv_bias=switch(family.qkv_bias),
-            out_bias=switch(family.out_bias),
-            mlp_bias=switch(family.mlp_bias),
+            qkv_bias=resolve(family.qkv_bias),
+            out_bias=resolve(family.out_bias),
+            mlp_bias=resolve(family.mlp_bias),
             qk_norm=family.qk_norm,
         )
         window = fields.get("sliding_window") if family.windowed else None
         kinds = config.layer_kinds or ["sliding_attention"] * spec.layers
         windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
-        return cls(spec.vocabulary, shape, rope, windows, bool(fields.get("tie_word_embeddings")))
+        return cls(
+            vocabulary=spec.vocabulary,
+            shape=shape,
+            rope=_read_rope(fields),
+            windows=windows,
+            tied=bool(fields.get("tie_word_embeddings")),
+        )
+
+
+def _check_supported(config: ModelConfig, spec: TargetSpec) -> None:
+    if spec.family not in _FAMILIES:
+        raise UnsupportedModel(f"our decoder has no {spec.family} layers")
+    if config.remote:
+        raise UnsupportedModel("it runs its own code")
+    if config.quantised:
+        raise UnsupportedModel("its weights are quantised")
+    if config.text.is_heterogeneous:
+        raise UnsupportedModel("its layers differ")
+    if config.text.hidden_act != "silu":
+        raise UnsupportedModel(f"its hidden_act is {config.text.hidden_act}")
+    other_kinds = set(config.layer_kinds) - {"full_attention", "sliding_attention"}
+    if other_kinds:
+        raise UnsupportedModel(f"it has {min(other_kinds)} layers")
+
+
+def _read_rope(fields: dict[str, Any]) -> Rope:
+    try:
+        rope = Rope.from_config(fields)
+    except ValidationError as error:
+        raise UnsupportedModel(f"its RoPE is not ours ({describe(error)})") from None
+    if (rope.partial_rotary_factor or 1) < 1:
+        raise UnsupportedModel("its RoPE turns only part of each head")
+    return rope
 
 
 class Decoder(nn.Module):
+    """A Llama-style model. Its embedding is a `Linear`, so that a tied head shares one matrix."""
+
     def __init__(self, config: NativeConfig) -> None:
         super().__init__()
-        shape, vocabulary = config.shape, config.vocabulary
-        self.embed_tokens = Linear(shape.width, vocabulary)
+        shape = config.shape
+        self.embed_tokens = Linear(shape.width, config.vocabulary)
         self.layers = nn.ModuleList(
             DecoderLayer(shape, layer, window) for layer, window in enumerate(config.windows)
         )
         self.norm = RMSNorm(shape.width, shape.eps)
-        self.lm_head = self.embed_tokens if config.tied else Linear(shape.width, vocabulary)
+        self.lm_head = self.embed_tokens if config.tied else Linear(shape.width, config.vocabulary)
 
     def forward(self, attend: Attend, x: Tensor, aux_layers: tuple[int, ...]) -> tuple[Tensor, ...]:
-        """The final state, then each tap."""
-        tapped = [x] if 0 in aux_layers else []
+        """Embeddings [T, H] -> the final hidden states, then each aux layer's input, all [T, H]."""
+        aux_states = [x] if 0 in aux_layers else []
         for index, layer in enumerate(self.layers, start=1):
             x = layer(x, attend)
             if index in aux_layers:
-                tapped.append(x)
-        return self.norm(x), *tapped
+                aux_states.append(x)
+        return self.norm(x), *aux_states
 
 
 class NativeWeights:
@@ -124,22 +148,25 @@ class NativeWeights:
             for key, tensor in stored.items()
             if not key.endswith("rotary_emb.inv_freq")  # old checkpoints cached it
         }
-        self.config = replace(config, tied=config.tied and _tie(self.stored))
+        self.config = config
+        if config.tied and _head_differs(self.stored):
+            self.config = replace(config, tied=False)  # as transformers does
+        elif config.tied and _HEAD in self.stored:
+            self.stored[_EMBEDDING] = self.stored.pop(_HEAD)  # keep one copy
         with torch.device("meta"):
             weights.check(Decoder(self.config), self.stored, f"target {name}")
 
 
-def _tie(stored: dict[str, Stored]) -> bool:
-    """Keep one copy of a tied matrix. As in transformers, a head that differs stays untied."""
-    if _HEAD not in stored:
-        return True
-    if _EMBEDDING in stored and not torch.equal(stored[_HEAD].read(), stored[_EMBEDDING].read()):
+def _head_differs(stored: Mapping[str, Stored]) -> bool:
+    """Whether the checkpoint holds both an embedding and a head, with different values."""
+    if _HEAD not in stored or _EMBEDDING not in stored:
         return False
-    stored[_EMBEDDING] = stored.pop(_HEAD)
-    return True
+    return not torch.equal(stored[_HEAD].read(), stored[_EMBEDDING].read())
 
 
-class NativeTarget(Cached):
+class NativeTarget(KVCacheMixin):
+    """A `Target` that runs our `Decoder`, or this rank's tensor-parallel shard of it."""
+
     branches = True
 
     def __init__(
@@ -150,10 +177,14 @@ class NativeTarget(Cached):
         dtype: torch.dtype,
         group: Group = SINGLE_RANK,
     ) -> None:
-        self.spec, self.kernels, self.dtype = spec, kernels, dtype
-        # The order in which the members' parts are summed depends on who owns the row.
+        self.spec = spec
+        self.kernels = kernels
+        self.dtype = dtype
+        # The order in which the ranks' partial results are summed depends on which rank owns the
+        # token. With two terms, the order changes nothing.
         self.exact = kernels.exact and group.size <= 2
-        self._config, stored = source.config, source.stored
+        self._config = source.config
+        stored = source.stored
         self._split = Split(source.config.shape, group, spec.name) if group.size > 1 else None
         if self._split:
             self._config = replace(self._config, shape=self._split.shape)
@@ -161,21 +192,25 @@ class NativeTarget(Cached):
         with torch.device("meta"):
             decoder = Decoder(self._config)
         weights.load(decoder, stored, kernels, dtype)
-        self._use(decoder)
+        self._set_decoder(decoder)
 
     def first_layers(self, count: int) -> Self:
-        """A shallower target on the same weights."""
-        other, decoder = copy.copy(self), copy.copy(self._decoder)
+        """A target with only the first `count` layers, on the same weights."""
+        decoder = copy.copy(self._decoder)
+        # A shallow copy shares `_modules`, so assigning to `layers` would change the original.
         decoder._modules = {**decoder._modules, "layers": decoder.layers[:count]}
-        other._use(decoder)
-        return other
+        shallow = copy.copy(self)
+        shallow._set_decoder(decoder)
+        return shallow
 
-    def _use(self, decoder: Decoder) -> None:
-        shape, rope = self._config.shape, self._config.rope
+    def _set_decoder(self, decoder: Decoder) -> None:
+        """Run this decoder from now on, with an empty KV cache."""
+        shape = self._config.shape
         self._decoder = decoder
         self._cache = PagedKVCache(
-            self.kernels, len(decoder.layers), shape.kv_heads, shape.head_dim, rope
+            self.kernels, len(decoder.layers), shape.kv_heads, shape.head_dim, self._config.rope
         )
+        # The decoder's forward, compiled once for each choice of aux layers.
         self._stacks: dict[tuple[int, ...], Stack] = {}
 
     def forward(
@@ -189,16 +224,19 @@ class NativeTarget(Cached):
         return self.run(self._cache.attend(layout), torch.tensor(tokens), aux_layers)
 
     def run(self, attend: Attend, ids: Tensor, aux_layers: tuple[int, ...]) -> HiddenStates:
+        """`forward` on ids [T] with the caller's attention, as a CUDA graph needs."""
         if aux_layers not in self._stacks:
-            self._stacks[aux_layers] = (
-                partial(self._split.run, self._decoder, aux_layers=aux_layers)
-                if self._split
-                else self.kernels.compile(partial(self._decoder, aux_layers=aux_layers))
-            )
-        x = self.embed(ids)
-        final, *tapped = self._stacks[aux_layers](attend, x)
-        # Copied, because a compiled stack reuses its outputs.
-        return HiddenStates(torch.cat(tapped, dim=1) if aux_layers else x[:, :0], final.clone())
+            self._stacks[aux_layers] = self._build_stack(aux_layers)
+        embeddings = self.embed(ids)
+        final, *aux_states = self._stacks[aux_layers](attend, embeddings)
+        # Both results are copies, because a compiled stack reuses its output buffers.
+        joined = torch.cat(aux_states, dim=1) if aux_layers else embeddings[:, :0]
+        return HiddenStates(joined, final.clone())
+
+    def _build_stack(self, aux_layers: tuple[int, ...]) -> Stack:
+        if self._split:
+            return partial(self._split.run, self._decoder, aux_layers=aux_layers)
+        return self.kernels.compile(partial(self._decoder, aux_layers=aux_layers))
 
     @property
     def caches(self) -> Sequence[PagedKVCache]:

@@ -24,7 +24,8 @@ from foredraft.core.sampling import Sampler
 from foredraft.core.span import HiddenStates
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.engine.core import EngineCore
-from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
+from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor
+from foredraft.engine.executor.cuda_graph.graph_cache import GraphCache
 from foredraft.engine.executor.eager import EagerExecutor
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
@@ -140,7 +141,7 @@ def step_seconds(
     proposer = None
     if drafter is not None:
         proposer = Proposer(target, drafter, None, DynamicTree(5, 4, 15), scratch=96)
-    graphs = Graphs(target, drafter, mode == "compiled", slots.allocate_slot())
+    graphs = GraphCache(target, drafter, mode == "compiled", slots.allocate_slot())
     executor = EagerExecutor(target, proposer)
     if mode != "eager":
         executor = CudaGraphExecutor(graphs, executor, uses_lookup=False)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import tiny
 
-from foredraft.engine import runner
+from foredraft.engine import proposer_factory
 from foredraft.engine.spec import adaptive_tree, cost_model
 from foredraft.engine.spec.cost_model import PassCosts
 
@@ -19,7 +19,7 @@ def tokens_per_pass(plain, target_folder, monkeypatch):
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: next(clock))
 
     def run(seconds, rank):
-        monkeypatch.setattr(runner, "measure_costs", lambda *_: PassCosts(seconds))
+        monkeypatch.setattr(proposer_factory, "measure_costs", lambda *_: PassCosts(seconds))
         drafter = tiny.Scripted(PROMPT + answer, rank)
         engine = tiny.engine_with(target_folder, drafter)
         result = engine.generate(PROMPT, max_new_tokens=61, suffix=False)

@@ -10,7 +10,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from foredraft import Engine, ForedraftError
 from foredraft.data.readers.prompts import as_examples
-from foredraft.engine import runner
+from foredraft.engine import proposer_factory
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.spec import adaptive_tree
 from foredraft.engine.spec.cost_model import PassCosts
@@ -122,7 +122,7 @@ def test_the_budget_falls_to_none_under_load_and_comes_back(
     target_folder, drafter_folder, monkeypatch
 ):
     monkeypatch.setattr(
-        runner, "measure_costs", lambda *_: PassCosts({1: 1.0, 6: 1.0, 7: 2.0, 99: 94.0})
+        proposer_factory, "measure_costs", lambda *_: PassCosts({1: 1.0, 6: 1.0, 7: 2.0, 99: 94.0})
     )
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     engine = Engine.load(target_folder, drafter_folder)
@@ -144,7 +144,7 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
             return super().expand(guesses) * torch.tensor([[g.slot == 0] for g in guesses])
 
     costs = PassCosts({1: 1.0, 5: 1.0, 6: 3.0, 99: 300.0})
-    monkeypatch.setattr(runner, "measure_costs", lambda *_: costs)
+    monkeypatch.setattr(proposer_factory, "measure_costs", lambda *_: costs)
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     text = START + plain.generate(START, max_new_tokens=41).token_ids
     engine = tiny.engine_with(target_folder, SureOfTheFirst(text))

@@ -45,7 +45,7 @@ def run_on_driver(
     dims: ParallelDims,
     work: Callable[[], _T],
     target: Target,
-    open_replica: Callable[..., data_parallel.Replica],
+    open_replica: Callable[[data_parallel.CoreArguments], data_parallel.Replica],
 ) -> _T:
     """Call `work` on rank 0 while the other ranks serve it. All get its result, or its error."""
     if dims.world.size == 1:
@@ -57,7 +57,7 @@ def run_on_driver(
             result = work()
         except (ForedraftError, KeyboardInterrupt, BrokenPipeError) as error:
             failure = error
-        dims.data_parallel.broadcast(("leave",))
+        dims.data_parallel.broadcast(data_parallel.Signal.LEAVE)
         _flush_target_calls(target, last=True)
     elif dims.tensor_parallel.is_first_rank:
         data_parallel.follow(dims.data_parallel, open_replica, lambda: _flush_target_calls(target))
@@ -78,7 +78,7 @@ def run_on_driver(
 
 def keep_alive(dims: ParallelDims, target: Target) -> None:
     """Send the waiting ranks an empty order. An idle driver must, or their collectives time out."""
-    dims.data_parallel.broadcast(("idle",))
+    dims.data_parallel.broadcast(data_parallel.Signal.IDLE)
     _flush_target_calls(target)
 
 

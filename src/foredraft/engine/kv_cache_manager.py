@@ -1,6 +1,7 @@
-"""Places in the caches, shared by every loop that runs on one target, and their budget."""
+"""The slots and the memory budget of the target's and the drafter's KV caches."""
 
 import heapq
+import math
 from collections.abc import Mapping
 
 from foredraft.core.errors import ForedraftError
@@ -10,50 +11,62 @@ from foredraft.targets.interface import Target
 
 
 class KVCacheManager:
+    """Hands out slots, and says whether requests fit. All cores on one target share it.
+
+    A slot is the index of one request's block table, and is the same in every KV cache. The caches
+    allocate blocks themselves as tokens are written. They grow without limit until `reserve`.
+    """
+
     def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
-        self._target, self._drafts = target, drafter.caches if drafter else ()
-        self._caches = [*target.caches, *self._drafts]
-        self._free: list[int] = []
-        self._count = 0
-        self.num_blocks: int | None = None  # in each cache, if they are bounded
+        self.num_blocks: int | None = None  # the size of each cache, or None for no limit
+        self._target = target
+        self._drafter_caches = drafter.caches if drafter else ()
+        self._caches = [*target.caches, *self._drafter_caches]
+        self._num_slots = 0
+        self._free_slots: list[int] = []  # a heap, so that the lowest is used first
 
     @property
     def num_used_slots(self) -> int:
-        return self._count - len(self._free)
+        return self._num_slots - len(self._free_slots)
 
     @property
     def token_bytes(self) -> float:
+        """What one token takes in all the caches together."""
         return sum(cache.block_bytes for cache in self._caches) / BLOCK
 
     @property
     def used_bytes(self) -> int:
         return sum(cache.used * cache.block_bytes for cache in self._caches)
 
-    def bound(self, blocks: int) -> None:
+    def reserve(self, num_blocks: int) -> None:
+        """Give each cache exactly this many blocks from now on. They must be empty."""
         if not self._target.caches:
             raise ForedraftError("the opaque tier's cache has no budget; drop --cache-gb")
-        self.num_blocks = blocks
-        self._target.reserve(self.num_blocks)
-        for cache in self._drafts:
-            cache.reserve(self.num_blocks)
+        self.num_blocks = num_blocks
+        self._target.reserve(num_blocks)
+        for cache in self._drafter_caches:
+            cache.reserve(num_blocks)
 
-    def can_fit(self, wanted: Mapping[int, int]) -> bool:
-        """Whether each (slot, entries) can be had at once."""
+    def can_fit(self, tokens_by_slot: Mapping[int, int]) -> bool:
+        """Whether these slots can all grow to hold that many tokens, beside the other slots."""
         if self.num_blocks is None:
             return True
-        sizes = [(slot, -(-entries // BLOCK)) for slot, entries in wanted.items()]
-        return all(
-            cache.used + sum(max(0, size - cache.held(slot)) for slot, size in sizes)
-            <= self.num_blocks
-            for cache in self._caches
-        )
+        for cache in self._caches:
+            needed = cache.used
+            for slot, num_tokens in tokens_by_slot.items():
+                needed += max(0, math.ceil(num_tokens / BLOCK) - cache.held(slot))
+            if needed > self.num_blocks:
+                return False
+        return True
 
     def allocate_slot(self) -> int:
-        if self._free:
-            return heapq.heappop(self._free)
-        self._count += 1
-        return self._count - 1
+        """An empty slot."""
+        if self._free_slots:
+            return heapq.heappop(self._free_slots)
+        self._num_slots += 1
+        return self._num_slots - 1
 
     def free_slot(self, slot: int) -> None:
+        """Free the slot and its blocks in the target. `Proposer.reset` frees the drafter's."""
         self._target.reset(slot)
-        heapq.heappush(self._free, slot)
+        heapq.heappush(self._free_slots, slot)

@@ -1,4 +1,4 @@
-"""Changes to a request's logits that depend on its text so far."""
+"""Repetition, presence and frequency penalties, and logit bias."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,19 +9,24 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Penalties:
-    """A tree's nodes are sampled as they are walked, so the text is always that of the path."""
+    """Changes to a request's logits that depend on its text so far. False if there are none.
 
-    repetition: float = 1.0  # over the prompt too, as in transformers
-    presence: float = 0.0  # this and the next are over the answer alone, as in OpenAI's API
-    frequency: float = 0.0
-    bias: Mapping[int, float] = field(default_factory=dict)
+    They need no special care under drafting: a tree's nodes are sampled one by one as the accepted
+    path is walked, so the request's text is always the right one for the node.
+    """
+
+    repetition: float = 1.0  # counts the prompt too, as in transformers
+    presence: float = 0.0  # counts only the answer, as in OpenAI's API
+    frequency: float = 0.0  # likewise
+    bias: Mapping[int, float] = field(default_factory=dict)  # added to the logits of these ids
 
     def __bool__(self) -> bool:
         return self != Penalties()
 
     def apply(self, logits: Tensor, tokens: list[int], prompt_length: int) -> Tensor:
+        """A penalized fp32 copy of `logits` [vocabulary], for the token that follows `tokens`."""
         logits = logits.to(torch.float32, copy=True)
-        # An image's placeholder may lie past the logits.
+        # The id of an image's placeholder token may lie past the vocabulary.
         text = torch.tensor(tokens, device=logits.device).clamp(max=len(logits) - 1)
         if self.repetition != 1:
             seen = logits[text]

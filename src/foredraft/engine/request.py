@@ -53,6 +53,10 @@ class Request:
     penalties: Penalties | None = None
     lossy: bool = False  # whether the text may differ from the published target's
     top_logprobs: int | None = None  # pass a number to fill `logprobs`
+    # For KV transfer. A `prefill_only` request leaves the engine after its first token, with a
+    # `kv_snapshot` of its slot. A request that arrives with one skips prefill.
+    prefill_only: bool = False
+    kv_snapshot: dict[str, Tensor] | None = None
 
     # The engine fills in the rest.
     slot: int = NO_SLOT  # its block table in the KV caches

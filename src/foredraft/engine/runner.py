@@ -1,30 +1,26 @@
-"""Wiring a target, a drafter and the user's options into a loop."""
+"""Loading the models, and building engine cores on them."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from foredraft.core.errors import ForedraftError
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import EngineCore
-from foredraft.engine.data_parallel import DataParallelEngine, Replica
+from foredraft.engine.data_parallel import CoreArguments, DataParallelEngine, Replica
 from foredraft.engine.driver import run_on_driver
 from foredraft.engine.executor import Executor
-from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor, Graphs
+from foredraft.engine.executor.cuda_graph.executor import CudaGraphExecutor
+from foredraft.engine.executor.cuda_graph.graph_cache import GraphCache
 from foredraft.engine.executor.eager import EagerExecutor
 from foredraft.engine.kv_cache_manager import KVCacheManager
-from foredraft.engine.request import Request
+from foredraft.engine.proposer_factory import ProposerFactory
+from foredraft.engine.request import Request, RequestOutput
 from foredraft.engine.scheduler import DEFAULT_CACHED_PREFIXES, Scheduler
 from foredraft.engine.setup import Setup
-from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
-from foredraft.engine.spec.calibration import AcceptanceCalibrator
-from foredraft.engine.spec.cost_model import AttentionCosts, measure_costs
-from foredraft.engine.spec.fixed_trees import DynamicTree, fixed_tree_policy
-from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
-from foredraft.methods.registry import new_lookup, new_pool
+from foredraft.methods.base import Drafter
 from foredraft.targets.interface import Target
 from foredraft.targets.native.decoder import NativeTarget
 from foredraft.targets.tensor_parallel_driver import TensorParallelDriver
@@ -32,49 +28,43 @@ from foredraft.targets.tensor_parallel_driver import TensorParallelDriver
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_RELAXED_DEPTH = 3
 
 
 class Runner:
-    def __init__(self, setup: Setup) -> None:
-        """This reads the weights."""
-        group, saved, setup.saved = (
-            setup.parallel_dims.tensor_parallel,
-            setup.saved,
-            None,
-        )  # it may hold large tensors
-        target: Any = setup.source.load(group)
-        self.drafter = saved.load(target) if saved and group.is_first_rank else None
-        self.target: Target = (
-            TensorParallelDriver(target, group)
-            if group.size > 1 and group.is_first_rank
-            else target
-        )
-        self.setup, self.kv_manager = setup, KVCacheManager(self.target, self.drafter)
-        if setup.engine_config.quantize == "all":
-            log.warning("8-bit weights are lossy: the text may differ from the original target's.")
-        self._graphs = self._make_graphs()
-        self._calibrator = {
-            True: AcceptanceCalibrator(),
-            False: AcceptanceCalibrator(),
-        }  # greedy and sampled guesses differ
-        self._pools = cache(new_pool)  # by size; they outlive a call
-        self._warn = cache(log.warning)  # each only once
-        if setup.engine_config.cache_gb:
-            self.limit_kv_cache(1e9 * setup.engine_config.cache_gb)
+    """The loaded target and drafter, with their KV caches and CUDA graphs, on this rank.
 
-    def limit_kv_cache(self, size: float) -> None:
-        """Keep the caches within this many bytes. Every rank calls it."""
-        parallel_dims = self.setup.parallel_dims
-        blocks = int(size / (self.kv_manager.token_bytes or 1)) // BLOCK
-        blocks = min(parallel_dims.world.all_gather_object(blocks))
-        self.setup.capacity = (blocks - bool(self._graphs)) * BLOCK  # one is for padding
-        if parallel_dims.tensor_parallel.is_first_rank:
-            self.kv_manager.bound(blocks)
+    These last as long as the engine. Speculative and scheduling options may change from call to
+    call, so each call gets an `EngineCore` of its own from `new_core`; a server keeps one. Unlike
+    vLLM's model runner, this takes no part in a step.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        """Read the weights."""
+        self.setup = setup
+        self.target, self.drafter = _load_models(setup)
+        self.kv_manager = KVCacheManager(self.target, self.drafter)
+        config = setup.engine_config
+        if config.quantize == "all":
+            log.warning("8-bit weights are lossy: the text may differ from the original target's.")
+        self._proposers = ProposerFactory(self.target, self.drafter, self.kv_manager)
+        self._graphs = self._new_graph_cache()
+        if config.cache_gb:
+            self.limit_kv_cache(1e9 * config.cache_gb)
+
+    def limit_kv_cache(self, max_bytes: float) -> None:
+        """Keep this rank's KV caches within a budget. Every rank must call it."""
+        dims = self.setup.parallel_dims
+        token_bytes = self.kv_manager.token_bytes or 1  # with no paged cache, `reserve` refuses
+        num_blocks = int(max_bytes / token_bytes) // BLOCK
+        num_blocks = min(dims.world.all_gather_object(num_blocks))
+        num_padding_blocks = 1 if self._graphs else 0
+        self.setup.capacity = (num_blocks - num_padding_blocks) * BLOCK
+        if dims.tensor_parallel.is_first_rank:  # it passes the call on to its group
+            self.kv_manager.reserve(num_blocks)
 
     def run_on_driver(self, work: Callable[[], _T]) -> _T:
-        """Loops are used inside this, so that any other ranks take their part."""
-        return run_on_driver(self.setup.parallel_dims, work, self.target, self._replica)
+        """Call `work` on rank 0 while any other ranks serve it. Cores are used only inside this."""
+        return run_on_driver(self.setup.parallel_dims, work, self.target, self._new_replica)
 
     def new_core(
         self,
@@ -82,16 +72,12 @@ class Runner:
         drafting: bool = True,
         max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
     ) -> EngineCore | DataParallelEngine:
+        """An engine core over all replicas. With `drafting` off it decodes plainly."""
         replicas = self.setup.parallel_dims.data_parallel
         if replicas.size == 1:
             return self.new_local_core(options, drafting, max_cached_prefixes)
-        return DataParallelEngine(
-            self._replica(options, drafting, max_cached_prefixes),
-            replicas,
-            options,
-            drafting,
-            max_cached_prefixes,
-        )
+        arguments = CoreArguments(options, drafting, max_cached_prefixes)
+        return DataParallelEngine(self._new_replica(arguments), replicas, arguments)
 
     def new_local_core(
         self,
@@ -99,12 +85,10 @@ class Runner:
         drafting: bool = True,
         max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
     ) -> EngineCore:
-        drafting = drafting and self.setup.drafts and options.nodes != 0
-        proposer = self._proposer(options) if drafting else None
-        eager = EagerExecutor(self.target, proposer)
-        executor: Executor = eager
-        if self._graphs:
-            executor = CudaGraphExecutor(self._graphs, eager, uses_lookup=options.suffix)
+        """An engine core on this replica alone."""
+        proposer = None
+        if drafting and self.setup.drafts and options.nodes != 0:
+            proposer = self._proposers.new_proposer(options)
         scheduler = Scheduler(
             self.target,
             self.kv_manager,
@@ -113,82 +97,81 @@ class Runner:
             prefix_caching=options.share_prefixes,
             max_cached_prefixes=max_cached_prefixes,
         )
+        eager = EagerExecutor(self.target, proposer)
+        executor: Executor = eager
+        if self._graphs:
+            executor = CudaGraphExecutor(self._graphs, eager, uses_lookup=options.suffix)
         return EngineCore(scheduler, executor)
 
     def run(
         self, requests: Sequence[Request], options: DecodingConfig, drafting: bool = True
     ) -> Iterator[Request]:
-        """Yield the requests in order, each as soon as it is finished."""
-        with closing(self.new_core(options, drafting)) as loop:
+        """Decode on a new core, and yield the requests in order, each as soon as it is finished."""
+        with closing(self.new_core(options, drafting)) as core:
             for request in requests:
-                loop.add_request(request)
+                core.add_request(request)
             for request in requests:
                 while not request.finish_reason:
-                    loop.step()
+                    core.step()
                 yield request
 
     def decode(self, requests: Sequence[Request], options: DecodingConfig, drafting: bool) -> None:
+        """As `run`, but return only when all are finished."""
         for _ in self.run(requests, options, drafting):
             pass
 
-    def steps(self, request: Request, options: DecodingConfig) -> Iterator[None]:
-        with closing(self.new_core(options)) as loop:
-            loop.add_request(request)
+    def steps(self, request: Request, options: DecodingConfig) -> Iterator[RequestOutput]:
+        """Decode one request on a new core, and yield whenever it gets new tokens."""
+        with closing(self.new_core(options)) as core:
+            core.add_request(request)
             while not request.finish_reason:
-                loop.step()
-                yield
+                yield from core.step()
 
-    def _replica(
-        self, options: DecodingConfig, drafting: bool, max_cached_prefixes: int
-    ) -> Replica:
-        return Replica(self.new_local_core(options, drafting, max_cached_prefixes), self.setup.chat)
+    def _new_replica(self, arguments: CoreArguments) -> Replica:
+        return Replica(self.new_local_core(*arguments), self.setup.chat)
 
-    def _make_graphs(self) -> Graphs | None:
-        engine_config, target, drafter = self.setup.engine_config, self.target, self.drafter
-        asked = engine_config.graphs == "on" or engine_config.compile
-        if engine_config.graphs == "off" and asked:
-            raise ForedraftError("--compile applies to what --graphs off turns off; drop one")
-        if not asked and (engine_config.graphs == "off" or target.kernels.device.type != "cuda"):
+    def _new_graph_cache(self) -> GraphCache | None:
+        """None if every step is to run eagerly."""
+        config = self.setup.engine_config
+        required = config.graphs == "on" or config.compile
+        if config.graphs == "off":
+            if required:
+                raise ForedraftError("--compile applies to what --graphs off turns off; drop one")
             return None
-        obstacles = {
-            "the target is split over ranks": self.setup.parallel_dims.tensor_parallel.size > 1,
-            "the target is not on the dense tier": not isinstance(target, NativeTarget),
-            "the native kernels replay passes already": target.kernels.exact,
-            "this kind of drafter has no fixed step": drafter and not drafter.fixed,
-        }
-        for reason in (reason for reason, holds in obstacles.items() if holds):
-            if asked:
-                raise ForedraftError(
-                    f"there are no graphs, as {reason}; drop --graphs and --compile"
-                )
+        if not required and self.target.kernels.device.type != "cuda":
+            return None
+
+        reason = self._why_no_graphs()
+        if reason and required:
+            raise ForedraftError(f"there are no graphs, as {reason}; drop --graphs and --compile")
+        if reason:
             log.info("No CUDA graphs, since %s.", reason)
             return None
-        assert isinstance(target, NativeTarget)
-        return Graphs(target, drafter, engine_config.compile, self.kv_manager.allocate_slot())
+        assert isinstance(self.target, NativeTarget)
+        padding_slot = self.kv_manager.allocate_slot()
+        return GraphCache(self.target, self.drafter, config.compile, padding_slot)
 
-    def _proposer(self, options: DecodingConfig) -> Proposer:
-        lookup = None
-        # Loosely accepted copies would feed on themselves, so that merge must be asked for.
-        asked = options.model_fields_set & {"suffix", "suffix_threshold", "suffix_pool"}
-        if options.suffix and (asked or not (options.relaxed_thinking and self.drafter)):
-            pool = self._pools(options.suffix_pool) if options.suffix_pool else None
-            lookup = new_lookup(options.suffix_threshold, pool)
-        if options.relaxed_thinking:
-            self._warn(
-                "Relaxed acceptance is on, which is lossy: the text may not be the target's."
-            )
-        sources = self.target, self.drafter, lookup
-        if options.tree or options.sized or options.draft_schedule:
-            shape = fixed_tree_policy(options, self.drafter, self.target.branches, self._warn)
-            return Proposer(*sources, shape, options.scratch)
-        # The text now depends on the tree, so the clock must not pick it.
-        if options.relaxed_thinking:
-            return Proposer(*sources, DynamicTree(_RELAXED_DEPTH, 1, None), options.scratch)
-        return Proposer(*sources, self._tree_policy, options.scratch, self._calibrator)
+    def _why_no_graphs(self) -> str | None:
+        if self.setup.parallel_dims.tensor_parallel.size > 1:
+            return "the target is split over ranks"
+        if not isinstance(self.target, NativeTarget):
+            return "the target is not on the dense tier"
+        if self.target.kernels.exact:
+            return "the native kernels replay passes already"
+        if self.drafter and not self.drafter.fixed:
+            return "this kind of drafter has no fixed step"
+        return None
 
-    @cached_property
-    def _tree_policy(self) -> AdaptiveTreePolicy:
-        costs = measure_costs(self.target, self.kv_manager)
-        return AdaptiveTreePolicy(
-            costs, AttentionCosts(self.target, costs), not self.target.branches
-        )
+
+def _load_models(setup: Setup) -> tuple[Target, Drafter | None]:
+    """In a tensor-parallel group, only the first rank has the drafter, and it drives the others."""
+    group = setup.parallel_dims.tensor_parallel
+    saved = setup.saved
+    setup.saved = None  # it may hold large tensors, which must not outlive loading
+    target = setup.source.load(group)
+    if not group.is_first_rank:
+        return target, None
+    drafter = saved.load(target) if saved else None
+    if group.size > 1:
+        return TensorParallelDriver(target, group), drafter
+    return target, drafter

@@ -9,6 +9,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.span import HiddenStates
 from foredraft.engine.executor import ExecutionResult, PrefillChunk, ScheduledBatch
 from foredraft.engine.kv_cache_manager import KVCacheManager
+from foredraft.engine.kv_snapshot import restore_snapshot, take_snapshot
 from foredraft.engine.request import NO_SLOT, Request, RequestOutput
 from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
@@ -78,7 +79,7 @@ class Scheduler:
         self._prefill_budget = _PREFILL_BUDGET_ON_CPU if on_cpu else _PREFILL_BUDGET_ON_ACCELERATOR
 
         self._waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # the oldest first
+        self._running: list[Request] = []  # the oldest first
         self._prefix_cache: list[Request] = []  # finished; the least recently used first
         self._num_steps = 0
         self._num_preemptions = 0
@@ -87,7 +88,7 @@ class Scheduler:
         self._waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        if request in self.running:
+        if request in self._running:
             self._retire(request)
         elif request in self._waiting:
             self._waiting.remove(request)
@@ -98,11 +99,10 @@ class Scheduler:
             if self._prefix_cache:
                 self._evict_prefix()
             else:
-                self._preempt(self.running[-1])
-        while self._waiting and len(self.running) < self._batch_size:
-            if not self._try_admit(self._waiting[0]):
+                self._preempt(self._running[-1])
+        while self._waiting and len(self._running) < self._batch_size:
+            if not self._admit_next():
                 break
-            self.running.append(self._waiting.popleft())
         self._num_steps += 1
         return self._form_batch()
 
@@ -111,31 +111,33 @@ class Scheduler:
         self._record_time(batch, result)
         outputs = [
             RequestOutput(request, result.new_tokens[request], request.finish_reason)
-            for request in self.running
+            for request in self._running
             if request in result.new_tokens
         ]
         for output in outputs:
             if output.finish_reason:
                 self._retire(output.request)
+            elif output.request.prefill_only:
+                self._export(output.request)
         return outputs
 
     @property
     def stats(self) -> SchedulerStats:
-        return SchedulerStats(len(self.running), len(self._waiting), self._num_preemptions)
+        return SchedulerStats(len(self._running), len(self._waiting), self._num_preemptions)
 
     def close(self) -> None:
         """Drop every request, and free every slot."""
-        for request in (*self._prefix_cache, *self.running):
+        for request in (*self._prefix_cache, *self._running):
             self._free_slot(request)
         self._prefix_cache.clear()
-        self.running.clear()
+        self._running.clear()
         self._waiting.clear()
 
     # Chunked prefill
 
     def _form_batch(self) -> ScheduledBatch:
         """Every decoding request, and as much prefill as the budget allows."""
-        requests = self.running
+        requests = self._running
         if requests and not self._target.branches:
             # This target runs one sequence in a pass, so the requests take turns.
             requests = [requests[self._num_steps % len(requests)]]
@@ -160,10 +162,11 @@ class Scheduler:
     def _cache_demand(self) -> dict[int, int]:
         """For each running request's slot, the tokens that it may hold during this step."""
         lookahead = self._num_lookahead_tokens
-        return {request.slot: len(request.tokens) + lookahead for request in self.running}
+        return {request.slot: len(request.tokens) + lookahead for request in self._running}
 
-    def _try_admit(self, request: Request) -> bool:
-        """Give the request a slot, with any cached prefix in it. False if it has to wait."""
+    def _admit_next(self) -> bool:
+        """Start the first waiting request, from any cached prefix. False if it has to wait."""
+        request = self._waiting[0]
         while True:
             hit = self._find_prefix(request)  # again after each eviction, which may have taken it
             if hit.worth_waiting:
@@ -172,12 +175,16 @@ class Scheduler:
                 break
             if self._prefix_cache:
                 self._evict_prefix()
-            elif self.running:
+            elif self._running:
                 return False
             else:
                 raise ForedraftError("a request does not fit the cache; raise --cache-gb")
         request.slot = self._kv_manager.allocate_slot()
-        if hit.source and hit.num_tokens >= _MIN_TOKENS_TO_SHARE:
+        self._running.append(self._waiting.popleft())
+        if request.kv_snapshot is not None:  # another engine has prefilled it
+            restore_snapshot(request.kv_snapshot, request, self._target, self._proposer)
+            request.kv_snapshot = None
+        elif hit.source and hit.num_tokens >= _MIN_TOKENS_TO_SHARE:
             self._share_prefix(hit.source, request, hit.num_tokens)
         return True
 
@@ -192,7 +199,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         """Free its slot. Its KV cache is recomputed later, which costs less than swapping it."""
-        self.running.remove(request)
+        self._running.remove(request)
         self._free_slot(request)
         request.num_computed_tokens = 0
         if request.hidden_states is not None:
@@ -208,17 +215,17 @@ class Scheduler:
     # Prefix caching
 
     def _find_prefix(self, request: Request) -> _PrefixHit:
-        if not self._prefix_caching:
+        if not self._prefix_caching or request.kv_snapshot is not None:
             return _PrefixHit(source=None, num_tokens=0, worth_waiting=False)
         common = {
             other: _common_prefix_length(other, request)
-            for other in (*self._prefix_cache, *self.running)
+            for other in (*self._prefix_cache, *self._running)
             if _can_share(other, request)
         }
         computed = {other: min(common[other], other.num_computed_tokens) for other in common}
         source = max(computed, key=computed.__getitem__, default=None)
         num_tokens = computed[source] if source else 0
-        upcoming = max((common.get(other, 0) for other in self.running), default=0)
+        upcoming = max((common.get(other, 0) for other in self._running), default=0)
         worth_waiting = upcoming >= num_tokens + _MIN_TOKENS_TO_WAIT_FOR
         return _PrefixHit(source, num_tokens, worth_waiting)
 
@@ -238,7 +245,7 @@ class Scheduler:
 
     def _retire(self, request: Request) -> None:
         """Move a finished or aborted request from the running ones to the prefix cache."""
-        self.running.remove(request)
+        self._running.remove(request)
         self._prefix_cache.append(request)
         if self._proposer:
             self._proposer.finish(request.slot)
@@ -248,10 +255,18 @@ class Scheduler:
     def _evict_prefix(self) -> None:
         self._free_slot(self._prefix_cache.pop(0))
 
+    # KV transfer
+
+    def _export(self, request: Request) -> None:
+        """Let a prefilled request leave with a copy of its KV cache, for another engine."""
+        request.kv_snapshot = take_snapshot(request, self._target, self._proposer)
+        self._running.remove(request)
+        self._free_slot(request)
+
     # Statistics
 
     def _record_time(self, batch: ScheduledBatch, result: ExecutionResult) -> None:
-        for request in self.running:
+        for request in self._running:
             num_new_in_step = len(result.new_tokens.get(request, ()))
             if request.num_new_tokens == num_new_in_step:  # it had none before this step
                 request.first_token_seconds += result.seconds

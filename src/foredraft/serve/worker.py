@@ -1,140 +1,163 @@
-"""The thread that owns the loop. Handlers give it jobs, and it posts each step's news back."""
+"""The thread that steps the engine core. HTTP handlers give it jobs, and it posts back updates."""
 
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from foredraft.core.errors import first_line
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.core import EngineCore
+from foredraft.engine.data_parallel import DataParallelEngine
 from foredraft.engine.driver import keep_alive
-from foredraft.engine.request import FinishReason, Request
+from foredraft.engine.request import FinishReason, Request, RequestOutput
 from foredraft.engine.runner import Runner
 from foredraft.serve.metrics import Metrics
 from foredraft.serve.protocol import ApiError
 
 log = logging.getLogger(__name__)
 
-_KEPT = 64  # finished requests whose prefixes stay cached while there is room
-_HEARTBEAT = 60.0
+_MAX_CACHED_PREFIXES = 64  # finished requests that stay in the prefix cache while there is room
+_KEEP_ALIVE_SECONDS = 60.0  # how often an idle server signals to its other ranks
+_IDLE_POLL_SECONDS = 0.1  # how soon an idle worker notices that it should stop
 
 
 class ChoiceUpdate(NamedTuple):
-    index: int  # type: ignore[assignment]
+    """New output for one choice of a reply. Without streaming, the only update has all of it."""
+
+    index: int  # type: ignore[assignment]  # of the request in its job
     text: str
-    tokens: slice  # of the request's new ones
+    tokens: slice  # of the request's `new_tokens`
     finish_reason: FinishReason | None
 
 
 @dataclass(eq=False)
 class Job:
+    """One HTTP request: an engine request for each choice of its reply."""
+
     requests: list[Request]
-    post: Callable[[ChoiceUpdate | ApiError], None]
+    post: Callable[[ChoiceUpdate | ApiError], None]  # called on the worker's thread
     streams: bool
     arrived: float = field(default_factory=time.monotonic)
 
 
-@dataclass
-class _Place:
+class _Choice(NamedTuple):
+    """The job that an engine request belongs to, and its index there."""
+
     job: Job
-    index: int
-    told: int = 0  # new tokens
+    position: int
 
 
 class Worker:
+    """Owns the engine core. `run` takes one thread; the other public methods suit any thread."""
+
     def __init__(
         self, runner: Runner, options: DecodingConfig, max_queue: int, metrics: Metrics
     ) -> None:
-        self.draining = False
-        self._runner, self._options, self._metrics = runner, options, metrics
-        self._room = options.batch_size * runner.setup.parallel_dims.data_parallel.size + max_queue
-        self._inbox: queue.SimpleQueue[tuple[Job, bool]] = queue.SimpleQueue()
-        self._lock, self._load = threading.Lock(), 0  # requests submitted and not yet gone
-        self._places: dict[Request, _Place] = {}
-        self._loop = runner.new_core(options, max_cached_prefixes=_KEPT)
+        self.draining = False  # once set, new jobs are refused and `run` ends with the last one
+        self._runner = runner
+        self._options = options
+        self._metrics = metrics
+        num_replicas = runner.setup.parallel_dims.data_parallel.size
+        self._max_requests = options.batch_size * num_replicas + max_queue
+        self._inbox: queue.SimpleQueue[tuple[Literal["add", "abort"], Job]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # guards `_num_requests`
+        self._num_requests = 0  # in the inbox or in the core
+        self._choices: dict[Request, _Choice] = {}  # for each request in the core
+        self._core = self._new_core()
 
     def check_room(self, count: int) -> None:
+        """Raise the client's error unless `count` more requests can be taken."""
         if self.draining:
             raise ApiError(503, "the server is shutting down")
-        if self._load + count > self._room:
+        if self._num_requests + count > self._max_requests:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
 
     def submit(self, job: Job) -> None:
         with self._lock:
             self.check_room(len(job.requests))
-            self._load += len(job.requests)
-        self._inbox.put((job, True))
+            self._num_requests += len(job.requests)
+        self._inbox.put(("add", job))
 
     def cancel(self, job: Job) -> None:
-        """It does no harm to one that has finished."""
-        self._inbox.put((job, False))
+        """Abort the job's unfinished requests, if it has any."""
+        self._inbox.put(("abort", job))
 
     def run(self, alive: Callable[[], bool]) -> None:
-        """Until it is draining and has nothing left."""
-        spoke = time.monotonic()
-        while alive() and not self._drained():
-            self._receive(wait=not self._places)
-            if self._places:
+        """Serve jobs until draining is complete, or until `alive` returns False."""
+        last_keep_alive = time.monotonic()
+        while alive() and not self._is_drained():
+            self._read_inbox(wait=not self._choices)
+            if self._choices:
                 self._step()
-            elif time.monotonic() - spoke > _HEARTBEAT:
+            elif time.monotonic() - last_keep_alive > _KEEP_ALIVE_SECONDS:
                 keep_alive(self._runner.setup.parallel_dims, self._runner.target)
-                spoke = time.monotonic()
-            self._metrics.watch(self._loop, self._runner.kv_manager)
-        self._fail(ApiError(503, "the server is shutting down"))
+                last_keep_alive = time.monotonic()
+            self._metrics.record_state(self._core.stats, self._runner.kv_manager)
+        self._close_core(ApiError(503, "the server is shutting down"))
 
-    def _drained(self) -> bool:
+    def _new_core(self) -> EngineCore | DataParallelEngine:
+        return self._runner.new_core(self._options, max_cached_prefixes=_MAX_CACHED_PREFIXES)
+
+    def _is_drained(self) -> bool:
         with self._lock:
-            return self.draining and not self._load
+            return self.draining and self._num_requests == 0
 
-    def _receive(self, wait: bool) -> None:
-        with suppress(queue.Empty):
-            while True:
-                job, starts = self._inbox.get(block=wait, timeout=0.1)
-                wait = False
-                for index, request in enumerate(job.requests):
-                    if starts:
-                        self._places[request] = _Place(job, index)
-                        self._loop.add_request(request)
-                    elif request in self._places:
-                        self._loop.abort(request)
-                        self._leave(request, "cancelled")
+    def _read_inbox(self, wait: bool) -> None:
+        """Pass everything in the inbox to the core. With `wait`, wait briefly for the first."""
+        while True:
+            try:
+                action, job = self._inbox.get(block=wait, timeout=_IDLE_POLL_SECONDS)
+            except queue.Empty:
+                return
+            wait = False
+            for position, request in enumerate(job.requests):
+                if action == "add":
+                    self._choices[request] = _Choice(job, position)
+                    self._core.add_request(request)
+                elif request in self._choices:
+                    self._core.abort(request)
+                    self._release(request, "cancelled")
 
     def _step(self) -> None:
         try:
-            outputs = self._loop.step()
-        except Exception as error:  # a fault of ours must not leave clients waiting
+            outputs = self._core.step()
+        except Exception as error:
+            # The core's state is now unknown. Its clients must not be left waiting, and later
+            # ones get a new core.
             log.error("A step failed (%s), so its requests were dropped.", first_line(error))
-            self._fail(ApiError(500, "decoding failed; see the server's log"))
-            self._loop = self._runner.new_core(self._options, max_cached_prefixes=_KEPT)
+            self._close_core(ApiError(500, "decoding failed; see the server's log"))
+            self._core = self._new_core()
             return
-        for request, _, _ in outputs:
-            place, count = self._places[request], len(request.from_draft)
-            if count == place.told:
-                continue
-            if not place.told:
-                self._metrics.first_token.observe(time.monotonic() - place.job.arrived)
+        for output in outputs:
+            self._deliver(output)
+
+    def _deliver(self, output: RequestOutput) -> None:
+        request = output.request
+        job, position = self._choices[request]
+        num_earlier_tokens = request.num_new_tokens - len(output.new_tokens)
+        if num_earlier_tokens == 0:
+            self._metrics.first_token.observe(time.monotonic() - job.arrived)
+        if output.finish_reason:
+            self._release(request, output.finish_reason)
+        if job.streams or output.finish_reason:
             assert request.text
-            tokens, place.told = slice(place.told if place.job.streams else 0, count), count
-            if request.finish_reason:
-                self._leave(request, request.finish_reason)
-            if place.job.streams or request.finish_reason:
-                place.job.post(
-                    ChoiceUpdate(place.index, request.text.take(), tokens, request.finish_reason)
-                )
+            tokens = slice(num_earlier_tokens if job.streams else 0, request.num_new_tokens)
+            job.post(ChoiceUpdate(position, request.text.take(), tokens, output.finish_reason))
 
-    def _fail(self, error: ApiError) -> None:
-        self._loop.close()
-        for request, place in list(self._places.items()):
-            self._leave(request, "failed")
-            place.job.post(error)
+    def _close_core(self, error: ApiError) -> None:
+        """Every request that is still in it fails with `error`."""
+        self._core.close()
+        for request, choice in list(self._choices.items()):
+            self._release(request, "failed")
+            choice.job.post(error)
 
-    def _leave(self, request: Request, outcome: str) -> None:
-        self._metrics.count(
-            request, outcome, time.monotonic() - self._places.pop(request).job.arrived
-        )
+    def _release(self, request: Request, outcome: str) -> None:
+        """Count a request that has left the core, and make room for another."""
+        job = self._choices.pop(request).job
+        self._metrics.record_request(request, outcome, time.monotonic() - job.arrived)
         with self._lock:
-            self._load -= 1
+            self._num_requests -= 1

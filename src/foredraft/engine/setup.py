@@ -23,7 +23,7 @@ from foredraft.targets.source import DeviceConfig, Quantize, TargetSource
 
 
 class PromptTooLong(ForedraftError):
-    """The context has no room for an answer."""
+    """A prompt leaves no room for an answer in the model's context, or in the KV cache."""
 
 
 class EngineConfig(DeviceConfig, MethodOptions):
@@ -46,35 +46,39 @@ class EngineConfig(DeviceConfig, MethodOptions):
 
 
 class Setup:
+    """An engine before its weights are read: the checked configs, the tokenizer and the ranks.
+
+    It also turns prompts into requests, as vLLM's input processor does. It is apart from `Runner`,
+    which loads the weights, so that a wrong drafter, option or prompt is refused at once.
+    """
+
     def __init__(
         self, target: str | Path, drafter: str | Path | None, engine_config: EngineConfig
     ) -> None:
+        self.engine_config = engine_config
         self.parallel_dims = init_parallel_dims(
             engine_config.device, engine_config.tensor_parallel, engine_config.data_parallel
         )
-        self.engine_config, self.source = (
-            engine_config,
-            TargetSource(target, engine_config, engine_config.quantize),
-        )
-        self.chat, self.drafter_name = Chat(self.source), None if drafter is None else str(drafter)
-        self.drafts, self._neural = drafter is not None, drafter not in (None, LOOKUP_NAME)
-        self.capacity: int | None = None  # in tokens, once the cache is bounded
-        self.saved: SavedDrafter | None = None
-        if drafter is not None and self._neural:
-            self.saved = open_drafter(
-                drafter, self.source, engine_config.allow_other_target, engine_config
-            )
-        else:
-            options_for(None, engine_config)
-            if engine_config.quantize == "drafter":
-                raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
-        checkpoint = self.saved if isinstance(self.saved, DrafterCheckpoint) else None
-        self.engine_method = checkpoint.engine_method if checkpoint else None
-        self._drafter_identity = checkpoint.fingerprint if checkpoint else self.drafter_name
+        self.source = TargetSource(target, engine_config, engine_config.quantize)
+        self.chat = Chat(self.source)
+        self.capacity: int | None = None  # the KV cache's size in tokens, once it has a budget
+
+        self.drafter_name = None if drafter is None else str(drafter)
+        self.drafts = drafter is not None
+        self._lookup_only = drafter == LOOKUP_NAME
+        self.saved = self._open_drafter(drafter)  # `Runner` loads it, and then clears this
+        self.engine_method: str | None = None  # what other engines call the drafter's method
+        self._drafter_identity = self.drafter_name
+        if isinstance(self.saved, DrafterCheckpoint):
+            self.engine_method = self.saved.engine_method
+            self._drafter_identity = self.saved.fingerprint
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
-        target = self.source.fingerprint + " in 8 bits" * (self.engine_config.quantize == "all")
+        """Fingerprints of both models. KV transfer needs them to be the same in both engines."""
+        target = self.source.fingerprint
+        if self.engine_config.quantize == "all":
+            target += " in 8 bits"
         return {"target": target, "drafter": self._drafter_identity}
 
     def lossy(self, options: DecodingConfig) -> bool:
@@ -82,47 +86,74 @@ class Setup:
         return options.relaxed_thinking or self.engine_config.quantize == "all"
 
     def context(self, options: DecodingConfig) -> int:
-        """The longest text."""
-        context = self.source.spec.context
-        return (
-            min(context, self.capacity - options.scratch) if self.capacity is not None else context
-        )
+        """The most tokens in one request: the model's context, or less if the KV cache is small."""
+        if self.capacity is None:
+            return self.source.spec.context
+        return min(self.source.spec.context, self.capacity - options.scratch)
 
-    def requests(self, rows: Sequence[Example], options: DecodingConfig) -> list[Request]:
+    def requests(self, examples: Sequence[Example], options: DecodingConfig) -> list[Request]:
+        """Check the options, and tokenize each example's prompt into a request."""
         self.check_tree(options)
-        context, requests, markers = self.context(options), [], None
+        context = self.context(options)
+        think_markers = None
         if options.relaxed_thinking:
-            markers = think_tokens(options, self.chat, self.source.spec.vocabulary)
-        for index, row in enumerate(rows):
-            tokens, media = encode_prompt(row, self.chat, options.chat_template_kwargs)
+            think_markers = think_tokens(options, self.chat, self.source.spec.vocabulary)
+
+        requests = []
+        for index, example in enumerate(examples):
+            tokens, media = encode_prompt(example, self.chat, options.chat_template_kwargs)
             if len(tokens) >= context:
-                cached = context < self.source.spec.context
-                raise PromptTooLong(
-                    f"{row.where} has {len(tokens)} tokens, which leaves no room in the "
-                    f"{'cache' if cached else 'model'}'s context of {max(0, context)}; shorten it"
-                    + ", or raise --cache-gb"
-                    * cached
+                raise self._too_long(example, len(tokens), context)
+            relaxed = None
+            if think_markers:
+                begin, end = think_markers
+                relaxed = RelaxedAcceptance(
+                    options.relaxed_top_k, options.relaxed_delta, begin, end
                 )
-            limit = min(context, len(tokens) + options.max_new_tokens)
-            text, sampler = self.chat.stream(options.stop), options.sampler(index)
-            relaxed = markers and RelaxedAcceptance(
-                options.relaxed_top_k, options.relaxed_delta, *markers
-            )
+            penalties = options.penalties()
             request = Request(
-                tokens, limit, sampler, self.chat.end_tokens, text, None, media, relaxed
+                tokens=tokens,
+                max_length=min(context, len(tokens) + options.max_new_tokens),
+                sampler=options.sampler(index),
+                end_tokens=self.chat.end_tokens,
+                text=self.chat.stream(options.stop),
+                media=media,
+                relaxed=relaxed,
+                penalties=penalties if penalties else None,
+                lossy=self.lossy(options),
             )
-            request.lossy = self.lossy(options)
-            request.penalties = options.penalties() or None
             requests.append(request)
         return requests
 
     def check_tree(self, options: DecodingConfig) -> None:
-        if not self.drafts:
-            for name in options.drafting_flags:
-                raise ForedraftError(f"{name} was given but no drafter; add --drafter")
-        elif not self._neural and not options.suffix:
+        """Refuse speculative options that this engine's drafter cannot follow."""
+        if not self.drafts and options.drafting_flags:
+            flag = options.drafting_flags[0]
+            raise ForedraftError(f"{flag} was given but no drafter; add --drafter")
+        if self._lookup_only and not options.suffix:
             raise ForedraftError(f"--no-suffix leaves --drafter {LOOKUP_NAME} nothing; drop one")
-        elif not self._neural and (options.tree or (options.width or 1) > 1):
+        if self._lookup_only and (options.tree or (options.width or 1) > 1):
             raise ForedraftError(
                 f"--drafter {LOOKUP_NAME} guesses only a chain; size it with --depth or --nodes"
             )
+
+    def _open_drafter(self, drafter: str | Path | None) -> SavedDrafter | None:
+        """The drafter's files, checked against the target. None if it has no weights."""
+        config = self.engine_config
+        if drafter is not None and not self._lookup_only:
+            return open_drafter(drafter, self.source, config.allow_other_target, config)
+        options_for(None, config)  # refuses the options of any drafting method
+        if config.quantize == "drafter":
+            raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
+        return None
+
+    def _too_long(self, example: Example, num_tokens: int, context: int) -> PromptTooLong:
+        owner = "model"
+        fix = "shorten it"
+        if context < self.source.spec.context:
+            owner = "cache"
+            fix = "shorten it, or raise --cache-gb"
+        return PromptTooLong(
+            f"{example.where} has {num_tokens} tokens, which leaves no room in the {owner}'s "
+            f"context of {max(0, context)}; {fix}"
+        )

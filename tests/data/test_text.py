@@ -1,6 +1,7 @@
 import random
 
 import tiny
+from tokenizers import Tokenizer, decoders, models
 
 from foredraft.data.chat.text import TextStream
 
@@ -35,3 +36,14 @@ def test_a_decoder_that_strips_a_leading_space_keeps_the_inner_ones():
     for token in tokens:
         stream.push(token)
     assert stream.text == decode(tokens)
+
+
+def test_an_invalid_byte_keeps_the_text_before_it():
+    """The `DecodeStream` of tokenizers raises on these tokens."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    stream = TextStream(tokenizer.decode, [])
+    for token in [256, ord("\n"), 0xE6, 256]:
+        stream.push(token)
+    assert stream.text == "a\n\ufffda"

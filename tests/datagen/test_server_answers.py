@@ -4,6 +4,7 @@ import email.utils
 import json
 import threading
 import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -27,11 +28,11 @@ def reply(message=None, finish_reason="stop", **more):
     return 200, {}, {"choices": [choice]}
 
 
-@pytest.fixture
-def server(monkeypatch):
+@contextmanager
+def scripted_server():
     """`script(body)` gives the status, headers and body of a reply."""
-    monkeypatch.setattr(remote, "_PAUSES", (0.0, 0.0))
     state = SimpleNamespace(models=[{"id": "org/Tiny"}], script=lambda _: reply(), asked=[])
+    state.keys = []
 
     class Handler(BaseHTTPRequestHandler):
         def log_message(self, *_):
@@ -49,14 +50,24 @@ def server(monkeypatch):
             self.send(200, {}, {"data": state.models})
 
         def do_POST(self):
+            state.keys.append(self.headers["Authorization"])
             state.asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send(*state.script(state.asked[-1]))
+            answer = state.script(state.asked[-1])
+            with suppress(ConnectionError):  # the client has timed out
+                self.send(*answer)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listening:
         state.url = f"http://127.0.0.1:{listening.server_port}"
         threading.Thread(target=listening.serve_forever, args=(0.01,), daemon=True).start()
         yield state
         listening.shutdown()
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(remote, "_PAUSES", (0.0, 0.0))
+    with scripted_server() as state:
+        yield state
 
 
 @pytest.fixture
@@ -214,3 +225,33 @@ def test_a_pause_of_hours_stops_the_run(server, answers):
     server.script = lambda _: (503, {"Retry-After": "7200"}, {})
     with pytest.raises(ForedraftError, match="pause of 7,200 seconds"):
         answers()
+
+
+def test_the_key_does_not_follow_a_redirect_to_another_server(server, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_API_KEY", "secret")
+    with scripted_server() as other:
+        server.script = lambda _: (307, {"Location": f"{other.url}/v1/completions"}, {})
+        assert Server(server.url, "models/tiny").post("completions", {})["choices"]
+    assert server.keys == ["Bearer secret"] and other.keys == [None]
+
+
+def test_a_key_that_cannot_be_sent_is_not_shown(server, monkeypatch):
+    monkeypatch.setenv("FOREDRAFT_API_KEY", "secret\n")
+    with pytest.raises(ForedraftError, match="FOREDRAFT_API_KEY") as caught:
+        Server(server.url, "models/tiny")
+    assert "secret" not in str(caught.value)
+
+
+def test_a_late_reply_is_a_transient_failure(server):
+    given_up = threading.Event()
+
+    def late(_):
+        given_up.wait(30)
+        return reply()
+
+    server.script = late
+    client = Server(server.url, "models/tiny", "org/Tiny", timeout=0.2)
+    with pytest.raises(remote.Failure, match=r"did not answer \(.*timed out") as caught:
+        client.post("completions", {})
+    given_up.set()
+    assert caught.value.transient

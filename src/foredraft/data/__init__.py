@@ -1,1 +1,1 @@
-"""Text in and out: prompt files, chat templates, and stored features."""
+"""Data files, chat templates, stored hidden states, and a client for a remote server."""

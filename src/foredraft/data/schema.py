@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-Fields = dict[str, Any]  # a row, or an object inside it, with its names in lower case
+Fields = dict[str, Any]  # a record, or an object inside it, with its names in lower case
 
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 TOKEN_FIELDS = ("input_ids", "token_ids")
@@ -47,7 +47,7 @@ _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content)['"]\s*
 
 
 def wanted_fields(field: str | None) -> tuple[str, ...]:
-    """The paths at which a row's prompt may stand: the one that the user named, or the usual."""
+    """The paths at which a record's prompt may stand: the one that the user named, or the usual."""
     return (field.strip().lower(),) if field else FIELDS
 
 
@@ -133,7 +133,7 @@ def starts_as_messages(text: str) -> bool:
 
 
 def is_message(value: Any) -> bool:
-    """Whether a value is one turn of a conversation, rather than a row."""
+    """Whether a value is one turn of a conversation, rather than a record."""
     if not isinstance(value, Mapping):
         return False
     names = {str(name).strip().lower() for name in value}

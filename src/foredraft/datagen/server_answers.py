@@ -81,7 +81,7 @@ class ServerAnswers:
             row = self._written_prompt(seed)
             as_text = not self._tasks.chat.has_template
         if image_sources(row.prompt):
-            raise Failure("cannot be sent a row's images", passing=False)
+            raise Failure("cannot be sent a row's images", transient=False)
         if as_text:
             prompt = task.prompt.tokens if task.prompt else row.prompt
             return [(row, self._complete({"prompt": prompt}, sampler, options.answer_tokens))]

@@ -1,4 +1,8 @@
-"""Images in a conversation: finding them, opening them, and the target's processor."""
+"""Images in a conversation: finding them, opening them, and the target's processor.
+
+A message's content is a string or a list of parts, as in OpenAI's API. An image's source is a
+path, a data: URL, bytes or a PIL image.
+"""
 
 import base64
 import io
@@ -12,22 +16,27 @@ from foredraft.targets.quiet import fix_for, quiet, summary
 
 Message = Mapping[str, Any]
 
+_IMAGE_TYPES = ("image", "image_url")
+
 
 def with_images(prompt: str | Sequence[Message], images: Sequence[Any]) -> list[Message]:
-    """The images fill the conversation's empty image parts, or else open its first user turn."""
-    messages = as_parts(
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    )
-    empty = [part for part in _image_parts(messages) if _source(part) is None]
-    if empty and len(empty) != len(images):
+    """A copy in which the images fill the empty image parts, or else open the first user turn."""
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    messages = as_parts(prompt)
+    placeholders = [part for part in _image_parts(messages) if _source(part) is None]
+    if not placeholders:
+        turn = next((message for message in messages if message["role"] == "user"), messages[0])
+        image_parts = [{"type": "image", "image": image} for image in images]
+        turn["content"] = image_parts + turn["content"]
+        return list(messages)
+    if len(placeholders) != len(images):
         raise ForedraftError(
-            f"the messages have {len(empty)} places for {len(images)} images; make them agree"
+            f"the messages have {len(placeholders)} places for {len(images)} images; "
+            "make them agree"
         )
-    for part, image in zip(empty, images, strict=False):
+    for part, image in zip(placeholders, images, strict=True):
         part["image"] = image
-    if not empty:
-        turn = next((each for each in messages if each["role"] == "user"), messages[0])
-        turn["content"][:0] = [{"type": "image", "image": image} for image in images]
     return list(messages)
 
 
@@ -35,7 +44,8 @@ def anchored(messages: Sequence[Message], folder: Path) -> list[Message]:
     """A copy whose relative image paths start from `folder`."""
     copies = as_parts(messages)
     for part in _image_parts(copies):
-        if isinstance(source := _source(part), str) and not _is_url(source):
+        source = _source(part)
+        if isinstance(source, str) and not _is_url(source):
             part.clear()
             part.update(type="image", image=folder / user_path(source))
     return list(copies)
@@ -43,46 +53,56 @@ def anchored(messages: Sequence[Message], folder: Path) -> list[Message]:
 
 def as_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """A copy in which all content is a list of parts. Some templates drop a bare string."""
-
-    def parts(content: Any) -> list[Any]:
-        listed = content if isinstance(content, list | tuple) else [content] if content else []
-        return [dict(p) if isinstance(p, Mapping) else {"type": "text", "text": p} for p in listed]
-
-    return [{**message, "content": parts(message.get("content"))} for message in messages]
+    return [{**message, "content": _parts(message.get("content"))} for message in messages]
 
 
 def as_text(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """A copy in which each list of text parts is one string, as text templates want it."""
-
-    def text(content: Any) -> Any:
-        if not isinstance(content, list | tuple):
-            return content
-        return "".join(p.get("text", "") if isinstance(p, Mapping) else str(p) for p in content)
-
-    return [{**message, "content": text(message.get("content"))} for message in messages]
+    return [{**message, "content": _joined(message.get("content"))} for message in messages]
 
 
 def check_parts(messages: Sequence[Message]) -> None:
-    """A template would drop any other kind without a word."""
-    for part in (part for message in as_parts(messages) for part in message["content"]):
-        if part.get("type") not in ("text", "image", "image_url"):
-            raise ForedraftError(
-                f"a message has a part of type {part.get('type')!r}; give only text and images"
-            )
+    """Refuse parts other than text and images, which a template would drop silently."""
+    for message in as_parts(messages):
+        for part in message["content"]:
+            if part.get("type") not in ("text", *_IMAGE_TYPES):
+                raise ForedraftError(
+                    f"a message has a part of type {part.get('type')!r}; give only text and images"
+                )
 
 
 def image_sources(prompt: Any) -> list[Any]:
-    if not isinstance(prompt, list | tuple) or not all(isinstance(m, Mapping) for m in prompt):
+    """The source of each image in a prompt, in order. A text or token ids have none."""
+    if not isinstance(prompt, list | tuple):
+        return []
+    if not all(isinstance(message, Mapping) for message in prompt):
         return []
     return [_source(part) for part in _image_parts(as_parts(prompt))]
 
 
+def _parts(content: Any) -> list[dict[str, Any]]:
+    if not isinstance(content, list | tuple):
+        content = [content] if content else []
+    return [
+        dict(part) if isinstance(part, Mapping) else {"type": "text", "text": part}
+        for part in content
+    ]
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list | tuple):
+        return content
+    texts = (part.get("text", "") if isinstance(part, Mapping) else str(part) for part in content)
+    return "".join(texts)
+
+
 def _image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
     parts = (part for message in messages for part in message["content"])
-    return [part for part in parts if part.get("type") in ("image", "image_url")]
+    return [part for part in parts if part.get("type") in _IMAGE_TYPES]
 
 
 def _source(part: Mapping[str, Any]) -> Any:
+    """The source, as transformers, OpenAI or `datasets` give it. None for an empty part."""
     keys = ("image", "path", "url", "image_url")
     source = next((part[key] for key in keys if part.get(key) is not None), None)
     if isinstance(source, Mapping):
@@ -94,7 +114,8 @@ def _is_url(source: str) -> bool:
     return source.startswith(("data:", "http://", "https://"))
 
 
-def _open(source: Any) -> Any:
+def _open_image(source: Any) -> Any:
+    """An upright RGB image. Nothing is fetched from the network."""
     try:
         from PIL import Image, ImageOps
     except ImportError:
@@ -104,14 +125,17 @@ def _open(source: Any) -> Any:
     if not isinstance(source, str | Path | bytes):
         raise ForedraftError("an image part names no image; give its path")
     name = f"{source!s:.200}"
+    file: Path | io.BytesIO
     try:
-        file: Any
         if isinstance(source, bytes):
-            name, file = "in the row", io.BytesIO(source)
+            name = "in the row"
+            file = io.BytesIO(source)
         elif not _is_url(str(source)):
             file = user_path(source)
         elif str(source).startswith("data:"):
-            name, file = "data URL", io.BytesIO(base64.b64decode(str(source).partition(",")[2]))
+            name = "data URL"
+            payload = str(source).partition(",")[2]
+            file = io.BytesIO(base64.b64decode(payload))
         else:
             raise ForedraftError(f"image {name} is not fetched; download it, and give its path")
         with Image.open(file) as image:
@@ -122,7 +146,10 @@ def _open(source: Any) -> Any:
 
 
 class Processor:
-    """Loaded at the first image, so that text alone needs none of its libraries."""
+    """A vision-language model's `AutoProcessor`, with errors that name the fix.
+
+    It is loaded at the first image, so that text alone needs none of its libraries.
+    """
 
     def __init__(self, name: str, folder: Path, trusted: bool) -> None:
         from transformers import AutoProcessor
@@ -130,7 +157,8 @@ class Processor:
         try:
             with quiet():
                 self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trusted)
-            self._processor.image_processor  # noqa: B018 (given no files, it is only a tokenizer)
+            # Without a processor's files, AutoProcessor gives a tokenizer, and this raises.
+            self._processor.image_processor  # noqa: B018
         except Exception as error:  # processors raise many types
             raise ForedraftError(
                 f"cannot load the image processor of {name} ({summary(error)}); "
@@ -139,23 +167,37 @@ class Processor:
 
     def __call__(self, messages: Sequence[Message], options: Mapping[str, Any]) -> dict[str, Any]:
         """The model's inputs for a batch of one. `options` are the chat template's."""
-        copies, images = as_parts(messages), []
-        for part in _image_parts(copies):
-            images.append(_open(_source(part)))
+        messages = as_parts(messages)
+        images = []
+        for part in _image_parts(messages):
+            image = _open_image(_source(part))
+            images.append(image)
             part.clear()
-            part.update(type="image", image=images[-1])
+            part.update(type="image", image=image)
         try:
             if options.get("chat_template"):
-                settings: dict[str, Any] = {"tokenize": True, "return_dict": True}
-                settings["return_tensors"] = "pt"
-                settings |= {"add_generation_prompt": True, **options}
-                inputs = self._processor.apply_chat_template(copies, **settings)
-            else:
-                mark = getattr(self._processor, "image_token", "")
-                text = "".join(p.get("text", str(mark)) for m in copies for p in m["content"])
-                inputs = self._processor(text=text, images=images, return_tensors="pt")
+                return self._with_template(messages, options)
+            return self._without_template(messages, images)
         except Exception as error:  # a template is a program, and may raise anything
             raise ForedraftError(
                 f"the image processor failed ({summary(error)}); check the images and messages"
             ) from None
-        return dict(inputs)
+
+    def _with_template(
+        self, messages: Sequence[Message], options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        keywords = {
+            "tokenize": True,
+            "return_dict": True,
+            "return_tensors": "pt",
+            "add_generation_prompt": True,
+            **options,
+        }
+        return dict(self._processor.apply_chat_template(messages, **keywords))
+
+    def _without_template(self, messages: Sequence[Message], images: list[Any]) -> dict[str, Any]:
+        """The parts are joined, with the processor's image token in place of each image."""
+        image_token = str(getattr(self._processor, "image_token", ""))
+        parts = (part for message in messages for part in message["content"])
+        text = "".join(part.get("text", image_token) for part in parts)
+        return dict(self._processor(text=text, images=images, return_tensors="pt"))

@@ -30,7 +30,7 @@ from foredraft.targets.interface import Media
 
 log = logging.getLogger(__name__)
 
-_FORMATS_KEPT = 64  # each set of a row's own template options has one
+_FORMATS_KEPT = 64  # each set of a record's own template options has one
 
 
 class BrokenCall(ForedraftError):
@@ -64,7 +64,7 @@ class Masker:
         self._chat = chat
         self._options = template_options
         self._format = TurnFormat(chat, template_options)
-        self._row_formats: dict[str, TurnFormat] = {}
+        self._record_formats: dict[str, TurnFormat] = {}
         self._warned_of_thoughts = False
 
     def conversation(
@@ -73,7 +73,7 @@ class Masker:
         tools: list[Any] | None = None,
         own_options: Mapping[str, Any] | None = None,
     ) -> Masked:
-        """`own_options` are the row's options for the template."""
+        """`own_options` are the record's options for the template."""
         exchange = self.exchange(messages, tools, own_options)
         prompt = self._tokenize(exchange.prompt)
         text = exchange.prompt + exchange.completion
@@ -198,13 +198,13 @@ class Masker:
         self, own_options: Mapping[str, Any], options: Mapping[str, Any], opening: Message
     ) -> TurnFormat:
         key = json.dumps(own_options, sort_keys=True, default=str)
-        if key not in self._row_formats:
-            if len(self._row_formats) == _FORMATS_KEPT:
-                self._row_formats.clear()
-            self._row_formats[key] = TurnFormat(self._chat, {**self._options, **own_options})
-        if self._row_formats[key].gaps:
-            return self._row_formats[key]
-        # The template may need this row's tools or its system turn.
+        if key not in self._record_formats:
+            if len(self._record_formats) == _FORMATS_KEPT:
+                self._record_formats.clear()
+            self._record_formats[key] = TurnFormat(self._chat, {**self._options, **own_options})
+        if self._record_formats[key].gaps:
+            return self._record_formats[key]
+        # The template may need this record's tools or its system turn.
         return TurnFormat(self._chat, options, opening if opening["role"] == "system" else None)
 
     def _with_calls_checked(

@@ -42,7 +42,7 @@ _RESULT_PARTS = (
 
 
 def read_messages(items: Sequence[Mapping[str, Any]], strict: bool = True) -> list[dict[str, Any]]:
-    """Raises ValueError with a message that reads on from the row's name.
+    """Raises ValueError with a message that reads on from the record's name.
 
     If `strict`, a turn whose text or calls may stand in a field that is not read is an error too.
     """

@@ -17,21 +17,28 @@ from foredraft.targets.tokenizer import first_with
 # One user turn, a conversation of {"role": ..., "content": ...} messages, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
-_MARK = "FOREDRAFTPROMPT"
+_PROBE = "FOREDRAFTPROMPT"  # rendered in place of a message, to see what a template does with it
 
 
 class Encoded(NamedTuple):
+    """A prompt as the target takes it: token ids, and the inputs for its images if it has any."""
+
     tokens: list[int]
     # Pixels outweigh everything else that a waiting prompt holds, so they are made again for use.
     media: Callable[[], Media] | None = None
 
 
 class Chat:
+    """Converts between prompts, text and token ids, with one target's tokenizer and template."""
+
     def __init__(self, source: TargetSource) -> None:
-        self._source, self._spec, self._tokenizer = source, source.spec, source.tokenizer
+        self._source = source
+        self._spec = source.spec
+        self._tokenizer = source.tokenizer
         self.has_template = bool(self._tokenizer.chat_template)
-        own_end = self._tokenizer.eos_token_id
-        self.end_tokens = frozenset({*self._spec.end_tokens, own_end} - {None})
+        self.end_tokens = frozenset({*self._spec.end_tokens, self._tokenizer.eos_token_id} - {None})
+
+    # From prompts to tokens
 
     def encode(self, prompt: Prompt, template_options: Mapping[str, Any]) -> Encoded:
         """The ids that the target should continue."""
@@ -56,77 +63,175 @@ class Chat:
             )
         return Encoded(ids)
 
+    def encode_images(self, messages: Any, options: Mapping[str, Any], answer: str = "") -> Encoded:
+        """Encode a conversation that has images, through the target's processor.
+
+        `answer` is text that follows the prompt. It goes through the processor too, since some of
+        the model's image inputs have an entry for each token.
+        """
+        if not self._spec.sees_images:
+            raise ForedraftError(f"{self._spec.name} takes no images; use a vision-language model")
+        if self.has_template:
+            options = {"chat_template": self._tokenizer.get_chat_template(), **options}
+        if answer:
+            # The answer is a variable, so it stays text. Jinja drops a template's last newline.
+            source = options["chat_template"].removesuffix("\n") + "{{ foredraft_answer }}"
+            options = {**options, "chat_template": source, "foredraft_answer": answer}
+
+        def media() -> Media:
+            inputs = self._processor(messages, options)
+            text_inputs = ("input_ids", "attention_mask")
+            return {name: value for name, value in inputs.items() if name not in text_inputs}
+
+        tokens = self._processor(messages, options)["input_ids"][0].tolist()
+        return Encoded(tokens, media)
+
+    def render(self, prompt: Prompt, options: Mapping[str, Any], generating: bool = True) -> str:
+        """Apply the chat template. With `generating`, the text ends by opening an answer."""
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+            raise ForedraftError(
+                "a list prompt must hold messages with a role, or token ids; "
+                "for several prompts use generate_batch"
+            )
+        if not self.has_template:
+            raise ForedraftError(
+                f"{self._spec.name} has no chat template; give plain text and no template options"
+            )
+        messages = as_parts(messages) if self._wants_parts else as_text(messages)
+        if any(message.get("thinking") for message in messages) and self._wants_thought_parts:
+            messages = [_thought_as_part(message) for message in messages]
+        keywords = {"tokenize": False, "add_generation_prompt": generating, **options}
+        # Most templates take a tool call's arguments as an object, and a few as JSON text.
+        has_calls = any(message.get("tool_calls") for message in messages)
+        attempts = (True, False) if has_calls else (True,)
+        for as_object in attempts:
+            try:
+                converted = [with_arguments(message, as_object) for message in messages]
+                return self._tokenizer.apply_chat_template(converted, **keywords)
+            except Exception as error:  # a template is a program, and may raise anything
+                cause = first_line(error)
+        raise ForedraftError(
+            f"the chat template failed ({cause:.150}); "
+            "check the messages and --chat-template-kwargs"
+        )
+
+    def tokenize(self, text: str, special: bool) -> list[int]:
+        """With `special`, the tokenizer adds its own special tokens, such as BOS."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ForedraftError("the prompt is not valid Unicode; pass it as UTF-8") from None
+        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def tokenize_rendered(self, text: str) -> list[int]:
+        """Tokenize what the chat template wrote.
+
+        A template writes its own special tokens, but a processor adds any that it left out.
+        """
+        bos = self._tokenizer.bos_token
+        has_bos = bool(bos) and text.startswith(bos)
+        return self.tokenize(text, special=self._spec.sees_images and not has_bos)
+
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of text that follows other text, so with no space added before it."""
+        newline = self.tokenize("\n", special=False)
+        after_newline = self.tokenize("\n" + text, special=False)
+        if after_newline[: len(newline)] == newline:
+            return after_newline[len(newline) :]
+        return self.tokenize(text, special=False)
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a text that is exactly one token, or None."""
+        ids = self.tokenize(token, special=False)
+        return ids[0] if len(ids) == 1 else None
+
     def knows(self, ids: Sequence[int]) -> bool:
         """Whether all of these are in the target's vocabulary."""
         return 0 <= min(ids) <= max(ids) < self._spec.vocabulary
 
+    def offsets(
+        self, text: str, tokens: list[int], spans: Sequence[tuple[int, int]]
+    ) -> list[tuple[int, int]]:
+        """Each token's range of characters in `text`, exactly enough to tell those within `spans`.
+
+        Special tokens that the tokenizer added get an empty range at the start or the end.
+        """
+        text_tokens = self.tokenize(text, special=False)
+        if self._tokenizer.is_fast:
+            encoding = self._tokenizer(
+                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            offsets = list(encoding["offset_mapping"])
+        else:
+            offsets = self._coarse_offsets(text, spans)
+        added = len(tokens) - len(text_tokens)
+        added_before = added
+        for start in range(added):
+            if tokens[start : start + len(text_tokens)] == text_tokens:
+                added_before = start
+                break
+        at_end = (len(text), len(text))
+        return [(0, 0)] * added_before + offsets + [at_end] * (added - added_before)
+
+    def _coarse_offsets(self, text: str, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """For a tokenizer with no offsets: all tokens between two edges of spans share a range."""
+        edges = {edge for span in spans for edge in span}
+        offsets: list[tuple[int, int]] = []
+        start = 0
+        for end in sorted(edges | {len(text)}):
+            count = len(self.tokenize(text[:end], special=False)) - len(offsets)
+            offsets += [(start, end)] * count
+            start = end
+        return offsets
+
+    def user_turn(self, template_options: Mapping[str, Any]) -> tuple[list[int], frozenset[int]]:
+        """The ids that open a user's turn and those that end it, for the model to fill in."""
+        if not self.has_template:
+            start = self._tokenizer.bos_token_id
+            if start is None:
+                if not self.end_tokens:
+                    raise ForedraftError(
+                        f"{self._spec.name} has no token to start from; pass --data"
+                    )
+                start = min(self.end_tokens)
+            return [start], self.end_tokens
+        before, _, after = self.render(_PROBE, template_options).partition(_PROBE)
+        opening = self.tokenize_rendered(before.rstrip(" "))
+        if not opening:
+            raise ForedraftError(f"{self._spec.name} marks no user turn to continue; pass --data")
+        added_tokens = set(self._tokenizer.added_tokens_decoder)
+        closing = added_tokens.intersection(self.tokenize(after, special=False))
+        return opening, self.end_tokens | closing
+
+    # From tokens to text
+
     def decode(self, ids: Sequence[int]) -> str:
+        """The text without its special tokens."""
         return self._tokenizer.decode(
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-
-    def stream(self, stops: Sequence[str], special: bool = False) -> TextStream:
-        return TextStream(self.spell if special else self.decode, stops, special)
-
-    def continuation(self, text: str) -> list[int]:
-        """The tokens of text that follows other text, so with no space added before it."""
-        start, both = (self.tokenize("\n" + each, special=False) for each in ("", text))
-        return both[len(start) :] if both[: len(start)] == start else self.tokenize(text, False)
 
     def spell(self, ids: Sequence[int]) -> str:
         """The text with its special tokens."""
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    def offsets(
-        self, text: str, tokens: list[int], spans: Sequence[tuple[int, int]]
-    ) -> list[tuple[int, int]]:
-        """Each token's characters in `text`, exactly enough to tell those within `spans`."""
-        bare = self.tokenize(text, special=False)
-        if self._tokenizer.is_fast:
-            settings = {"add_special_tokens": False, "return_offsets_mapping": True}
-            found = self._tokenizer(text, verbose=False, **settings)["offset_mapping"]
-        else:
-            found, start = [], 0
-            for end in sorted({len(text), *(edge for span in spans for edge in span)}):
-                count = len(self.tokenize(text[:end], special=False)) - len(found)
-                found, start = found + [(start, end)] * count, end
-        added = len(tokens) - len(bare)
-        before = next((n for n in range(added) if tokens[n : n + len(bare)] == bare), added)
-        return [(0, 0)] * before + list(found) + [(len(text), len(text))] * (added - before)
-
-    @cached_property
-    def reserved_options(self) -> set[str]:
-        """Those that steer the rendering itself, rather than being the template's variables."""
-        named = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        return {*named, "messages", "processor_kwargs", "images", "videos", "audio"}
-
-    def options_for_record(
-        self, defaults: Mapping[str, Any], own: Mapping[str, Any], tools: list[Any] | None
-    ) -> dict[str, Any]:
-        """The template's options, with a row's own on top. A row never chooses the template."""
-        if refused := own and sorted(own.keys() & (self.reserved_options - {"tools", "documents"})):
-            raise ForedraftError(f"its chat_template_kwargs cannot set {refused[0]}; remove that")
-        options = {**defaults, **own}
-        if tools:
-            options["tools"] = tools
-        return options
-
-    def template_source(self, options: Mapping[str, Any]) -> str:
-        return self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+    def stream(self, stops: Sequence[str], special: bool = False) -> TextStream:
+        """A detokenizer for one request. With `special`, its text keeps special tokens."""
+        return TextStream(self.spell if special else self.decode, stops, special)
 
     def token_bytes(self, token: int) -> bytes:
-        """Also for a token that is only part of a character."""
-        text, name = self.spell([token]), self._tokenizer.convert_ids_to_tokens(token) or ""
+        """The UTF-8 bytes of a token, which may be only part of a character."""
+        text = self.spell([token])
+        name = self._tokenizer.convert_ids_to_tokens(token) or ""
         if "\ufffd" not in text:
-            return (" " * (name.startswith("\u2581") and text[:1] != " ") + text).encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", name):
-            return bytes.fromhex(name[3:5])
-        # Byte-level BPE spells each unprintable byte as the next character from 256 on.
-        moved = [b for b in range(256) if not chr(b).isprintable() or b == 32]
-        codes = [ord(each) for each in name]
-        if max(codes) >= 256 + len(moved):
+            # SentencePiece marks a leading space with U+2581, and drops it from a lone token.
+            if name.startswith("\u2581") and not text.startswith(" "):
+                text = " " + text
             return text.encode()
-        return bytes(code if code < 256 else moved[code - 256] for code in codes)
+        if re.fullmatch("<0x[0-9A-F]{2}>", name):  # byte fallback
+            return bytes.fromhex(name[3:5])
+        return _byte_level_bytes(name) or text.encode()
 
     @cached_property
     def response_template(self) -> dict[str, Any] | None:
@@ -141,45 +246,37 @@ class Chat:
             return None
 
     def reply_parser(self, prompt: Sequence[int], tools: list[Any] | None) -> Any:
-        prefix = self.spell(prompt)
+        """transformers' streaming parser, which splits a reply into thought, text and calls."""
         return self._tokenizer.get_response_parser(
-            self.response_template, prefix=prefix, tools=tools
+            self.response_template, prefix=self.spell(prompt), tools=tools
         )
 
-    def token_id(self, token: str) -> int | None:
-        ids = self.tokenize(token, special=False)
-        return ids[0] if len(ids) == 1 else None
+    # The template and its options
 
-    def user_turn(self, template_options: Mapping[str, Any]) -> tuple[list[int], frozenset[int]]:
-        """The ids that open a user's turn and those that end it, for the model to fill in."""
-        if not self.has_template:
-            start = self._tokenizer.bos_token_id
-            if start is None and not self.end_tokens:
-                raise ForedraftError(f"{self._spec.name} has no token to start from; pass --data")
-            return [min(self.end_tokens) if start is None else start], self.end_tokens
-        before, _, after = self.render(_MARK, template_options).partition(_MARK)
-        opening = self.tokenize_rendered(before.rstrip(" "))
-        if not opening:
-            raise ForedraftError(f"{self._spec.name} marks no user turn to continue; pass --data")
-        closing = set(self.tokenize(after, special=False)) & {*self._tokenizer.added_tokens_decoder}
-        return opening, self.end_tokens | closing
+    @cached_property
+    def reserved_options(self) -> set[str]:
+        """Options that steer the rendering itself, rather than being the template's variables."""
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*parameters, "messages", "processor_kwargs", "images", "videos", "audio"}
 
-    def encode_images(self, messages: Any, options: Mapping[str, Any], answer: str = "") -> Encoded:
-        """`answer` is text that follows the prompt. Some of the media's inputs must cover it."""
-        if not self._spec.sees_images:
-            raise ForedraftError(f"{self._spec.name} takes no images; use a vision-language model")
-        if self.has_template:
-            options = {"chat_template": self._tokenizer.get_chat_template(), **options}
-        if answer:
-            # The answer is a variable, so it stays text. Jinja drops a template's last newline.
-            source = options["chat_template"].removesuffix("\n") + "{{ foredraft_answer }}"
-            options = {**options, "chat_template": source, "foredraft_answer": answer}
+    def options_for_record(
+        self, defaults: Mapping[str, Any], own: Mapping[str, Any], tools: list[Any] | None
+    ) -> dict[str, Any]:
+        """The template's options, with a record's own on top. It may never choose the template."""
+        if own:
+            refused = own.keys() & (self.reserved_options - {"tools", "documents"})
+            if refused:
+                raise ForedraftError(
+                    f"its chat_template_kwargs cannot set {min(refused)}; remove that"
+                )
+        options = {**defaults, **own}
+        if tools:
+            options["tools"] = tools
+        return options
 
-        def media() -> Media:
-            inputs = self._processor(messages, options)
-            return {k: v for k, v in inputs.items() if k not in ("input_ids", "attention_mask")}
-
-        return Encoded(self._processor(messages, options)["input_ids"][0].tolist(), media)
+    def template_source(self, options: Mapping[str, Any]) -> str:
+        """The Jinja source of the template that these options select."""
+        return self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
 
     @cached_property
     def _processor(self) -> Processor:
@@ -190,72 +287,46 @@ class Chat:
     @cached_property
     def _wants_parts(self) -> bool:
         """Whether the template loses a plain string, as some for vision models do."""
-        messages = [{"role": "user", "content": _MARK}]
+        messages = [{"role": "user", "content": _PROBE}]
         try:
-            if _MARK in self._tokenizer.apply_chat_template(messages, tokenize=False):
+            if _PROBE in self._tokenizer.apply_chat_template(messages, tokenize=False):
                 return False
-            return _MARK in self._tokenizer.apply_chat_template(as_parts(messages), tokenize=False)
+            return _PROBE in self._tokenizer.apply_chat_template(as_parts(messages), tokenize=False)
         except Exception:  # a template is a program, and may raise anything
             return self._spec.sees_images
 
-    def tokenize_rendered(self, text: str) -> list[int]:
-        """A template writes its own special tokens, but a processor adds any that it left out."""
-        start = self._tokenizer.bos_token
-        return self.tokenize(
-            text, self._spec.sees_images and not (start and text.startswith(start))
-        )
-
-    def tokenize(self, text: str, special: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ForedraftError("the prompt is not valid Unicode; pass it as UTF-8") from None
-        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
-
-    def render(self, prompt: Prompt, options: Mapping[str, Any], generating: bool = True) -> str:
-        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-            raise ForedraftError(
-                "a list prompt must hold messages with a role, or token ids; "
-                "for several prompts use generate_batch"
-            )
-        if not self.has_template:
-            raise ForedraftError(
-                f"{self._spec.name} has no chat template; give plain text and no template options"
-            )
-        messages = as_parts(messages) if self._wants_parts else as_text(messages)
-        if any(message.get("thinking") for message in messages) and self._wants_thought_parts:
-            messages = [_thought_as_part(message) for message in messages]
-        # Most templates take a tool call's arguments as an object, and a few as JSON text.
-        calls = any(message.get("tool_calls") for message in messages)
-        for as_object in (True, False) if calls else (True,):
-            try:
-                return self._tokenizer.apply_chat_template(
-                    [with_arguments(message, as_object) for message in messages],
-                    **{"tokenize": False, "add_generation_prompt": generating, **options},
-                )
-            except Exception as error:  # a template is a program, and may raise anything
-                cause = first_line(error)
-        raise ForedraftError(
-            f"the chat template failed ({cause:.150}); "
-            "check the messages and --chat-template-kwargs"
-        )
-
     @cached_property
     def _wants_thought_parts(self) -> bool:
-        answer = _thought_as_part({"role": "assistant", "content": "a", "thinking": _MARK})
+        """Whether the template renders a content part of type "thinking"."""
+        answer = _thought_as_part({"role": "assistant", "content": "a", "thinking": _PROBE})
+        messages = [{"role": "user", "content": "q"}, answer]
         try:
-            messages = [{"role": "user", "content": "q"}, answer]
             text = self._tokenizer.apply_chat_template(messages, tokenize=False)
         except Exception:  # a template is a program, and may raise anything
             return False
-        return _MARK in text and "'type'" not in text and '"type"' not in text
+        prints_the_list = "'type'" in text or '"type"' in text
+        return _PROBE in text and not prints_the_list
 
 
 def _thought_as_part(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The message with its thought moved from its own field to the first part of its content."""
     if not message.get("thinking"):
         return message
-    parts = [{"type": "thinking", "thinking": message["thinking"]}]
-    return {"role": message["role"], "content": parts + as_parts([message])[0]["content"]} | {
-        key: message[key] for key in ("tool_calls",) if key in message
-    }
+    thought = {"type": "thinking", "thinking": message["thinking"]}
+    parts = as_parts([message])[0]["content"]
+    converted = {"role": message["role"], "content": [thought, *parts]}
+    if "tool_calls" in message:
+        converted["tool_calls"] = message["tool_calls"]
+    return converted
+
+
+def _byte_level_bytes(name: str) -> bytes | None:
+    """The bytes behind the name of a byte-level BPE token. None if it is no such name.
+
+    Printable bytes stand for themselves, and the others for the characters from 256 on, in order.
+    """
+    unprintable = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
+    codes = [ord(character) for character in name]
+    if max(codes) >= 256 + len(unprintable):
+        return None
+    return bytes(code if code < 256 else unprintable[code - 256] for code in codes)

@@ -1,38 +1,47 @@
-"""Turning tokens into text as they arrive, and finding stop strings in it."""
+"""Incremental detokenization, with stop strings."""
 
 from collections.abc import Callable, Sequence
 
-_CONTEXT = 4  # tokens decoded again, because a token's text can depend on those before it
+# A token's text can depend on the tokens before it, so this many are decoded again with it.
+_CONTEXT_TOKENS = 4
+_REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are not a whole character
 
 
 class TextStream:
+    """Turns one request's tokens into text as they arrive, and ends it at a stop string.
+
+    `tokenizers.decoders.DecodeStream` cannot do this job. With byte fallback, as in Llama 2 and
+    Gemma, it raises "Invalid prefix" when an invalid byte follows other byte tokens, which a
+    sampled answer may do. It also cannot flush an unfinished character, and takes only Rust
+    tokenizers.
+    """
+
     def __init__(
         self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], special: bool = False
     ) -> None:
+        self.stops = stops
         self.special = special  # whether `decode` keeps special tokens
         self.text = ""  # up to the stop string, once one is found
-        self.ends: list[int] = []  # how much of the text each token had settled
-        self._decode, self.stops = decode, stops
+        self.ends: list[int] = []  # for each token, the length of `text` after it
+        self._decode = decode
         self._window: list[int] = []  # some tokens that are in `text`, then those that are not
-        self._known = 0  # characters of the window's text that are in `text`
-        self._taken = 0
+        self._window_chars = 0  # characters of the window's text that are in `text`
+        self._taken_chars = 0
         self._closed = False
 
     def push(self, token: int) -> bool:
         """Add a token, and say whether it completes a stop string."""
         self._window.append(token)
         decoded = self._decode(self._window)
-        whole = decoded.rstrip("\ufffd")  # the rest of a split character may follow
-        self._append(whole)
+        complete = decoded.rstrip(_REPLACEMENT)  # the rest of a split character may follow
+        self._append(complete)
         self.ends.append(len(self.text))
-        if whole == decoded and len(self._window) > 2 * _CONTEXT:
-            # A cut through a character, or one that leaves no text, would change what follows.
-            tail = self._decode(self._window[-_CONTEXT:])
-            if tail and not tail.startswith("\ufffd"):
-                self._window, self._known = self._window[-_CONTEXT:], len(tail)
+        if complete == decoded and len(self._window) > 2 * _CONTEXT_TOKENS:
+            self._shorten_window()
         return self._closed
 
     def close(self) -> None:
+        """End the stream. An unfinished character is added as it decodes."""
         if not self._closed:
             self._append(self._decode(self._window))
         self._closed = True
@@ -41,15 +50,30 @@ class TextStream:
         """The text since the last call, less any ending that may yet grow into a stop string."""
         end = len(self.text)
         if not self._closed:
-            starts = (stop[:size] for stop in self.stops for size in range(1, len(stop)))
-            end -= max((len(start) for start in starts if self.text.endswith(start)), default=0)
-        piece, self._taken = self.text[self._taken : end], end
+            end -= self._partial_stop_length()
+        piece = self.text[self._taken_chars : end]
+        self._taken_chars = end
         return piece
 
-    def _append(self, decoded: str) -> None:
-        before = len(self.text)
-        self.text += decoded[self._known :]
-        self._known = max(self._known, len(decoded))
-        found = (self.text.find(stop, max(0, before + 1 - len(stop))) for stop in self.stops)
-        if places := [place for place in found if place >= 0]:
-            self.text, self._closed = self.text[: min(places)], True
+    def _partial_stop_length(self) -> int:
+        prefixes = (stop[:size] for stop in self.stops for size in range(1, len(stop)))
+        return max((len(prefix) for prefix in prefixes if self.text.endswith(prefix)), default=0)
+
+    def _shorten_window(self) -> None:
+        context = self._window[-_CONTEXT_TOKENS:]
+        decoded = self._decode(context)
+        # A cut through a character, or one that leaves no text, would change what follows.
+        if decoded and not decoded.startswith(_REPLACEMENT):
+            self._window = context
+            self._window_chars = len(decoded)
+
+    def _append(self, window_text: str) -> None:
+        """Add what is new in the window's text, and cut at the first stop string that it ends."""
+        old_length = len(self.text)
+        self.text += window_text[self._window_chars :]
+        self._window_chars = max(self._window_chars, len(window_text))
+        found = (self.text.find(stop, max(0, old_length + 1 - len(stop))) for stop in self.stops)
+        starts = [start for start in found if start >= 0]
+        if starts:
+            self.text = self.text[: min(starts)]
+            self._closed = True

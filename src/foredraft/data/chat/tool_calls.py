@@ -109,7 +109,7 @@ def _untagged(answer: Message) -> Message:
 
 
 def read_tools(given: Any) -> list[dict[str, Any]] | None:
-    """The definitions of a row's tools. None if the value holds none."""
+    """The definitions of a record's tools. None if the value holds none."""
     given = unpack(given)
     tools = [unpack(tool) for tool in (given if isinstance(given, list) else [given])]
     return [_read_tool(tool) for tool in tools] if is_list_of(tools, dict) else None

@@ -1,4 +1,4 @@
-"""Folders of features from ModelOpt, SpecForge and speculators, with a file a conversation."""
+"""Folders of hidden states from ModelOpt, SpecForge and speculators: one file per conversation."""
 
 import gzip
 import io
@@ -19,67 +19,85 @@ from foredraft.data.features.samples import Conversation, Sample, key_of
 from foredraft.data.readers import tables
 from foredraft.data.readers.records import data_files
 
-_DUMP = re.compile(r"(?!(token_freq|d2t|t2d)\b).*\.(pt|ckpt|ckpt\.gz)|hs_\d+\.safetensors")
+# Token counts and vocabulary maps may lie among the dumps, with the same suffixes.
+_DUMP_NAME = re.compile(r"(?!(token_freq|d2t|t2d)\b).*\.(pt|ckpt|ckpt\.gz)|hs_\d+\.safetensors")
+_SPECULATORS_NAME = re.compile(r"hs_(\d+)\.safetensors$")
 
 
 def dump_files(folder: Path) -> Iterator[Path]:
-    return (path for path in folder.rglob("*") if _DUMP.fullmatch(path.name))
+    return (path for path in folder.rglob("*") if _DUMP_NAME.fullmatch(path.name))
 
 
 class Dumps:
+    """The files of such a folder. Each has a key, which is a hash of its path in the folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         names = (str(path.relative_to(folder)) for path in dump_files(folder))
-        self.names = dict(sorted((key_of(name), name) for name in names))
-        # speculators keeps its masks in a data set beside the states, matched by row number.
-        beside = [*filter(tables.is_saved_dataset, (folder, folder.parent))]
-        numbered = any(name.endswith(".safetensors") for name in self.names.values())
-        self._masks = tables.saved_dataset(beside[0]) if beside and numbered else None
-        self.mask_files = data_files(beside[0]) if beside and numbered else []
+        self.names = dict(sorted((key_of(name), name) for name in names))  # by key
+        # speculators keeps its loss masks in a data set, in this folder or in its parent.
+        # Record n belongs to hs_n.safetensors.
+        self._masks: Any = None
+        self.mask_files: list[Path] = []
+        datasets = [path for path in (folder, folder.parent) if tables.is_saved_dataset(path)]
+        if datasets and any(name.endswith(".safetensors") for name in self.names.values()):
+            self._masks = tables.saved_dataset(datasets[0])
+            self.mask_files = data_files(datasets[0])
 
     def where(self, key: int) -> str:
+        """The path of a file."""
         return str(self._folder / self.names[key])
 
     def text(self, key: int, masker: Masker, vocabulary: int) -> Masked:
-        """Where the producer gives no mask, the chat template does."""
-        held, where = _load(self._folder / self.names[key]), self.where(key)
-        tokens = token_ids(held, where)
+        """A file's tokens and loss mask. If the producer gives no mask, the chat template does."""
+        where = self.where(key)
+        tensors = _load(self._folder / self.names[key])
+        tokens = token_ids(tensors, where)
         if not tokens or not 0 <= min(tokens) <= max(tokens) < vocabulary:
             raise ForedraftError(f"{where} has tokens outside the target's vocabulary")
-        if self._masks is not None and (found := re.search(r"hs_(\d+)\.safetensors$", where)):
-            held = self._masks[int(found[1])] if int(found[1]) < len(self._masks) else {}
-            if held.get("input_ids") != tokens:
+        loss_mask = tensors.get("loss_mask")
+        numbered = _SPECULATORS_NAME.search(where)
+        if self._masks is not None and numbered:
+            index = int(numbered[1])
+            record = self._masks[index] if index < len(self._masks) else {}
+            if record.get("input_ids") != tokens:
                 raise ForedraftError(f"{where} has other tokens than its row of the data set")
-        if held.get("loss_mask") is None:
+            loss_mask = record.get("loss_mask")
+        if loss_mask is None:
             return masker.ids(tokens)
-        mask = torch.as_tensor(held["loss_mask"]).flatten().bool().tolist()
+        mask = torch.as_tensor(loss_mask).flatten().bool().tolist()
         if len(mask) != len(tokens):
             raise ForedraftError(f"{where} has a loss_mask of another length than its tokens")
         return Masked(tokens, mask)
 
     def tensors(self, conversation: Conversation) -> dict[str, Any]:
-        name, tokens = self.names.get(conversation.key), conversation.tokens
-        held = _load(self._folder / name) if name else {}
-        if not name or token_ids(held, name)[: len(tokens)] != tokens:
-            raise ForedraftError(
-                f"the files in {self._folder} have changed since the run began; "
-                "restore them, or train in another folder"
-            )
-        return held
+        """All that a conversation's file holds, once its tokens prove to be unchanged."""
+        name = self.names.get(conversation.key)
+        if name:
+            tensors = _load(self._folder / name)
+            if token_ids(tensors, name)[: len(conversation.tokens)] == conversation.tokens:
+                return tensors
+        raise ForedraftError(
+            f"the files in {self._folder} have changed since the run began; "
+            "restore them, or train in another folder"
+        )
 
 
 @dataclass(frozen=True)
 class DumpedFeatures:
+    """A `FeatureSource` that reads dumps where they lie."""
+
     dumps: Dumps
-    planes: StateConverter
+    converter: StateConverter
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
-        for each in wanted:
-            yield self.planes.sample(each, self.dumps.tensors(each), self.dumps.where(each.key))
+        for conversation in wanted:
+            tensors = self.dumps.tensors(conversation)
+            yield self.converter.sample(conversation, tensors, self.dumps.where(conversation.key))
 
 
 def _load(path: Path) -> dict[str, Any]:
-    """PyTorch's restricted unpickler builds tensors and plain containers, and runs no code."""
+    """Read a dump. `weights_only` builds tensors and plain containers, and runs no code."""
     try:
         if path.suffix == ".safetensors":
             return load_file(path)

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError, field_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -27,10 +28,26 @@ from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
+_FINGERPRINT_TOKENS = 128  # about this many embeddings, spread over the vocabulary
+# The settings that change a shard's content. Their order is part of the stored stamp.
+_STAMPED_SETTINGS = (
+    "answers",
+    "seed",
+    "answer_tokens",
+    "answer_temperature",
+    "max_length",
+    "chat_template_kwargs",
+)
+
+# What `FeatureSet` keeps in memory for each conversation.
 _ENTRY = np.dtype(
     [
-        *((name, np.int64) for name in ("key", "origin")),
-        *((name, np.int32) for name in ("shard", "length", "token", "row")),
+        ("key", np.int64),
+        ("origin", np.int64),  # the key of the data record that gave it
+        ("shard", np.int32),
+        ("length", np.int32),
+        ("first_token", np.int32),  # in its shard's `tokens` and `mask`
+        ("first_row", np.int32),  # in its shard's `features`
         ("training", np.bool_),
     ]
 )
@@ -43,21 +60,21 @@ class Manifest(BaseModel):
     format_version: PositiveInt = FORMAT_VERSION
     target: str
     target_fingerprint: str | None = None
-    ends_fingerprint: str | None = None
-    taps: tuple[NonNegativeInt, ...]  # tap k is the residual stream entering layer k
-    widths: tuple[PositiveInt, PositiveInt]  # of a tap, and of the final state
+    ends_fingerprint: str | None = None  # see `embedding_fingerprint`
+    taps: tuple[NonNegativeInt, ...]  # the aux layers: k is the residual stream entering layer k
+    widths: tuple[PositiveInt, PositiveInt]  # of one aux hidden state, and of the final state
     final_state_normed: Literal[True] = True
     storage: shards.Storage | None  # None if the shards hold only tokens
     own_held_out: bool  # whether the held-out answers are the target's greedy ones
     settings: dict[str, Any]  # that decided which conversations it has
     inputs: dict[str, str] = {}  # digests of the target's parts and the data; none from 0.1.0
-    # Where the data lay, if some rows keep keys from release 0.1.0 that are not today's.
+    # Where the data lay, if some records keep keys from release 0.1.0 that are not today's.
     released_data: str | None = None
     complete: bool = False
     seconds: float = 0.0
     conversations: int = 0
     tokens: int = 0
-    skipped: dict[str, int] = {}
+    skipped: dict[str, int] = {}  # records, by reason
     content_digest: str | None = None  # of the conversations, once it is complete
 
     @field_validator("taps")
@@ -68,18 +85,25 @@ class Manifest(BaseModel):
         return aux_layers
 
     @property
+    def row_width(self) -> int:
+        """The values stored for a token: its aux hidden states and its final state."""
+        aux_width, final_width = self.widths
+        return len(self.taps) * aux_width + final_width
+
+    @property
     def stamp(self) -> str:
-        """A digest of what no shape in a shard shows. Each shard carries it."""
-        decisive = ("answers", "seed", "answer_tokens", "answer_temperature", "max_length")
-        settings = [self.settings.get(name) for name in (*decisive, "chat_template_kwargs")]
+        """A digest of all that decides a shard's content beyond its shapes. Each shard has it."""
+        settings = [self.settings.get(name) for name in _STAMPED_SETTINGS]
         return digest_value([self.taps, self.widths, self.target_fingerprint, settings])
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
+        """The folder's manifest, or None if the folder is no feature set."""
         raw = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if raw.get("format") != "foredraft-features":
             return None
-        if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
+        version = raw.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise ForedraftError(
                 f"the feature set {folder} has format version {version}, and this release reads "
                 f"up to {FORMAT_VERSION}; upgrade foredraft"
@@ -95,10 +119,12 @@ class Manifest(BaseModel):
         write_json(folder / MANIFEST, self.model_dump(mode="json"))
 
 
-def embedding_fingerprint(ends: EmbeddingAndHead) -> str:
-    """Like the target's, but known without its layers."""
-    ids = torch.arange(0, ends.spec.vocabulary, ends.spec.vocabulary // 128 + 1)
-    return hashlib.sha256(ends.embed(ids).cpu().signbit().numpy().tobytes()).hexdigest()[:16]
+def embedding_fingerprint(model: EmbeddingAndHead) -> str:
+    """A hash of the signs of some embeddings. It identifies a target without loading its layers."""
+    vocabulary = model.spec.vocabulary
+    ids = torch.arange(0, vocabulary, vocabulary // _FINGERPRINT_TOKENS + 1)
+    signs = model.embed(ids).cpu().signbit()
+    return hashlib.sha256(signs.numpy().tobytes()).hexdigest()[:16]
 
 
 def shard_files(folder: Path) -> list[Path]:
@@ -108,26 +134,32 @@ def shard_files(folder: Path) -> list[Path]:
 class FeatureSet:
     """The conversations of a folder of shards, checked against its manifest.
 
-    It holds 33 bytes a conversation. Their order is that of their keys, whoever wrote them when.
+    It keeps 33 bytes in memory for each. They are indexed in the order of their keys, whichever
+    rank wrote them and when. `training` and `held_out` list the indices of each split.
     """
 
     def __init__(
         self, folder: Path, manifest: Manifest, aux_layers: tuple[int, ...] | None = None
     ) -> None:
-        """`taps` picks among the manifest's."""
-        self.folder, self.manifest = folder, manifest
+        """`aux_layers` are those that `fetch` gives, among the manifest's. Default: all."""
+        self.folder = folder
+        self.manifest = manifest
         self._files = shard_files(folder)
-        self._planes = [
-            manifest.taps.index(tap)
-            for tap in (manifest.taps if aux_layers is None else aux_layers)
-        ]
-        entries = np.concatenate([np.empty(0, _ENTRY), *map(self._index, range(len(self._files)))])
-        self.origins, self.written = np.unique(entries["origin"]), len(entries)
+        if aux_layers is None:
+            aux_layers = manifest.taps
+        self._aux_indices = [manifest.taps.index(layer) for layer in aux_layers]
+
+        per_shard = [self._read_entries(shard) for shard in range(len(self._files))]
+        entries = np.concatenate([np.empty(0, _ENTRY), *per_shard])
+        self.origins = np.unique(entries["origin"])
+        self.written = len(entries)  # conversations, with their repeats
         # Of two with one key, the held-out one stays.
         entries.sort(order=["key", "training", "origin"])
-        self._entries = entries[np.unique(entries["key"], return_index=True)[1]]
-        if len(self._entries) and self._entries["training"].all():
+        _, first_of_each_key = np.unique(entries["key"], return_index=True)
+        self._entries = entries[first_of_each_key]
+        if len(self._entries) and self._entries["training"].all():  # at least one is held out
             self._entries["training"][0] = False
+
         self.lengths = self._entries["length"]
         self.training = np.flatnonzero(self._entries["training"])
         self.held_out = np.flatnonzero(~self._entries["training"])
@@ -145,32 +177,35 @@ class FeatureSet:
 
     @cached_property
     def content_digest(self) -> str:
-        """Of every conversation's tokens and mask, however the shards divide them."""
+        """A digest of every conversation's tokens and mask, however the shards divide them."""
         hashes = []
         for shard in range(len(self._files)):
             with self._open(shard) as file:
-                ends = file.get_tensor("lengths").cumsum(0).tolist()
-                tokens, mask = file.get_tensor("tokens").numpy(), file.get_tensor("mask").numpy()
-                for start, end in itertools.pairwise([0, *ends]):
+                boundaries = [0, *file.get_tensor("lengths").cumsum(0).tolist()]
+                tokens = file.get_tensor("tokens").numpy()
+                mask = file.get_tensor("mask").numpy()
+                for start, end in itertools.pairwise(boundaries):
                     text = tokens[start:end].tobytes() + mask[start:end].tobytes()
                     hashes.append(hashlib.blake2b(text, digest_size=8).hexdigest())
         return digest_value(sorted(hashes))
 
     @property
     def digest(self) -> str:
-        """Of the order, the lengths and the held-out split, which decide each step's batch."""
+        """A digest of the order, the lengths and the held-out split, which decide each batch."""
         parts = (self._entries[name].tobytes() for name in ("key", "length", "training"))
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
     def conversation(self, index: int) -> Conversation:
         entry = self._entries[index]
-        own = slice(int(entry["token"]), int(entry["token"] + entry["length"]))
+        start = int(entry["first_token"])
+        end = start + int(entry["length"])
         with self._open(entry["shard"]) as file:
-            tokens, mask = (file.get_slice(name)[own] for name in ("tokens", "mask"))
+            tokens = file.get_slice("tokens")[start:end]
+            mask = file.get_slice("mask")[start:end]
             return Conversation(int(entry["key"]), tokens.tolist(), mask.bool().tolist())
 
     def conversations_of(self, origin: int, held_out_only: bool) -> list[Conversation]:
-        """Those that one row of the data gave."""
+        """The conversations that one record of the data gave."""
         wanted = self._entries["origin"] == origin
         if held_out_only:
             is_held_out = np.array([path.name.startswith(HELD_OUT) for path in self._files])
@@ -178,34 +213,44 @@ class FeatureSet:
         return [self.conversation(index) for index in np.flatnonzero(wanted).tolist()]
 
     def token_counts(self, vocabulary: int) -> Tensor:
-        """Of the training answers."""
-        counts, kept = torch.zeros(vocabulary, dtype=torch.long), self._entries[self.training]
-        kept = np.sort(kept, order="shard")
-        for part in np.split(kept, np.flatnonzero(np.diff(kept["shard"])) + 1):
-            with self._open(part["shard"][0]) as file:
-                tokens, mask = file.get_tensor("tokens"), file.get_tensor("mask").bool()
-                spans = (slice(at, at + n) for at, n in part[["token", "length"]].tolist())
+        """[vocabulary]: how often each token occurs in the training answers."""
+        counts = torch.zeros(vocabulary, dtype=torch.long)
+        training = np.sort(self._entries[self.training], order="shard")
+        shard_starts = np.flatnonzero(np.diff(training["shard"])) + 1
+        for entries in np.split(training, shard_starts):
+            extents = entries[["first_token", "length"]].tolist()
+            spans = [slice(start, start + length) for start, length in extents]
+            with self._open(entries["shard"][0]) as file:
+                tokens = file.get_tensor("tokens")
+                mask = file.get_tensor("mask").bool()
                 answers = torch.cat([tokens[span][mask[span]] for span in spans])
             counts += answers.bincount(minlength=vocabulary)[:vocabulary]
         return counts
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
-        (width, final), keys = self.manifest.widths, np.ascontiguousarray(self._entries["key"])
+        """Each conversation with its stored hidden states. This makes it a `FeatureSource`."""
+        keys = np.ascontiguousarray(self._entries["key"])
         for conversation in wanted:
             entry = self._entries[np.searchsorted(keys, conversation.key)]
-            own = slice(int(entry["row"]), int(entry["row"] + entry["length"] - 1))
-            with self._open(entry["shard"]) as file:
-                stored = file.get_slice("features")[own].clone()
-            rows = shards.decode(stored, len(self.manifest.taps) * width + final)
-            planes = [rows[:, at * width : (at + 1) * width] for at in self._planes]
-            aux_layers = torch.cat(planes, dim=1) if planes else rows[:, :0]
-            yield Sample(conversation, HiddenStates(aux_layers, rows[:, -final:]))
+            yield Sample(conversation, self._read_states(entry))
+
+    def _read_states(self, entry: np.void) -> HiddenStates:
+        start = int(entry["first_row"])
+        end = start + int(entry["length"]) - 1
+        with self._open(entry["shard"]) as file:
+            stored = file.get_slice("features")[start:end].clone()
+        rows = shards.decode(stored, self.manifest.row_width)  # [tokens - 1, row_width]
+        width, final_width = self.manifest.widths
+        layers = [rows[:, index * width : (index + 1) * width] for index in self._aux_indices]
+        aux_states = torch.cat(layers, dim=1) if layers else rows[:, :0]
+        return HiddenStates(aux_states, rows[:, -final_width:])
 
     def _check_totals(self) -> None:
         manifest = self.manifest
         fix = "restore them, or run the command that wrote them with --overwrite"
-        conversations, tokens = len(self.lengths), int(self.lengths.sum())
-        if (conversations, tokens) != (manifest.conversations, manifest.tokens):
+        conversations = len(self.lengths)
+        tokens = int(self.lengths.sum())
+        if conversations != manifest.conversations or tokens != manifest.tokens:
             raise ForedraftError(
                 f"the shards in {self.folder} hold {conversations} conversations of {tokens} "
                 f"tokens, and its manifest says {manifest.conversations} of {manifest.tokens}; "
@@ -218,31 +263,35 @@ class FeatureSet:
             )
 
     def _check_shard(self, path: Path, file: Any) -> None:
-        manifest, storage = self.manifest, self.manifest.storage
+        storage = self.manifest.storage
         if storage and path.name.startswith(HELD_OUT):
             storage = "float32"
-        width = len(manifest.taps) * manifest.widths[0] + manifest.widths[1]
-        if fault := shards.find_fault(file, storage, width, manifest.stamp):
+        fault = shards.find_fault(file, storage, self.manifest.row_width, self.manifest.stamp)
+        if fault:
             raise ForedraftError(
                 f"{path} does not match its {MANIFEST}: it {fault}; "
                 "restore both, or run the command that wrote them with --overwrite"
             )
 
-    def _index(self, shard: int) -> Any:
+    def _read_entries(self, shard: int) -> NDArray[np.void]:
+        """Check a shard, and give an `_ENTRY` for each of its conversations."""
         with self._open(shard) as file:
             self._check_shard(self._files[shard], file)
             lengths = file.get_tensor("lengths").numpy()
             entries = np.empty(len(lengths), _ENTRY)
-            entries["key"], entries["origin"] = (file.get_tensor(n) for n in ("keys", "origins"))
-            entries["shard"], entries["length"] = shard, lengths
-            entries["token"] = lengths.cumsum() - lengths
-        entries["row"] = entries["token"] - np.arange(len(entries))
+            entries["key"] = file.get_tensor("keys")
+            entries["origin"] = file.get_tensor("origins")
+            entries["shard"] = shard
+            entries["length"] = lengths
+            entries["first_token"] = lengths.cumsum() - lengths
+        # Each earlier conversation has one row fewer than it has tokens.
+        entries["first_row"] = entries["first_token"] - np.arange(len(entries))
         entries["training"] = self._files[shard].name.startswith(TRAINING)
         return entries
 
     @contextmanager
     def _open(self, shard: int) -> Iterator[Any]:
-        """Mapped for each read, so that its pages leave our memory again."""
+        """Map a shard for one read only, so that its pages leave our memory again."""
         try:
             with safe_open(self._files[shard], "pt") as file:
                 yield file

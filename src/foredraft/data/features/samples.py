@@ -1,6 +1,7 @@
-"""Conversations with their features, wherever those came from, and packing them into batches."""
+"""Conversations with their hidden states, from any source, and packing them into batches."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Generator, Iterable, Sequence
@@ -22,26 +23,32 @@ from foredraft.nn.batch import Batch
 
 @dataclass(frozen=True)
 class Conversation:
+    """The tokens of one training sequence, with its loss mask."""
+
     key: int  # the same for any two that must not land on both sides of the held-out split
     tokens: list[int]
-    mask: list[bool]  # for each token, whether it is an answer's
+    mask: list[bool]  # for each token, whether it belongs to an answer
 
     @property
     def teaches(self) -> bool:
-        """An answer's first token is never drafted, so it takes two."""
-        return any(map(all, zip(self.mask[1:], self.mask[2:], strict=False)))
+        """Whether any token is scored. An answer's first is never drafted, so that takes two."""
+        return any(first and second for first, second in itertools.pairwise(self.mask[1:]))
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A conversation with the target's hidden states for it."""
+
     conversation: Conversation
-    features: HiddenStates  # the last token has none
-    logits: Tensor | None = None
+    features: HiddenStates  # [tokens - 1, ...]: the last token has none
+    logits: Tensor | None = None  # [tokens - 1, vocabulary], if the source has them
 
 
 class FeatureSource(Protocol):
+    """Where the trainer gets the hidden states of its conversations."""
+
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:
-        """One for each, in order, and None for one that failed. It may read ahead."""
+        """A sample for each, in order, and None for one that failed. It may read ahead."""
 
 
 def key_of(*content: Any) -> int:
@@ -52,7 +59,7 @@ def key_of(*content: Any) -> int:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, Path) and os.path.isfile(value):
-        with suppress(ForedraftError):  # its row is reported when the image is opened
+        with suppress(ForedraftError):  # its record is reported when the image is opened
             return digest_file(value)
     return str(value)
 
@@ -60,10 +67,15 @@ def _as_text(value: Any) -> str:
 def pack(
     samples: Sequence[Sample], device: torch.device, seed: int = 0, group: Group = SINGLE_RANK
 ) -> Batch:
+    """Join samples end to end, with no padding.
+
+    Position t of a sample has the hidden states of token t, and token t + 1 as its next token.
+    """
     spans = [Span.cut(each.conversation.tokens, 0, each.features) for each in samples]
+    next_tokens = [token for span in spans for token in span.next_tokens]
     logits = [each.logits for each in samples if each.logits is not None]
     return Batch(
-        next_tokens=torch.tensor([t for span in spans for t in span.next_tokens], device=device),
+        next_tokens=torch.tensor(next_tokens, device=device),
         features=HiddenStates(
             torch.cat([span.features.aux_states.to(device) for span in spans]),
             torch.cat([span.features.final.to(device) for span in spans]),
@@ -76,7 +88,8 @@ def pack(
     )
 
 
-def filler(rows: int, aux_width: int, final_width: int) -> Sample:
-    """Nothing in it is scored. It lets a rank with too little data join the others' collectives."""
-    features = HiddenStates(torch.ones(rows, aux_width), torch.ones(rows, final_width))
-    return Sample(Conversation(0, [0] * (rows + 1), [False] * (rows + 1)), features)
+def filler(length: int, aux_width: int, final_width: int) -> Sample:
+    """A sample with nothing scored, so that a rank with too little data can join collectives."""
+    states = HiddenStates(torch.ones(length, aux_width), torch.ones(length, final_width))
+    conversation = Conversation(key=0, tokens=[0] * (length + 1), mask=[False] * (length + 1))
+    return Sample(conversation, states)

@@ -1,4 +1,4 @@
-"""Features from a vLLM server in `extract_hidden_states` mode.
+"""Hidden states from a vLLM server in `extract_hidden_states` mode.
 
 The reply to a completion request names a file on storage that we share with the server. The server
 holds an exclusive flock on that name plus ".lock" until the file is whole. The reader deletes both.
@@ -19,49 +19,59 @@ from foredraft.data.features.converter import StateConverter
 from foredraft.data.features.samples import Conversation, Sample
 from foredraft.data.remote import Failure, Server
 
+_LOCK_POLL_SECONDS = 0.005
+
 
 class StreamedFeatures:
-    def __init__(self, server: Server, planes: StateConverter, prefetch: int) -> None:
-        self._server, self._planes, self._prefetch = server, planes, prefetch
+    """A `FeatureSource` that asks the server, for `prefetch` conversations ahead of their use."""
+
+    def __init__(self, server: Server, converter: StateConverter, prefetch: int) -> None:
+        self._server = server
+        self._converter = converter
+        self._prefetch = prefetch
 
     def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:
         where = f"the server at {self._server.url}"
         with closing(self._server.each(self._request, wanted, self._prefetch)) as replies:
-            for conversation, held in replies:
-                yield None if held is None else self._planes.sample(conversation, held, where)
+            for conversation, tensors in replies:
+                if tensors is None:
+                    yield None
+                else:
+                    yield self._converter.sample(conversation, tensors, where)
 
     def _request(self, conversation: Conversation) -> dict[str, Tensor]:
         tokens = conversation.tokens[:-1]
         reply = self._server.post("completions", {"prompt": tokens, "max_tokens": 1})
-        held = take_states(reply, self._server.timeout)
-        if held is None:
+        tensors = take_states(reply, self._server.timeout)
+        if tensors is None:
             raise ForedraftError(
                 f"the server at {self._server.url} gave no hidden_states_path; "
                 "start vLLM with the extract_hidden_states method and its connector"
             )
-        if held["token_ids"].tolist() != tokens:
+        if tensors["token_ids"].tolist() != tokens:
             raise Failure("wrote the states of other tokens")
-        if not held["hidden_states"].isfinite().all():
+        if not tensors["hidden_states"].isfinite().all():
             raise Failure("wrote states that are not finite")
-        return held
+        return tensors
 
 
 def take_states(reply: Mapping[str, Any], timeout: float) -> dict[str, Tensor] | None:
     """Read and delete the file that a reply names, if it names one."""
-    named = reply.get("kv_transfer_params")
-    name = named.get("hidden_states_path") if isinstance(named, dict) else None
+    params = reply.get("kv_transfer_params")
+    name = params.get("hidden_states_path") if isinstance(params, dict) else None
     if not isinstance(name, str):
         return None
-    path, lock = Path(name), Path(f"{name}.lock")
+    path = Path(name)
+    lock = Path(f"{name}.lock")
     try:
-        _wait_for(lock, timeout)
-        held = load(path.read_bytes())
+        _wait_until_unlocked(lock, timeout)
+        tensors = load(path.read_bytes())
     except FileNotFoundError:
         raise Failure(f"named {name}, which is not here; share its storage path") from None
     except (OSError, SafetensorError) as error:
         raise Failure(f"named {name}, which is unreadable ({first_line(error):.80})") from None
     # The name came over the network, so nothing is deleted until it proves to hold states.
-    if not {"token_ids", "hidden_states"} <= held.keys():
+    if not {"token_ids", "hidden_states"} <= tensors.keys():
         raise Failure(f"named {name}, which holds no hidden states")
     try:
         path.unlink()
@@ -70,18 +80,19 @@ def take_states(reply: Mapping[str, Any], timeout: float) -> dict[str, Tensor] |
         raise ForedraftError(
             f"cannot delete {name} ({error.strerror}), so the disk would fill; allow it"
         ) from None
-    return held
+    return tensors
 
 
-def _wait_for(lock: Path, timeout: float) -> None:
+def _wait_until_unlocked(lock: Path, timeout: float) -> None:
     import fcntl  # not on Windows, where vLLM does not run either
 
     deadline = time.monotonic() + timeout
     with suppress(FileNotFoundError), lock.open("rb") as file:  # the server may use no lock
         while True:
             try:
-                return fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
             except BlockingIOError:
                 if time.monotonic() > deadline:
                     raise Failure(f"held {lock} for over {timeout:g} seconds") from None
-                time.sleep(0.005)
+                time.sleep(_LOCK_POLL_SECONDS)

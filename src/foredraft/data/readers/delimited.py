@@ -1,4 +1,4 @@
-"""The rows of CSV, TSV and plain text files."""
+"""The records of CSV, TSV and plain text files."""
 
 import csv
 import itertools
@@ -15,7 +15,7 @@ _HEADER_WITHIN = 30  # lines
 def read_delimited(
     file: IO[str], name: str, wanted: Sequence[str], limit: int, needs_header: bool
 ) -> Iterator[Entry]:
-    """A table's rows by column name. A text with no header has a prompt on each line."""
+    """A table's records by column name. A text with no header has a prompt on each line."""
     csv.field_size_limit(max(csv.field_size_limit(), limit))
     rest = read_lines(file, limit)
     head = list(itertools.islice(rest, _HEADER_WITHIN))
@@ -24,7 +24,7 @@ def read_delimited(
         yield from _prompts(lines, limit)
     elif any(line.strip() for line in head):
         header = find_header(head, name, wanted)
-        yield from _Table(itertools.islice(lines, header.line + 1, None), header, limit).rows()
+        yield from _Table(itertools.islice(lines, header.line + 1, None), header, limit).records()
 
 
 def _prompts(lines: Iterator[tuple[int, str]], limit: int) -> Iterator[Entry]:
@@ -36,16 +36,16 @@ def _prompts(lines: Iterator[tuple[int, str]], limit: int) -> Iterator[Entry]:
 
 
 class _Table:
-    """The numbered lines below a header. A row that csv rejects can give its lines back."""
+    """The numbered lines below a header. A record that csv rejects can give its lines back."""
 
     def __init__(self, lines: Iterator[tuple[int, str]], header: Header, limit: int) -> None:
         self._lines = lines
         self._header = header
         self._limit = limit
-        self._taken: list[tuple[int, str]] = []  # by the row being read
+        self._taken: list[tuple[int, str]] = []  # by the record being read
         self._given_back: deque[tuple[int, str]] = deque()
 
-    def rows(self) -> Iterator[Entry]:
+    def records(self) -> Iterator[Entry]:
         delimiter = self._header.delimiter
         while True:
             self._taken = []
@@ -63,7 +63,7 @@ class _Table:
             place = f"line {self._taken[0][0]}"
             if is_too_long("".join(line for _, line in self._taken), self._limit):
                 yield too_long(place, self._limit)
-            elif len(self._taken) > 1 and self._are_whole_rows():
+            elif len(self._taken) > 1 and self._are_whole_records():
                 problem = "opens a quotation that a later row closes; quote those cells as CSV does"
                 yield Entry(place, None, problem)
             elif problem:
@@ -82,7 +82,7 @@ class _Table:
             yield numbered[1]
 
     def _as_unquoted(self) -> list[str]:
-        """The cells of a rejected row whose quotation marks are part of its text, or none.
+        """The cells of a rejected record whose quotation marks are part of its text, or none.
 
         Plain TSV quotes nothing, and neither does a list of prompts typed below a header.
         """
@@ -99,11 +99,13 @@ class _Table:
         del self._taken[1:]
         return cells
 
-    def _are_whole_rows(self) -> bool:
-        """Whether each line of what csv read as one row is also a row of plain TSV."""
-        rows = [line.split("\t") for _, line in self._taken]
+    def _are_whole_records(self) -> bool:
+        """Whether each line of what csv read as one record is also a record of plain TSV."""
+        records = [line.split("\t") for _, line in self._taken]
         width = len(self._header.cells)
-        return self._header.delimiter == "\t" and all(len(row) == width and row[0] for row in rows)
+        return self._header.delimiter == "\t" and all(
+            len(record) == width and record[0] for record in records
+        )
 
     def _holds_data(self, cells: list[str]) -> bool:
         """Files that were joined repeat their header."""

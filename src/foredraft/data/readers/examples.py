@@ -58,12 +58,12 @@ class Columns(NamedTuple):
 
 
 class BadRecord(ForedraftError):
-    """A problem of one row, which does not touch the others."""
+    """A problem of one record, which does not touch the others."""
 
 
 @dataclass(frozen=True)
 class Example:
-    """One row of data, in the same form whatever its schema."""
+    """One record of data, in the same form whatever its schema."""
 
     prompt: Prompt  # all that comes before the last answer
     where: str  # for error messages
@@ -73,7 +73,7 @@ class Example:
     tools: list[Any] | None = None
     verbatim: bool = False  # the prompt is a whole text, perhaps with the template applied
     mask: list[bool] | None = None  # for token ids: which of them are scored
-    # The row's own chat_template_kwargs. Rows are shuffled by the length of their repr.
+    # The record's own chat_template_kwargs. Records are shuffled by the length of their repr.
     template_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -89,7 +89,7 @@ class Example:
 def read_examples(
     source: str | Path, columns: Columns, warn: bool = True
 ) -> Iterator[Example | BadRecord]:
-    """The rows of a source. With `warn`, each unused field of a prompt is named once."""
+    """The records of a source. With `warn`, each unused field of a prompt is named once."""
     warned: set[str] = set()
     wanted = wanted_fields(columns.field)
     for record in records.read_records(source, wanted):
@@ -175,7 +175,7 @@ def _answer(
     found: PromptField, answer_field: str | None, prompt: list[Any]
 ) -> list[dict[str, Any]]:
     for path in (answer_field.strip().lower(),) if answer_field else _ANSWER_PATHS:
-        value = lookup(found.row, path)
+        value = lookup(found.record, path)
         if value is None and found.in_request:
             value = lookup(found.beside, path)
         if value is None:

@@ -1,7 +1,7 @@
 """Finding a table's header among its first lines.
 
 A line that has a known column's name in one cell is not yet a header: it may be a title
-("Question,,") or a row whose label is such a name ("Why is ice slippery?,question").
+("Question,,") or a record whose label is such a name ("Why is ice slippery?,question").
 """
 
 import csv
@@ -48,7 +48,7 @@ def find_header(head: list[str], name: str, wanted: Sequence[str]) -> Header:
             header = later
     prompts = header.cells[header.column]
     named_by_user = len(wanted) == 1
-    if not named_by_user and _may_be_a_row(header, head):
+    if not named_by_user and _may_be_a_record(header, head):
         raise ForedraftError(
             f"{name}, line {header.line + 1} has the cell {prompts!r}, but may be a row and not "
             "the header; name the prompts' column with --field, or add a header"
@@ -100,43 +100,43 @@ def _is_title(upper: Header, lower: Header, head: list[str]) -> bool:
     if len(upper.filled) == 1:
         padded = len(upper.cells) > 1
         set_apart = not head[upper.line + 1].strip() and lower.line == upper.line + 2
-        heads_a_table = len(lower.filled) > 1 and (padded or _fits_its_rows(lower, head))
+        heads_a_table = len(lower.filled) > 1 and (padded or _fits_its_records(lower, head))
         return heads_a_table or set_apart
     weaker = not _all_names(upper.filled) or len(upper.filled) < len(lower.filled)
     return weaker and _usual_names(upper) < _usual_names(lower)
 
 
-def _may_be_a_row(header: Header, head: list[str]) -> bool:
+def _may_be_a_record(header: Header, head: list[str]) -> bool:
     if _usual_names(header) == len(header.filled):
         return False
-    rows = [row for row in _rows_below(header, head) if row != header.cells]
+    records = [record for record in _records_below(header, head) if record != header.cells]
     if header.line:
         above = [cell for cell in _cells(head[header.line - 1], header.delimiter) if cell]
         if len(above) >= len(header.filled) and _all_names(above) and _usual_names(header) < 2:
             return True  # that line is as good a header
     if _usual_names(header) > 1:
         return False
-    if not rows:
+    if not records:
         return not _all_names(header.filled)
-    prompts = [row[header.column] for row in rows]
+    prompts = [record[header.column] for record in records]
     if any(cell in FIELDS for cell in prompts):
         return True
     # Labels below the known name, and sentences all down another column: those are the prompts.
     are_labels = all(_LABEL.fullmatch(cell) for cell in prompts)
     phrases = [at for at, cell in enumerate(header.cells) if " " in cell or header.line]
-    return are_labels and any(row[at].count(" ") > 1 for row in rows for at in phrases)
+    return are_labels and any(record[at].count(" ") > 1 for record in records for at in phrases)
 
 
-def _fits_its_rows(header: Header, head: list[str]) -> bool:
-    rows = _parse(head[header.line + 1 :], header.delimiter)[:2]
-    return bool(rows) and all(len(row) == len(header.cells) for row in rows)
+def _fits_its_records(header: Header, head: list[str]) -> bool:
+    records = _parse(head[header.line + 1 :], header.delimiter)[:2]
+    return bool(records) and all(len(record) == len(header.cells) for record in records)
 
 
-def _rows_below(header: Header, head: list[str]) -> list[list[str]]:
+def _records_below(header: Header, head: list[str]) -> list[list[str]]:
     """Each is as wide as the header."""
     width = len(header.cells)
-    rows = _parse(head[header.line + 1 :], header.delimiter)
-    return [(row + [""] * width)[:width] for row in rows]
+    records = _parse(head[header.line + 1 :], header.delimiter)
+    return [(record + [""] * width)[:width] for record in records]
 
 
 def _usual_names(header: Header) -> int:
@@ -159,5 +159,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _parse(lines: list[str], delimiter: str) -> list[list[str]]:
     starts = (line[:_LOOKED_AT] for line in lines)
-    rows = csv.reader(starts, delimiter=delimiter, skipinitialspace=True)
-    return [[cell.strip().lower() for cell in row] for row in rows if any(map(str.strip, row))]
+    records = csv.reader(starts, delimiter=delimiter, skipinitialspace=True)
+    return [
+        [cell.strip().lower() for cell in record]
+        for record in records
+        if any(map(str.strip, record))
+    ]

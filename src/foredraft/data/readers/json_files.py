@@ -1,4 +1,4 @@
-"""The rows of JSON and JSON Lines files. `json` parses them, or `ijson` if they are large."""
+"""The records of JSON and JSON Lines files. `json` parses them, or `ijson` if they are large."""
 
 import itertools
 import json
@@ -11,9 +11,9 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.readers.json_layouts import (
     WRAPPERS,
     has_prompt,
-    is_one_row,
-    rows_of_document,
-    rows_of_line,
+    is_one_record,
+    records_of_document,
+    records_of_line,
     with_shared_fields,
 )
 from foredraft.data.readers.lines import Entry, is_too_long, read_lines, too_long
@@ -21,7 +21,7 @@ from foredraft.data.schema import path_parts
 
 HELD_WHOLE = 16 << 20  # the largest document that `json` parses; it is the more lenient
 _LOOK_AHEAD = 1 << 19  # characters from which a file's layout is told
-_HELD_AT_MOST = 256 << 20  # characters of a document whose rows cannot be streamed
+_HELD_AT_MOST = 256 << 20  # characters of a document whose records cannot be streamed
 _GAP = re.compile(r"[\s,\ufeff]*")  # what joining files by hand leaves between values
 _OPENS_A_DOCUMENT = re.compile(rf'\[|\{{\s*$|\{{\s*"({"|".join(WRAPPERS)})"\s*:\s*\[\s*\{{')
 _END_OF_A_CELL = re.compile(r'(?<!\\)"|\]')
@@ -34,14 +34,14 @@ class JsonFile:
     def __init__(
         self, file: IO[str], name: str, wanted: Sequence[str], limit: int, json_lines: bool
     ) -> None:
-        """`limit` bounds a row. `json_lines` says that the name promises a row on each line."""
+        """`limit` bounds a record. With `json_lines`, the name promises a record on each line."""
         self._file = file
         self._name = name
         self._wanted = wanted
         self._limit = limit
         self._json_lines = json_lines
 
-    def rows(self, size: int) -> Iterator[Entry]:
+    def records(self, size: int) -> Iterator[Entry]:
         """`size` is the file's on disk, which may be less than that of its text."""
         start = self._file.read(_LOOK_AHEAD)
         if self._has_a_value_a_line(start):
@@ -58,7 +58,7 @@ class JsonFile:
             return False  # a single line may be a whole document
         if rest.strip() and _is_json(first):
             return True
-        # A first row that is broken or long must not spoil the others, unlike a document's start.
+        # A broken or long first record must not spoil the others, unlike a document's start.
         later = rest.split("\n", 2)[:2]
         if len(later) == 2 and all(_is_json(line) and line.endswith(("}", "]")) for line in later):
             return True  # inside a document, a comma would part them
@@ -77,7 +77,7 @@ class JsonFile:
                 yield Entry(place, None, f"does not start valid JSON ({_cause(error)}); {_MEND}")
                 continue
             for value in values:
-                yield from _entries(place, value, rows_of_line(value, self._wanted))
+                yield from _entries(place, value, records_of_line(value, self._wanted))
 
     def _held(self, text: str) -> Iterator[Entry]:
         try:
@@ -92,9 +92,9 @@ class JsonFile:
 
     def _of_value(self, place: str, value: Any, alone: bool) -> Iterator[Entry]:
         if not alone:
-            return _entries(place, value, rows_of_line(value, self._wanted))
-        rows = rows_of_document(value, self._name, self._wanted, self._json_lines)
-        return _entries(place if rows is None else "", value, rows)
+            return _entries(place, value, records_of_line(value, self._wanted))
+        records = records_of_document(value, self._name, self._wanted, self._json_lines)
+        return _entries(place if records is None else "", value, records)
 
     def _invalid(self, text: str, error: Exception) -> ForedraftError:
         if getattr(error, "pos", 0) >= len(text.rstrip()):
@@ -144,7 +144,7 @@ class JsonFile:
                 yield Entry(f"item {number}", with_shared_fields([value], beside)[0])
 
     def _layout(self, start: str) -> tuple[str, dict[str, str]]:
-        """ijson's name for the items of the list of rows, and the texts that precede that list.
+        """ijson's name for the items of the list of records, and the texts that precede that list.
 
         The name is empty if the document's start shows no such list.
         """
@@ -164,11 +164,11 @@ class JsonFile:
         for prefix in prefixes:
             key = prefix.rpartition(".")[0].strip().lower()
             first = None
-            with suppress(ijson.JSONError, UnicodeError):  # a row may be longer than the start
+            with suppress(ijson.JSONError, UnicodeError):  # a record may be longer than the start
                 first = next(ijson.items(data, prefix), None)
-            if is_one_row(first):
+            if is_one_record(first):
                 continue
-            if isinstance(first, list) and not (first and is_one_row(first[0])):
+            if isinstance(first, list) and not (first and is_one_record(first[0])):
                 break  # cells, whose columns are named elsewhere
             is_the_long_one = prefix == prefixes[-1] and key in ("", *WRAPPERS)
             is_named = isinstance(first, dict) and self._named_list(prefix)
@@ -177,7 +177,7 @@ class JsonFile:
         return "", {}
 
     def _named_list(self, prefix: str) -> str:
-        """The key of the list of rows, if the user's `--field` starts with it."""
+        """The key of the list of records, if the user's `--field` starts with it."""
         key = prefix.rpartition(".")[0]
         named = len(self._wanted) == 1 and path_parts(self._wanted[0])[0] == key.strip().lower()
         return key if named else ""
@@ -227,13 +227,13 @@ def _is_json(text: str) -> bool:
         return False
 
 
-def _entries(place: str, value: Any, rows: list[Any] | None) -> Iterator[Entry]:
-    """The `rows` inside the value at a place, or the value itself if it is one row."""
-    if rows is None:
+def _entries(place: str, value: Any, records: list[Any] | None) -> Iterator[Entry]:
+    """The `records` inside the value at a place, or the value itself if it is one record."""
+    if records is None:
         yield Entry(place, value)
         return
-    for number, row in enumerate(rows, start=1):
-        yield Entry(f"{place}, item {number}".removeprefix(", "), row)
+    for number, record in enumerate(records, start=1):
+        yield Entry(f"{place}, item {number}".removeprefix(", "), record)
 
 
 def _cause(error: Exception) -> str:

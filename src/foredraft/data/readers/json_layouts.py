@@ -1,4 +1,4 @@
-"""The rows inside a parsed JSON value: it is one, or lists them, or holds them as columns."""
+"""The records inside a parsed JSON value: it is one, or lists them, or holds them as columns."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 WRAPPERS = ("data", "rows", "train", "examples", "items", "prompts", "questions")
 
 
-def is_one_row(first_item: Any) -> bool:
-    """An array of messages or of token ids is one row, and any other is a list of rows."""
+def is_one_record(first_item: Any) -> bool:
+    """An array of messages or of token ids is one record, and any other is a list of records."""
     return is_message(first_item) or type(first_item) is int
 
 
@@ -35,72 +35,74 @@ def has_prompt(value: Any, wanted: Sequence[str]) -> bool:
     return any(lookup(fields, path) is not None for path in wanted)
 
 
-def rows_of_line(value: Any, wanted: Sequence[str]) -> list[Any] | None:
-    """The rows in one of a file's several values. None if the value is itself a row."""
+def records_of_line(value: Any, wanted: Sequence[str]) -> list[Any] | None:
+    """The records in one of a file's several values. None if the value is itself a record."""
     if isinstance(value, list):
-        return None if value and is_one_row(value[0]) else value
+        return None if value and is_one_record(value[0]) else value
     if isinstance(value, dict) and not has_prompt(value, wanted):
         fields = lower_fields(value)
         for name in WRAPPERS:
-            rows = fields.get(name)
-            if isinstance(rows, list) and (len(fields) == 1 or has_prompt(rows[0], wanted)):
-                return with_shared_fields(rows, {key: fields[key] for key in fields if key != name})
+            records = fields.get(name)
+            if isinstance(records, list) and (len(fields) == 1 or has_prompt(records[0], wanted)):
+                return with_shared_fields(
+                    records, {key: fields[key] for key in fields if key != name}
+                )
     return None
 
 
-def rows_of_document(
+def records_of_document(
     value: Any, name: str, wanted: Sequence[str], json_lines: bool
 ) -> list[Any] | None:
-    """The rows in a file's only value. None if the value is itself a row.
+    """The records in a file's only value. None if the value is itself a record.
 
-    `json_lines` says that the file's name promises a row on each line.
+    `json_lines` says that the file's name promises a record on each line.
     """
     if isinstance(value, list) and _starts_with_names(value, wanted):
-        return _zip_rows(value[0], value[1:])
+        return _zip_records(value[0], value[1:])
     if not isinstance(value, dict):
-        return rows_of_line(value, wanted)
+        return records_of_line(value, wanted)
     fields = lower_fields(value)
     if is_list_of(fields.get("columns"), str) and is_list_of(fields.get("data"), list):
-        return _zip_rows(fields["columns"], fields["data"])  # pandas' orient="split"
-    if len(wanted) == 1 and (rows := _under_named_list(fields, wanted[0])):
-        return rows
+        return _zip_records(fields["columns"], fields["data"])  # pandas' orient="split"
+    if len(wanted) == 1 and (records := _under_named_list(fields, wanted[0])):
+        return records
     if has_prompt(fields, wanted):
         return _columns(fields, name, wanted, json_lines)
     inner = next(iter(value.values()), None)
     if len(fields) == 1 and fields.keys() & WRAPPERS and isinstance(inner, dict):
-        return rows_of_document(inner, name, wanted, json_lines) or [inner]
-    if fields and all(has_prompt(row, wanted) for row in fields.values()):
-        return list(value.values())  # rows by their id, or pandas' orient="index"
+        return records_of_document(inner, name, wanted, json_lines) or [inner]
+    if fields and all(has_prompt(record, wanted) for record in fields.values()):
+        return list(value.values())  # records by their id, or pandas' orient="index"
     return _wrapped(value, name, wanted)
 
 
-def _starts_with_names(rows: list[Any], wanted: Sequence[str]) -> bool:
+def _starts_with_names(records: list[Any], wanted: Sequence[str]) -> bool:
     """A spreadsheet's export is a list of lists, with its header first."""
-    if not (is_list_of(rows, list) and is_list_of(rows[0], str)):
+    if not (is_list_of(records, list) and is_list_of(records[0], str)):
         return False
-    return any(cell.strip().lower() in wanted for cell in rows[0])
+    return any(cell.strip().lower() in wanted for cell in records[0])
 
 
-def _zip_rows(names: list[str], rows: list[list[Any]]) -> list[Any]:
-    return [dict(zip(names, row, strict=False)) for row in rows]
+def _zip_records(names: list[str], records: list[list[Any]]) -> list[Any]:
+    return [dict(zip(names, record, strict=False)) for record in records]
 
 
 def _under_named_list(fields: Fields, path: str) -> list[Any]:
-    """`--field test.prompt` reads the `prompt` of each row in the list `test`."""
+    """`--field test.prompt` reads the `prompt` of each record in the list `test`."""
     first, *rest = path_parts(path)
     listed: Any = fields.get(first)
     if not is_list_of(listed, dict) or not has_prompt(
         listed[0], [".".join(rest)] if rest else FIELDS
     ):
         return []
-    return [] if is_message(listed[0]) else [{first: row} for row in listed]
+    return [] if is_message(listed[0]) else [{first: record} for record in listed]
 
 
 def _wrapped(value: dict[str, Any], name: str, wanted: Sequence[str]) -> list[Any] | None:
-    """The one list of rows in an object whose other fields describe the data set."""
-    lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
+    """The one list of records in an object whose other fields describe the data set."""
+    lists = {key: records for key, records in value.items() if isinstance(records, list)}
     usual = [key for key in lists if key.strip().lower() in WRAPPERS]
-    holding = [key for key, rows in lists.items() if rows and has_prompt(rows[0], wanted)]
+    holding = [key for key, records in lists.items() if records and has_prompt(records[0], wanted)]
     keys = [key for key in usual if key in holding] or holding or usual
     if len(keys) > 1:
         raise ForedraftError(
@@ -118,18 +120,20 @@ def _wrapped(value: dict[str, Any], name: str, wanted: Sequence[str]) -> list[An
     )
 
 
-def with_shared_fields(rows: list[Any], beside: Mapping[str, Any]) -> list[Any]:
-    """The rows, each with the parts of a prompt that stand beside their list."""
+def with_shared_fields(records: list[Any], beside: Mapping[str, Any]) -> list[Any]:
+    """The records, each with the parts of a prompt that stand beside their list."""
     shared = {key: value for key, value in lower_fields(beside).items() if key in PART_FIELDS}
     if not shared:
-        return rows
-    return [shared | (row if isinstance(row, dict) else {"input": row}) for row in rows]
+        return records
+    return [
+        shared | (record if isinstance(record, dict) else {"input": record}) for record in records
+    ]
 
 
 def _columns(
     fields: Fields, name: str, wanted: Sequence[str], json_lines: bool
 ) -> list[Any] | None:
-    """The rows of an object that has a prompt's field, if that field is a whole column."""
+    """The records of an object that has a prompt's field, if that field is a whole column."""
     path = next(path for path in wanted if lookup(fields, path) is not None)
     column: Any = fields.get(path)
     named_by_user = len(wanted) == 1
@@ -138,8 +142,8 @@ def _columns(
         return [{key: cells.get(index) for key, cells in indexed.items()} for index in column]
     if not _may_be_a_column(column, path):
         for key in WRAPPERS:
-            rows = fields.get(key)
-            if isinstance(rows, list) and has_prompt(rows[0], wanted) and not json_lines:
+            records = fields.get(key)
+            if isinstance(records, list) and has_prompt(records[0], wanted) and not json_lines:
                 if named_by_user:
                     break
                 raise ForedraftError(
@@ -153,18 +157,22 @@ def _columns(
         for key, cells in fields.items()
         if isinstance(cells, list) and len(cells) == len(column)
     }
-    rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    rows = with_shared_fields(rows, {key: fields[key] for key in fields if key not in columns})
+    records = [
+        dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
+    ]
+    records = with_shared_fields(
+        records, {key: fields[key] for key in fields if key not in columns}
+    )
     only_columns = len(columns) == len(fields)
     if not is_list_of(column, str):
-        return rows
+        return records
     if len(column) == 1:
-        return rows if only_columns else None
+        return records if only_columns else None
     # Several texts are as many prompts, or the turns of one conversation.
     if json_lines and (len(columns) == 1 or not only_columns):
         return None
     if named_by_user or (only_columns and not json_lines):
-        return rows
+        return records
     raise ForedraftError(
         f"{name} is one object whose {path} lists {len(column)} texts; if they are separate "
         f"prompts pass --field {path}, and if they are one conversation rename it turns"
@@ -184,7 +192,7 @@ def _is_indexed_column(value: Any, fields: Fields) -> bool:
 
 
 def _may_be_a_column(value: Any, path: str) -> bool:
-    """Not the messages, the token ids or the turns of a single row."""
+    """Not the messages, the token ids or the turns of a single record."""
     if not isinstance(value, list) or is_list_of(value, int):
         return False
     if is_list_of(value, dict):

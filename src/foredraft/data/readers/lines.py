@@ -5,7 +5,7 @@ from typing import IO, Any, NamedTuple
 
 
 class Entry(NamedTuple):
-    """One row of a text file."""
+    """One record of a text file."""
 
     place: str  # such as "line 3"
     value: Any

@@ -1,4 +1,4 @@
-"""Which of a row's fields holds its prompt."""
+"""Which of a record's fields holds its prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,67 +27,73 @@ _PART_TYPES = ("text", "input_text", "image", "image_url")
 
 
 class PromptField(NamedTuple):
-    """A row's prompt, and the fields around it."""
+    """A record's prompt, and the fields around it."""
 
     name: str  # the last part of its path
     value: Any  # a text, or a list of messages, of token ids or of user turns
-    row: Fields
-    beside: Fields  # the row's fields, and over them those of the object that holds the prompt
+    record: Fields
+    beside: Fields  # the record's fields, and over them those of the object that holds the prompt
     named_by_user: bool
-    in_request: bool = False  # whether an object inside the row holds it
+    in_request: bool = False  # whether an object inside the record holds it
 
 
-def find_prompt(record: Any, wanted: Sequence[str]) -> PromptField:
+def find_prompt(raw: Any, wanted: Sequence[str]) -> PromptField:
     """The first wanted field that holds what its name promises. Raises ValueError if none does."""
     named_by_user = len(wanted) == 1
-    if not isinstance(record, Mapping):
-        return PromptField("input", _checked("input", record), {}, {}, named_by_user)
-    row = lower_fields(record)
-    path = _choose(row, wanted)
+    if not isinstance(raw, Mapping):
+        return PromptField("input", _checked("input", raw), {}, {}, named_by_user)
+    record = lower_fields(raw)
+    path = _choose(record, wanted)
     *parents, name = path_parts(path)
-    value = lookup(row, path)
-    beside = row
+    value = lookup(record, path)
+    beside = record
     if parents:
         parent = ".".join(parents)
-        outside = {key: row[key] for key in row if path_parts(key)[0] != parents[0] or key == path}
-        beside = outside | fields_at(row, parent)
-    if isinstance(value, Mapping) and not is_message(value):  # a whole request, or a whole row
+        outside = {
+            key: record[key] for key in record if path_parts(key)[0] != parents[0] or key == path
+        }
+        beside = outside | fields_at(record, parent)
+    if isinstance(value, Mapping) and not is_message(value):  # a whole request, or a whole record
         inner = find_prompt(value, FIELDS)
         outside = {key: held for key, held in beside.items() if key not in (name, path)}
-        return inner._replace(row=row, beside=outside | inner.beside, in_request=True)
+        return inner._replace(record=record, beside=outside | inner.beside, in_request=True)
     beside = {key: held for key, held in beside.items() if key not in (name, path)}
     value = _checked(name, _parsed(name, value, named_by_user))
-    return PromptField(name, value, row, beside, named_by_user, in_request=bool(parents))
+    return PromptField(name, value, record, beside, named_by_user, in_request=bool(parents))
 
 
-def _choose(row: Fields, wanted: Sequence[str]) -> str:
-    present = [path for path in wanted if lookup(row, path) is not None]
-    usable = [path for path in present if len(wanted) == 1 or _holds_its_kind(path, row)]
+def _choose(record: Fields, wanted: Sequence[str]) -> str:
+    present = [path for path in wanted if lookup(record, path) is not None]
+    usable = [path for path in present if len(wanted) == 1 or _holds_its_kind(path, record)]
     if not usable and present:
         raise ValueError(
-            f"has {row[present[0]]!r:.40} in {present[0]!r}, which should hold a list; "
+            f"has {record[present[0]]!r:.40} in {present[0]!r}, which should hold a list; "
             "name the prompt's field with --field"
         )
     if not usable:
         usual = ", ".join(path for path in wanted if "." not in path or len(wanted) == 1)
         raise ValueError(
             f"has no text in any of the fields {usual}; "
-            f"name one of its own ({', '.join(row) or 'none':.100}) with --field"
+            f"name one of its own ({', '.join(record) or 'none':.100}) with --field"
         )
     chosen, *others = usable
     for rival in others:
-        if chosen in PROMPT_FIELDS and rival in PROMPT_FIELDS and row[rival] != row[chosen]:
+        if chosen in PROMPT_FIELDS and rival in PROMPT_FIELDS and record[rival] != record[chosen]:
             raise ValueError(f"has both {chosen} and {rival}; choose one with --field")
-    if chosen.endswith(".prompt") and is_list_of(texts := lookup(row, chosen), str) and texts[1:]:
+    if (
+        chosen.endswith(".prompt")
+        and is_list_of(texts := lookup(record, chosen), str)
+        and texts[1:]
+    ):
         raise ValueError(f"asks for several prompts at once; choose one with --field {chosen}.0")
     return chosen
 
 
-def _holds_its_kind(name: str, row: Fields) -> bool:
+def _holds_its_kind(name: str, record: Fields) -> bool:
     """A column called `turns` may count them, and one called `conversation` may name it."""
     if name not in LIST_FIELDS:
         return True
-    value = row[name]
+    value = record[name]
     if isinstance(value, str):
         return _STARTS_AS_A_LIST.match(value) is not None
     return isinstance(value, list | Mapping)

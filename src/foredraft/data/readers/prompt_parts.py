@@ -1,4 +1,4 @@
-"""The fields that add to a row's prompt: its system turn, history, context, tools and options."""
+"""The fields that add to a prompt: its system turn, history, context, tools and options."""
 
 import json
 import re
@@ -59,7 +59,7 @@ class PromptParts:
         options = unpack(self._left.pop("chat_template_kwargs", {}))
         if not isinstance(options, Mapping):
             raise ValueError("has a chat_template_kwargs that is no JSON object; mend it")
-        # Parquet gives each row the keys of all rows.
+        # Parquet gives each record the keys of all records.
         return {str(name): value for name, value in options.items() if value is not None}
 
     def around(self, text: str) -> list[dict[str, Any]]:

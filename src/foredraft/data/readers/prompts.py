@@ -18,21 +18,21 @@ def as_examples(prompts: Sequence[Prompt]) -> list[Example]:
 def read_prompts(
     source: str | Path, limit: int | None = None, field: str | None = None
 ) -> list[Example]:
-    """A bad row is an error here, since the results must line up with the rows."""
-    rows = []
-    for row in itertools.islice(read_examples(source, Columns(field=field)), limit):
-        if isinstance(row, BadRecord):
-            raise row
-        rows.append(row)
-    if not rows:
+    """A bad record is an error here, since the results must line up with the records."""
+    examples = []
+    for example in itertools.islice(read_examples(source, Columns(field=field)), limit):
+        if isinstance(example, BadRecord):
+            raise example
+        examples.append(example)
+    if not examples:
         raise ForedraftError(f'{source} holds no prompts; write rows such as {{"prompt": "..."}}')
-    return rows
+    return examples
 
 
-def encode_prompt(row: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
+def encode_prompt(example: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
     try:
-        options = chat.options_for_record(template_options, row.template_options, row.tools)
-        opening = row.verbatim and Masker(chat, template_options).opening(str(row.prompt))
-        return chat.encode(opening or row.prompt, options)
+        options = chat.options_for_record(template_options, example.template_options, example.tools)
+        opening = example.verbatim and Masker(chat, template_options).opening(str(example.prompt))
+        return chat.encode(opening or example.prompt, options)
     except ForedraftError as error:
-        raise ForedraftError(f"{row.where}: {error}") from None
+        raise ForedraftError(f"{example.where}: {error}") from None

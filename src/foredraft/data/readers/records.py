@@ -24,7 +24,7 @@ _TEXT = (".jsonl", ".ndjson", ".json", *_TABLES, ".txt")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|requirements)\.", re.IGNORECASE)
 _STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*[\[{"])')
 # In a .txt file the first prompt may well start with a bracket.
-_STARTS_AS_JSON_ROWS = re.compile(
+_STARTS_AS_JSON_RECORDS = re.compile(
     r"""\s* (?: \{"                            # JSON Lines
               | [\[{] \s*\n\s* ["{]            # a document with indents
               | \[\{" .* (?:\}\]\s*$ | .{999})  # one without
@@ -41,7 +41,7 @@ class Record(NamedTuple):
 
 
 def read_records(source: str | Path, wanted: Sequence[str]) -> Iterator[Record]:
-    """`wanted` are the paths at which a prompt may stand. A header or a row is known by them."""
+    """`wanted` are the paths at which a prompt may stand. A header or a record is known by them."""
     path = user_path(source)
     if not str(source):
         raise ForedraftError("the data's name is empty; give a file, a folder or a hub data set")
@@ -89,7 +89,7 @@ def _file(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Record]:
             for number, value in enumerate(tables.parquet_records(path), start=1):
                 yield Record(value, f"{name}, row {number}", path.parent)
             return
-        for place, value, problem in _text_rows(path, name, wanted):
+        for place, value, problem in _text_records(path, name, wanted):
             yield Record(value, f"{name}, {place}", path.parent, problem)
     except UnicodeError:
         raise ForedraftError(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
@@ -98,16 +98,16 @@ def _file(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Record]:
         raise ForedraftError(f"cannot read {name} ({cause}); check the path and the file") from None
 
 
-def _text_rows(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Entry]:
+def _text_records(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Entry]:
     suffix = _suffix(path)
     with _text(path) as (file, head):
         if "\0" in head:
             raise UnicodeError
-        if suffix in _TABLES or (suffix == ".txt" and not _STARTS_AS_JSON_ROWS.match(head)):
+        if suffix in _TABLES or (suffix == ".txt" and not _STARTS_AS_JSON_RECORDS.match(head)):
             yield from read_delimited(file, name, wanted, RECORD_LIMIT, suffix in _TABLES)
         elif suffix in _TEXT or _STARTS_AS_JSON.match(head) or not head.strip():
             json_file = JsonFile(file, name, wanted, RECORD_LIMIT, json_lines=suffix != ".json")
-            yield from json_file.rows(path.stat().st_size)
+            yield from json_file.records(path.stat().st_size)
         else:
             raise ForedraftError(
                 f"cannot tell the format of {name}; end its name in one of {', '.join(_TEXT)}"
@@ -122,6 +122,6 @@ def _text(path: Path) -> Iterator[tuple[IO[str], str]]:
         start = data.peek(4096)
         wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         encoding = "utf-16" if wide else "utf-8-sig"
-        # A stray byte spoils only its own row, which is refused when it is parsed.
+        # A stray byte spoils only its own record, which is refused when it is parsed.
         file = io.TextIOWrapper(data, encoding, errors="surrogateescape")
         yield file, start.decode(encoding, errors="ignore")

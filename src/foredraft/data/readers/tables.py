@@ -10,11 +10,18 @@ from foredraft.core.files import user_path
 
 
 def is_saved_dataset(folder: Path) -> bool:
+    """Whether the folder is one that `save_to_disk` wrote."""
     return (folder / "state.json").exists() or (folder / "dataset_dict.json").exists()
 
 
+def saved_dataset(folder: Path) -> Any:
+    """A folder from `save_to_disk`, whose records are plain Python values."""
+    return _import_optional("datasets", folder).load_from_disk(folder).with_format(None)
+
+
 def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
-    parquet = _library("pyarrow.parquet", path)
+    """The records of a Parquet file, read a few at a time."""
+    parquet = _import_optional("pyarrow.parquet", path)
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             for batch in file.iter_batches(batch_size=256, use_threads=False):
@@ -23,31 +30,17 @@ def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
         raise ForedraftError(f"cannot read {path} ({first_line(error):.120}); restore it") from None
 
 
-def saved_dataset(folder: Path) -> Any:
-    return _library("datasets", folder).load_from_disk(folder).with_format(None)
-
-
 def dataset_records(name: str | Path) -> Iterator[dict[str, Any]]:
     """`name` is a folder from `save_to_disk`, or OWNER/NAME[:SPLIT] or OWNER/NAME:CONFIG:SPLIT."""
-    datasets = _library("datasets", name)
-    repository, *rest = str(name).split(":")
-    config, split = [None, None, *rest][-2:]
     try:
-        if user_path(name).is_dir():
-            found, split = datasets.load_from_disk(user_path(name)), None
-        else:
-            found = datasets.load_dataset(repository, config or None, streaming=True)
-        if isinstance(found, dict):
-            split = split or ("train" if len(found) > 1 else next(iter(found)))
-            if split not in found:
-                raise ForedraftError(
-                    f"data set {repository} has the splits {', '.join(found)}; "
-                    f"name one, as in {repository}:{next(iter(found))}"
-                )
-            found = found[split]
-        # Decoded, an image would have no content that names its row from one run to the next.
-        streamed = found if hasattr(found, "decode") else found.to_iterable_dataset()
-        yield from streamed.with_format(None).decode(False) if streamed.features else streamed
+        dataset = _load_split(name)
+        if not hasattr(dataset, "decode"):  # only a streamed data set has it
+            dataset = dataset.to_iterable_dataset()
+        if dataset.features:
+            # Images stay as bytes: a decoded one has no content that is the same on each run, and
+            # a record's key is a hash of its content.
+            dataset = dataset.with_format(None).decode(False)
+        yield from dataset
     except ForedraftError:
         raise
     except Exception as error:  # its errors and the hub client's share no base class
@@ -57,7 +50,32 @@ def dataset_records(name: str | Path) -> Iterator[dict[str, Any]]:
         ) from None
 
 
-def _library(module: str, source: str | Path) -> Any:
+def _load_split(name: str | Path) -> Any:
+    """The split that the name gives, or else the only one, or else `train`."""
+    datasets = _import_optional("datasets", name)
+    repository, *suffixes = str(name).split(":")
+    if user_path(name).is_dir():
+        split = None
+        loaded = datasets.load_from_disk(user_path(name))
+    else:
+        split = suffixes[-1] if suffixes else None
+        config = suffixes[-2] if len(suffixes) > 1 else None
+        loaded = datasets.load_dataset(repository, config or None, streaming=True)
+    if not isinstance(loaded, dict):
+        return loaded
+    first_split = next(iter(loaded))
+    if not split:
+        split = "train" if len(loaded) > 1 else first_split
+    if split not in loaded:
+        raise ForedraftError(
+            f"data set {repository} has the splits {', '.join(loaded)}; "
+            f"name one, as in {repository}:{first_split}"
+        )
+    return loaded[split]
+
+
+def _import_optional(module: str, source: str | Path) -> Any:
+    """Import a module of the `data` extra, which `source` needs."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -1,8 +1,8 @@
 """The key under which release 0.1.0 stored a record of the data.
 
-A key is a hash of the row as it was read, and that release read many rows differently: it left
+A key is a hash of the record as it was read, and that release read many differently: it left
 out contexts and histories, and kept tools and calls as they were spelt. This file repeats its
-reading only to find its stored rows again, so it must not follow changes to `examples.py`.
+reading only to find its stored records again, so it must not follow changes to `examples.py`.
 """
 
 import json

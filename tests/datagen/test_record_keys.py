@@ -26,7 +26,7 @@ def test_an_image_is_keyed_by_its_bytes(tmp_path):
 
 
 def test_the_rows_under_a_limit_do_not_depend_on_the_path(target_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(tasks, "_SHUFFLED", 4000)
+    monkeypatch.setattr(tasks, "_SHUFFLE_WINDOW", 4000)
     for name in ("a", "b" * 200):
         (data := tmp_path / f"{name}.txt").write_text("\n".join(f"row {n}" for n in range(60)))
         collect_features(target_folder, tmp_path / name[0], data=data, limit=5, **QUICK)

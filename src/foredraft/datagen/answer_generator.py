@@ -1,6 +1,7 @@
-"""The target answers the prompts, and the features are kept from those same passes."""
+"""The target answers the prompts, and its hidden states are kept from those same passes."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from foredraft.core.errors import ForedraftError
@@ -14,146 +15,197 @@ from foredraft.engine.core import EngineCore
 from foredraft.engine.request import Request
 from foredraft.targets.interface import Media, Target
 
-_USER_TURN_TOKENS, _OPENING_TOKENS = 96, 24  # written with a chat template, and without one
-_SMALLEST_BATCH = 6
+# The longest prompt that the target writes itself, with a chat template and without one.
+_USER_TURN_TOKENS = 96
+_OPENING_TOKENS = 24
+_MIN_BATCH_SIZE = 6  # this many requests run however near the deadline is
+_EXPECTED_LENGTH_SHARE = 0.8  # of the tokens that the requests may still take, as some end early
 
 
 @dataclass
-class Written:
-    """All of a row's conversations are stored together, so that a killed run has all or none."""
+class RecordJob:
+    """One record's task, and the conversations that it has given so far.
+
+    They are stored together, so that a killed run has all of them or none.
+    """
 
     task: Task
     results: list[tuple[Conversation, HiddenStates | None]] = field(default_factory=list)
 
 
 def prompt_request(tasks: Tasks, seed: int) -> Request:
-    """The target fills in a user's turn of its own template."""
-    opening, ends = tasks.chat.user_turn(tasks.options.chat_template_kwargs)
-    size = _USER_TURN_TOKENS if tasks.chat.has_template else _OPENING_TOKENS
-    # The template adds a few tokens after the turn.
-    limit = min(len(opening) + size, (len(opening) + tasks.longest_prompt) // 2)
-    if limit <= len(opening):
+    """A request in which the target writes a prompt, by filling in its template's user turn."""
+    opening, end_tokens = tasks.chat.user_turn(tasks.options.chat_template_kwargs)
+    new_tokens = _USER_TURN_TOKENS if tasks.chat.has_template else _OPENING_TOKENS
+    # It takes at most half of a prompt's room, since the template adds tokens after the turn.
+    max_length = min(len(opening) + new_tokens, (len(opening) + tasks.longest_prompt) // 2)
+    if max_length <= len(opening):
         raise ForedraftError(
             f"the chat template alone takes {len(opening)} tokens; raise --max-length"
         )
-    return Request(
-        list(opening), limit, Sampler(1.0, top_p=0.95, seed=seed), ends, hidden_states=[]
-    )
+    sampler = Sampler(temperature=1.0, top_p=0.95, seed=seed)
+    return Request(list(opening), max_length, sampler, end_tokens, hidden_states=[])
 
 
 def reading_request(conversation: Conversation, media: Callable[[], Media] | None) -> Request:
-    """It ends with its prefill, which gives the features."""
+    """A request that ends with its prefill, which gives the conversation's hidden states."""
     tokens = conversation.tokens
     return Request(tokens[:-1], len(tokens), Sampler(), frozenset(), hidden_states=[], media=media)
 
 
 class AnswerGenerator:
+    """Runs tasks on an engine core with no drafter, one step at a time.
+
+    A record may take several requests in turn: one to write its prompt, and then one for each user
+    turn to answer or each given conversation to read.
+    """
+
     def __init__(
-        self, target: Target | None, aux_layers: tuple[int, ...], keeps_features: bool, tasks: Tasks
+        self, target: Target | None, aux_layers: tuple[int, ...], keeps_states: bool, tasks: Tasks
     ) -> None:
         """Without a target, it only passes on conversations that are given."""
-        batch = tasks.options.write_batch_size
-        self._core = target and EngineCore.without_drafter(
-            target, batch if target.branches else 1, aux_layers=aux_layers
-        )
-        self._tasks, self._keeps = tasks, keeps_features
-        self._jobs: dict[Request, Written] = {}
-        self._finished_rows = 0
+        self._core: EngineCore | None = None
+        if target is not None:
+            batch_size = tasks.options.write_batch_size if target.branches else 1
+            self._core = EngineCore.without_drafter(target, batch_size, aux_layers=aux_layers)
+        self._tasks = tasks
+        self._keeps_states = keeps_states
+        self._jobs: dict[Request, RecordJob] = {}
+        self._finished_tokens = 0  # computed for requests that have ended
 
-    def step(self, pending: Iterator[Task], elapsed: float, allowed: float) -> list[Written] | None:
-        """The rows that one pass finished, or None once there is no more work."""
-        while self._has_room(elapsed, allowed) and (task := next(pending, None)):
-            if task.media and not self._keeps:
-                raise ForedraftError("rows with images need --features stored; pass that")
-            if task.given and not self._keeps:
-                return [Written(task, [(each, None) for each in task.given])]
-            self._start(Written(task))
+    def step(
+        self, pending: Iterator[Task], elapsed: float, allowed: float
+    ) -> list[RecordJob] | None:
+        """Start the tasks that fit, and run one step. `elapsed` and `allowed` are in seconds.
+
+        Returns the records that are now complete, or None once there is no more work.
+        """
+        while self._has_room(elapsed, allowed):
+            task = next(pending, None)
+            if task is None:
+                break
+            if task.given and not self._keeps_states:  # the target has nothing to add
+                self._check_media(task.media)
+                return [RecordJob(task, [(conversation, None) for conversation in task.given])]
+            self._start(RecordJob(task))
         if not self._jobs:
             return None
         assert self._core
-        finished = [output.request for output in self._core.step() if output.finish_reason]
-        return [job for request in finished if (job := self._finish(request))]
+        return self._finish(output.request for output in self._core.step() if output.finish_reason)
 
-    def cut_short(self) -> list[Written]:
-        """An answer that the deadline ends still teaches."""
+    def cut_short(self) -> list[RecordJob]:
+        """At the deadline, end the answers under way. Their tokens so far are still of use."""
         running = [request for request in self._jobs if request.was_admitted]
-        answering = [r for r in running if self._jobs[r].task.prompt]
-        return [job for request in answering if (job := self._finish(request))]
+        return self._finish([request for request in running if self._jobs[request].task.prompt])
 
     def _has_room(self, elapsed: float, allowed: float) -> bool:
-        """Start no prompt whose prefill the deadline would waste."""
-        options, jobs = self._tasks.options, self._jobs
-        if len(jobs) >= options.write_batch_size:
+        """Whether to start another record. None starts if the deadline would waste its prefill."""
+        options = self._tasks.options
+        if len(self._jobs) >= options.write_batch_size:
             return False
-        if len(jobs) < _SMALLEST_BATCH or allowed == float("inf"):
+        if len(self._jobs) < _MIN_BATCH_SIZE or allowed == math.inf:
             return True
-        rate = (self._finished_rows + sum(r.num_computed_tokens for r in jobs)) / max(elapsed, 1e-9)
-        unanswered = sum(not (job.task.prompt or job.task.given) for job in jobs.values())
-        owed = (
-            sum(r.max_length - r.num_computed_tokens for r in jobs)
-            + options.answer_tokens * unanswered
-        )
-        return 0.8 * owed < rate * (allowed - elapsed)  # some end early
+        computed_tokens = self._finished_tokens
+        remaining_tokens = 0
+        for request, job in self._jobs.items():
+            computed_tokens += request.num_computed_tokens
+            remaining_tokens += request.max_length - request.num_computed_tokens
+            if not job.task.prompt and not job.task.given:  # its answer is yet to start
+                remaining_tokens += options.answer_tokens
+        tokens_per_second = computed_tokens / max(elapsed, 1e-9)
+        return _EXPECTED_LENGTH_SHARE * remaining_tokens < tokens_per_second * (allowed - elapsed)
 
-    def _start(self, job: Written) -> None:
-        task, tasks, options = job.task, self._tasks, self._tasks.options
+    def _start(self, job: RecordJob) -> None:
+        """Add the record's next request."""
+        task = job.task
         if task.given:
             request = reading_request(task.given[len(job.results)], task.media)
         elif task.prompt:
-            # Replaying a greedy chain matches decoding only on an answer that is greedy too.
-            temperature = 0.0 if task.held_out else options.answer_temperature
-            sampler = Sampler(temperature, seed=derive_seed(options.seed, task.origin))
-            tokens, media = task.prompt
-            limit = min(len(tokens) + options.answer_tokens, tasks.max_length)
-            request = Request(list(tokens), limit, sampler, tasks.chat.end_tokens, None, [], media)
+            request = self._answer_request(task)
         else:
-            request = prompt_request(tasks, task.origin)
-        if request.media and not self._keeps:
-            raise ForedraftError("rows with images need --features stored; pass that")
+            request = prompt_request(self._tasks, task.origin)
+        self._check_media(request.media)
         assert self._core
         self._jobs[request] = job
         self._core.add_request(request)
 
-    def _finish(self, request: Request) -> Written | None:
-        """The row, if it is done. Otherwise its next request has started."""
-        self._finished_rows += request.num_computed_tokens
-        job = self._jobs.pop(request)
-        try:
-            if self._record(job, request) and request.finish_reason:
-                self._start(job)
-                return None
-        except Unusable as reason:
-            if request.finish_reason:
-                self._tasks.skip(Unusable(reason.args[0]))
-        return job if job.results else None
-
-    def _record(self, job: Written, request: Request) -> bool:
-        """Whether the row has more to do."""
-        task, row, tasks = job.task, job.task.row, self._tasks
-        features = (
-            HiddenStates.join(request.hidden_states)
-            if self._keeps and request.hidden_states
-            else None
+    def _answer_request(self, task: Task) -> Request:
+        assert task.prompt
+        options = self._tasks.options
+        # Replaying a greedy chain matches decoding only on an answer that is greedy too.
+        temperature = 0.0 if task.held_out else options.answer_temperature
+        return Request(
+            tokens=list(task.prompt.tokens),
+            max_length=min(len(task.prompt.tokens) + options.answer_tokens, self._tasks.max_length),
+            sampler=Sampler(temperature, seed=derive_seed(options.seed, task.origin)),
+            end_tokens=self._tasks.chat.end_tokens,
+            hidden_states=[],
+            media=task.prompt.media,
         )
+
+    def _check_media(self, media: Callable[[], Media] | None) -> None:
+        if media and not self._keeps_states:
+            raise ForedraftError("rows with images need --features stored; pass that")
+
+    def _finish(self, requests: Iterable[Request]) -> list[RecordJob]:
+        """Take the requests' results. Records with more to do go on, and the rest are returned."""
+        complete = []
+        for request in requests:
+            self._finished_tokens += request.num_computed_tokens
+            job = self._jobs.pop(request)
+            was_cut_short = not request.finish_reason
+            try:
+                has_more = self._take_result(job, request)
+            except Unusable as unusable:
+                has_more = False
+                if not was_cut_short:
+                    self._tasks.skip(unusable.reason)
+            if has_more and not was_cut_short:
+                self._start(job)
+            elif job.results:
+                complete.append(job)
+        return complete
+
+    def _take_result(self, job: RecordJob, request: Request) -> bool:
+        """Update the job with what its request gave. Returns whether it needs another request."""
+        task = job.task
+        states = None
+        if self._keeps_states and request.hidden_states:
+            states = HiddenStates.join(request.hidden_states)
         if task.given:
-            job.results.append((task.given[len(job.results)], features))
+            job.results.append((task.given[len(job.results)], states))
             return len(job.results) < len(task.given)
-        text = tasks.chat.decode([t for t in request.new_tokens if t not in request.end_tokens])
-        if row is None:
+
+        chat = self._tasks.chat
+        text = chat.decode([each for each in request.new_tokens if each not in request.end_tokens])
+        example = task.example
+        if example is None:  # the request wrote the prompt
             if not text.strip():
                 raise Unusable("empty")
-            job.task = tasks.to_answer(task, Example(text.strip(), "a written prompt"))
+            job.task = self._tasks.to_answer(task, Example(text.strip(), "a written prompt"))
             return True
-        if len(request.new_tokens) < 2:  # the first token is never drafted
-            raise Unusable("with an empty answer")
-        size, tokens = request.prompt_length, request.tokens
-        key = key_of(tokens[:size], image_sources(row.prompt))
-        mask = [at >= size for at in range(len(tokens))]
-        job.results.append((Conversation(key, tokens, mask), features))
-        if not row.followups or not tasks.chat.has_template:
+
+        job.results.append((_answered_conversation(request, example), states))
+        if not example.followups or not chat.has_template:
             return False
-        turns = [{"role": "assistant", "content": text}]
-        turns += [{"role": "user", "content": row.followups[0]}]
-        later = replace(row, prompt=row.messages + turns, followups=row.followups[1:])
-        job.task = tasks.to_answer(task, later)
+        job.task = self._tasks.to_answer(task, _with_next_turn(example, text))
         return True
+
+
+def _answered_conversation(request: Request, example: Example) -> Conversation:
+    """The request's tokens, of which the answer's are scored. Its key is that of the prompt."""
+    if len(request.new_tokens) < 2:  # the first token is never drafted
+        raise Unusable("with an empty answer")
+    key = key_of(request.tokens[: request.prompt_length], image_sources(example.prompt))
+    mask = [False] * request.prompt_length + [True] * len(request.new_tokens)
+    return Conversation(key, request.tokens, mask)
+
+
+def _with_next_turn(example: Example, answer: str) -> Example:
+    """The example with the answer and its next user turn added to the prompt."""
+    messages = [
+        *example.messages,
+        {"role": "assistant", "content": answer},
+        {"role": "user", "content": example.followups[0]},
+    ]
+    return replace(example, prompt=messages, followups=example.followups[1:])

@@ -2,34 +2,47 @@
 
 import time
 
+_MAX_LOST_SHARE = 1 / 10  # of the time so far, if the process is killed
+_MAX_SAVING_SHARE = 1 / 20
+_MIN_INTERVAL = 1.0  # seconds
+
 
 class Clock:
+    """A run's time in seconds. A resumed run sets `earlier` to what its earlier starts used."""
+
     def __init__(self) -> None:
-        self.earlier, self._start = 0.0, time.monotonic()
+        self.earlier = 0.0
+        self._start = time.monotonic()
 
     def now(self) -> float:
         return self.earlier + time.monotonic() - self._start
 
 
 class SaveSchedule:
-    """A kill should cost a tenth of the time so far at most, and saving a twentieth.
+    """Says when to save, so that a kill loses little work and saving takes little time.
 
-    Save inside `with saving:`.
+    Save inside `with schedule:`, which measures how long that takes.
     """
 
     def __init__(self, longest: float) -> None:
-        self._longest, self._cost = longest, 0.0
-        self._start = self._last = time.perf_counter()
+        """`longest` bounds the seconds between saves, unless saving is too slow for that."""
+        self._longest = longest
+        self._start = time.perf_counter()
+        self._last_save = self._start
+        self._save_seconds = 0.0
 
     @property
     def due(self) -> bool:
         now = time.perf_counter()
-        wait = min(self._longest, max(1.0, (now - self._start) / 10))
-        return now - self._last > max(wait, 20 * self._cost)
+        interval = max(_MIN_INTERVAL, _MAX_LOST_SHARE * (now - self._start))
+        interval = min(interval, self._longest)
+        interval = max(interval, self._save_seconds / _MAX_SAVING_SHARE)
+        return now - self._last_save > interval
 
     def __enter__(self) -> None:
-        self._last = time.perf_counter()
+        self._last_save = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self._cost = time.perf_counter() - self._last
-        self._last += self._cost
+        now = time.perf_counter()
+        self._save_seconds = now - self._last_save
+        self._last_save = now

@@ -1,9 +1,9 @@
-"""`collect`: storing a target's features for later training runs."""
+"""`collect`: storing a target's hidden states for later training runs."""
 
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from rich import filesize
 
@@ -41,11 +41,13 @@ class CollectConfig(Options):
 
 @dataclass(frozen=True)
 class CollectResult:
+    """What a feature set holds. After a dry run, these are estimates of the most that it will."""
+
     folder: Path
     conversations: int
     tokens: int
     bytes: int
-    skipped: dict[str, int]  # rows, by reason
+    skipped: dict[str, int]  # records, by reason
 
 
 @python_api
@@ -60,47 +62,69 @@ def collect_features(
 
     `keywords` are the flags of `foredraft collect`. Calling it again goes on where it stopped.
     """
-    options: dict[str, Any] = dict(keywords)
-    options, folder, clock = with_recipe(options), user_path(out), Clock()
+    clock = Clock()
+    options = with_recipe(keywords)
+    folder = user_path(out)
     method = method or options.pop("method", DEFAULT_METHOD)
-    device_config, data = DeviceConfig.take(options), DataConfig.take(options)
-    parallelism = ParallelConfig.take(options)
-    run = CollectConfig.parse(options)
-    if is_url(data.data):
+    device_config = DeviceConfig.take(options)
+    data_config = DataConfig.take(options)
+    parallel_config = ParallelConfig.take(options)
+    config = CollectConfig.parse(options)
+    if is_url(data_config.data):
         raise ForedraftError("collect runs the target itself; give a server's URL to train instead")
     with distributed_world(device_config.device) as world:
-        ranks, source = parallelism.parallel_dims(world), TargetSource(target, device_config)
-        aux_layers = (
-            method_config_of(method, {}).default_aux_layers(source)
-            if run.taps is None
-            else run.taps
-        )
-        aux_layers = aux_layers and check_given_aux_layers(aux_layers, source.spec)
-        server = data.server(data.answers, str(target)) if is_url(data.answers) else None
+        ranks = parallel_config.parallel_dims(world)
+        source = TargetSource(target, device_config)
+        aux_layers = config.taps
+        if aux_layers is None:
+            aux_layers = method_config_of(method, {}).default_aux_layers(source)
+        if aux_layers:
+            aux_layers = check_given_aux_layers(aux_layers, source.spec)
+        server = None
+        if is_url(data_config.answers):
+            server = data_config.server(data_config.answers, str(target))
         collector = Collector(
-            source, data.data, data, aux_layers, stores=True, local=True, server=server, ranks=ranks
+            source=source,
+            data=data_config.data,
+            options=data_config,
+            aux_layers=aux_layers,
+            stores=True,
+            local=True,
+            server=server,
+            ranks=ranks,
         )
-        limit = collector.limit
-        size = collector.size(limit, counting=True, least=1)
-        needed = size.bytes(collector.manifest)
-        log.info(
-            "About %d rows and up to %d tokens: %s.",
-            size.records,
-            size.tokens,
-            filesize.decimal(needed),
+        return _collect(collector, folder, config, clock)
+
+
+def _collect(
+    collector: Collector, folder: Path, config: CollectConfig, clock: Clock
+) -> CollectResult:
+    ranks = collector.ranks
+    limit = collector.limit
+    size = collector.size(limit, counting=True, least=1)
+    needed = size.bytes(collector.manifest)
+    log.info(
+        "About %d rows and up to %d tokens: %s.",
+        size.records,
+        size.tokens,
+        filesize.decimal(needed),
+    )
+    budget_gb = collector.options.disk_gb
+    ranks.run_on_first_rank(lambda: check_feature_folder(folder))
+    ranks.run_on_first_rank(lambda: check_room(folder, needed, budget_gb, "give a larger disk"))
+    if config.dry_run:
+        return CollectResult(folder, size.records or 0, size.tokens, bytes=needed, skipped={})
+    with claimed(folder, ranks):
+        opened = ranks.run_on_first_rank(
+            lambda: collector.resume(folder, collector.inputs(folder), limit, config.overwrite)
         )
-        ranks.run_on_first_rank(lambda: check_feature_folder(folder))
-        ranks.run_on_first_rank(
-            lambda: check_room(folder, needed, data.disk_gb, "give a larger disk")
-        )
-        if run.dry_run:
-            return CollectResult(folder, size.records or 0, size.tokens, needed, {})
-        with claimed(folder, ranks):
-            begun = ranks.run_on_first_rank(
-                lambda: collector.resume(folder, collector.inputs(folder), limit, run.overwrite)
-            )
-            manifest = begun.manifest
-            clock.earlier = manifest.seconds
-            collector.fill(folder, begun, clock, limit, size.records)
-    stored = stored_bytes(folder)
-    return CollectResult(folder, manifest.conversations, manifest.tokens, stored, manifest.skipped)
+        manifest = opened.manifest
+        clock.earlier = manifest.seconds
+        collector.fill(folder, opened, clock, limit, size.records)
+    return CollectResult(
+        folder=folder,
+        conversations=manifest.conversations,
+        tokens=manifest.tokens,
+        bytes=stored_bytes(folder),
+        skipped=manifest.skipped,
+    )

@@ -1,4 +1,4 @@
-"""What makes a feature set: the rows, the target and the settings that must not change."""
+"""Making or resuming a feature set from its data, its target and its settings."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -19,17 +19,18 @@ from foredraft.data.features.feature_set import (
     embedding_fingerprint,
     shard_files,
 )
+from foredraft.data.features.shards import Storage
 from foredraft.data.remote import Server, is_url
 from foredraft.datagen.clock import Clock
-from foredraft.datagen.fill import Filling
+from foredraft.datagen.fill import FeatureSetWriter
 from foredraft.datagen.options import DataConfig
 from foredraft.datagen.size import SizeEstimate, estimate
 from foredraft.datagen.storage import released
 from foredraft.datagen.storage.feature_folder import remove_partial_files, remove_shards
 from foredraft.datagen.storage.identity import SERVER, Identity
 from foredraft.datagen.storage.inputs import data_digest
-from foredraft.datagen.storage.stored_records import Origins, StoredRecords, find_stored_records
-from foredraft.datagen.tasks import Tasks
+from foredraft.datagen.storage.stored_records import StoredRecords, find_stored_records
+from foredraft.datagen.tasks import Origins, Tasks
 from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.targets.digests import target_digests
@@ -39,6 +40,7 @@ from foredraft.targets.source import TargetSource
 log = logging.getLogger(__name__)
 
 _WRITTEN_PROMPTS = 1000  # with neither data nor any other limit
+# A stored feature set can be resumed with other values of these options.
 _MAY_CHANGE = {"max_bad_share", "write_batch_size", "disk_gb", "limit"}
 
 
@@ -47,20 +49,23 @@ class OpenFeatureSet:
     """A feature set that is ready to be filled."""
 
     manifest: Manifest
-    done: Origins  # of the rows that it has
+    done: Origins  # of the records that it has
 
 
 @dataclass
 class Collector:
-    """Writes the conversations of one source of rows, and the target's features for them."""
+    """Stores the conversations that some data gives, with the target's hidden states for them.
+
+    Call `resume` to open a folder, and then `fill`.
+    """
 
     source: TargetSource
-    data: str | Dumps | None
+    data: str | Dumps | None  # None if the target writes the prompts
     options: DataConfig
     aux_layers: tuple[int, ...]
-    stores: bool  # features, and not only tokens
+    stores: bool  # whether hidden states are stored, and not only tokens
     local: bool  # whether the whole target may be loaded
-    server: Server | None  # that answers
+    server: Server | None  # that answers in the target's place
     ranks: ParallelDims
 
     @cached_property
@@ -69,10 +74,9 @@ class Collector:
 
     @cached_property
     def manifest(self) -> Manifest:
-        options, spec, storage = self.options, self.source.spec, self.options.storage
-        if storage == "auto" and self.stores:
-            # bf16 rather than fp16, which some models' residual streams overflow.
-            storage = "float32" if self.source.dtype == torch.float32 else "bfloat16"
+        """What a new feature set of these settings starts with."""
+        options = self.options
+        spec = self.source.spec
         # The manifest has a field of its own for the storage.
         settings = options.model_dump(mode="json", exclude={*_MAY_CHANGE, "storage"})
         named = self.data if isinstance(self.data, str) else options.data
@@ -85,16 +89,20 @@ class Collector:
             target_fingerprint=self.source.fingerprint if self.local else None,
             taps=self.aux_layers,
             widths=(spec.shape.width, spec.end_widths[1]),
-            storage=storage if self.stores and storage != "auto" else None,
+            storage=self._storage,
             own_held_out=self._can_answer,
             settings=settings,
         )
 
     @property
     def limit(self) -> int | None:
-        return self.options.limit or (_WRITTEN_PROMPTS if self.data is None else None)
+        """The most records to use, or None for all."""
+        if self.options.limit:
+            return self.options.limit
+        return _WRITTEN_PROMPTS if self.data is None else None
 
     def size(self, limit: int | None, counting: bool, least: int) -> SizeEstimate:
+        """See `size.estimate`. Every rank must call it."""
         if self.data is None and self.options.answers == "data":
             raise ForedraftError("--answers data needs rows; give them, or drop it")
         return self.ranks.run_on_first_rank(
@@ -102,11 +110,12 @@ class Collector:
         )
 
     def tasks(self, group: Group) -> Tasks:
-        chat, spec = Chat(self.source), self.source.spec
-        return Tasks(self.data, chat, spec, self.options, group, self._can_answer)
+        """A new pass over the data, which the ranks of `group` divide."""
+        chat = Chat(self.source)
+        return Tasks(self.data, chat, self.source.spec, self.options, group, self._can_answer)
 
     def inputs(self, out: Path) -> dict[str, str]:
-        """Digests of the target and the rows. It reads all of the data, so call it once."""
+        """Digests of the target and the records. It reads all of the data, so call it once."""
         source = self.source
         inputs = target_digests(source, with_weights=self.local or source.has_weights)
         if self.data is not None:
@@ -122,7 +131,7 @@ class Collector:
         found = Manifest.read(folder)
         kept = None
         if found and shard_files(folder):
-            kept = self._kept_rows(folder, found, inputs, limit, overwrite)
+            kept = self._kept_records(folder, found, inputs, limit, overwrite)
         remove_partial_files(folder)
         if found and kept:
             manifest = found.model_copy()
@@ -140,49 +149,56 @@ class Collector:
     def fill(
         self,
         folder: Path,
-        begun: OpenFeatureSet,
+        opened: OpenFeatureSet,
         clock: Clock,
         limit: int | None,
         expected: int | None,
         until: Callable[[], float | None] = lambda: None,
     ) -> None:
-        """Write the rows that are not stored yet. `until` is asked once the target is loaded."""
-        target = self.target if self.local and (self.stores or not self.server) else None
+        """Write the records that are not stored yet. `until` is asked once the target is loaded."""
+        needs_target = self.local and (self.stores or self.server is None)
+        target = self.target if needs_target else None
         if target and self.stores:
-            begun.manifest.ends_fingerprint = embedding_fingerprint(target)
-        tasks = self.tasks(self.ranks.data_parallel)
-        filling = Filling(folder, begun.manifest, tasks, target, self.server, self.ranks, clock)
-        filling.run(begun.done, limit, expected, until())
+            opened.manifest.ends_fingerprint = embedding_fingerprint(target)
+        writer = FeatureSetWriter(
+            folder=folder,
+            manifest=opened.manifest,
+            tasks=self.tasks(self.ranks.data_parallel),
+            target=target,
+            server=self.server,
+            ranks=self.ranks,
+            clock=clock,
+        )
+        writer.run(opened.done, limit, expected, until())
 
     def record_difference(
         self, stored: FeatureSet, inputs: Mapping[str, str]
     ) -> tuple[str | None, StoredRecords]:
-        """How the stored rows differ from the data's, in words that follow "made with"."""
+        """How the stored records differ from the data's, in words that follow "made with"."""
         found = stored.manifest
         if found.inputs:
             unchanged = found.inputs.get("data") == inputs.get("data")
         else:
             unchanged = self.is_untouched(stored)
-        rows = find_stored_records(stored, self.tasks(SINGLE_RANK))
-        dumps_changed = isinstance(self.data, Dumps) and found.inputs and not unchanged
-        if rows.missing and not unchanged:
-            count = f"{len(rows.missing)} of the {len(stored.origins)} stored rows"
-            return f"other data ({count} are no longer in it)", rows
+        records = find_stored_records(stored, self.tasks(SINGLE_RANK))
+        dumps_changed = isinstance(self.data, Dumps) and bool(found.inputs) and not unchanged
+        if records.missing and not unchanged:
+            count = f"{len(records.missing)} of the {len(stored.origins)} stored rows"
+            return f"other data ({count} are no longer in it)", records
         if dumps_changed:
-            return "other data", rows
-        if rows.encoded_otherwise and not released.has_dated_template(self.source):
-            return "another tokenizer or chat template", rows
-        return None, rows
+            return "other data", records
+        if records.encoded_otherwise and not released.has_dated_template(self.source):
+            return "another tokenizer or chat template", records
+        return None, records
 
     def is_untouched(self, stored: FeatureSet) -> bool:
         """Whether the data's files have stayed as they are since the first shard was written."""
+        if not isinstance(self.data, str):
+            return False
         first = min(shard_files(stored.folder), key=lambda path: path.stat().st_mtime)
-        stored_data = stored.manifest.settings.get("data")
-        return isinstance(self.data, str) and released.untouched_since(
-            first, self.data, stored_data
-        )
+        return released.untouched_since(first, self.data, stored.manifest.settings.get("data"))
 
-    def _kept_rows(
+    def _kept_records(
         self,
         folder: Path,
         found: Manifest,
@@ -190,9 +206,9 @@ class Collector:
         limit: int | None,
         overwrite: bool,
     ) -> StoredRecords | None:
-        """The rows to go on from, or None to start again.
+        """The records to go on from, or None to start again.
 
-        Rows may have been added or reordered. With `overwrite`, the data must be as it was.
+        Records may have been added or reordered. With `overwrite`, the data must be as it was.
         """
         if difference := self._manifest_difference(found, inputs):
             _refuse_unless(overwrite, folder, difference)
@@ -203,15 +219,15 @@ class Collector:
             if overwrite:
                 return None
             raise
-        difference, rows = self.record_difference(stored, inputs)
+        difference, records = self.record_difference(stored, inputs)
         over_limit = limit is not None and len(stored.origins) > limit
-        if over_limit and self.options.limit:
-            difference = difference or f"--limit {len(stored.origins)}"
+        if over_limit and self.options.limit and not difference:
+            difference = f"--limit {len(stored.origins)}"
         if difference:
             _refuse_unless(overwrite, folder, difference)
             return None
-        read_otherwise = len(rows.reread) + len(rows.missing)
-        data_changed = found.inputs and found.inputs.get("data") != inputs.get("data")
+        read_otherwise = len(records.reread) + len(records.missing)
+        data_changed = bool(found.inputs) and found.inputs.get("data") != inputs.get("data")
         if overwrite and (over_limit or read_otherwise or data_changed):
             return None
         if read_otherwise:
@@ -219,10 +235,10 @@ class Collector:
                 "%d rows are kept as an earlier release read them; --overwrite writes them anew.",
                 read_otherwise,
             )
-        return rows
+        return records
 
     def _manifest_difference(self, found: Manifest, inputs: Mapping[str, str]) -> str | None:
-        """In anything but the rows, which are compared one by one."""
+        """How the stored set differs in anything but its records, which are compared one by one."""
         ours = self.manifest
         if found.target_fingerprint != ours.target_fingerprint:
             return "other target weights, or another adapter"
@@ -231,6 +247,15 @@ class Collector:
         if (found.settings.get("data") is None) != (ours.settings["data"] is None):
             return "other data"
         return stored_as.difference(asked, ignored=["data"])
+
+    @property
+    def _storage(self) -> Storage | None:
+        if not self.stores:
+            return None
+        if self.options.storage != "auto":
+            return self.options.storage
+        # bf16 rather than fp16, which some models' residual streams overflow.
+        return "float32" if self.source.dtype == torch.float32 else "bfloat16"
 
     @property
     def _can_answer(self) -> bool:
@@ -242,7 +267,7 @@ def _deciding_settings(manifest: Manifest) -> dict[str, Any]:
 
 
 def _open_to_refill(folder: Path, manifest: Manifest) -> FeatureSet:
-    """A shard that was deleted is no fault here, since its rows are written again."""
+    """Open a stored set. A deleted shard is no fault, since its records are written again."""
     stored = FeatureSet(folder, manifest.model_copy(update={"complete": False}))
     if manifest.complete and len(stored.lengths) >= manifest.conversations:
         return FeatureSet(folder, manifest)

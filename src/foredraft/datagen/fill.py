@@ -1,4 +1,4 @@
-"""Filling a feature set. Each row is stored once, however often the process is killed."""
+"""Filling a feature set. Each record is stored once, however often the process is killed."""
 
 import itertools
 import logging
@@ -16,48 +16,58 @@ from foredraft.core.stop import Stopped, deferred_signals
 from foredraft.data.features.feature_set import FeatureSet, Manifest, stored_bytes
 from foredraft.data.features.shards import HELD_OUT, TRAINING, ShardWriter
 from foredraft.data.remote import Server
-from foredraft.datagen.answer_generator import AnswerGenerator, Written
+from foredraft.datagen.answer_generator import AnswerGenerator, RecordJob
 from foredraft.datagen.clock import Clock, SaveSchedule
 from foredraft.datagen.server_answers import ServerAnswers
-from foredraft.datagen.storage.stored_records import Origins
-from foredraft.datagen.tasks import Task, Tasks
+from foredraft.datagen.tasks import Origins, Task, Tasks
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.targets.interface import Target
 
 log = logging.getLogger(__name__)
 
+_LONGEST_SAVE_INTERVAL = 60  # seconds
+
 
 class _Shards:
-    """The two that one rank has open."""
+    """One rank's open shards, at most one for each split, and the totals of what it added."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.bytes = self.rows = self.answer_tokens = 0
-        self._folder, self._storage = folder, manifest.storage or "float32"
+        self.num_bytes = 0
+        self.num_records = 0
+        self.num_answer_tokens = 0
+        self._folder = folder
+        self._storage = manifest.storage or "float32"
         self._stamp = manifest.stamp
         self._open: dict[str, ShardWriter] = {}
 
-    def add(self, row: Written) -> None:
-        split, origin = HELD_OUT if row.task.held_out else TRAINING, row.task.origin
-        if split not in self._open:
-            # Held-out features keep every bit, so that their replay is exactly decoding.
-            storage = "float32" if row.task.held_out else self._storage
-            self._open[split] = ShardWriter(self._folder, split, storage, origin, self._stamp)
-        shard = self._open.pop(split)  # so that half a row is never finished
-        self.bytes -= shard.size
+    def add(self, job: RecordJob) -> None:
+        """Add all of a record's conversations to one shard, or on an error discard that shard."""
+        origin = job.task.origin
+        split = HELD_OUT if job.task.held_out else TRAINING
+        # It is out of `_open` meanwhile, so that `finish` never stores half a record.
+        shard = self._open.pop(split, None)
+        if shard is None:
+            # Held-out states keep every bit, so that their replay is exactly decoding.
+            storage = "float32" if job.task.held_out else self._storage
+            shard = ShardWriter(self._folder, split, storage, origin, self._stamp)
+        size_before = shard.size
         try:
-            for conversation, features in row.results:
-                shard.add(conversation, features, origin)
-                self.answer_tokens += sum(conversation.mask)
+            for conversation, states in job.results:
+                shard.add(conversation, states, origin)
+                self.num_answer_tokens += sum(conversation.mask)
         except BaseException:
             shard.discard()
             raise
-        self._open[split], self.bytes, self.rows = shard, self.bytes + shard.size, self.rows + 1
+        self._open[split] = shard
+        self.num_bytes += shard.size - size_before
+        self.num_records += 1
         if shard.full:
             self.finish()
 
     def finish(self) -> None:
+        """Close the open shards, which makes them visible."""
         while self._open:
-            shard = self._open.popitem()[1]
+            _, shard = self._open.popitem()
             try:
                 shard.finish()
             except OSError:
@@ -66,100 +76,143 @@ class _Shards:
 
 
 @dataclass
-class Filling:
+class FeatureSetWriter:
+    """Generates this rank's records and stores them in a feature set. Every rank runs one.
+
+    Each copy of the target has its own records. The ranks of a tensor-parallel group take the
+    same steps, so their first rank makes each choice that depends on time, and writes the shards.
+    """
+
     folder: Path
     manifest: Manifest
     tasks: Tasks
     target: Target | None
-    server: Server | None
+    server: Server | None  # that answers in the target's place
     ranks: ParallelDims
     clock: Clock
 
     def run(
         self, done: Origins, limit: int | None, expected: int | None, until: float | None
     ) -> None:
-        """Until `limit` rows are stored, the rows run out, or the clock reads `until`.
+        """Write until `limit` records are stored, the data ends, or the clock reads `until`.
 
-        `done` has the sorted origins of the rows that are stored already.
+        `done` has the origins of the records that are stored already. `expected` is the number of
+        records in the end, for the progress bar.
         """
-        ranks, manifest = self.ranks, self.manifest
-        held, budget = stored_bytes(self.folder), self.tasks.options.disk_gb
-        room = (1e9 * budget if budget else (shutil.disk_usage(self.folder).free + held) / 2) - held
-        manifest.complete = False
-        ranks.run_on_first_rank(
-            lambda: manifest.write(self.folder)
-        )  # no shard may appear before this
+        room = self._disk_room()
+        self.manifest.complete = False
+        self._write_manifest()  # no shard may appear before this
         if len(done):
             log.info("Going on from %d rows that are stored already.", len(done))
+        own_records = None
+        if expected:
+            own_records = max(1, (expected - len(done)) // self.ranks.data_parallel.size)
         try:
             with ExitStack() as stack:
-                shards = _Shards(self.folder, manifest)
+                shards = _Shards(self.folder, self.manifest)
                 stop = stack.enter_context(deferred_signals())
                 stack.callback(self._save, shards)
                 pending = stack.enter_context(closing(self._pending(limit, done)))
-                left = expected and max(1, (expected - len(done)) // ranks.data_parallel.size)
-                for _ in self._write(pending, shards, left, until, room):
-                    if number := max(ranks.tensor_parallel.all_gather_object(stop.number)):
-                        raise Stopped(number)
+                for _ in self._steps(pending, shards, own_records, until, room):
+                    signal_number = max(self.ranks.tensor_parallel.all_gather_object(stop.number))
+                    if signal_number:
+                        raise Stopped(signal_number)
         except OSError as error:
             raise ForedraftError(
                 f"cannot store features in {self.folder} ({error.strerror}); "
                 "free some space there, and run the same command to go on"
             ) from None
-        skipped = sum(ranks.data_parallel.all_gather_object(self.tasks.skipped), Counter[str]())
-        ranks.world.all_gather_object(None)
-        stored = FeatureSet(self.folder, manifest)
-        skipped += Counter(repeated=stored.written - len(stored.lengths))
-        manifest.conversations, manifest.tokens = len(stored.lengths), int(stored.lengths.sum())
-        manifest.skipped, manifest.complete = ranks.world.broadcast(dict(skipped)), True
-        manifest.content_digest = stored.content_digest
-        manifest.seconds = self.clock.now()
-        ranks.run_on_first_rank(lambda: manifest.write(self.folder))
+        self._complete_manifest()
+
+    def _disk_room(self) -> float:
+        """The bytes that all ranks may add: up to --disk-gb, or to half of the available space."""
+        stored = stored_bytes(self.folder)
+        if self.tasks.options.disk_gb:
+            budget = 1e9 * self.tasks.options.disk_gb
+        else:
+            budget = (shutil.disk_usage(self.folder).free + stored) / 2
+        return budget - stored
 
     def _pending(self, limit: int | None, done: Origins) -> Generator[Task, None, None]:
-        pending, group = self.tasks.pending(limit, done), self.ranks.tensor_parallel
+        """This rank's tasks. With a server, one rank of the group asks it and tells the others."""
+        pending = self.tasks.pending(limit, done)
         if self.server is None:
             yield from pending
             return
+        group = self.ranks.tensor_parallel
         with closing(ServerAnswers(self.server, self.tasks).answered(pending)) as answered:
-            while task := group.broadcast(next(answered, None) if group.is_first_rank else None):
+            while True:
+                task = next(answered, None) if group.is_first_rank else None
+                task = group.broadcast(task)
+                if task is None:
+                    return
                 yield task
 
-    def _write(
+    def _steps(
         self,
         pending: Iterator[Task],
         shards: _Shards,
-        rows: int | None,
+        expected: int | None,
         until: float | None,
         room: float,
     ) -> Iterator[None]:
-        """Yields between passes, where it is safe to stop. `room` is in bytes, for all ranks."""
-        manifest, group, start = self.manifest, self.ranks.tensor_parallel, self.clock.now()
-        writer = AnswerGenerator(self.target, manifest.taps, bool(manifest.storage), self.tasks)
+        """Generate and store. It yields after each step, where it is safe to stop."""
+        group = self.ranks.tensor_parallel
+        start = self.clock.now()
+        keeps_states = self.manifest.storage is not None
+        generator = AnswerGenerator(self.target, self.manifest.taps, keeps_states, self.tasks)
         allowed = group.broadcast(math.inf if until is None else max(1e-9, until - start))
-        saving = SaveSchedule(longest=60)
+        schedule = SaveSchedule(longest=_LONGEST_SAVE_INTERVAL)
         with progress_bar("Writing ", self.ranks.world.is_first_rank) as show:
-            for passes in itertools.count():
+            for step in itertools.count():
                 # Only a timed run stops for space: any other had its size estimated.
-                full = until is not None and shards.bytes * self.ranks.data_parallel.size > room
-                elapsed, full = group.broadcast((self.clock.now() - start, full))
-                if full:
+                all_ranks_bytes = shards.num_bytes * self.ranks.data_parallel.size
+                disk_full = until is not None and all_ranks_bytes > room
+                elapsed, disk_full = group.broadcast((self.clock.now() - start, disk_full))
+                if disk_full:
                     log.warning("Features fill the disk space that they may, so writing stops.")
-                over = full or (elapsed >= allowed and passes > 0)
-                finished = writer.cut_short() if over else writer.step(pending, elapsed, allowed)
-                for row in (finished or ()) if group.is_first_rank else ():
-                    shards.add(row)
-                if over or finished is None:
+                if disk_full or (elapsed >= allowed and step > 0):
+                    self._store(generator.cut_short(), shards)
                     return
-                if saving.due:
-                    with saving:
+                finished = generator.step(pending, elapsed, allowed)
+                if finished is None:
+                    return
+                self._store(finished, shards)
+                if schedule.due:
+                    with schedule:
                         self._save(shards)
-                note = f"{shards.rows:,} rows, {shards.answer_tokens:,} answer tokens"
-                show(max(elapsed / allowed, shards.rows / (rows or math.inf)), note)
+                share_of_records = shards.num_records / expected if expected else 0.0
+                note = f"{shards.num_records:,} rows, {shards.num_answer_tokens:,} answer tokens"
+                show(max(elapsed / allowed, share_of_records), note)
                 yield
 
+    def _store(self, jobs: list[RecordJob], shards: _Shards) -> None:
+        if self.ranks.tensor_parallel.is_first_rank:
+            for job in jobs:
+                shards.add(job)
+
     def _save(self, shards: _Shards) -> None:
+        """Make the work so far survive a kill. Each rank does so at times of its own."""
         shards.finish()
         if self.ranks.world.is_first_rank:
             self.manifest.seconds = self.clock.now()
             self.manifest.write(self.folder)
+
+    def _complete_manifest(self) -> None:
+        """Record the totals of all ranks' shards."""
+        each_rank_skipped = self.ranks.data_parallel.all_gather_object(self.tasks.skipped)
+        skipped = sum(each_rank_skipped, Counter[str]())
+        self.ranks.world.all_gather_object(None)  # a barrier: every rank's shards are now visible
+        manifest = self.manifest
+        stored = FeatureSet(self.folder, manifest)
+        skipped += Counter(repeated=stored.written - len(stored.lengths))
+        manifest.conversations = len(stored.lengths)
+        manifest.tokens = int(stored.lengths.sum())
+        manifest.skipped = self.ranks.world.broadcast(dict(skipped))
+        manifest.complete = True
+        manifest.content_digest = stored.content_digest
+        manifest.seconds = self.clock.now()
+        self._write_manifest()
+
+    def _write_manifest(self) -> None:
+        self.ranks.run_on_first_rank(lambda: self.manifest.write(self.folder))

@@ -27,7 +27,13 @@ log = logging.getLogger(__name__)
 _NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 _EXTENSIONS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "return_token_ids": True}
 
+# Marks where an answer was cut off, so that the place can be found in the template's rendering.
 _CUT_MARK = "FOREDRAFTCUT"
+
+
+class _Job(NamedTuple):
+    task: Task
+    as_text: bool  # whether it goes to the completions route, and not to the chat route
 
 
 class _Reply(NamedTuple):
@@ -41,63 +47,72 @@ class _Reply(NamedTuple):
 
 
 class ServerAnswers:
-    """Its threads only talk to the server. The tokenizer stays with the caller's."""
+    """Turns tasks with prompts into tasks with given conversations, by asking a server.
+
+    The worker threads only talk to the server. The tokenizer is used in the caller's thread alone.
+    """
 
     def __init__(self, server: Server, tasks: Tasks) -> None:
         self._server = server
         self._tasks = tasks
         self._options = tasks.options
-        self._opening = prompt_request(tasks, 0) if tasks.rows is None else None
+        self._opening = prompt_request(tasks, 0) if tasks.data is None else None
         self._warned_of_prompts = False
 
     def answered(self, pending: Iterable[Task]) -> Generator[Task, None, None]:
-        prepared = ((task, task.prompt and self._is_text(task.row)) for task in pending)
-        width = self._options.write_batch_size
-        with closing(self._server.each(self._ask, prepared, width)) as results:
+        """The tasks in order, less those that fail, which are counted as skipped."""
+        jobs = (_Job(task, self._is_text(task)) for task in pending)
+        ahead = self._options.write_batch_size
+        with closing(self._server.each(self._ask, jobs, ahead)) as results:
             for (task, _), replies in results:
+                if replies is None:
+                    self._tasks.skip("that the server failed on")
+                    continue
                 try:
-                    if replies is None:
-                        raise Unusable("that the server failed on")
                     given = tuple(self._conversation(task, *reply) for reply in replies)
-                    yield replace(task, prompt=None, given=given)
-                except Unusable as reason:
-                    self._tasks.skip(Unusable(reason.args[0]))
+                except Unusable as unusable:
+                    self._tasks.skip(unusable.reason)
+                    continue
+                yield replace(task, prompt=None, given=given)
 
-    def _is_text(self, row: Example | None) -> bool:
-        """Whether the server is to continue its tokens, rather than answer its messages."""
-        assert row
-        rendered = row.verbatim and self._tasks.masker.opening(str(row.prompt))
-        return bool(row.has_ids or rendered or not self._tasks.chat.has_template)
+    def _is_text(self, task: Task) -> bool:
+        """Whether the server is to continue the prompt's tokens, and not to answer messages."""
+        example = task.example
+        if not self._tasks.chat.has_template:
+            return True
+        if example is None:
+            return False
+        if example.has_ids:
+            return True
+        return example.verbatim and bool(self._tasks.masker.opening(str(example.prompt)))
 
-    def _ask(self, job: tuple[Task, bool | None]) -> list[tuple[Example, _Reply]]:
-        """Each of a row's prompts, with its answer."""
-        task, as_text = job
+    def _ask(self, job: _Job) -> list[tuple[Example, _Reply]]:
+        """Each of a record's prompts, with its answer."""
+        task = job.task
         options = self._options
         temperature = 0.0 if task.held_out else options.answer_temperature
         seed = derive_seed(options.seed, task.origin) >> 33  # servers take 31 bits
         sampler = Sampler(temperature, seed=seed)
-        row = task.row
-        if row is None:
-            row = self._written_prompt(seed)
-            as_text = not self._tasks.chat.has_template
-        if image_sources(row.prompt):
+        example = task.example or self._written_prompt(seed)
+        if image_sources(example.prompt):
             raise Failure("cannot be sent a row's images", transient=False)
-        if as_text:
-            prompt = task.prompt.tokens if task.prompt else row.prompt
-            return [(row, self._complete({"prompt": prompt}, sampler, options.answer_tokens))]
+        if job.as_text:
+            prompt = task.prompt.tokens if task.prompt else example.prompt
+            return [(example, self._complete({"prompt": prompt}, sampler, options.answer_tokens))]
 
-        template_options = {**options.chat_template_kwargs, **row.template_options}
-        extras = {"tools": row.tools, "chat_template_kwargs": template_options}
+        template_options = {**options.chat_template_kwargs, **example.template_options}
+        extras = {"tools": example.tools, "chat_template_kwargs": template_options}
         extras = {name: value for name, value in extras.items() if value}
-        messages = [with_arguments(message, as_object=False) for message in row.messages]
+        messages = [with_arguments(message, as_object=False) for message in example.messages]
         replies = []
-        for followup in (*row.followups, None):
+        for followup in (*example.followups, None):
             reply = self._complete({"messages": messages, **extras}, sampler, options.answer_tokens)
-            replies.append((replace(row, prompt=messages, verbatim=False), reply))
+            replies.append((replace(example, prompt=messages, verbatim=False), reply))
             messages = [*messages, reply.message, {"role": "user", "content": followup}]
         return replies
 
     def _written_prompt(self, seed: int) -> Example:
+        """Have the server write a prompt, by continuing the opening of a user's turn."""
         assert self._opening
         sampler = replace(self._opening.sampler, seed=seed)
         room = self._opening.max_length - len(self._opening.tokens)
@@ -105,18 +120,20 @@ class ServerAnswers:
         return Example(str(reply.message["content"]).strip() or " ", "a written prompt")
 
     def _complete(self, asked: dict[str, Any], sampler: Sampler, max_tokens: int) -> _Reply:
-        chats = "messages" in asked
+        """One request. `asked` has its messages or its prompt."""
+        is_chat = "messages" in asked
         sampling = {
             "temperature": sampler.temperature,
             "top_p": sampler.top_p,
             "seed": sampler.seed,
         }
         body = {**asked, **sampling, **_NO_PENALTIES, "max_tokens": max_tokens}
-        reply = self._server.post("chat/completions" if chats else "completions", body, _EXTENSIONS)
+        route = "chat/completions" if is_chat else "completions"
+        reply = self._server.post(route, body, _EXTENSIONS)
         take_states(reply, self._server.timeout)  # an extracting server leaves a file for each
         try:
             choice = reply["choices"][0]
-            said = choice["message"] if chats else {"content": choice["text"]}
+            said = choice["message"] if is_chat else {"content": choice["text"]}
             kept = {name: said.get(name) for name in ("tool_calls", "function_call", *REASONING)}
             (message,) = read_messages([{"role": "assistant", "content": said["content"], **kept}])
         except (KeyError, IndexError, TypeError, ValueError, AttributeError):
@@ -127,15 +144,15 @@ class ServerAnswers:
         prompt_tokens = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
         return _Reply(
             message,
-            is_chat=chats,
+            is_chat=is_chat,
             ended=choice.get("finish_reason") != "length",
             tokens=tokens if is_list_of(tokens, int) else None,
             prompt_tokens=prompt_tokens if is_list_of(prompt_tokens, int) else None,
         )
 
-    def _conversation(self, task: Task, row: Example, reply: _Reply) -> Conversation:
+    def _conversation(self, task: Task, example: Example, reply: _Reply) -> Conversation:
         """Decoding's prompt and the new answer, which alone is scored."""
-        encoded = self._tasks.to_answer(task, row).prompt
+        encoded = self._tasks.to_answer(task, example).prompt
         assert encoded
         prompt = encoded.tokens
         if reply.prompt_tokens not in (None, prompt) and not self._warned_of_prompts:
@@ -144,12 +161,14 @@ class ServerAnswers:
                 "The server at %s makes other tokens of a prompt than the target's own files do "
                 "(first for %s). Check its model, its chat template and --chat-template-kwargs.",
                 self._server.url,
-                row.where,
+                example.where,
             )
-        answer = self._from_text(row, reply) if reply.tokens is None else self._from_tokens(reply)
+        answer = (
+            self._from_text(example, reply) if reply.tokens is None else self._from_tokens(reply)
+        )
         mask = [False] * len(prompt) + [True] * len(answer)
         return self._tasks.conversation(
-            key_of(prompt, []), Masked(prompt + answer, mask), row.where
+            key_of(prompt, []), Masked(prompt + answer, mask), example.where
         )
 
     def _from_tokens(self, reply: _Reply) -> list[int]:
@@ -161,18 +180,22 @@ class ServerAnswers:
                 f"the server at {self._server.url} wrote tokens that the target does not have; "
                 "it runs another model, so give the URL of one that runs the target"
             )
-        for at, token in enumerate(reply.tokens):
+        for index, token in enumerate(reply.tokens):
             if token in chat.end_tokens:
-                return reply.tokens[: at + 1]
+                return reply.tokens[: index + 1]
         return reply.tokens + self._tasks.masker.closing() if reply.ended else reply.tokens
 
-    def _from_text(self, row: Example, reply: _Reply) -> list[int]:
+    def _from_text(self, example: Example, reply: _Reply) -> list[int]:
         """The tokens of an answer that came as text. One that was cut off gets no closing."""
-        chat, masker, message = self._tasks.chat, self._tasks.masker, reply.message
+        chat = self._tasks.chat
+        masker = self._tasks.masker
+        message = reply.message
         if message.keys() == {"role", "content"}:
             text = message["content"]
             if reply.is_chat:
-                text = masker.raw_completion(row.messages, text, row.tools, row.template_options)
+                text = masker.raw_completion(
+                    example.messages, text, example.tools, example.template_options
+                )
             return chat.continuation(text) + (masker.closing() if reply.ended else [])
         message = {**message, "content": message["content"].lstrip()}  # the template has that space
         if not reply.ended and message["content"]:
@@ -180,7 +203,9 @@ class ServerAnswers:
         elif not reply.ended and "reasoning" in message:
             message |= dict.fromkeys(REASONING, message["reasoning"] + _CUT_MARK)
         try:  # the server took a thought or a call out of the text, and the template spells them
-            exchange = masker.exchange([*row.messages, message], row.tools, row.template_options)
+            exchange = masker.exchange(
+                [*example.messages, message], example.tools, example.template_options
+            )
         except BrokenCall:
             raise Unusable("with an unusable tool call") from None
         except ForedraftError:

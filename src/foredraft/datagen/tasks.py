@@ -1,14 +1,16 @@
-"""Turning rows into this rank's work: prompts to answer, and conversations that have answers."""
+"""Turning records into this rank's work: prompts to answer, and conversations that have answers."""
 
 import itertools
 import logging
+import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.sampling import derive_seed
@@ -25,176 +27,217 @@ from foredraft.targets.interface import Media, TargetSpec
 
 log = logging.getLogger(__name__)
 
-_HOLD_OUT_EVERY, _HOLD_OUT_MOST = 20, 128
-_SHUFFLED = 1 << 23  # characters of rows that are held for shuffling
-_CUT = "cut at --max-length, and kept"
-_NAMED = 10  # bad rows that are named, and that are borne whatever their share
-_OPENING = 24  # tokens of a plain text that the target goes on from
+# An origin is the key of a record: a hash of its content. These arrays of them are sorted.
+Origins = NDArray[np.int64]
+
+_HOLD_OUT_EVERY = 20  # one record in this many is held out,
+_MAX_HELD_OUT = 128  # until this many are
+_SHUFFLE_WINDOW = 1 << 23  # characters of records that are held for shuffling
+_RECORD_OVERHEAD = 200  # characters that a record counts for in that window, beyond its repr
+_TRUNCATED = "cut at --max-length, and kept"
+_TOLERATED_BAD_RECORDS = 10  # this many are named in warnings, and pass whatever their share
+_MIN_RECORDS_FOR_SHARE = 100  # with fewer, the share of bad ones is judged only at the end
+_PLAIN_TEXT_PROMPT = 24  # tokens of a plain text that the target goes on from
 
 
 @dataclass(frozen=True)
 class Task:
-    """With neither a prompt nor conversations, the prompt is yet to be written too."""
+    """What is to be done for one record.
 
-    origin: int  # tells its row from all others, wherever it stands in the data
+    With a `prompt`, it is to be answered. With `given` conversations, only their hidden states are
+    needed. With neither, the prompt is yet to be written too.
+    """
+
+    origin: int  # tells its record from all others, wherever it stands in the data
     held_out: bool
-    row: Example | None = None
+    example: Example | None = None
     prompt: Encoded | None = None
     given: tuple[Conversation, ...] = ()
-    media: Callable[[], Media] | None = None  # for what is given
+    media: Callable[[], Media] | None = None  # the images of what is given
 
 
 class Unusable(Exception):
-    """The reason, which completes "rows ..."; and for a bad row, the message."""
+    """A record cannot be used.
+
+    `reason` completes "rows ..." in the count of skipped records. With a `message`, the record is
+    also a bad one: the user is warned, and it counts toward --max-bad-share.
+    """
+
+    def __init__(self, reason: str, message: str | None = None) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
 
 
 class Tasks:
+    """Reads the data in a seeded order, and makes a `Task` of each record that this rank owns.
+
+    It also counts the records that are skipped, and stops the run if too many are bad.
+    """
+
     def __init__(
         self,
-        rows: str | Dumps | None,
+        data: str | Dumps | None,
         chat: Chat,
         spec: TargetSpec,
         options: DataConfig,
         group: Group,
         can_answer: bool,
     ) -> None:
-        """With `can_answer`, held-out rows get new answers whoever gives the others'."""
-        self.chat, self.options, self.rows = chat, options, rows
+        """Without `data`, the target writes the prompts. The ranks of `group` divide the records.
+
+        With `can_answer`, held-out records get new answers even if the others keep their own.
+        """
+        self.data = data
+        self.chat = chat
+        self.options = options
         self.masker = Masker(chat, options.chat_template_kwargs)
         self.max_length = min(options.max_length, spec.context)
-        self.longest_prompt = self.max_length - max(
-            2, min(options.answer_tokens, self.max_length // 4)
-        )
-        self.skipped: Counter[str] = Counter()  # of this rank's rows
+        # An answer needs two tokens to have one that is scored.
+        answer_room = max(2, min(options.answer_tokens, self.max_length // 4))
+        self.longest_prompt = self.max_length - answer_room
+        self.skipped: Counter[str] = Counter()  # this rank's records, by reason
         self.first_problem = ""
-        self._spec, self._group, self._can_answer = spec, group, can_answer
-        self.read = self._bad = self._tried = 0
+        self.num_read = 0  # of all ranks' records
+        self._spec = spec
+        self._group = group
+        self._can_answer = can_answer
+        self._num_tried = 0  # of this rank's distinct records
+        self._num_bad = 0
 
-    def pending(self, limit: int | None, done: Any = ()) -> Iterator[Task]:
-        """`done` has the sorted origins that are stored already.
+    def pending(self, limit: int | None, done: Origins | Sequence[int] = ()) -> Iterator[Task]:
+        """This rank's tasks, until all ranks together have `limit` usable records.
 
-        A row's owner follows from its content, so ranks need not talk and repeats meet.
+        `done` has the sorted origins that are stored already. A record's owner follows from its
+        content, so ranks need not communicate, and a repeated record goes to the same rank.
         """
         seen: set[int] = set()
-        used = added = 0
-        for index, (origin, make) in enumerate(self._candidates()):
-            self.read = index + 1
-            own = origin % self._group.size == self._group.rank
-            if limit and used >= limit:
+        num_usable = 0
+        num_new = 0
+        for index, (origin, record) in enumerate(self._records()):
+            self.num_read = index + 1
+            if limit and num_usable >= limit:
                 return
-            if not own and not limit:  # with a limit, each rank must count all usable rows
+            is_own = origin % self._group.size == self._group.rank
+            if not is_own and not limit:  # with a limit, each rank must count all usable records
                 continue
             if origin in seen:
-                self.skipped["repeated"] += own
+                if is_own:
+                    self.skipped["repeated"] += 1
                 continue
             seen.add(origin)
-            self._tried += own
-            if (at := np.searchsorted(done, origin)) < len(done) and done[at] == origin:
-                used += 1
+            if is_own:
+                self._num_tried += 1
+            if _contains(done, origin):
+                num_usable += 1
                 continue
-            turn, place = divmod(index, _HOLD_OUT_EVERY)
-            cut_before = self.skipped[_CUT]
-            try:
-                task = make(Task(origin, held_out=place == 0 and turn < _HOLD_OUT_MOST))
-            except Unusable as reason:
-                if own:
-                    self.skip(reason)
+            task = self._try_to_prepare(Task(origin, _is_held_out(index)), record, is_own)
+            if task is None:
                 continue
-            finally:
-                if not own:  # its owner counts it
-                    self.skipped[_CUT] = cut_before
-            used += 1
-            added += 1
-            # Stored rows count toward the limit even if reordered data now has them later.
-            if own and not (limit and len(done) + added > limit):
+            num_usable += 1
+            num_new += 1
+            # Stored records count toward the limit even if reordered data now has them later.
+            within_limit = not limit or len(done) + num_new <= limit
+            if is_own and within_limit:
                 yield task
-        self._check_share(0)
+        self._check_bad_share()
 
-    def count(self, most: int | None) -> int:
-        """Rows, usable or not."""
-        rows = self.rows
-        assert rows is not None
-        if isinstance(rows, Dumps):
-            return sum(1 for _ in itertools.islice(rows.names, most))
-        listed = read_examples(rows, self.options.columns, warn=False)
-        return sum(1 for _ in itertools.islice(listed, most))
-
-    def skip(self, reason: Unusable) -> None:
-        self.skipped[reason.args[0]] += 1
-        for message in reason.args[1:]:
-            self._bad, self.first_problem = self._bad + 1, self.first_problem or message
-            if self._bad <= _NAMED:
-                log.warning("Skipped: %s", message)
-            self._check_share(100)
-
-    def to_answer(self, task: Task, row: Example) -> Task:
-        try:
-            prompt = self._prompt(row)
-        except ForedraftError as error:
-            raise self._rejection(row, str(error)) from None
-        if len(prompt.tokens) > self.longest_prompt:
-            raise Unusable("too long")
-        return replace(task, row=row, prompt=prompt)
-
-    def conversation(self, key: int, text: Masked, where: str) -> Conversation:
-        whole = Conversation(key, *text)
-        cut = Conversation(key, text.tokens[: self.max_length], text.mask[: self.max_length])
-        if not cut.teaches:
-            fix = "within --max-length; raise that" if whole.teaches else "in it; give it an answer"
-            raise Unusable("with no scored token", f"{where} has no token to score {fix}")
-        self.skipped[_CUT] += len(text.tokens) > self.max_length
-        return cut
-
-    def with_answer(self, row: Example) -> tuple[Masked, Callable[[], Media] | None]:
-        try:
-            if row.has_ids:
-                ids = self.chat.encode(row.prompt, {}).tokens
-                return Masked(ids, row.mask) if row.mask else self.masker.ids(ids), None
-            if row.verbatim:
-                return self.masker.text(str(row.prompt)), None
-            messages = [*row.messages, *row.answer]
-            if not image_sources(messages):
-                return self.masker.conversation(messages, row.tools, row.template_options), None
-            text, media = self.masker.with_images(messages, row.tools, row.template_options)
-        except BrokenCall as error:
-            raise Unusable("with an unusable tool call", f"{row.where}: {error}") from None
-        except ForedraftError as error:
-            raise self._rejection(row, f"{row.where}: {error}") from None
-        if len(text.tokens) > self.max_length:  # a cut could fall inside an image
-            raise Unusable("too long")
-        return text, media
-
-    def _candidates(self) -> Iterator[tuple[int, Callable[[Task], Task]]]:
-        if self.rows is None:
-            for index in itertools.count():
-                yield derive_seed(self.options.seed, -1 - index) >> 1, lambda task: task
-        elif isinstance(dumps := self.rows, Dumps):
-            for key in dumps.names:
-                yield key, lambda task: self._from_dump(task, dumps)
+    def count(self, at_most: int | None) -> int:
+        """The number of records, usable or not."""
+        assert self.data is not None
+        records: Iterable[object]
+        if isinstance(self.data, Dumps):
+            records = self.data.names
         else:
-            for row in _shuffled(read_examples(dumps, self.options.columns), self.options.seed):
-                yield self.origin(row), lambda task, row=row: self._from_row(task, row)  # type: ignore[misc]
+            records = read_examples(self.data, self.options.columns, warn=False)
+        return sum(1 for _ in itertools.islice(records, at_most))
 
-    def origin(self, row: Example | BadRecord) -> int:
-        """The key under which a feature set stores the row. It follows from the row's content."""
-        if isinstance(row, BadRecord):
-            return key_of(str(row))
-        answer = row.answer if self.options.answers == "data" else ()
-        content: list[Any] = [row.prompt, row.followups, row.tools, row.mask, answer]
-        if row.template_options:  # other rows keep the key that version 1 stored for them
-            content.append(row.template_options)
+    def skip(self, reason: str, message: str | None = None) -> None:
+        """Count a skipped record. The arguments are those of `Unusable`."""
+        self.skipped[reason] += 1
+        if message is None:
+            return
+        self._num_bad += 1
+        if not self.first_problem:
+            self.first_problem = message
+        if self._num_bad <= _TOLERATED_BAD_RECORDS:
+            log.warning("Skipped: %s", message)
+        if self._num_tried >= _MIN_RECORDS_FOR_SHARE:
+            self._check_bad_share()
+
+    def origin(self, record: Example | BadRecord) -> int:
+        """The key under which a feature set stores the record. It follows from the content."""
+        if isinstance(record, BadRecord):
+            return key_of(str(record))
+        answer = record.answer if self.options.answers == "data" else ()
+        content: list[Any] = [record.prompt, record.followups, record.tools, record.mask, answer]
+        if record.template_options:  # other records keep the key that version 1 stored for them
+            content.append(record.template_options)
         return key_of(*content)
 
-    def _from_row(self, task: Task, row: Example | BadRecord) -> Task:
-        if isinstance(row, BadRecord):
-            raise Unusable("unreadable", str(row))
+    def to_answer(self, task: Task, example: Example) -> Task:
+        """The task of answering the example's prompt. Raises `Unusable`."""
+        try:
+            prompt = self._encode_prompt(example)
+        except ForedraftError as error:
+            raise _rejection(example, str(error)) from None
+        if len(prompt.tokens) > self.longest_prompt:
+            raise Unusable("too long")
+        return replace(task, example=example, prompt=prompt)
+
+    def conversation(self, key: int, text: Masked, where: str) -> Conversation:
+        """The text, cut at --max-length. Raises `Unusable` if no token of it is scored."""
+        cut = Conversation(key, text.tokens[: self.max_length], text.mask[: self.max_length])
+        if not cut.teaches:
+            whole = Conversation(key, text.tokens, text.mask)
+            fix = "within --max-length; raise that" if whole.teaches else "in it; give it an answer"
+            raise Unusable("with no scored token", f"{where} has no token to score {fix}")
+        if len(text.tokens) > self.max_length:
+            self.skipped[_TRUNCATED] += 1
+        return cut
+
+    def _records(self) -> Iterator[tuple[int, Example | BadRecord | None]]:
+        """Each origin with its record. A dump or an unwritten prompt has only an origin."""
+        if self.data is None:
+            for index in itertools.count():
+                yield derive_seed(self.options.seed, -1 - index) >> 1, None  # a key has 63 bits
+        elif isinstance(self.data, Dumps):
+            for key in self.data.names:
+                yield key, None
+        else:
+            records = read_examples(self.data, self.options.columns)
+            for record in _shuffled(records, self.options.seed):
+                yield self.origin(record), record
+
+    def _try_to_prepare(
+        self, task: Task, record: Example | BadRecord | None, is_own: bool
+    ) -> Task | None:
+        """The filled-in task, or None. Only a record's owner counts it as skipped or truncated."""
+        num_truncated = self.skipped[_TRUNCATED]
+        try:
+            if isinstance(self.data, Dumps):
+                return self._from_dump(task, self.data)
+            return task if record is None else self._from_record(task, record)
+        except Unusable as unusable:
+            if is_own:
+                self.skip(unusable.reason, unusable.message)
+            return None
+        finally:
+            if not is_own:
+                self.skipped[_TRUNCATED] = num_truncated
+
+    def _from_record(self, task: Task, record: Example | BadRecord) -> Task:
+        if isinstance(record, BadRecord):
+            raise Unusable("unreadable", str(record))
         if self.options.answers != "data":
-            return self.to_answer(task, row)
-        text, media = self.with_answer(row)
-        given = self.conversation(key_of(text.tokens, image_sources(row.prompt)), text, row.where)
-        if task.held_out and self._can_answer:  # only the target's own show what decoding accepts
+            return self.to_answer(task, record)
+        text, media = self._encode_with_answer(record)
+        key = key_of(text.tokens, image_sources(record.prompt))
+        given = self.conversation(key, text, record.where)
+        # Only the target's own answers show what decoding would accept.
+        if task.held_out and self._can_answer:
             try:
-                return self.to_answer(task, replace(row, followups=()))
+                return self.to_answer(task, replace(record, followups=()))
             except Unusable:
                 task = replace(task, held_out=False)
         return replace(task, given=(given,), media=media)
@@ -204,47 +247,92 @@ class Tasks:
             text = dumps.text(task.origin, self.masker, self._spec.vocabulary)
         except ForedraftError as error:
             raise Unusable("unreadable", str(error)) from None
-        return replace(
-            task, given=(self.conversation(task.origin, text, dumps.where(task.origin)),)
-        )
+        given = self.conversation(task.origin, text, dumps.where(task.origin))
+        return replace(task, given=(given,))
 
-    def _prompt(self, row: Example) -> Encoded:
-        if not row.has_ids:
-            return encode_prompt(row, self.chat, self.options.chat_template_kwargs)
-        text = self.with_answer(row)[0]
-        return Encoded(text.tokens[: max(text.starts, default=_OPENING if row.mask else None)])
+    def _encode_prompt(self, example: Example) -> Encoded:
+        """Token ids may hold answers, and then their prompt is what precedes the last one."""
+        if not example.has_ids:
+            return encode_prompt(example, self.chat, self.options.chat_template_kwargs)
+        text, _ = self._encode_with_answer(example)
+        if text.starts:
+            return Encoded(text.tokens[: max(text.starts)])
+        if example.mask:
+            return Encoded(text.tokens[:_PLAIN_TEXT_PROMPT])
+        return Encoded(list(text.tokens))
 
-    def _rejection(self, row: Example, message: str) -> Unusable:
-        seeing = image_sources(row.prompt)
-        return Unusable(
-            "with an unusable image" if seeing else "rejected by the chat template", message
-        )
+    def _encode_with_answer(self, example: Example) -> tuple[Masked, Callable[[], Media] | None]:
+        """The tokens and loss mask of the prompt and its own answer, and their images."""
+        tools = example.tools
+        try:
+            if example.has_ids:
+                ids = self.chat.encode(example.prompt, {}).tokens
+                text = Masked(ids, example.mask) if example.mask else self.masker.ids(ids)
+                return text, None
+            if example.verbatim:
+                return self.masker.text(str(example.prompt)), None
+            messages = [*example.messages, *example.answer]
+            if not image_sources(messages):
+                return self.masker.conversation(messages, tools, example.template_options), None
+            text, media = self.masker.with_images(messages, tools, example.template_options)
+        except BrokenCall as error:
+            raise Unusable("with an unusable tool call", f"{example.where}: {error}") from None
+        except ForedraftError as error:
+            raise _rejection(example, f"{example.where}: {error}") from None
+        if len(text.tokens) > self.max_length:  # a cut could fall inside an image
+            raise Unusable("too long")
+        return text, media
 
-    def _check_share(self, least: int) -> None:
+    def _check_bad_share(self) -> None:
         share = self.options.max_bad_share
-        if self._tried >= least and self._bad > max(_NAMED, share * self._tried):
+        if self._num_bad > max(_TOLERATED_BAD_RECORDS, share * self._num_tried):
             raise ForedraftError(
-                f"{self._bad} of {self._tried} rows are bad, which is over --max-bad-share "
-                f"{share:g}. The first: {self.first_problem}"
+                f"{self._num_bad} of {self._num_tried} rows are bad, which is over "
+                f"--max-bad-share {share:g}. The first: {self.first_problem}"
             )
 
 
-def held_out_of(rows: int) -> int:
-    return min(_HOLD_OUT_MOST, -(-rows // _HOLD_OUT_EVERY))
+def num_held_out(num_records: int) -> int:
+    """How many of so many records are held out."""
+    return min(_MAX_HELD_OUT, math.ceil(num_records / _HOLD_OUT_EVERY))
 
 
-def _shuffled(rows: Iterable[Example | BadRecord], seed: int) -> Iterator[Example | BadRecord]:
-    """Within a window, so that a run that reads only some of a sorted file still gets a mix."""
-    generator, window, size = random.Random(seed), list[tuple[int, Example | BadRecord]](), 0
-    for row in rows:
-        # The order must not depend on the length of the file's path.
-        weight = 200 if isinstance(row, BadRecord) else 200 + len(repr(replace(row, where="")))
-        window.append((weight, row))
-        size += weight
-        while size > _SHUFFLED:
-            at = generator.randrange(len(window))
-            window[at], window[-1] = window[-1], window[at]
-            size -= window[-1][0]
-            yield window.pop()[1]
+def _is_held_out(index: int) -> bool:
+    return index % _HOLD_OUT_EVERY == 0 and index // _HOLD_OUT_EVERY < _MAX_HELD_OUT
+
+
+def _contains(sorted_origins: Origins | Sequence[int], origin: int) -> bool:
+    index = int(np.searchsorted(sorted_origins, origin))
+    return index < len(sorted_origins) and sorted_origins[index] == origin
+
+
+def _rejection(example: Example, message: str) -> Unusable:
+    """For an example that could not be encoded."""
+    if image_sources(example.prompt):
+        return Unusable("with an unusable image", message)
+    return Unusable("rejected by the chat template", message)
+
+
+def _shuffled(records: Iterable[Example | BadRecord], seed: int) -> Iterator[Example | BadRecord]:
+    """Shuffle within a window, so that a run that reads part of a sorted file still gets a mix.
+
+    Stored runs depend on this order, and so on the length of an `Example`'s repr.
+    """
+    generator = random.Random(seed)
+    window: list[tuple[int, Example | BadRecord]] = []
+    window_size = 0
+    for record in records:
+        size = _RECORD_OVERHEAD
+        if isinstance(record, Example):
+            size += len(repr(replace(record, where="")))  # the file's path must not matter
+        window.append((size, record))
+        window_size += size
+        while window_size > _SHUFFLE_WINDOW:
+            index = generator.randrange(len(window))
+            window[index], window[-1] = window[-1], window[index]
+            drawn_size, drawn = window.pop()
+            window_size -= drawn_size
+            yield drawn
     generator.shuffle(window)
-    yield from (row for _, row in window)
+    for _, record in window:
+        yield record

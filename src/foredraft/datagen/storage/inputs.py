@@ -14,26 +14,27 @@ from foredraft.data.readers.examples import BadRecord, Columns, Example, read_ex
 from foredraft.data.readers.records import data_files
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 
-# A hub data set is streamed and may be too long to read through, so its first rows stand for it.
-_HUB_ROWS = 1000
+# A hub data set is streamed and may be too long to read through, so its first records stand for it.
+_HUB_RECORDS = 1000
 
 
-def data_digest(rows: str | Dumps, columns: Columns, images: bool, out: Path) -> str | None:
-    """None if the data is gone. With `images`, it covers the image files that the rows name.
+def data_digest(data: str | Dumps, columns: Columns, images: bool, out: Path) -> str | None:
+    """A digest of the data's content, or None if the data is gone.
 
-    The folder `out` is left out, since it may lie inside the data's folder.
+    With `images`, it covers the image files that the records name. The folder `out` is left
+    out, since it may lie inside the data's folder.
     """
-    if isinstance(rows, Dumps):
-        names = [*rows.names.values()]
-        files = [Path(rows.where(key)) for key in rows.names]
-        return digest_value([names, digest_large_files([*files, *rows.mask_files])])
-    if not user_path(rows).exists():
-        return _hub_digest(rows, columns)
+    if isinstance(data, Dumps):
+        names = [*data.names.values()]
+        files = [Path(data.where(key)) for key in data.names]
+        return digest_value([names, digest_large_files([*files, *data.mask_files])])
+    if not user_path(data).exists():
+        return _hub_digest(data, columns)
     own = out.resolve()
-    files = [path for path in data_files(user_path(rows)) if not path.resolve().is_relative_to(own)]
+    files = [path for path in data_files(user_path(data)) if not path.resolve().is_relative_to(own)]
     digests: list[object] = [digest_file(path) for path in files]
     if images:
-        named = (image_sources(row.prompt) for row in _readable_rows(rows, columns))
+        named = (image_sources(record.prompt) for record in _readable_examples(data, columns))
         digests.append([key_of(sources) for sources in named if sources])
     return digest_value(digests)
 
@@ -46,15 +47,17 @@ def drafter_digest(drafter: DrafterCheckpoint) -> str:
     return digest_value([config, digest_large_files(weights)])
 
 
-def _readable_rows(rows: str, columns: Columns) -> Iterator[Example]:
-    """In the data's own order, and in silence: problems are reported when the rows are used."""
-    read = read_examples(rows, columns, warn=False)
-    return (row for row in read if not isinstance(row, BadRecord))
+def _readable_examples(data: str, columns: Columns) -> Iterator[Example]:
+    """In the data's own order, and in silence: problems are reported when the records are used."""
+    read = read_examples(data, columns, warn=False)
+    return (record for record in read if not isinstance(record, BadRecord))
 
 
 def _hub_digest(name: str, columns: Columns) -> str | None:
     try:
-        first = itertools.islice(_readable_rows(name, columns), _HUB_ROWS)
-        return digest_value([key_of(row.prompt, row.followups, row.answer) for row in first])
+        first = itertools.islice(_readable_examples(name, columns), _HUB_RECORDS)
+        return digest_value(
+            [key_of(record.prompt, record.followups, record.answer) for record in first]
+        )
     except ForedraftError:
         return None

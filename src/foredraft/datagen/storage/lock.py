@@ -13,7 +13,7 @@ LOCK = ".lock"
 
 
 def is_lock(path: Path) -> bool:
-    """Ours is empty. Taking the lock would empty any other file of that name."""
+    """Whether it is our lock file, which is empty. Locking would empty any other file."""
     return path.name == LOCK and path.is_file() and path.stat().st_size == 0
 
 

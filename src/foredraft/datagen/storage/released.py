@@ -1,7 +1,7 @@
 """Matching what release 0.1.0 stored to today's inputs.
 
 That release recorded paths where we record digests. What it stored still shows much of the
-content: the fingerprint of the target's weights, each row's key and tokens, and the row count.
+content: the fingerprint of the target's weights, each record's key and tokens, and their count.
 """
 
 import itertools
@@ -29,9 +29,11 @@ def released_origins(data: str, options: DataConfig, stored_data: str | None) ->
 
     There are several only for images, whose paths it hashed as the command line gave them.
     """
-    now, then = user_path(data), Path(stored_data or data)
+    now = user_path(data)
+    then = Path(stored_data or data)
     if now.is_file():
-        now, then = now.parent, then.parent
+        now = now.parent
+        then = then.parent
     for record in read_records(data, wanted_fields(options.field)):
         folders = {record.folder}
         if record.folder.is_relative_to(now):
@@ -40,22 +42,24 @@ def released_origins(data: str, options: DataConfig, stored_data: str | None) ->
         yield {key for key in keys if key is not None}
 
 
-def encodes_otherwise(stored: FeatureSet, origin: int, row: Example, tasks: Tasks) -> bool | None:
-    """Whether the row's prompt now has other tokens than it was stored with.
+def encodes_otherwise(
+    stored: FeatureSet, origin: int, record: Example, tasks: Tasks
+) -> bool | None:
+    """Whether the record's prompt now has other tokens than it was stored with.
 
-    None if this row cannot tell: only a bare prompt that the target answered is sure to be rendered
-    as it was.
+    None if this record cannot tell: only a bare prompt that the target answered is sure to be
+    rendered as it was.
     """
-    is_bare = isinstance(row.prompt, str) and not row.verbatim and not row.tools
+    is_bare = isinstance(record.prompt, str) and not record.verbatim and not record.tools
     if not is_bare or stored.manifest.settings.get("answers") == SERVER:
         return None
-    # A given answer was rendered with its prompt, and a held-out row was answered as in decoding.
+    # A given answer was rendered with its prompt, and a held-out one was written as in decoding.
     held_out_only = tasks.options.answers == "data"
     conversations = stored.conversations_of(origin, held_out_only)
     if not conversations or (held_out_only and not stored.manifest.own_held_out):
         return None
     try:
-        prompt = tasks.to_answer(Task(origin, held_out=False), row).prompt
+        prompt = tasks.to_answer(Task(origin, held_out=False), record).prompt
     except Unusable:
         return True
     assert prompt
@@ -68,35 +72,36 @@ def has_dated_template(source: TargetSource) -> bool:
 
 
 def record_count_differs(tasks: Tasks, conversations: int, skipped: int, limit: int | None) -> bool:
-    """Whether today's rows are too few or too many to give a run's counts."""
-    if not isinstance(tasks.rows, str):
+    """Whether today's records are too few or too many to give a run's counts."""
+    if not isinstance(tasks.data, str):
         return False
     read_all = limit is None or conversations + skipped < limit
-    rows = most_conversations = 0
-    read = read_examples(tasks.rows, tasks.options.columns, warn=False)
-    for row in itertools.islice(read, conversations + skipped + 1):
-        rows += 1
-        most_conversations += 1 + len(getattr(row, "followups", ()))
-    return most_conversations < conversations or (read_all and rows > conversations + skipped)
+    records = 0
+    most_conversations = 0
+    read = read_examples(tasks.data, tasks.options.columns, warn=False)
+    for record in itertools.islice(read, conversations + skipped + 1):
+        records += 1
+        most_conversations += 1 + len(getattr(record, "followups", ()))
+    return most_conversations < conversations or (read_all and records > conversations + skipped)
 
 
-def untouched_since(record: Path, name: str, stored_name: str | None) -> bool:
-    """Whether the data lies where it lay, and nothing has changed it since `record` was written."""
+def untouched_since(file: Path, name: str, stored_name: str | None) -> bool:
+    """Whether the data lies where it lay, and nothing has changed it since `file` was written."""
     if located(name) != stored_name or not user_path(name).exists():
         return False
     paths = [user_path(name), *data_files(user_path(name))]
-    return max(path.stat().st_ctime for path in paths) < record.stat().st_mtime
+    return max(path.stat().st_ctime for path in paths) < file.stat().st_mtime
 
 
-def modified_since(record: Path, stored_name: str | None, name: str | None) -> bool:
-    """Whether an input lies where it lay, and has a file that is newer than `record`."""
+def modified_since(file: Path, stored_name: str | None, name: str | None) -> bool:
+    """Whether an input lies where it lay, and has anything in it that is newer than `file`."""
     if name is None or name != stored_name or not Path(name).exists():
         return False
     try:
         files = data_files(Path(name)) + sorted(Path(name).glob("*.safetensors"))
         files += Path(name).glob("*.jinja")
-        own = record.parent.resolve()
+        own = file.parent.resolve()
         times = [path.stat().st_mtime for path in files if not path.is_relative_to(own)]
     except OSError as error:
         raise ForedraftError(f"cannot read {name} ({error.strerror}); check its files") from None
-    return max(times, default=0) > record.stat().st_mtime + _COPY_SECONDS
+    return max(times, default=0) > file.stat().st_mtime + _COPY_SECONDS

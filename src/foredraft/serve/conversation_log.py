@@ -1,4 +1,4 @@
-"""Served conversations, kept as rows that `train --data` reads."""
+"""Served conversations, kept as records that `train --data` reads."""
 
 import json
 import logging
@@ -15,8 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class ConversationLog:
+    """Appends each finished conversation to a JSON Lines file."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._failing = user_path(path), False
+        self._path = user_path(path)
+        self._failing = False  # so that a lasting failure is reported once
         try:
             self._append(b"")
         except OSError as error:
@@ -24,17 +27,17 @@ class ConversationLog:
                 f"cannot write --log-conversations {path} ({error.strerror}); give another file"
             ) from None
 
-    def add(self, row: Example, request: Request, answer: dict[str, Any] | None) -> None:
-        """Without a chat's `answer`, the tokens are kept."""
+    def add(self, example: Example, request: Request, answer: dict[str, Any] | None) -> None:
+        """Log a chat as messages. A completion has no `answer`, and is logged as token ids."""
         if answer is None:
-            mask = [int(at >= request.prompt_length) for at in range(len(request.tokens))]
+            mask = [0] * request.prompt_length + [1] * len(request.new_tokens)
             record: dict[str, Any] = {"input_ids": request.tokens, "loss_mask": mask}
         else:
-            record = {"messages": [*row.messages, answer]}
-            if row.tools:
-                record["tools"] = row.tools
-            if row.template_options:
-                record["chat_template_kwargs"] = row.template_options
+            record = {"messages": [*example.messages, answer]}
+            if example.tools:
+                record["tools"] = example.tools
+            if example.template_options:
+                record["chat_template_kwargs"] = example.template_options
         try:
             self._append(json.dumps(record).encode() + b"\n")
             self._failing = False

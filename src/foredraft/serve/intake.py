@@ -1,4 +1,4 @@
-"""From a request's body to the loop's requests, or to an error before it has cost anything."""
+"""From an HTTP body to the engine's requests, or to an error before it has cost anything."""
 
 import secrets
 from collections.abc import Mapping
@@ -8,12 +8,14 @@ from typing import Any
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.images import image_sources
 from foredraft.data.chat.messages import read_messages
+from foredraft.data.chat.template import Chat
 from foredraft.data.readers.examples import Example
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.setup import PromptTooLong, Setup
-from foredraft.serve.protocol import MOST_CHOICES, ApiError, Body, ChatBody, CompletionBody
+from foredraft.serve.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody
 
+# The body's fields that are options of ours with the same name and meaning.
 _SAMPLING = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
@@ -21,15 +23,24 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 def make_requests(
     body: Body, setup: Setup, defaults: DecodingConfig, parses: bool
 ) -> tuple[list[Example], list[Request]]:
-    """`n` of each, for each prompt. With `parses`, a chat's text keeps its special tokens."""
-    chat = isinstance(body, ChatBody)
+    """An example and an engine request for each choice: `body.n` for each prompt, in order.
+
+    `parses` says that this model's replies can be parsed. A chat's text then keeps its special
+    tokens, which the parser needs.
+    """
     try:
-        rows = [row for row in _rows(body, setup, parses) for _ in range(body.n)]
+        if isinstance(body, ChatBody):
+            prompts = [_chat_example(body, parses)]
+        else:
+            assert isinstance(body, CompletionBody)
+            prompts = _completion_examples(body, setup.chat)
+        examples = [example for example in prompts for _ in range(body.n)]
         options = _options(body, setup, defaults)
-        requests = setup.requests(rows, options)
+        requests = setup.requests(examples, options)
     except (ForedraftError, ValueError) as error:
+        param = "messages" if isinstance(body, ChatBody) else "prompt"
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        raise ApiError(400, str(error), "messages" if chat else "prompt", code) from None
+        raise ApiError(400, str(error), param, code) from None
     vocabulary = setup.source.spec.vocabulary
     if not all(0 <= token < vocabulary for token in body.logit_bias):
         raise ApiError(400, f"logit_bias has a token outside 0 to {vocabulary - 1}", "logit_bias")
@@ -38,58 +49,79 @@ def make_requests(
         if isinstance(body, ChatBody):
             request.top_logprobs = body.top_logprobs if body.logprobs else None
             request.text = setup.chat.stream(options.stop, special=parses)
-        elif isinstance(body, CompletionBody):
+        else:
             request.top_logprobs = body.logprobs
-        if request.media:  # so that the loop's thread does none of this work
+        if request.media:  # images are processed now, so that the engine's thread need not
             request.media = partial(dict, request.media())
-    return rows, requests
+    return examples, requests
 
 
-def _rows(body: Body, setup: Setup, parses: bool) -> list[Example]:
-    if isinstance(body, CompletionBody):
-        given: Any = body.prompt
-        prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
-        if len(prompts) * body.n > MOST_CHOICES:
-            raise ValueError(f"a request may ask for {MOST_CHOICES} completions at most")
-        ids = (setup.chat.tokenize(p, special=True) if isinstance(p, str) else p for p in prompts)
-        return [Example(each, "the prompt") for each in ids]
-    assert isinstance(body, ChatBody)
+def _completion_examples(body: CompletionBody, chat: Chat) -> list[Example]:
+    """`prompt` is a text or token ids, or a list of either. No chat template is applied."""
+    given: Any = body.prompt
+    is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
+    prompts = [given] if is_one_prompt else given
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise ValueError(f"a request may ask for {MAX_CHOICES} completions at most")
+    examples = []
+    for prompt in prompts:
+        ids = chat.tokenize(prompt, special=True) if isinstance(prompt, str) else prompt
+        examples.append(Example(ids, "the prompt"))
+    return examples
+
+
+def _chat_example(body: ChatBody, parses: bool) -> Example:
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    if body.tools and body.tool_choice == "auto" and not parses:
+    tools = body.tools if body.tools and body.tool_choice == "auto" else None
+    if tools and not parses:
         raise ApiError(400, "transformers cannot parse this model's tool calls", "tools")
     try:
         messages = read_messages(body.messages, strict=False)
     except ValueError as error:
         raise ValueError(f"the conversation {error}") from None
-    if not all(isinstance(s, str) and s.startswith("data:") for s in image_sources(messages)):
-        raise ValueError("an image must be a data: URL, since the server opens no file or address")
-    tools = body.tools if body.tool_choice == "auto" else None
-    own = body.chat_template_kwargs  # which the log of conversations keeps with the row
-    return [Example(messages, "the prompt", tools=tools or None, template_options=own)]
+    for source in image_sources(messages):
+        if not isinstance(source, str) or not source.startswith("data:"):
+            raise ValueError(
+                "an image must be a data: URL, since the server opens no file or address"
+            )
+    # The example has the template's options too, so that the conversation log keeps them.
+    return Example(messages, "the prompt", tools=tools, template_options=body.chat_template_kwargs)
 
 
 def _options(body: Body, setup: Setup, defaults: DecodingConfig) -> DecodingConfig:
+    """The server's defaults, with the body's settings over them."""
     given = body.model_dump(include=_SAMPLING, exclude_none=True)
     given["seed"] = secrets.randbits(63) if body.seed is None else body.seed
-    given |= {} if body.top_k is None else {"top_k": max(0, body.top_k)}
+    if body.top_k is not None:
+        given["top_k"] = max(0, body.top_k)  # vLLM's clients turn it off with -1, and we with 0
     if body.stop is not None:
         given["stop"] = (body.stop,) if isinstance(body.stop, str) else tuple(body.stop)
-    most, usual = body.max_tokens, _COMPLETION_TOKENS
     if isinstance(body, ChatBody):
-        most, usual = body.max_completion_tokens or most, setup.source.spec.context
         given["chat_template_kwargs"] = _template_options(
-            body.chat_template_kwargs, setup, defaults
+            body.chat_template_kwargs, setup.chat, defaults
         )
-    flagged = "max_new_tokens" in defaults.model_fields_set
-    given["max_new_tokens"] = most or (defaults.max_new_tokens if flagged else usual)
+    given["max_new_tokens"] = _max_new_tokens(body, setup, defaults)
     return defaults.model_copy(update=given)
 
 
+def _max_new_tokens(body: Body, setup: Setup, defaults: DecodingConfig) -> int:
+    """The body's limit, or else the server's flag, or else OpenAI's default for the route."""
+    if isinstance(body, ChatBody) and body.max_completion_tokens:
+        return body.max_completion_tokens
+    if body.max_tokens:
+        return body.max_tokens
+    if "max_new_tokens" in defaults.model_fields_set:
+        return defaults.max_new_tokens
+    return setup.source.spec.context if isinstance(body, ChatBody) else _COMPLETION_TOKENS
+
+
 def _template_options(
-    given: Mapping[str, Any], setup: Setup, defaults: DecodingConfig
+    given: Mapping[str, Any], chat: Chat, defaults: DecodingConfig
 ) -> dict[str, Any]:
     """A client may set the template's variables, but never the template."""
-    for name in sorted(given.keys() & setup.chat.reserved_options):
-        raise ApiError(400, f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
+    refused = given.keys() & chat.reserved_options
+    if refused:
+        message = f"chat_template_kwargs cannot set {min(refused)}"
+        raise ApiError(400, message, "chat_template_kwargs")
     return {**defaults.chat_template_kwargs, **given}

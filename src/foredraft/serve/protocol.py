@@ -6,32 +6,45 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, m
 
 from foredraft.core.options import describe
 
-MOST_CHOICES = 64
+MAX_CHOICES = 64  # in one reply, over all of its prompts
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class ApiError(Exception):
+    """An error for the client: an HTTP status, and a body in OpenAI's format."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        kinds = {401: "authentication_error", 429: "rate_limit_error"}
-        kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
         self.status = status
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        error = {"message": message, "type": _error_type(status), "param": param, "code": code}
+        self.body = {"error": error}
+
+
+def _error_type(status: int) -> str:
+    if status == 401:
+        return "authentication_error"
+    if status == 429:
+        return "rate_limit_error"
+    return "server_error" if status >= 500 else "invalid_request_error"
 
 
 class _Strict(BaseModel):
+    """A `Literal` field takes only the value that describes what this server does."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class _StreamOptions(_Strict):
+    """A body's `stream_options`."""
+
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
 class Body(_Strict):
-    """A setting that is left out takes the server's flag."""
+    """The fields that both routes have. A setting that is left out takes the server's flag."""
 
     model: str | None = None
     max_tokens: StrictInt | None = Field(None, ge=1)
@@ -44,7 +57,7 @@ class Body(_Strict):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions | None = None
     # These say who asks, and change nothing.
@@ -54,12 +67,13 @@ class Body(_Strict):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, value: Any) -> Any:
-        return (
-            {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
-        )
+        if not isinstance(value, dict):
+            return value
+        return {name: field for name, field in value.items() if field is not None}
 
     @classmethod
     def read(cls, data: bytes) -> Self:
+        """Parse a JSON body. Its first problem is raised as an `ApiError`."""
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
@@ -72,6 +86,8 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
+    """A request to /v1/chat/completions."""
+
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: StrictInt | None = Field(None, ge=1)
     logprobs: bool = False
@@ -85,6 +101,8 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
+    """A request to /v1/completions."""
+
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: Literal[False] = False

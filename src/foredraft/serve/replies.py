@@ -1,29 +1,29 @@
-"""A request's news in OpenAI's shapes. A whole reply is its streamed pieces, joined."""
+"""A request's output in OpenAI's formats. A whole reply is its streamed pieces, joined."""
 
-import json
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from foredraft.data.chat.template import Chat
-from foredraft.data.schema import REASONING
 from foredraft.engine.request import Request
+from foredraft.serve.reply_parser import Part, ReplyParser
 from foredraft.serve.worker import ChoiceUpdate
 
 Json = dict[str, Any]
 
+_LOWEST_LOGPROB = -9999.0  # JSON has no -inf, and OpenAI's API gives this instead
+
 
 def usage(requests: Sequence[Request], choices: int) -> Json:
-    """A prompt counts once, however many `choices` it has."""
-    prompts, completion = requests[::choices], sum(len(r.from_draft) for r in requests)
-    prompt = sum(request.prompt_length for request in prompts)
+    """The reply's token counts. Each prompt has `choices` consecutive requests, and counts once."""
+    one_per_prompt = requests[::choices]
+    prompt_tokens = sum(request.prompt_length for request in one_per_prompt)
+    cached_tokens = sum(request.num_cached_tokens for request in one_per_prompt)
+    completion_tokens = sum(request.num_new_tokens for request in requests)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {
-            "cached_tokens": sum(request.num_cached_tokens for request in prompts)
-        },
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
         "completion_tokens_details": {
             "accepted_prediction_tokens": sum(request.accepted for request in requests),
             "rejected_prediction_tokens": sum(request.rejected for request in requests),
@@ -32,122 +32,115 @@ def usage(requests: Sequence[Request], choices: int) -> Json:
 
 
 class TextChoice:
-    def __init__(self, request: Request, chat: Chat) -> None:
-        self._request, self._chat, self._offset = request, chat, 0
+    """Formats one request as an entry of `choices`, for /v1/completions."""
 
-    def piece(self, news: ChoiceUpdate) -> Json:
-        choice = {"index": news.index, "text": news.text, "finish_reason": news.finish_reason}
+    def __init__(self, request: Request, chat: Chat) -> None:
+        self._request = request
+        self._chat = chat
+        self._text_offset = 0  # characters of the tokens whose logprobs have been sent
+
+    def piece(self, update: ChoiceUpdate) -> Json:
+        """The entry for a streamed chunk."""
+        return {
+            "index": update.index,
+            "text": update.text,
+            "finish_reason": update.finish_reason,
+            "logprobs": self._logprobs(update),
+        }
+
+    def whole(self, update: ChoiceUpdate) -> Json:
+        """The entry for a reply that is not streamed. On this route it has the same form."""
+        return self.piece(update)
+
+    def _logprobs(self, update: ChoiceUpdate) -> Json | None:
+        """This route has a list for each field, where the chat route has an object per token."""
         if self._request.top_logprobs is None:
-            return choice | {"logprobs": None}
-        rows, offsets = _logprobs(self._request, news, self._chat), []
-        for row in rows:
-            offsets.append(self._offset)
-            self._offset += len(bytes(row["bytes"]).decode(errors="ignore"))
-        logprobs = {
-            "tokens": [row["token"] for row in rows],
-            "token_logprobs": [row["logprob"] for row in rows],
-            "top_logprobs": [
-                {t["token"]: t["logprob"] for t in row["top_logprobs"]} for row in rows
-            ],
+            return None
+        entries = _logprob_entries(self._request, update, self._chat)
+        offsets = []
+        top_logprobs = []
+        for entry in entries:
+            offsets.append(self._text_offset)
+            self._text_offset += len(bytes(entry["bytes"]).decode(errors="ignore"))
+            top_logprobs.append({top["token"]: top["logprob"] for top in entry["top_logprobs"]})
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
-        return choice | {"logprobs": logprobs}
-
-    whole = piece
 
 
 class ChatChoice:
-    def __init__(self, request: Request, chat: Chat, tools: list[Any] | None) -> None:
-        self.message: Json = {"role": "assistant", "content": ""}
-        self._request, self._chat, self._started, self._parser = request, chat, False, None
-        self._unparsed = ""  # the open region's text, in case it turns out to be malformed
-        if request.text and request.text.special:
-            self._parser = chat.reply_parser(request.tokens[: request.prompt_length], tools)
+    """Formats one request as an entry of `choices`, for /v1/chat/completions."""
 
-    def piece(self, news: ChoiceUpdate) -> Json:
+    def __init__(self, request: Request, chat: Chat, tools: list[Any] | None) -> None:
+        self.message: Json = {"role": "assistant", "content": ""}  # all the deltas so far, joined
+        self._request = request
+        self._chat = chat
+        self._started = False
+        self._parser: ReplyParser | None = None
+        if request.text and request.text.special:  # special tokens are kept only for a parser
+            self._parser = ReplyParser(chat, request.tokens[: request.prompt_length], tools)
+
+    def piece(self, update: ChoiceUpdate) -> Json:
+        """The entry for a streamed chunk, with a `delta`."""
         delta: Json = {} if self._started else {"role": "assistant", "content": ""}
         self._started = True
-        for key, value in self._parts(news):
-            delta[key] = delta.get(key, value[:0]) + value
-            self.message[key] = self.message.get(key, value[:0]) + value
-        reason: str | None = news.finish_reason
-        reason = "tool_calls" if reason == "stop" and "tool_calls" in self.message else reason
+        if self._parser is None:
+            parts = [Part("content", update.text)]
+        else:
+            parts = self._parser.feed(update.text, is_last=update.finish_reason is not None)
+        for part in parts:
+            _append(delta, part)
+            _append(self.message, part)
+        finish_reason: str | None = update.finish_reason
+        if finish_reason == "stop" and "tool_calls" in self.message:
+            finish_reason = "tool_calls"
         logprobs = None
         if self._request.top_logprobs is not None:
-            logprobs = {"content": _logprobs(self._request, news, self._chat)}
-        return {"index": news.index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-
-    def whole(self, news: ChoiceUpdate) -> Json:
-        choice = self.piece(news)
-        del choice["delta"]
-        only_calls = "tool_calls" in self.message and not self.message["content"]
-        return choice | {"message": self.message | ({"content": None} if only_calls else {})}
-
-    def _parts(self, news: ChoiceUpdate) -> list[tuple[str, Any]]:
-        if self._parser is None:
-            return [("content", news.text)]
-        parts: list[tuple[str, Any]] = []
-        # By characters, so that a failure loses nothing that came before it.
-        for at, piece in enumerate([*news.text, *[None] * bool(news.finish_reason)]):
-            self._unparsed += piece or ""
-            try:
-                events = self._parser.feed(piece) if piece else self._parser.finalize()[1]
-                for event in events:
-                    parts += self._part(event, parts)
-            except (
-                ValueError,
-                KeyError,
-                TypeError,
-                AttributeError,
-            ):  # the model wrote a call that is none
-                self._parser = None
-                return [*parts, ("content", self._unparsed + news.text[at + 1 :])]
-        return parts
-
-    def _part(self, event: Json, before: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        field, kind = event["field"], event["type"]
-        if field == "tool_calls":
-            if kind != "region_close":
-                return []
-            calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
-            made = sum(
-                len(value) for key, value in [*self.message.items(), *before] if key == field
-            )
-            listed, self._unparsed = [_call(made + n, call) for n, call in enumerate(calls)], ""
-            return [(field, listed)]
-        if kind != "region_chunk":
-            return []
-        self._unparsed = self._unparsed.partition(event["text"])[2] if event["text"] else ""
-        key = "reasoning_content" if field in REASONING else "content"
-        said = {
-            name for name, value in [*self.message.items(), *before] if value and name != "role"
+            logprobs = {"content": _logprob_entries(self._request, update, self._chat)}
+        return {
+            "index": update.index,
+            "delta": delta,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
         }
-        # What parts a thought from the answer belongs to neither.
-        opening = key not in said and (said or key != "content")
-        text = event["text"].lstrip() if opening else event["text"]
-        return [(key, text)] if text else []
+
+    def whole(self, update: ChoiceUpdate) -> Json:
+        """The entry for a reply that is not streamed, with a `message`."""
+        entry = self.piece(update)
+        del entry["delta"]
+        message = dict(self.message)
+        if "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        entry["message"] = message
+        return entry
 
 
-def _call(index: int, call: Json) -> Json:
-    function = call.get("function", call)
-    arguments = function.get("arguments", function.get("parameters", {}))
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+def _append(message: Json, part: Part) -> None:
+    """It makes a new value, since a list of calls may be shared with a delta already made."""
+    if part.field in message:
+        message[part.field] = message[part.field] + part.value
+    else:
+        message[part.field] = part.value
+
+
+def _logprob_entries(request: Request, update: ChoiceUpdate, chat: Chat) -> list[Json]:
+    """For each of the update's tokens, an object in the chat route's format."""
+    tokens = request.new_tokens[update.tokens]
+    entries = []
+    for token, logprobs in zip(tokens, request.logprobs[update.tokens], strict=True):
+        entry = _token_entry(token, logprobs.chosen, chat)
+        entry["top_logprobs"] = [_token_entry(top, value, chat) for top, value in logprobs.top]
+        entries.append(entry)
+    return entries
+
+
+def _token_entry(token: int, logprob: float, chat: Chat) -> Json:
+    data = chat.token_bytes(token)
     return {
-        "index": index,
-        "id": f"call{secrets.token_hex(3)[:5]}",  # Mistral's templates want nine characters
-        "type": "function",
-        "function": {"name": function["name"], "arguments": text},
+        "token": data.decode(errors="backslashreplace"),
+        "logprob": max(logprob, _LOWEST_LOGPROB),
+        "bytes": list(data),
     }
-
-
-def _logprobs(request: Request, news: ChoiceUpdate, chat: Chat) -> list[Json]:
-    def entry(token: int, logprob: float) -> Json:
-        data = chat.token_bytes(token)
-        text = data.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, -9999.0), "bytes": list(data)}
-
-    rows = zip(request.new_tokens[news.tokens], request.logprobs[news.tokens], strict=True)
-    return [
-        entry(token, row.chosen) | {"top_logprobs": [entry(*pair) for pair in row.top]}
-        for token, row in rows
-    ]

@@ -27,11 +27,18 @@ from foredraft.serve.translate import check_method, default_depth, translate
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 32
-_LAST_WRITES = 10  # seconds for slow clients to read their last bytes
+_SHUTDOWN_SECONDS = 10  # for slow clients to read their last bytes
+_LISTEN_BACKLOG = 2048  # uvicorn's own default
+
+# Without --cache-gb, the KV cache may take this much.
+_FREE_GPU_MEMORY_SHARE = 0.8
+_HOST_MEMORY_SHARE = 0.25
+_FALLBACK_BYTES = 2e9  # where the size of the host's memory is unknown
+_SPARE_TOKENS = 32  # for each request, since the cache is allocated in blocks
 
 
 def serve(target: str | Path, drafter: str | Path | None = None, **options: Any) -> None:
-    """Until SIGTERM or Ctrl-C. `options` are the flags of `foredraft serve`."""
+    """Serve until SIGTERM or Ctrl-C. `options` are the flags of `foredraft serve`."""
     try:
         import fastapi  # noqa: F401
         import prometheus_client  # noqa: F401
@@ -40,31 +47,29 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         raise ForedraftError(
             "serve needs the serve extra; run `pip install fastapi uvicorn prometheus-client`"
         ) from None
-    serving = ServerConfig.take(options)
-    setup, defaults = _set_up(target, drafter, serving.speculative_config, options)
-    engine_config = setup.engine_config
+    server_config = ServerConfig.take(options)
+    setup, defaults = _set_up(target, drafter, server_config.speculative_config, options)
     setup.check_tree(defaults)
     with ExitStack() as stack:
-        listener = conversation_log = None
-        if (
-            setup.parallel_dims.world.is_first_rank
-        ):  # before the weights, so that a mistake costs no time
-            listener = stack.enter_context(_bind(serving))
-            conversation_log = (
-                ConversationLog(serving.log_conversations) if serving.log_conversations else None
-            )
+        listener = None
+        conversation_log = None
+        # These come before the weights are loaded, so that a mistake costs no time.
+        if setup.parallel_dims.world.is_first_rank:
+            listener = stack.enter_context(_bind(server_config))
+            if server_config.log_conversations:
+                conversation_log = ConversationLog(server_config.log_conversations)
         runner = Runner(setup)
-        if not engine_config.cache_gb and runner.target.caches:
-            runner.limit_kv_cache(_usual_budget(runner, defaults))
+        if not setup.engine_config.cache_gb and runner.target.caches:
+            runner.limit_kv_cache(_default_kv_cache_bytes(runner, defaults))
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
         # A full collection would otherwise walk all of transformers, and stall every request.
         gc.freeze()
         stack.callback(gc.unfreeze)
-        stops: list[int] = []
-        stack.enter_context(on_signals(stops.append))  # other ranks wait for rank 0 to drain
+        signals: list[int] = []
+        stack.enter_context(on_signals(signals.append))  # other ranks wait for rank 0 to drain
         runner.run_on_driver(
-            lambda: _run(runner, serving, defaults, listener, conversation_log, stops)
+            lambda: _run(runner, server_config, defaults, listener, conversation_log, signals)
         )
 
 
@@ -75,9 +80,9 @@ def _set_up(
     options: dict[str, Any],
 ) -> tuple[Setup, DecodingConfig]:
     """The checked models, and the default options of a request."""
-    config = (
-        None if speculative_config is None else ForeignSpeculativeConfig.read(speculative_config)
-    )
+    config = None
+    if speculative_config is not None:
+        config = ForeignSpeculativeConfig.read(speculative_config)
     if config:
         drafter_from_flag = drafter is not None
         options = translate(config, target, drafter=drafter, **options)
@@ -95,87 +100,114 @@ def _set_up(
 
 def _run(
     runner: Runner,
-    serving: ServerConfig,
+    server_config: ServerConfig,
     defaults: DecodingConfig,
-    listener: Any,
+    listener: socket.socket | None,
     conversation_log: ConversationLog | None,
-    stops: list[int],
+    signals: list[int],
 ) -> None:
+    """Rank 0's part: the HTTP server in a new thread, and the engine in this one.
+
+    The engine stays in this thread because it has the device, the kernels' threads and the
+    signals. Those that have arrived so far are in `signals`.
+    """
     import uvicorn
 
     from foredraft.serve.app import Service
     from foredraft.serve.metrics import Metrics
     from foredraft.serve.worker import Worker
 
-    setup, metrics = runner.setup, Metrics()
-    worker = Worker(runner, defaults, serving.max_queue, metrics)
-    name = serving.served_model_name or setup.source.spec.name
-    key, body = (
-        serving.api_key or os.environ.get("FOREDRAFT_API_KEY"),
-        int(1e6 * serving.max_body_mb),
+    assert listener is not None
+    setup = runner.setup
+    metrics = Metrics()
+    worker = Worker(runner, defaults, server_config.max_queue, metrics)
+    service = Service(
+        setup=setup,
+        defaults=defaults,
+        worker=worker,
+        metrics=metrics,
+        model_name=server_config.served_model_name or setup.source.spec.name,
+        api_key=server_config.api_key or os.environ.get("FOREDRAFT_API_KEY"),
+        max_body_bytes=int(1e6 * server_config.max_body_mb),
+        conversation_log=conversation_log,
     )
-    app = Service(setup, defaults, worker, metrics, name, key, body, conversation_log).app()
-    settings: dict[str, Any] = {"log_level": "error", "timeout_graceful_shutdown": _LAST_WRITES}
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", **settings))
-    # The loop keeps this thread, which has the device, the kernels' threads and the signals.
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    with _naming_the_port(serving):  # another server may have bound it while this one loaded
-        listener.listen(2048)
-    thread.start()
-    host, port = listener.getsockname()[:2]
-    if not key and not ipaddress.ip_address(host).is_loopback:
-        log.warning("Anyone who can reach %s can use this server; consider --api-key.", host)
-    if setup.capacity:
-        size = setup.capacity * runner.kv_manager.token_bytes / 1e9
-        log.info("The cache holds up to %d tokens (%.3g GB).", setup.capacity, size)
-    log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
+    uvicorn_config = uvicorn.Config(
+        service.app(),
+        lifespan="off",
+        log_level="error",
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(uvicorn_config)
+    http_thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    # Another server may have started to listen on the port while this one loaded.
+    with _reporting_port_errors(server_config):
+        listener.listen(_LISTEN_BACKLOG)
+    http_thread.start()
+    _announce(runner, listener, service.model_name, has_key=bool(service.api_key))
 
-    def alive() -> bool:
-        if stops and not worker.draining:
+    # The second Ctrl-C stops at once. Under torchrun that is the third SIGINT, since it repeats
+    # the terminal's signal.
+    sigints_to_abort = 3 if setup.parallel_dims.world.size > 1 else 2
+
+    def keep_running() -> bool:
+        if signals and not worker.draining:
             worker.draining = True
             log.info("Finishing the requests under way. Ctrl-C again drops them.")
-        # torchrun repeats the terminal's signal.
-        return thread.is_alive() and stops.count(signal.SIGINT) < 2 + (
-            setup.parallel_dims.world.size > 1
-        )
+        return http_thread.is_alive() and signals.count(signal.SIGINT) < sigints_to_abort
 
     try:
-        worker.run(alive)
+        worker.run(keep_running)
     finally:
         server.should_exit = True
-        thread.join(_LAST_WRITES + 1)
+        http_thread.join(_SHUTDOWN_SECONDS + 1)
 
 
-def _bind(serving: ServerConfig) -> socket.socket:
-    with _naming_the_port(serving):
-        family, *_, address = socket.getaddrinfo(
-            serving.host, serving.port, type=socket.SOCK_STREAM
-        )[0]
+def _announce(runner: Runner, listener: socket.socket, model_name: str, has_key: bool) -> None:
+    host, port = listener.getsockname()[:2]
+    if not has_key and not ipaddress.ip_address(host).is_loopback:
+        log.warning("Anyone who can reach %s can use this server; consider --api-key.", host)
+    capacity = runner.setup.capacity
+    if capacity:
+        size_gb = capacity * runner.kv_manager.token_bytes / 1e9
+        log.info("The cache holds up to %d tokens (%.3g GB).", capacity, size_gb)
+    url_host = f"[{host}]" if ":" in host else host  # an IPv6 address goes in brackets
+    log.info("Serving %s at http://%s:%d/v1", model_name, url_host, port)
+
+
+def _bind(server_config: ServerConfig) -> socket.socket:
+    """A socket that has the port but does not listen yet, so that early clients are refused."""
+    with _reporting_port_errors(server_config):
+        addresses = socket.getaddrinfo(
+            server_config.host, server_config.port, type=socket.SOCK_STREAM
+        )
+        family, _, _, _, address = addresses[0]
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        if os.name == "posix":  # on Windows, this option would let it take a port that is in use
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     return listener
 
 
 @contextmanager
-def _naming_the_port(serving: ServerConfig) -> Iterator[None]:
+def _reporting_port_errors(server_config: ServerConfig) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise ForedraftError(
-            f"cannot listen on {serving.host}:{serving.port} ({error.strerror}); "
+            f"cannot listen on {server_config.host}:{server_config.port} ({error.strerror}); "
             "give another --host or --port"
         ) from None
 
 
-def _usual_budget(runner: Runner, defaults: DecodingConfig) -> float:
-    """In bytes: never more than a full batch of whole contexts can use."""
+def _default_kv_cache_bytes(runner: Runner, defaults: DecodingConfig) -> float:
+    """A share of the device's memory, but no more than a full batch of whole contexts can use."""
     device = runner.target.kernels.device
     if device.type == "cuda":
-        room = 0.8 * torch.cuda.mem_get_info(device)[0]
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        room = _FREE_GPU_MEMORY_SHARE * free_bytes
     elif hasattr(os, "sysconf"):
-        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4
+        room = _HOST_MEMORY_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
-        room = 2e9
-    tokens = defaults.batch_size * (runner.target.spec.context + defaults.scratch + 32)
-    return min(room, tokens * runner.kv_manager.token_bytes)
+        room = _FALLBACK_BYTES
+    tokens_per_request = runner.target.spec.context + defaults.scratch + _SPARE_TOKENS
+    return min(room, defaults.batch_size * tokens_per_request * runner.kv_manager.token_bytes)

@@ -22,7 +22,7 @@ from foredraft.core.files import read_yaml, user_path
 from foredraft.core.options import describe
 
 FLAG = "--speculative-config"
-_MAX_DEPTH = 64  # of `Decoding.depth`
+_MAX_DEPTH = 64  # of `SpeculativeConfig.depth`
 _MODEL_KEYS = ("model", "speculative_model", "speculative_model_dir")
 _DEPTH_KEYS = ("num_speculative_tokens", "max_draft_len", "num_nextn_predict_layers")
 _LAYER_KEYS = ("eagle3_layers_to_capture", "target_layer_ids")
@@ -104,10 +104,10 @@ class ForeignSpeculativeConfig(BaseModel):
         """From JSON or YAML text, or from the file that `given` names."""
         values = _read_mapping(given)
         for keys in _SYNONYMS:
-            first, *others = [key for key in keys if key in values] or [keys[0]]
-            for other in others:
-                if values.pop(other) != values[first]:
-                    raise ForedraftError(f"{FLAG} has both {first} and {other}; remove one")
+            present = [key for key in keys if key in values]
+            for other in present[1:]:
+                if values.pop(other) != values[present[0]]:
+                    raise ForedraftError(f"{FLAG} has both {present[0]} and {other}; remove one")
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -129,7 +129,9 @@ class ForeignSpeculativeConfig(BaseModel):
             return "mtp"
         if name == "eagle" and self.decoding_type:  # in vLLM it is EAGLE-1
             return "eagle3"
-        return "draft_model" if name == "draft_target" else name or None
+        if name == "draft_target":
+            return "draft_model"
+        return name or None
 
 
 def _read_mapping(given: str) -> dict[str, Any]:

@@ -45,7 +45,8 @@ _SWITCHED = {
     "suffix": {"suffix_threshold", "suffix_pool"},
     "relaxed_thinking": {"relaxed_top_k", "relaxed_delta", "think_tokens"},
 }
-_LOADING_OPTIONS = {"drafter", "set", "mtp_mode", "graphs"}
+# All that is left of a config once `--nodes 0` turns drafting off.
+_ENGINE_OPTIONS = {"drafter", "set", "mtp_mode", "graphs"}
 
 
 def translate(
@@ -61,16 +62,17 @@ def translate(
         )
     flags = {name: value for name, value in flags.items() if value is not None}
     options = {"drafter": flags.get("drafter") or _drafter(config, target)}
-    options |= (
-        _engine_config(config) | _tree(config) | _lookup(config) | _relaxed_acceptance(config)
-    )
-    _warn_of_unused(config, ["draft_sample_method"], "guesses share the target's sampling noise")
+    options |= _engine_config(config)
+    options |= _tree(config)
+    options |= _lookup(config)
+    options |= _relaxed_acceptance(config)
+    _warn_of_unused(config, ["draft_sample_method"], "drafts share the target's sampling noise")
 
     if "set" in flags:  # the later of two overrides wins
         flags["set"] = [*options["set"], *Overrides.parse({"set": flags["set"]}).set]
     dropped = {key for name in flags for key in _REPLACES.get(name, ())}
     dropped |= {key for name, keys in _SWITCHED.items() if flags.get(name) is False for key in keys}
-    kept = _LOADING_OPTIONS if flags.get("nodes") in (0, "0") else options.keys() - dropped
+    kept = _ENGINE_OPTIONS if flags.get("nodes") in (0, "0") else options.keys() - dropped
     return {key: value for key, value in options.items() if key in kept} | flags
 
 
@@ -103,7 +105,9 @@ def _drafter(config: ForeignSpeculativeConfig, target: str | Path | None) -> str
     """The value of `--drafter`."""
     if config.kind in _LOOKUPS:
         named = config.model not in (None, "ngram", "[ngram]", config.kind)
-        unused = ["revision", "subfolder", *(["model"] if named else [])]
+        unused = ["revision", "subfolder"]
+        if named:
+            unused.append("model")
         _warn_of_unused(config, unused, f"the method {config.kind} has no weights")
         return LOOKUP_NAME
     if config.subfolder:
@@ -231,7 +235,8 @@ def _lookup(config: ForeignSpeculativeConfig) -> dict[str, Any]:
 
 def _shortest_ngram(config: ForeignSpeculativeConfig) -> int | None:
     """In vLLM each of the two bounds defaults to the other. TensorRT-LLM has no lower one."""
-    shortest, longest = config.prompt_lookup_min, config.prompt_lookup_max
+    shortest = config.prompt_lookup_min
+    longest = config.prompt_lookup_max
     if shortest and longest and shortest > longest:
         raise ForedraftError(f"{FLAG}'s prompt_lookup_min exceeds prompt_lookup_max; lower it")
     if longest:

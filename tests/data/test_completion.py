@@ -178,14 +178,14 @@ def test_a_turn_of_no_weight_is_not_scored(flag):
         "messages | length == 2 and messages[0].role == 'user'",
     ],
 )
-def test_a_template_that_rejects_the_probes_costs_no_row(demand):
+def test_a_template_that_rejects_the_probes_costs_no_record(demand):
     guard = "{% if " + demand + " %}{{ raise_exception('no') }}{% endif %}"
     chat = chat_with(template("{{ m.content }}", before=guard))
     found = trained(chat, exchanges(*TWO, system=["s"]), tools=[{"name": "f"}])
     assert found == ["one<end>", "two<end>"]
 
 
-def test_a_template_that_changes_the_marks_costs_no_row():
+def test_a_template_that_changes_the_marks_costs_no_record():
     chat = chat_with(
         template("{{ m.content }}").replace("else %}{{ m.content", "else %}{{ m.content | lower")
     )

@@ -1,4 +1,4 @@
-"""Each part of a row's prompt reaches the model, or is named in a warning."""
+"""Each part of a record's prompt reaches the model, or is named in a warning."""
 
 import json
 
@@ -17,8 +17,8 @@ SYSTEM = {"role": "system", "content": "s"}
 
 @pytest.fixture
 def read(tmp_path):
-    def read(row, times=1, **columns):
-        (tmp_path / "a.jsonl").write_text((json.dumps(row) + "\n") * times)
+    def read(record, times=1, **columns):
+        (tmp_path / "a.jsonl").write_text((json.dumps(record) + "\n") * times)
         first, *_ = read_examples(tmp_path / "a.jsonl", Columns(**columns))
         return first
 
@@ -26,7 +26,7 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("row", "prompt"),
+    ("record", "prompt"),
     [
         ({"query": "q", "context": "doc"}, "doc\n\nq"),
         ({"input": "q", "context": ["one", "two"]}, "one\n\ntwo\n\nq"),
@@ -46,13 +46,13 @@ def read(tmp_path):
         ({"prompt": "q", "id": 3, "source": "web", "reference": "r" * 500}, "q"),
     ],
 )
-def test_what_belongs_to_the_prompt_is_used(read, caplog, row, prompt):
-    assert read(row).prompt == prompt
+def test_what_belongs_to_the_prompt_is_used(read, caplog, record, prompt):
+    assert read(record).prompt == prompt
     assert not caplog.records
 
 
 @pytest.mark.parametrize(
-    ("row", "columns", "name"),
+    ("record", "columns", "name"),
     [
         ({"question": "q", "choices": ["x", "y"]}, {}, "choices"),
         ({"question": "q", "story": "Once. " * 50}, {}, "story"),
@@ -66,17 +66,17 @@ def test_what_belongs_to_the_prompt_is_used(read, caplog, row, prompt):
         ({"prompt": "q", "weight": 0}, {}, "weight"),
     ],
 )
-def test_what_is_not_used_is_named_once(read, caplog, row, columns, name):
-    assert not isinstance(read(row, times=3, **columns), BadRecord)
-    (record,) = caplog.records
-    assert f"'{name}' is not used" in record.getMessage() and "line 1" in record.getMessage()
+def test_what_is_not_used_is_named_once(read, caplog, record, columns, name):
+    assert not isinstance(read(record, times=3, **columns), BadRecord)
+    (logged,) = caplog.records
+    assert f"'{name}' is not used" in logged.getMessage() and "line 1" in logged.getMessage()
 
 
 REPLY = {"choices": [{"message": ANSWER}]}
 
 
 @pytest.mark.parametrize(
-    ("row", "columns"),
+    ("record", "columns"),
     [
         ({"custom_id": "1", "body": {"messages": QUESTION}, "response": {"body": REPLY}}, {}),
         ({"body": {"prompt": "q"}, "response": {"choices": [{"text": "a"}]}}, {}),
@@ -99,8 +99,8 @@ REPLY = {"choices": [{"message": ANSWER}]}
         ),
     ],
 )
-def test_nested_fields(read, row, columns):
-    found = read(row, **columns)
+def test_nested_fields(read, record, columns):
+    found = read(record, **columns)
     assert (found.prompt, found.answer) == ("q", (ANSWER,))
 
 
@@ -123,11 +123,11 @@ def test_a_prompt_that_reads_as_a_list_is_text(read, text, field):
     assert read({"prompt": text}, field=field).prompt == text
 
 
-def test_a_rows_template_options_override_the_flags_but_never_the_template(read):
+def test_a_records_template_options_override_the_flags_but_never_the_template(read):
     chat = chat_with("{{ mood }} {{ tone }}" + tiny.TEMPLATE)
-    row = read({"prompt": "q", "chat_template_kwargs": {"mood": "own"}})
-    tokens = encode_prompt(row, chat, {"mood": "flag", "tone": "flag"}).tokens
+    record = read({"prompt": "q", "chat_template_kwargs": {"mood": "own"}})
+    tokens = encode_prompt(record, chat, {"mood": "flag", "tone": "flag"}).tokens
     assert chat.spell(tokens) == "own flag<user>q<end><bot>"
-    row = read({"prompt": "q", "chat_template_kwargs": {"chat_template": "x"}})
+    record = read({"prompt": "q", "chat_template_kwargs": {"chat_template": "x"}})
     with pytest.raises(ForedraftError, match="line 1: its chat_template_kwargs cannot set"):
-        encode_prompt(row, chat, {})
+        encode_prompt(record, chat, {})

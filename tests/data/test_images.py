@@ -108,14 +108,14 @@ def test_models_whose_images_change_masks_or_positions(make, tier, tmp_path, mon
 def test_every_way_to_name_an_image_gives_the_same_answer(llava, capfd):
     url = "data:image/png;base64," + base64.b64encode((llava / "0.png").read_bytes()).decode()
     text = {"type": "text", "text": "What is it?"}
-    rows = [
+    records = [
         {"prompt": "What is it?", "image": "0.png"},
         {"messages": [{"role": "user", "content": "What is it?"}], "images": ["0.png"]},
         {"messages": [{"role": "user", "content": [{"type": "image"}, text]}], "images": ["0.png"]},
         {"messages": asking("0.png")},
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, text]}],
     ]
-    (file := llava / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (file := llava / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
     command = ["generate", str(llava), "--json", "--max-new-tokens", str(COUNT)]
     assert main([*command, "--prompts", str(file)]) == 0
     assert main([*command, "--prompt", "What is it?", "--image", str(llava / "0.png")]) == 0
@@ -123,10 +123,10 @@ def test_every_way_to_name_an_image_gives_the_same_answer(llava, capfd):
     assert answers == [own_answer(llava, processed(llava, asking(llava / "0.png")))] * 6
 
 
-def test_training_on_rows_that_differ_only_in_their_image(llava, tmp_path, monkeypatch):
+def test_training_on_records_that_differ_only_in_their_image(llava, tmp_path, monkeypatch):
     held_out, training = tiny.watch_writing(monkeypatch)
-    rows = [{"prompt": "What is it?", "image": f"{n}.png"} for n in (0, 1, 2, 3, 3, "absent")]
-    (data := llava / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    records = [{"prompt": "What is it?", "image": f"{n}.png"} for n in (0, 1, 2, 3, 3, "absent")]
+    (data := llava / "train.jsonl").write_text("\n".join(map(json.dumps, records)))
     options = {"steps": 60, "answer_tokens": COUNT, "write_batch_size": 2, "learning_rate": 0.01}
     result = train_drafter(llava, tmp_path, data=data, **options)
     assert result.skipped == {"repeated": 1, "with an unusable image": 1}

@@ -9,18 +9,19 @@ import pandas
 import pytest
 
 from foredraft import ForedraftError
-from foredraft.data.readers import json_files, records
+from foredraft.data.readers import json_files
+from foredraft.data.readers import records as reader
 from foredraft.data.readers.examples import BadRecord, Columns, read_examples
 from foredraft.data.readers.prompts import read_prompts
 
 TEXTS = ["Where do swifts sleep?", "It's 5 o'clock, isn't it"]
-ROWS = [{"prompt": text, "answer": "a"} for text in TEXTS]
+RECORDS = [{"prompt": text, "answer": "a"} for text in TEXTS]
 CHATS = [{"messages": [{"role": "user", "content": text}]} for text in TEXTS]
 
 
 def prompts(tmp_path, name, text, field=None):
     (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return [row.prompt for row in read_prompts(tmp_path / name, field=field)]
+    return [record.prompt for record in read_prompts(tmp_path / name, field=field)]
 
 
 @pytest.fixture(params=["held", "streamed"])
@@ -29,42 +30,42 @@ def either_parser(request, monkeypatch):
         monkeypatch.setattr(json_files, "HELD_WHOLE", 0)
 
 
-@pytest.mark.parametrize("rows", [ROWS, CHATS])
+@pytest.mark.parametrize("records", [RECORDS, CHATS])
 @pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
-def test_every_json_that_pandas_writes(tmp_path, either_parser, rows, orient):
-    text = pandas.DataFrame(rows).to_json(orient=orient)
+def test_every_json_that_pandas_writes(tmp_path, either_parser, records, orient):
+    text = pandas.DataFrame(records).to_json(orient=orient)
     assert prompts(tmp_path, "a.json", text) == TEXTS
 
 
-@pytest.mark.parametrize("rows", [ROWS, CHATS, [{"turns": [text, "more"]} for text in TEXTS]])
+@pytest.mark.parametrize("records", [RECORDS, CHATS, [{"turns": [text, "more"]} for text in TEXTS]])
 @pytest.mark.parametrize("separator", [",", "\t"])
-def test_every_table_that_pandas_writes(tmp_path, rows, separator):
-    assert prompts(tmp_path, "a.csv", pandas.DataFrame(rows).to_csv(sep=separator)) == TEXTS
+def test_every_table_that_pandas_writes(tmp_path, records, separator):
+    assert prompts(tmp_path, "a.csv", pandas.DataFrame(records).to_csv(sep=separator)) == TEXTS
 
 
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize(
     "value",
     [
-        {"version": 2, "tags": ["x"], "data": ROWS, "note": {"by": "a script"}},
-        {"name": "set", "instances": ROWS},
+        {"version": 2, "tags": ["x"], "data": RECORDS, "note": {"by": "a script"}},
+        {"name": "set", "instances": RECORDS},
         {"questions": TEXTS},
         {"data": {"prompt": TEXTS}},
         {"conversations": CHATS},
         {"question": TEXTS, "id": [1, 2]},
-        {"messages": [row["messages"] for row in CHATS]},
-        {"first": ROWS[0], "second": ROWS[1]},
+        {"messages": [record["messages"] for record in CHATS]},
+        {"first": RECORDS[0], "second": RECORDS[1]},
         [["id", "Prompt"], [1, TEXTS[0]], [2, TEXTS[1]]],
-        [row["messages"] for row in CHATS],
+        [record["messages"] for record in CHATS],
     ],
 )
-def test_rows_are_found_in_a_document(tmp_path, either_parser, value, indent):
+def test_records_are_found_in_a_document(tmp_path, either_parser, value, indent):
     assert prompts(tmp_path, "a.json", json.dumps(value, indent=indent)) == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize(
-    "row",
+    "record",
     [
         {"turns": TEXTS},
         {"examples": ["one", "two"], "prompt": TEXTS[0]},
@@ -72,17 +73,17 @@ def test_rows_are_found_in_a_document(tmp_path, either_parser, value, indent):
         CHATS[0]["messages"],
     ],
 )
-def test_a_single_row_stays_one(tmp_path, name, row):
-    assert prompts(tmp_path, name, json.dumps(row)) == TEXTS[:1]
+def test_a_single_record_stays_one(tmp_path, name, record):
+    assert prompts(tmp_path, name, json.dumps(record)) == TEXTS[:1]
 
 
 @pytest.mark.parametrize(
     ("value", "message", "field"),
     [
         ({"prompt": TEXTS, "version": 1}, "pass --field prompt.*rename it turns", "prompt"),
-        ({"dev": ROWS[:1], "test": ROWS}, "both dev and test.*--field dev", "test"),
-        ({"dev": ROWS[:1], "test": ROWS}, "both dev and test", "test.prompt"),
-        ({"prompt": "Be brief.", "data": ROWS}, "--field prompt or --field data", "data"),
+        ({"dev": RECORDS[:1], "test": RECORDS}, "both dev and test.*--field dev", "test"),
+        ({"dev": RECORDS[:1], "test": RECORDS}, "both dev and test", "test.prompt"),
+        ({"prompt": "Be brief.", "data": RECORDS}, "--field prompt or --field data", "data"),
     ],
 )
 def test_two_readings_name_the_flag_that_settles_them(tmp_path, value, message, field):
@@ -92,7 +93,7 @@ def test_two_readings_name_the_flag_that_settles_them(tmp_path, value, message, 
 
 
 def test_a_broken_document_is_refused_with_its_place(tmp_path, either_parser):
-    text = json.dumps(ROWS, indent=1).replace('"a"\n }\n]', "'a'\n }\n]")
+    text = json.dumps(RECORDS, indent=1).replace('"a"\n }\n]', "'a'\n }\n]")
     with pytest.raises(ForedraftError, match="line 8 is not valid JSON"):
         prompts(tmp_path, "a.json", text)
 
@@ -100,15 +101,17 @@ def test_a_broken_document_is_refused_with_its_place(tmp_path, either_parser):
 @pytest.mark.parametrize("value", [float("nan"), 2**70])
 def test_what_only_python_writes_is_read_up_to_a_limit(tmp_path, monkeypatch, value):
     monkeypatch.setattr(json_files, "HELD_WHOLE", 0)
-    rows = [ROWS[0]] * 3000 + [ROWS[1] | {"id": value}]
-    assert prompts(tmp_path, "a.json", json.dumps(rows)) == [row["prompt"] for row in rows]
+    records = [RECORDS[0]] * 3000 + [RECORDS[1] | {"id": value}]
+    assert prompts(tmp_path, "a.json", json.dumps(records)) == [
+        record["prompt"] for record in records
+    ]
     monkeypatch.setattr(json_files, "_HELD_AT_MOST", 1000)
     with pytest.raises(ForedraftError, match="not strict JSON after"):
-        prompts(tmp_path, "a.json", json.dumps(rows))
+        prompts(tmp_path, "a.json", json.dumps(records))
 
 
-def test_what_stands_beside_the_rows_reaches_each(tmp_path, either_parser):
-    text = json.dumps({"system": "s", "items": ["red"], "set": ROWS[:1]})
+def test_what_stands_beside_the_records_reaches_each(tmp_path, either_parser):
+    text = json.dumps({"system": "s", "items": ["red"], "set": RECORDS[:1]})
     system = {"role": "system", "content": "s"}
     assert prompts(tmp_path, "a.json", text) == [[system, *CHATS[0]["messages"]]]
 
@@ -117,25 +120,25 @@ def test_the_table_that_datasets_writes(tmp_path):
     turns = [{"role": "system", "content": "It's {'a'} ['b' 'c']"}, *CHATS[0]["messages"]]
     for column, value in (("messages", turns), ("prompt", turns), ("input_ids", [*range(40)])):
         datasets.Dataset.from_list([{column: value}]).to_csv(tmp_path / "a.csv")
-        assert [row.prompt for row in read_prompts(tmp_path / "a.csv")] == [value]
+        assert [record.prompt for record in read_prompts(tmp_path / "a.csv")] == [value]
 
 
 def test_a_huge_item_is_refused_before_it_is_held(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "HELD_WHOLE", 0)
-    monkeypatch.setattr(records, "RECORD_LIMIT", 1000)
+    monkeypatch.setattr(reader, "RECORD_LIMIT", 1000)
     with pytest.raises(ForedraftError, match="item 2 is longer than 1,000"):
-        prompts(tmp_path, "a.json", json.dumps([ROWS[0], {"prompt": "x" * 2_000_000}]))
+        prompts(tmp_path, "a.json", json.dumps([RECORDS[0], {"prompt": "x" * 2_000_000}]))
     with pytest.raises(ForedraftError, match="item 1 is longer than 1,000"):
         prompts(tmp_path, "a.json", json.dumps({"prompt": "x" * 2_000_000}))
 
 
 def test_json_lines_that_were_joined_and_a_pipe(tmp_path):
-    first, second = map(json.dumps, ROWS)
+    first, second = map(json.dumps, RECORDS)
     assert prompts(tmp_path, "a.jsonl", f"{first}\ufeff{second},\n{first}\n") == [*TEXTS, TEXTS[0]]
     reading, writing = os.pipe()
-    os.write(writing, json.dumps({"data": ROWS}).encode())
+    os.write(writing, json.dumps({"data": RECORDS}).encode())
     os.close(writing)
-    assert [row.prompt for row in read_prompts(f"/dev/fd/{reading}")] == TEXTS
+    assert [record.prompt for record in read_prompts(f"/dev/fd/{reading}")] == TEXTS
     os.close(reading)
 
 
@@ -168,7 +171,7 @@ def test_json_lines_across_the_look_ahead(tmp_path, monkeypatch):
         ("a.txt", '[{"a": 1}] is what?', ['[{"a": 1}] is what?']),
         ("a.txt", "prompt,answer\nWhy?,x\n", ["Why?"]),
         ("a.txt", "question, please\n[1, 2]\n", ["question, please", "[1, 2]"]),
-        ("a.txt", json.dumps(ROWS, indent=1), TEXTS),
+        ("a.txt", json.dumps(RECORDS, indent=1), TEXTS),
     ],
 )
 def test_a_header_is_judged_as_a_whole(tmp_path, name, text, expected):
@@ -183,7 +186,7 @@ def test_a_header_is_judged_as_a_whole(tmp_path, name, text, expected):
         ("a.txt", "utterance\tkind\nHello\tchat\n"),
     ],
 )
-def test_a_row_is_never_taken_for_the_header(tmp_path, name, text):
+def test_a_record_is_never_taken_for_the_header(tmp_path, name, text):
     with pytest.raises(ForedraftError, match="--field"):
         prompts(tmp_path, name, text)
     assert prompts(tmp_path, name, text, "utterance")[0] in ("Hello", "Why is that so?")
@@ -207,7 +210,7 @@ def test_no_text_is_guessed(tmp_path, name, text):
 
 
 @pytest.mark.parametrize("cell", ["[1 2 ... 9]", "[{'role': 'user', 'content': 'cut", "7"])
-def test_a_list_field_with_no_list_is_a_bad_row(tmp_path, cell):
+def test_a_list_field_with_no_list_is_a_bad_record(tmp_path, cell):
     (tmp_path / "a.tsv").write_text(f"id\tturns\n1\t{cell}\n")
-    (row,) = read_examples(tmp_path / "a.tsv", Columns())
-    assert isinstance(row, BadRecord) and "list" in str(row)
+    (record,) = read_examples(tmp_path / "a.tsv", Columns())
+    assert isinstance(record, BadRecord) and "list" in str(record)

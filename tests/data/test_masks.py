@@ -81,12 +81,12 @@ def test_calls_are_scored_and_their_results_are_not(tmp_path):
     messages += turns(("assistant", "a"), ("assistant", "b"))
     messages[1]["tool_calls"] = [{"function": {"name": "f", "arguments": '{"x": 2}'}}]
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": messages}))
-    (row,), chat = read_examples(path, Columns()), chat_with(template)
-    found = Masker(chat, {}).conversation([*row.messages, *row.answer])
+    (record,), chat = read_examples(path, Columns()), chat_with(template)
+    found = Masker(chat, {}).conversation([*record.messages, *record.answer])
     assert scored(chat, found) == ["f(2)<end>", "a<end>", "b<end>"]
     deaf = chat_with(template.replace("in messages", "in messages if m.role != 'tool'"))
     with pytest.raises(ForedraftError, match="drops its tool turn"):
-        Masker(deaf, {}).conversation([*row.messages, *row.answer])
+        Masker(deaf, {}).conversation([*record.messages, *record.answer])
 
 
 def test_messages_sharegpt_text_and_ids_give_the_same_conversation(target, tmp_path):
@@ -94,9 +94,9 @@ def test_messages_sharegpt_text_and_ids_give_the_same_conversation(target, tmp_p
     text = "<user>q<end><bot>né<end><user>more<end><bot>yes<end>"
     ids, chat = tiny.byte_tokenizer().encode(text), chat_with(tiny.TEMPLATE)
     shared = [{"from": "human" if r == "user" else "gpt", "value": v} for r, v in pairs]
-    rows = [{"messages": turns(*pairs)}, {"conversations": shared}, {"text": text}]
-    for row in [*rows, {"input_ids": ids}]:
-        (data := tmp_path / "a.jsonl").write_text(json.dumps(row))
+    records = [{"messages": turns(*pairs)}, {"conversations": shared}, {"text": text}]
+    for record in [*records, {"input_ids": ids}]:
+        (data := tmp_path / "a.jsonl").write_text(json.dumps(record))
         tasks = Tasks(
             str(data), chat, target.spec, DataConfig(answers="data"), SINGLE_RANK, can_answer=False
         )

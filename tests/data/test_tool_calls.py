@@ -1,4 +1,4 @@
-"""Each spelling of a tool call becomes the model's own, or its row is skipped and counted."""
+"""Each spelling of a tool call becomes the model's own, or its record is skipped and counted."""
 
 import json
 
@@ -72,8 +72,8 @@ SPELLINGS = {
 @pytest.fixture
 def tasks_of(target, tmp_path):
     def tasks_of(conversations, template=TEMPLATE, answers="data"):
-        rows = [[{"role": "user", "content": "q"}, *c, says(content="a")] for c in conversations]
-        (tmp_path / "a.json").write_text(json.dumps([{"messages": row} for row in rows]))
+        records = [[{"role": "user", "content": "q"}, *c, says(content="a")] for c in conversations]
+        (tmp_path / "a.json").write_text(json.dumps([{"messages": record} for record in records]))
         chat, options = chat_with(template), DataConfig(answers=answers)
         tasks = Tasks(
             str(tmp_path / "a.json"), chat, target.spec, options, SINGLE_RANK, can_answer=False
@@ -104,7 +104,7 @@ def test_each_spelling_gives_the_same_text(tasks_of, name):
         {"from": "function_call", "value": "f(x=2)"},
     ],
 )
-def test_a_broken_call_costs_its_own_row_and_is_counted(tasks_of, broken, caplog):
+def test_a_broken_call_costs_its_own_record_and_is_counted(tasks_of, broken, caplog):
     tasks, found = tasks_of([[broken, RESULT], SPELLINGS["OpenAI"]])
     assert len(found) == 1 and tasks.skipped.total() == 1
     assert "item 1" in caplog.text

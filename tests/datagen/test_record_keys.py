@@ -1,4 +1,4 @@
-"""Which rows are stored does not depend on where the data lies, or on the order of its rows."""
+"""Which records are stored does not depend on where the data lies, or on their order."""
 
 import shutil
 
@@ -25,7 +25,7 @@ def test_an_image_is_keyed_by_its_bytes(tmp_path):
     assert key_of([{"type": "image", "image": image}]) != before
 
 
-def test_the_rows_under_a_limit_do_not_depend_on_the_path(target_folder, tmp_path, monkeypatch):
+def test_the_records_under_a_limit_do_not_depend_on_the_path(target_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "_SHUFFLE_WINDOW", 4000)
     for name in ("a", "b" * 200):
         (data := tmp_path / f"{name}.txt").write_text("\n".join(f"row {n}" for n in range(60)))
@@ -33,9 +33,9 @@ def test_the_rows_under_a_limit_do_not_depend_on_the_path(target_folder, tmp_pat
     assert origins(tmp_path / "a") == origins(tmp_path / "b")
 
 
-def test_reordered_rows_do_not_take_a_set_past_its_limit(target_folder, tmp_path):
-    rows, data = [f"row {n}" for n in range(30)], tmp_path / "rows.txt"
-    for order in (rows, rows[::-1]):
+def test_reordered_records_do_not_take_a_set_past_its_limit(target_folder, tmp_path):
+    records, data = [f"row {n}" for n in range(30)], tmp_path / "rows.txt"
+    for order in (records, records[::-1]):
         data.write_text("\n".join(order))
         result = collect_features(target_folder, tmp_path / "set", data=data, limit=5, **QUICK)
         assert result.conversations == 5

@@ -72,10 +72,10 @@ def server(monkeypatch):
 
 @pytest.fixture
 def answers(server, target, tmp_path):
-    """The scored tokens of each row."""
+    """The scored tokens of each record."""
 
-    def answers(rows=({"prompt": "q"},), template=tiny.TEMPLATE, **options):
-        (tmp_path / "a.json").write_text(json.dumps(rows))
+    def answers(records=({"prompt": "q"},), template=tiny.TEMPLATE, **options):
+        (tmp_path / "a.json").write_text(json.dumps(records))
         data = DataConfig(answers=server.url, write_batch_size=1, **options)
         tasks = Tasks(
             str(tmp_path / "a.json"), chat_with(template), target.spec, data, SINGLE_RANK, True
@@ -92,8 +92,8 @@ def tokens(text):
 
 
 def test_nothing_is_left_to_the_servers_defaults(server, answers, caplog):
-    rows = [{"prompt": text, "chat_template_kwargs": {"a": 1}} for text in "pq"]
-    answers(rows, answer_temperature=0.5, chat_template_kwargs={"a": 0, "b": 2})
+    records = [{"prompt": text, "chat_template_kwargs": {"a": 1}} for text in "pq"]
+    answers(records, answer_temperature=0.5, chat_template_kwargs={"a": 0, "b": 2})
     neutral = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
     neutral |= {"presence_penalty": 0, "frequency_penalty": 0, "return_token_ids": True}
     assert [body["temperature"] for body in server.asked] == [0, 0.5]  # the first is held out
@@ -145,7 +145,7 @@ def test_unparsed_text_gets_the_tags_that_follow_the_prompt(
     assert answers(template=template) == [tokens(expected)]
 
 
-def test_a_refused_row_changes_no_later_request(server, answers):
+def test_a_refused_record_changes_no_later_request(server, answers):
     server.script = lambda body: (400, {}, {}) if len(server.asked) <= 2 else reply()
     assert len(answers([{"prompt": "p"}, {"prompt": "q"}])) == 1
     assert server.asked[-1]["return_token_ids"]

@@ -36,8 +36,8 @@ def setup(tmp_path_factory):
 
 def answer(setup, reply, streams, **settings):
     body = ChatBody(messages=[{"role": "user", "content": "hi"}], tools=TOOLS, **settings)
-    (row,), (request,) = make_requests(body, setup, DecodingConfig(), parses=True)
-    choice, pieces = ChatChoice(request, setup.chat, row.tools), []
+    (record,), (request,) = make_requests(body, setup, DecodingConfig(), parses=True)
+    choice, pieces = ChatChoice(request, setup.chat, record.tools), []
     for token in setup.chat.tokenize(reply + "<end>", special=False):
         request.emit(token, False)
         if streams or request.finish_reason:

@@ -32,6 +32,8 @@ _CUT_MARK = "FOREDRAFTCUT"
 
 
 class _Job(NamedTuple):
+    """A task, with what a worker thread would need the tokenizer to find out."""
+
     task: Task
     as_text: bool  # whether it goes to the completions route, and not to the chat route
 

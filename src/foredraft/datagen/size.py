@@ -51,6 +51,8 @@ class SizeEstimate:
 
 
 class _TokenCount(NamedTuple):
+    """The most tokens that one record stores, and the most that are generated for it."""
+
     stored: int
     generated: int
 

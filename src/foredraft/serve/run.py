@@ -111,8 +111,6 @@ def _run(
     The engine stays in this thread because it has the device, the kernels' threads and the
     signals. Those that have arrived so far are in `signals`.
     """
-    import uvicorn
-
     from foredraft.serve.app import Service
     from foredraft.serve.metrics import Metrics
     from foredraft.serve.worker import Worker
@@ -131,35 +129,42 @@ def _run(
         max_body_bytes=int(1e6 * server_config.max_body_mb),
         conversation_log=conversation_log,
     )
-    uvicorn_config = uvicorn.Config(
-        service.app(),
-        lifespan="off",
-        log_level="error",
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    server = uvicorn.Server(uvicorn_config)
-    http_thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    # Another server may have started to listen on the port while this one loaded.
-    with _reporting_port_errors(server_config):
-        listener.listen(_LISTEN_BACKLOG)
-    http_thread.start()
-    _announce(runner, listener, service.model_name, has_key=bool(service.api_key))
-
     # The second Ctrl-C stops at once. Under torchrun that is the third SIGINT, since it repeats
     # the terminal's signal.
     sigints_to_abort = 3 if setup.parallel_dims.world.size > 1 else 2
+    with _http_thread(service.app(), listener, server_config) as http_thread:
 
-    def keep_running() -> bool:
-        if signals and not worker.draining:
-            worker.draining = True
-            log.info("Finishing the requests under way. Ctrl-C again drops them.")
-        return http_thread.is_alive() and signals.count(signal.SIGINT) < sigints_to_abort
+        def keep_running() -> bool:
+            if signals and not worker.draining:
+                worker.draining = True
+                log.info("Finishing the requests under way. Ctrl-C again drops them.")
+            return http_thread.is_alive() and signals.count(signal.SIGINT) < sigints_to_abort
 
-    try:
+        _announce(runner, listener, service.model_name, has_key=bool(service.api_key))
         worker.run(keep_running)
+
+
+@contextmanager
+def _http_thread(
+    app: Any, listener: socket.socket, server_config: ServerConfig
+) -> Iterator[threading.Thread]:
+    """Serve an ASGI app in a new thread while the block runs."""
+    import uvicorn
+
+    config = uvicorn.Config(
+        app, lifespan="off", log_level="error", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    # Another server may have started to listen on the port while this one loaded.
+    with _reporting_port_errors(server_config):
+        listener.listen(_LISTEN_BACKLOG)
+    thread.start()
+    try:
+        yield thread
     finally:
         server.should_exit = True
-        http_thread.join(_SHUTDOWN_SECONDS + 1)
+        thread.join(_SHUTDOWN_SECONDS + 1)
 
 
 def _announce(runner: Runner, listener: socket.socket, model_name: str, has_key: bool) -> None:

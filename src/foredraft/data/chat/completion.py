@@ -16,12 +16,16 @@ from foredraft.data.chat.turn_format import ThoughtSyntax, shared_start
 from foredraft.data.schema import REASONING
 
 _CONTENT_MARK = "FOREDRAFTCONTENT"
-_INLINE_OPENING, _INLINE_CLOSING = "<think>", "</think>"  # in an answer's own text
+# The tags of a thought in an answer's own text.
+_INLINE_OPENING = "<think>"
+_INLINE_CLOSING = "</think>"
 
 Render = Callable[[Sequence[Message]], str]
 
 
 class Completion(NamedTuple):
+    """An answer's text as the model would write it after the generation prompt."""
+
     text: str  # with the end of the turn, and what the template puts after that
     lost_thought: bool  # the answer has a thought that this model would not write
 

@@ -138,7 +138,8 @@ def answer_runs(messages: Sequence[Message]) -> Iterator[Range]:
     """Each range of consecutive answers. A greeting that nothing prompted is not generated."""
     end = 0
     for answers, run in itertools.groupby(messages, lambda m: m["role"] == "assistant"):
-        first, end = end, end + len(list(run))
+        first = end
+        end += len(list(run))
         if answers and first:
             yield first, end
 

@@ -38,12 +38,14 @@ class BrokenCall(ForedraftError):
 
 
 class Masked(NamedTuple):
+    """Token ids with their loss mask."""
+
     tokens: list[int]
     mask: list[bool]  # for each token, whether it is scored
 
     @property
     def starts(self) -> list[int]:
-        """Of the answers that follow something."""
+        """The index of each answer's first token, unless it is the very first token."""
         return [at for at in range(1, len(self.mask)) if self.mask[at] and not self.mask[at - 1]]
 
 
@@ -150,7 +152,8 @@ class Masker:
         if (found := self.text(text)).tokens == ids:
             return found
         pieces = [self._chat.spell([token]) for token in ids]  # not as the tokenizer would cut it
-        text, ends = "".join(pieces), list(itertools.accumulate(map(len, pieces)))
+        text = "".join(pieces)
+        ends = list(itertools.accumulate(map(len, pieces)))
         spans = self._find(text) or ([] if self._user_header(text) else [(0, len(text))])
         return Masked(ids, _overlaps(list(zip([0, *ends], ends, strict=False)), spans))
 
@@ -281,7 +284,8 @@ class Masker:
 
 def _joined(messages: Sequence[Message], continues: bool) -> tuple[str, list[Range]]:
     """The turns' text, a turn on each line, and the answers' characters in it."""
-    text, spans = "", []
+    text = ""
+    spans = []
     for message in messages:
         start = len(text)
         if text or continues:
@@ -293,7 +297,9 @@ def _joined(messages: Sequence[Message], continues: bool) -> tuple[str, list[Ran
 
 
 def _overlaps(offsets: Sequence[Range], spans: Sequence[Range]) -> list[bool]:
-    mask, ahead = [], sorted(spans, reverse=True)
+    """For each token's range of characters, whether it overlaps one of the spans."""
+    mask = []
+    ahead = sorted(spans, reverse=True)
     for left, right in offsets:
         while ahead and ahead[-1][1] <= left:
             ahead.pop()

@@ -104,12 +104,16 @@ def _read_item(fields: Fields) -> list[Fields]:
     results: list[Fields] = []
     if speaker in _CALLERS and not calls:
         calls = read_calls(content or fields)
-        content, fields = "", {}
+        content = ""
+        fields = {}
     elif speaker == "reasoning":
-        thought, content, fields = text_of(content) or "", "", {}
+        thought = text_of(content) or ""
+        content = ""
+        fields = {}
     elif isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
         parts = _Parts(content)
-        content, results = parts.content, parts.results
+        content = parts.content
+        results = parts.results
         thought += parts.thought
         calls = calls or parts.calls
     elif not isinstance(content, str):

@@ -116,7 +116,8 @@ class TurnFormat:
         found = _THOUGHT_TAG.search(self._chat.template_source(self._options))
         if not found:
             return None
-        opening, closing = f"<{found[1]}>", f"</{found[1]}>"
+        opening = f"<{found[1]}>"
+        closing = f"</{found[1]}>"
         if self.gaps and self.gaps[0].endswith(closing):  # an answer follows the tag at once
             return ThoughtSyntax(opening, closing)
         return ThoughtSyntax(f"{opening}\n", f"\n{closing}\n\n")
@@ -128,7 +129,8 @@ class TurnFormat:
         off = self._render(turns, generating=True, **thinking_switch(False))
         if on is None or off is None:
             return None
-        on, off = after_mark(on, 0), after_mark(off, 0)
+        on = after_mark(on, 0)
+        off = after_mark(off, 0)
         empty = re.search(rf"((?:{TAG})\w*\n?)(\s*(?:{TAG})\s*)\Z", off)
         if not empty or not off.startswith(on) or not empty.start() <= len(on) <= empty.end(1):
             return None

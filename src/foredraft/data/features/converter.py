@@ -25,6 +25,8 @@ _TENSOR_NAMES = (
 
 
 class _ProducerStates(NamedTuple):
+    """One conversation's states, in the same form whichever program wrote them."""
+
     aux_states: Tensor  # [tokens, aux layers * width]
     final: Tensor | None  # [tokens, final width]
     final_is_raw: bool  # whether the final norm is yet to be applied

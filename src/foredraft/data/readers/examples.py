@@ -120,7 +120,8 @@ def _read_record(
         raise ValueError(record.problem)
     _check_text(record.value)
     found = find_prompt(record.value, wanted)
-    fields, content = found.beside, found.value
+    fields = found.beside
+    content = found.value
     parts = PromptParts(found, answer_field)
     category = str(fields.get("category", Example.category)).strip()
     example = Example(content, record.where, category)

@@ -84,7 +84,8 @@ class JsonFile:
             values = list(_values(text))
         except (ValueError, RecursionError) as error:
             raise self._invalid(text, error) from None
-        line, counted = 1, 0
+        line = 1
+        counted = 0
         for offset, value in values:
             line += text.count("\n", counted, offset)
             counted = offset

@@ -17,7 +17,8 @@ def read_lines(file: IO[str], limit: int, start: str = "") -> Iterator[str]:
     *whole, start = start.split("\n")
     yield from (line + "\n" for line in whole)
     while line := start + file.readline(max(0, limit + 1 - len(start))):
-        start, rest = "", line
+        start = ""
+        rest = line
         while rest and not rest.endswith("\n"):
             rest = file.readline(limit)
         yield line

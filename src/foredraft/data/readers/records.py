@@ -34,6 +34,8 @@ _STARTS_AS_JSON_RECORDS = re.compile(
 
 
 class Record(NamedTuple):
+    """One entry of a data file, parsed but not yet interpreted."""
+
     value: Any
     where: str
     folder: Path  # that relative paths start from

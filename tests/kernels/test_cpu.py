@@ -1,4 +1,4 @@
-"""The C kernels against their PyTorch twins, and against themselves bit for bit."""
+"""The C kernels against the torch ops, and against themselves bit for bit."""
 
 import random
 from types import SimpleNamespace
@@ -33,7 +33,7 @@ def new_norm(width):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_linear_matches_its_twin_and_ignores_other_rows(native, dtype):
+def test_linear_matches_torch_and_ignores_other_rows(native, dtype):
     rng = random.Random(0)
     for rows in [*range(1, 15), 49, 130]:
         inputs, outputs = rng.choice([1, 7, 64, 1030]), rng.choice([1, 17, 32, 100])
@@ -102,7 +102,7 @@ def test_8_bit_gather_returns_the_rounded_rows(native):
     assert torch.equal(native.gather(packed, ids), in_groups(weight, torch.bfloat16)[ids])
 
 
-def test_noise_matches_its_twin_wherever_an_id_lies(native):
+def test_noise_matches_torch_wherever_an_id_lies(native):
     ids = torch.randperm(300_007, dtype=torch.int32)
     torch.set_num_threads(3)
     for keys in ((0, 0), (-(2**31), 2**31 - 1), (12345, -678)):
@@ -118,7 +118,7 @@ def test_norm_joins_strided_parts(native):
 
 
 @pytest.mark.parametrize(("width", "k"), [(1, 1), (5, 5), (300, 4), (5003, 64)])
-def test_top_k_matches_its_twin(native, width, k):
+def test_top_k_matches_torch(native, width, k):
     logits = 5 * torch.randn(3, width)
     (indices, probs), expected = native.top_k(logits, k), TORCH_OPS.top_k(logits, k)
     assert indices == expected[0]
@@ -140,11 +140,11 @@ def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queri
         tree = Tree(list(range(20)), [-1] + [rng.randrange(n // 2, n) for n in range(1, 20)])
         prompt, nodes, other = (torch.randn(n, (queries + 2 * kv) * dim) for n in (length, 20, 5))
         layout = causal_layout(1, 0, 5) + causal_layout(0, 0, length) + tree.layout(0, length)
-        cache, twin_cache = (
+        cache, torch_cache = (
             PagedKVCache(kernels, 2, kv, dim, rope) for kernels in (native, TORCH_OPS)
         )
         out = cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
-        expected = twin_cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
+        expected = torch_cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
         torch.testing.assert_close(out, expected, atol=2e-5, rtol=1e-4)
 
         path = [19]

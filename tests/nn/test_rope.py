@@ -1,9 +1,11 @@
-"""The kinds of RoPE that only drafters use, against the families that define them."""
+"""Our RoPE against transformers': its scalings, and the kinds that only drafters use."""
 
 import families
 import pytest
 import tiny
 import torch
+from transformers import LlamaConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.kernels.operands import Heads
 from foredraft.kernels.torch_ops import split_heads
@@ -25,3 +27,27 @@ def test_a_drafters_rope_turns_as_its_targets_does(name, kind, tmp_path):
     expected = torch.cat([turned * cos + torch.cat([-second, first], dim=1) * sin, rest], dim=1)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     assert (ours == qkv[:, :dim]).all(0).sum() >= dim // 2  # that much of a head does not turn
+
+
+STRETCHED = {"factor": 32.0, "original_max_position_embeddings": 4096}
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED},
+        {"rope_type": "yarn", **STRETCHED},
+        {"rope_type": "yarn", "truncate": False, "beta_fast": 16.0, **STRETCHED},
+        {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **STRETCHED},
+        {"rope_type": "yarn", "partial_rotary_factor": 0.5, **STRETCHED},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    ],
+)
+def test_each_scaling_is_that_of_transformers(scaling):
+    fields = scaling | {"rope_theta": 5e5}
+    config = LlamaConfig(head_dim=64, max_position_embeddings=131072, rope_parameters=dict(fields))
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config, "cpu")
+    expected = amplitude * torch.cat([frequencies.cos(), frequencies.sin()])
+    (at_position_1,) = Rope(**fields).table(64, torch.tensor([1]))
+    torch.testing.assert_close(at_position_1, expected, atol=0, rtol=1e-6)

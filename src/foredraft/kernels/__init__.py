@@ -1,1 +1,1 @@
-"""The hot ops, twice: `twin` in PyTorch for any device, and `native` in C for CPUs."""
+"""The hot ops, behind one interface: `torch_ops` for any device, and `cpu` in C for CPUs."""

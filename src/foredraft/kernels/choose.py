@@ -10,20 +10,23 @@ from foredraft.kernels.torch_ops import Kernels
 
 log = logging.getLogger(__name__)
 
+_FORCED_LEVELS = {"portable": 0, "avx2": 1}  # indices into `cpu.LEVELS`
+
 
 def choose_devices(names: str) -> list[torch.device]:
-    """One device, or the GPUs to spread a model over."""
+    """The devices that `--device` names: one of any type, or the GPUs to spread a model over."""
     if names == "auto":
         names = "cuda" if torch.cuda.is_available() else "cpu"
     elif names == "all":
         names = ",".join(f"cuda:{index}" for index in range(torch.cuda.device_count())) or "cuda"
-    devices = list(dict.fromkeys(_usable(name.strip()) for name in names.split(",")))
+    devices = list(dict.fromkeys(_checked_device(name.strip()) for name in names.split(",")))
     if len(devices) > 1 and any(device.type != "cuda" for device in devices):
         raise ForedraftError(f"--device {names} mixes devices; list only GPUs, as in cuda:0,cuda:1")
     return devices
 
 
-def _usable(name: str) -> torch.device:
+def _checked_device(name: str) -> torch.device:
+    """The device with its index filled in, once an op and a transfer have worked on it."""
     try:
         return torch.ones(1, device=name).add(1).cpu().to(name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -35,7 +38,7 @@ def _usable(name: str) -> torch.device:
 def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
     """The fastest ops for weights of `dtype`, unless `wanted` is "avx2", "portable" or "torch"."""
     built = importlib.util.find_spec("foredraft.kernels._cpu") is not None
-    if wanted in ("avx2", "portable") and not (built and device.type == "cpu"):
+    if wanted in _FORCED_LEVELS and not (built and device.type == "cpu"):
         raise ForedraftError(
             f"--kernels {wanted} needs --device cpu and an install made with a C compiler"
         )
@@ -55,4 +58,4 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
 
     if wanted == "avx2" and not _cpu.best_level():
         raise ForedraftError("this processor has no AVX2; drop --kernels")
-    return cpu.CpuKernels({"portable": 0, "avx2": 1}.get(wanted, _cpu.best_level()))
+    return cpu.CpuKernels(_FORCED_LEVELS.get(wanted, _cpu.best_level()))

@@ -1,6 +1,8 @@
 """The ops in C, for CPUs: packed weights in their own precision, and fp32 activations.
 
-C sees only addresses, so every shape and stride that it relies on is checked here.
+Each `_cpu.NAME(...)` call only encodes an op as bytes, whose fields are those of its struct in
+csrc/ops.h. `_cpu.run` executes any number of them. C sees only addresses, so every shape and stride
+that it relies on is checked here.
 """
 
 import copy
@@ -8,7 +10,6 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,11 +22,17 @@ from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 from foredraft.kernels.packing import Packed, pack
 from foredraft.kernels.torch_ops import Kernels, Stack
 
-LEVELS = ("portable", "AVX2", "AVX-512", "AVX-512 with VNNI")
-_TAPE_ROWS = 32  # above this, Python's share of a pass is too small to matter
+LEVELS = ("portable", "AVX2", "AVX-512", "AVX-512 with VNNI")  # instruction sets
+# The most tokens for which a recorded pass is replayed. With more, Python's share of the time is
+# too small to matter.
+_TAPE_ROWS = 32
+_FLOAT_BYTES = 4
+_INDEX_BYTES = 8
 
 
 class CpuKernels(Kernels):
+    """The C kernels for the instruction set `LEVELS[level]`."""
+
     exact = True
 
     def __init__(self, level: int) -> None:
@@ -35,14 +42,16 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), torch.float32, name)
         self._level = level
         self._arena = Arena()
-        self._recording: list[_Tape] = []  # empty, or the one; shared with `in_8_bits`
+        # The tape being recorded, if any. It is in a list so that `in_8_bits` copies share it.
+        self._recording: list[_Tape] = []
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Packed:
         return pack(weight, bias, gated, self.int8, self._arena)
 
     def in_8_bits(self) -> Kernels:
         other = copy.copy(self)
-        other.int8, other._arena = True, Arena()
+        other.int8 = True
+        other._arena = Arena()
         return other
 
     def linear(
@@ -53,7 +62,7 @@ class CpuKernels(Kernels):
         op = _cpu.linear(
             matrix.fields,
             _address(x, rows, matrix.inputs),
-            _gain(norm, matrix.inputs),
+            _norm_address(norm, matrix.inputs),
             0 if matrix.bias is None else matrix.bias.data_ptr(),
             _address(residual, rows, matrix.outputs),
             out.data_ptr(),
@@ -68,21 +77,25 @@ class CpuKernels(Kernels):
         listed = ids.tolist()
         if not 0 <= min(listed) <= max(listed) < matrix.outputs:
             raise IndexError(f"a token id is outside the {matrix.outputs} rows of the embedding")
-        ids, out = (
-            ids.long().contiguous(),
-            torch.empty(len(listed), matrix.inputs, dtype=torch.float32),
-        )
+        ids = ids.long().contiguous()
+        out = torch.empty(len(listed), matrix.inputs, dtype=torch.float32)
         self._run(_cpu.gather(matrix.fields, ids.data_ptr(), out.data_ptr()), len(listed))
         return out
 
     def norm(self, parts: Sequence[tuple[Tensor, Norm]]) -> Tensor:
-        rows, total = parts[0][0].shape[0], sum(x.shape[1] for x, _ in parts)
-        out, column, ops = self._new(rows, total), 0, b""
+        rows = parts[0][0].shape[0]
+        out_width = sum(x.shape[1] for x, _ in parts)
+        out = self._new(rows, out_width)
+        ops = b""
+        column = 0
         for x, norm in parts:
             width = x.shape[1]
-            assert (x.dtype, x.shape[0], x.stride(1)) == (torch.float32, rows, 1)
-            weight, to = _address(norm.weight, width), out.data_ptr() + 4 * column
-            ops += _cpu.norm(x.data_ptr(), weight, to, width, x.stride(0), total, norm.eps)
+            assert x.dtype is torch.float32 and x.shape[0] == rows and x.stride(1) == 1
+            weight = _address(norm.weight, width)
+            destination = out.data_ptr() + _FLOAT_BYTES * column
+            ops += _cpu.norm(
+                x.data_ptr(), weight, destination, width, x.stride(0), out_width, norm.eps
+            )
             column += width
         self._launch(ops, rows)
         return out
@@ -97,26 +110,32 @@ class CpuKernels(Kernels):
         return self._top_k(logits, 1, None).tolist()
 
     def top_k(self, logits: Tensor, k: int) -> tuple[list[list[int]], list[list[float]]]:
-        probs = array("f", bytes(4 * k * logits.shape[0]))
+        probs = array("f", bytes(_FLOAT_BYTES * k * logits.shape[0]))
         indices = self._top_k(logits, k, probs)
         starts = range(0, len(probs), k)
         return (
-            [indices[at : at + k].tolist() for at in starts],
-            [probs[at : at + k].tolist() for at in starts],
+            [indices[start : start + k].tolist() for start in starts],
+            [probs[start : start + k].tolist() for start in starts],
         )
 
     def _top_k(self, logits: Tensor, k: int, probs: "array[float] | None") -> "array[int]":
+        """The indices [rows * k]. Their probabilities are written to `probs`, if it is given."""
         rows, width = logits.shape
         assert 0 < k <= width
-        indices = array("q", bytes(8 * k * rows))
-        outputs = probs.buffer_info()[0] if probs else 0, indices.buffer_info()[0]
-        self._run(_cpu.top_k(_address(logits, rows, width), *outputs, width, k), rows)
+        indices = array("q", bytes(_INDEX_BYTES * k * rows))
+        probs_address = probs.buffer_info()[0] if probs else 0
+        indices_address = indices.buffer_info()[0]
+        op = _cpu.top_k(_address(logits, rows, width), probs_address, indices_address, width, k)
+        self._run(op, rows)
         return indices
 
     def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
-        # Keys lie transposed and values padded, so that both are strips to the matmul loop.
-        new = partial(untouched_zeros, layers, heads, blocks)
-        return new(dim, BLOCK).transpose(3, 4), new(BLOCK, dim + -dim % BLOCK)[..., :dim]
+        # Keys are stored transposed and values padded, so that the matmul's inner loop reads both
+        # as it does a strip of a weight.
+        padded_dim = dim + -dim % BLOCK
+        keys = untouched_zeros(layers, heads, blocks, dim, BLOCK)
+        values = untouched_zeros(layers, heads, blocks, BLOCK, padded_dim)
+        return keys.transpose(3, 4), values[..., :dim]
 
     def attend(self, pages: Pages, layout: Layout) -> Attend:
         return _CpuAttend(self, pages, layout)
@@ -145,7 +164,8 @@ class CpuKernels(Kernels):
         return replay
 
     def _record(self, stack: Stack, attend: Attend, inputs: Sequence[Tensor]) -> "_Tape":
-        self._recording.append(tape := _Tape())
+        tape = _Tape()
+        self._recording.append(tape)
         try:
             tape.inputs = [tape.new(tensor.shape[1]) for tensor in inputs]
             tape.outputs = stack(attend, *tape.inputs)
@@ -154,11 +174,13 @@ class CpuKernels(Kernels):
         return tape
 
     def _new(self, rows: int, width: int) -> Tensor:
+        """An op's output: a new tensor, or while recording one of the tape's buffers."""
         if self._recording:
             return self._recording[0].new(width)
         return torch.empty(rows, width, dtype=torch.float32)
 
     def _launch(self, ops: bytes, rows: int, paging: tuple[int, ...] = ()) -> None:
+        """Run the ops, or while recording add them to the tape."""
         if self._recording:
             self._recording[0].ops += ops
         else:
@@ -169,13 +191,13 @@ class CpuKernels(Kernels):
 
 
 class _Tape:
-    """Ops on fixed buffers of _TAPE_ROWS rows. A replay may use any number of the first rows."""
+    """Recorded ops, on fixed buffers of _TAPE_ROWS rows. A replay uses only the first rows."""
 
     def __init__(self) -> None:
         self.ops = b""
         self.inputs: Sequence[Tensor] = ()
         self.outputs: Sequence[Tensor] = ()
-        self._free: dict[int, list[Tensor]] = defaultdict(list)
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # buffers, by width
         self._views: dict[int, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]] = {}
 
     def new(self, width: int) -> Tensor:
@@ -188,44 +210,54 @@ class _Tape:
         return torch.from_numpy(lease)
 
     def views(self, rows: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """The first `rows` rows of the inputs, and of the outputs."""
         if rows not in self._views:
             inputs = tuple(tensor[:rows] for tensor in self.inputs)
-            self._views[rows] = inputs, tuple(tensor[:rows] for tensor in self.outputs)
+            outputs = tuple(tensor[:rows] for tensor in self.outputs)
+            self._views[rows] = inputs, outputs
         return self._views[rows]
 
 
 class _CpuAttend:
+    """Paged tree attention for one pass, in C."""
+
     def __init__(self, kernels: CpuKernels, pages: Pages, layout: Layout) -> None:
-        rows, branches = array("i"), array("i")
+        tokens = array("i")  # a `Row` of csrc/ops.h for each
+        branches = array("i")  # their branches, end to end
         for slot, prefix, branch, ahead in layout:
-            rows.extend((slot, prefix, len(branches), len(branch), ahead))
+            tokens.extend((slot, prefix, len(branches), len(branch), ahead))
             branches.extend(branch)
         extent = max(branches) + 1
+        self._num_layers, self._kv_heads, num_blocks, _, self._head_dim = pages.keys.shape
         assert extent <= min(len(pages.rope), pages.tables.shape[1] * BLOCK)
-        assert pages.rope.shape[1] <= pages.keys.shape[4]
-        self.kernels, self.rows, self.shape = kernels, len(layout), pages.keys.shape
-        self._keep: Any = rows, branches, pages.tables, pages.rope, pages.keys, pages.values
+        assert pages.rope.shape[1] <= self._head_dim
+        self._kernels = kernels
+        self.rows = len(layout)
+        # `paging` points into these, and the KV cache may replace its own when it grows.
+        self._keep_alive: Any = tokens, branches, pages.tables, pages.rope, pages.keys, pages.values
+        # The fields of `Pass` in csrc/ops.h, from `layout` on.
         self.paging = (
-            rows.buffer_info()[0],
+            tokens.buffer_info()[0],
             branches.buffer_info()[0],
             pages.tables.ctypes.data,
             pages.rope.data_ptr(),
             pages.keys.data_ptr(),
             pages.values.data_ptr(),
             pages.tables.shape[1],
-            self.shape[2],
+            num_blocks,
             extent,
             pages.rope.shape[1],
         )
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
-        rows = _TAPE_ROWS if self.kernels._recording else self.rows
-        assert heads.layer < self.shape[0] and (heads.kv, heads.dim) == self.shape[1::3]
-        out = self.kernels._new(rows, heads.queries * heads.dim)
+        rows = _TAPE_ROWS if self._kernels._recording else self.rows
+        assert heads.layer < self._num_layers
+        assert heads.kv == self._kv_heads and heads.dim == self._head_dim
+        out = self._kernels._new(rows, heads.queries * heads.dim)
         op = _cpu.attention(
             _address(qkv, rows, (heads.queries + 2 * heads.kv) * heads.dim),
-            _gain(heads.q_norm, heads.dim),
-            _gain(heads.k_norm, heads.dim),
+            _norm_address(heads.q_norm, heads.dim),
+            _norm_address(heads.k_norm, heads.dim),
             _address(heads.sinks, heads.queries),
             out.data_ptr(),
             heads.layer,
@@ -239,15 +271,16 @@ class _CpuAttend:
             heads.scale or heads.dim**-0.5,
             heads.cap or 0.0,
         )
-        self.kernels._launch(op, rows, self.paging)
+        self._kernels._launch(op, rows, self.paging)
         return out
 
 
-def _gain(norm: Norm | None, width: int) -> int:
+def _norm_address(norm: Norm | None, width: int) -> int:
     return 0 if norm is None else _address(norm.weight, width)
 
 
 def _address(tensor: Tensor | None, *shape: int) -> int:
+    """The address of a contiguous fp32 tensor of this shape, or NULL for None."""
     if tensor is None:
         return 0
     assert tensor.shape == shape, f"expected shape {shape}, got {tuple(tensor.shape)}"

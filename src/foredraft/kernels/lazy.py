@@ -1,4 +1,4 @@
-"""A stand-in for another library's weight, which sends its matmuls to the native kernels.
+"""A tensor subclass that sends the matmuls of an HF model's weight to the C kernels.
 
 It poses as fp32, and is packed in its own precision when it is first multiplied. Any use that the
 kernels lack widens it to a real fp32 tensor for good, so the result is right whatever the caller.
@@ -14,68 +14,94 @@ from torch.utils._pytree import tree_map_only
 
 from foredraft.kernels.torch_ops import Kernels
 
-_METADATA = {"dtype", "device", "shape", "ndim", "is_meta", "is_cuda", "is_cpu", "requires_grad"}
-_METADATA |= {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__"}
+# Properties and methods that read no values, and so need no widening.
+_METADATA = {
+    "__hash__",
+    "__len__",
+    "device",
+    "dim",
+    "dtype",
+    "is_cpu",
+    "is_cuda",
+    "is_floating_point",
+    "is_meta",
+    "ndim",
+    "numel",
+    "requires_grad",
+    "shape",
+    "size",
+}
 
 
 class _Matrix:
-    """One copy of the values: as stored, packed, or widened."""
+    """A matrix's values, held in exactly one form: `stored`, then `packed`, or finally `wide`."""
 
     def __init__(self, stored: Tensor, kernels: Kernels) -> None:
-        self.kernels, self.shape = kernels, stored.shape
-        self.stored: Tensor | None = stored
+        self.kernels = kernels
+        self.shape = stored.shape
+        self.stored: Tensor | None = stored  # as the checkpoint has it
         self.packed: Any = None
-        self.flipped = False  # whether the packed matrix is the transpose
-        self.wide: Tensor | None = None
-        self.siblings: list[_Matrix] = []  # a layer's experts are packed at once, at load
+        self.packed_transposed = False
+        self.wide: Tensor | None = None  # in fp32
+        # All of a layer's experts, this one included. They are packed together, at load.
+        self.siblings: list[_Matrix] = []
 
-    def multiply(self, x: Tensor, flipped: bool) -> Tensor:
-        """x @ self.T, or x @ self if `flipped`."""
+    def linear(self, x: Tensor, transposed: bool) -> Tensor:
+        """`F.linear` with this matrix as the weight, or with its transpose."""
         if self.stored is not None:
             for matrix in self.siblings or [self]:
-                if matrix.stored is not None:
-                    source = matrix.stored.T if flipped else matrix.stored
-                    matrix.packed, matrix.flipped = self.kernels.pack(source, None, False), flipped
-                matrix.stored, matrix.siblings = None, []
-        if self.packed is None or self.flipped != flipped or x.dtype != torch.float32:
-            return x @ (self.widen() if flipped else self.widen().T)
-        outputs = self.shape[flipped]
+                matrix.pack(transposed)
+        if self.packed is None or self.packed_transposed != transposed or x.dtype != torch.float32:
+            return x @ (self.widen() if transposed else self.widen().T)
+        outputs = self.shape[1] if transposed else self.shape[0]
         if not x.numel():
             return x.new_zeros(*x.shape[:-1], outputs)
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         return self.kernels.linear(rows, self.packed, None, None).view(*x.shape[:-1], outputs)
 
-    def rows(self, ids: Tensor) -> Tensor:
+    def embedding(self, ids: Tensor) -> Tensor:
         if self.stored is not None:  # a table that is only looked up can stay on disk
             return F.embedding(ids, self.stored).float()
-        if self.packed is None or self.flipped or not ids.numel():
+        if self.packed is None or self.packed_transposed or not ids.numel():
             return F.embedding(ids, self.widen())
         return self.kernels.gather(self.packed, ids.flatten()).view(*ids.shape, -1)
+
+    def pack(self, transposed: bool) -> None:
+        if self.stored is not None:
+            weight = self.stored.T if transposed else self.stored
+            self.packed = self.kernels.pack(weight, None, False)
+            self.packed_transposed = transposed
+        self.stored = None
+        self.siblings = []
 
     def widen(self) -> Tensor:
         if self.wide is None:
             with torch.inference_mode(False):  # it outlives the pass
-                if self.stored is not None:
-                    self.wide = self.stored.float()
-                else:
-                    rows = self.kernels.gather(self.packed, torch.arange(self.shape[self.flipped]))
-                    self.wide = rows.T.contiguous() if self.flipped else rows
-            self.stored = self.packed = None
+                self.wide = self._unpack() if self.stored is None else self.stored.float()
+            self.stored = None
+            self.packed = None
         return self.wide
+
+    def _unpack(self) -> Tensor:
+        if self.packed_transposed:
+            return self.kernels.gather(self.packed, torch.arange(self.shape[1])).T.contiguous()
+        return self.kernels.gather(self.packed, torch.arange(self.shape[0]))
 
 
 class LazyWeight(Tensor):
-    """A matrix, its transpose, or a stack of experts' matrices."""
+    """Stands in for a matrix, its transpose, or a stack of experts' matrices."""
 
     _matrices: list[_Matrix]
     _transposed: bool
 
     @staticmethod
     def of(stored: Tensor, kernels: Kernels) -> "LazyWeight":
-        matrices = [_Matrix(each, kernels) for each in (stored if stored.ndim == 3 else [stored])]
-        for matrix in matrices if stored.ndim == 3 else ():
-            matrix.siblings = matrices
-        return _wrap(matrices, stored.shape)
+        if stored.ndim != 3:
+            return _wrap([_Matrix(stored, kernels)], stored.shape)
+        experts = [_Matrix(expert, kernels) for expert in stored]
+        for expert in experts:
+            expert.siblings = experts
+        return _wrap(experts, stored.shape)
 
     @classmethod
     def __torch_function__(
@@ -83,8 +109,12 @@ class LazyWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if (native := _native(func, args, kwargs)) is not None:
-                return native
+            if args and isinstance(args[0], LazyWeight):
+                result = _try_view(func, args)
+            else:
+                result = _try_kernels(func, args, kwargs)
+            if result is not None:
+                return result
             if _name(func) in _METADATA:
                 return func(*args, **kwargs)
             return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -98,7 +128,7 @@ class LazyWeight(Tensor):
 
 
 def _name(func: Any) -> str:
-    """Of a function, or of the property that it reads."""
+    """The name of a function, or of the property that it reads."""
     name: str = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
     return name
 
@@ -106,15 +136,18 @@ def _name(func: Any) -> str:
 def _wrap(matrices: list[_Matrix], shape: Any, transposed: bool = False) -> LazyWeight:
     cpu = torch.device("cpu")
     weight = Tensor._make_wrapper_subclass(LazyWeight, shape, dtype=torch.float32, device=cpu)
-    weight._matrices, weight._transposed = matrices, transposed
+    weight._matrices = matrices
+    weight._transposed = transposed
     return weight
 
 
 def _widen(weight: LazyWeight) -> Tensor:
+    """The real fp32 tensor. Every call gives the same storage, so that in-place ops last."""
+    first = weight._matrices[0].widen()
     if weight.ndim == 2:
-        wide = weight._matrices[0].widen()
-        return wide.T if weight._transposed else wide
-    if (stack := weight._matrices[0].widen()._base) is None or stack.shape != weight.shape:
+        return first.T if weight._transposed else first
+    stack = first._base
+    if stack is None or stack.shape != weight.shape:  # the experts are not yet views of one stack
         with torch.inference_mode(False):
             stack = torch.stack([matrix.widen() for matrix in weight._matrices])
             for matrix, wide in zip(weight._matrices, stack, strict=True):
@@ -122,31 +155,36 @@ def _widen(weight: LazyWeight) -> Tensor:
     return stack
 
 
-def _native(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The result of a call that the kernels cover."""
-    first, name = args[0] if args else None, _name(func)
-    if isinstance(first, LazyWeight):
-        if first.ndim == 2 and name in ("t", "T"):
-            return _wrap(first._matrices, first.shape[::-1], not first._transposed)
-        index = args[1] if name == "__getitem__" and first.ndim == 3 else None
+def _try_view(func: Callable[..., Any], args: Any) -> Tensor | None:
+    """The result if the call transposes the weight `args[0]`, or picks one of its experts."""
+    weight = args[0]
+    name = _name(func)
+    if weight.ndim == 2 and name in ("t", "T"):
+        return _wrap(weight._matrices, weight.shape[::-1], not weight._transposed)
+    if weight.ndim == 3 and name == "__getitem__":
+        index = args[1]
         if isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0):
-            return _wrap([first._matrices[index]], first.shape[1:])
-        return None
+            return _wrap([weight._matrices[index]], weight.shape[1:])
+    return None
 
+
+def _try_kernels(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result if the call is a matmul or an embedding lookup that the kernels cover."""
     bias = None
-    if func is torch.addmm and not kwargs:
+    is_addmm = func is torch.addmm and not kwargs
+    if is_addmm:
         bias, *args = args
-    weight = args[1] if len(args) > 1 else None
-    if not isinstance(weight, LazyWeight) or weight.ndim != 2:
+    if len(args) < 2 or not isinstance(args[1], LazyWeight) or args[1].ndim != 2:
         return None
-    matrix, flipped = weight._matrices[0], weight._transposed
+    x, weight = args[:2]
+    matrix = weight._matrices[0]
     if func is F.linear:
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
-    elif bias is not None or name in ("matmul", "__matmul__"):
-        flipped = not flipped
-    elif func is F.embedding and not flipped and kwargs.get("max_norm") is None:
-        return matrix.rows(args[0])
+        out = matrix.linear(x, weight._transposed)
+    elif is_addmm or _name(func) in ("matmul", "__matmul__"):
+        out = matrix.linear(x, not weight._transposed)  # x @ w is F.linear(x, w.T)
+    elif func is F.embedding and not weight._transposed and kwargs.get("max_norm") is None:
+        return matrix.embedding(x)
     else:
         return None
-    out = matrix.multiply(args[0], flipped)
     return out if bias is None else out.add_(bias)

@@ -1,4 +1,4 @@
-"""What the ops take, besides activations."""
+"""The types of what the kernels take besides activations."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-BLOCK = 32  # cache entries in a block: STRIP in csrc/ops.h
+BLOCK = 32  # the KV cache's block size. It must equal STRIP in csrc/ops.h
 
 
 class Norm(Protocol):
@@ -20,23 +20,23 @@ class Norm(Protocol):
 
 
 class Heads(NamedTuple):
-    """One layer's attention, apart from its projections."""
+    """The settings of one layer's attention: all but its projections."""
 
-    layer: int
-    queries: int
-    kv: int
-    dim: int
-    window: int | None = None  # how many positions a row sees, its own included
+    layer: int  # its index in the KV cache
+    queries: int  # the number of query heads
+    kv: int  # the number of KV heads
+    dim: int  # the head size
+    window: int | None = None  # how many positions a token attends to, its own included
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     chunked: bool = False  # the window starts at a multiple of its size, instead of sliding
-    causal: bool = False  # whether it ignores the entries that a row sees ahead
+    causal: bool = False  # whether it ignores `TokenPosition.ahead`
     scale: float | None = None  # of the scores; None is 1 / sqrt(dim)
     cap: float | None = None  # scores become cap * tanh(score / cap)
-    sinks: Tensor | None = None  # [queries]: a score that takes weight and has no value
+    sinks: Tensor | None = None  # [queries]: attention sinks, which take weight and have no value
 
     def horizon(self, position: int) -> int:
-        """The first position that a row sees."""
+        """The first position that a token at `position` attends to."""
         if not self.window:
             return 0
         if self.chunked:
@@ -53,9 +53,12 @@ class Attend(Protocol):
 
 @dataclass
 class Pages:
-    """A paged cache. Entry e of slot s is at offset e % BLOCK of block tables[s, e // BLOCK]."""
+    """The tensors of a paged KV cache.
+
+    Entry e of slot s is at offset e % BLOCK of block tables[s, e // BLOCK].
+    """
 
     keys: Tensor  # [layers, kv heads, blocks, BLOCK, dim], with the strides that the kernels chose
     values: Tensor  # the same shape
-    tables: NDArray[np.int32]  # [slots, blocks per slot]
+    tables: NDArray[np.int32]  # [slots, blocks per slot]: the block tables
     rope: Tensor  # [positions, rotary] fp32: cosines, then sines, for a head's first dimensions

@@ -1,4 +1,4 @@
-"""Every op in plain PyTorch: the path for GPUs and training, and the reference for the C."""
+"""Every op in plain PyTorch: the path for GPUs and training, and the C kernels' reference."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,32 +14,40 @@ from foredraft.core.layout import Layout
 from foredraft.core.sampling import SamplingOps
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 
-# (attend, *inputs) -> outputs, where every tensor has one row for each token.
+# A stack of layers: (attend, *inputs) -> outputs, where every tensor has one row for each token.
 Stack = Callable[..., tuple[Tensor, ...]]
 
-_PADDED_ROWS = 65  # the largest default tree
+# Requests with up to this many tokens in a pass are padded into one attention call. It is the size
+# of the largest default tree.
+_MAX_PADDED_TOKENS = 65
 
 
 class Kernels(SamplingOps):
-    """The ops for one device. `dtype` is that of activations and caches."""
+    """The kernel interface, and its implementation in torch ops. `CpuKernels` overrides it in C.
 
-    exact = False  # whether a row's result is the same bit for bit in any company
-    int8 = False
+    `dtype` is that of the activations and the KV cache.
+    """
+
+    exact = False  # batch invariance: whether a token's result is bit-identical in any batch
+    int8 = False  # whether `pack` quantises
 
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "PyTorch") -> None:
-        self.device, self.dtype, self.name = device, dtype, name
+        self.device = device
+        self.dtype = dtype
+        self.name = name
 
     def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Any:
         """A matrix [outputs, inputs] and its bias, in the form that `linear` and `gather` read."""
         return self.place(weight), None if bias is None else self.place(bias), gated
 
     def in_8_bits(self) -> "Kernels":
-        """The same ops, whose `pack` rounds a matrix to 8 bits, as its matmul does each row."""
+        """The same ops, but `pack` quantises weights to 8 bits, and `linear` their inputs."""
         raise ForedraftError(
             "--quantize needs the native CPU kernels; drop it, or give a quantised checkpoint"
         )
 
     def place(self, tensor: Tensor) -> Tensor:
+        """The tensor on this device, in the activations' dtype."""
         return tensor.to(self.device, self.dtype)
 
     def linear(self, x: Tensor, matrix: Any, norm: Norm | None, residual: Tensor | None) -> Tensor:
@@ -52,10 +60,12 @@ class Kernels(SamplingOps):
         return x if residual is None else residual + x
 
     def gather(self, matrix: Any, ids: Tensor) -> Tensor:
-        return F.embedding(ids.to(matrix[0].device), matrix[0])
+        """The rows of a packed matrix at `ids`: an embedding lookup."""
+        weight, _, _ = matrix
+        return F.embedding(ids.to(weight.device), weight)
 
     def norm(self, parts: Sequence[tuple[Tensor, Norm]]) -> Tensor:
-        """Norm each part, and lay the results side by side."""
+        """RMS-norm each (x, norm), and concatenate the results along the last dimension."""
         normed = [rms_norm(x, norm) for x, norm in parts]
         return normed[0] if len(normed) == 1 else torch.cat(normed, dim=-1)
 
@@ -65,12 +75,12 @@ class Kernels(SamplingOps):
         return indices.tolist(), probs.tolist()
 
     def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
-        """Storage for `Pages`. Zeroed, since a masked NaN would still reach the output."""
+        """Keys and values for `Pages`. Zeroed, since a masked NaN would spoil the output."""
         keys = torch.zeros(layers, heads, blocks, BLOCK, dim, dtype=self.dtype, device=self.device)
         return keys, torch.zeros_like(keys)
 
     def attend(self, pages: Pages, layout: Layout) -> Attend:
-        """Attention for one pass: it writes each row's key and value, then reads the cache."""
+        """Attention for one pass: it writes each token's key and value, then reads the cache."""
         return _PagedAttend(pages, layout)
 
     def compile(self, stack: Stack) -> Stack:
@@ -88,99 +98,125 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def split_heads(heads: Heads, qkv: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values, each [T, heads, dim], normed and turned by `rope` [T, rotary]."""
+    """Queries, keys and values, each [T, heads, dim], after QK norm and `rope` [T, rotary]."""
     q, k, v = qkv.unflatten(-1, (-1, heads.dim)).split([heads.queries, heads.kv, heads.kv], dim=1)
     half = rope.shape[1] // 2
     cos, sin = rope.to(qkv.dtype)[:, None].tensor_split([half], dim=-1)
 
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        x = x if norm is None else rms_norm(x, norm)
+        if norm is not None:
+            x = rms_norm(x, norm)
         if not half:
             return x
-        a, b, rest = x.split([half, half, heads.dim - 2 * half], dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+        x1, x2, rest = x.split([half, half, heads.dim - 2 * half], dim=-1)
+        return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], dim=-1)
 
     return rotate(q, heads.q_norm), rotate(k, heads.k_norm), v
 
 
-def masked_attention(heads: Heads, q: Tensor, k: Tensor, v: Tensor, seen: Tensor) -> Tensor:
-    """q [B, T, queries, dim] over k and v [B, kv, S, dim] where `seen` [B, 1, T, S]; q's shape."""
+def masked_attention(heads: Heads, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Attention of q [B, T, queries, dim] over k and v [B, kv, S, dim]. The result has q's shape.
+
+    `mask` [B, 1, T, S] is true where a token attends to a key.
+    """
     # The query heads of one KV head become extra rows, which every fused kernel takes.
-    rows, group = q.shape[1], heads.queries // heads.kv
-    q = q.unflatten(2, (heads.kv, group)).transpose(1, 2).flatten(2, 3)
-    seen = seen.repeat_interleave(group, dim=2)
+    num_tokens = q.shape[1]
+    group_size = heads.queries // heads.kv
+    q = q.unflatten(2, (heads.kv, group_size)).transpose(1, 2).flatten(2, 3)
+    mask = mask.repeat_interleave(group_size, dim=2)
     if heads.cap is None and heads.sinks is None:
-        out = F.scaled_dot_product_attention(q, k, v, seen, scale=heads.scale)
-    else:
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=heads.scale)
+    else:  # the fused kernel has neither soft-capping nor sinks
         scores = (q @ k.mT).float() * (heads.scale or heads.dim**-0.5)
         if heads.cap:
             scores = (scores / heads.cap).tanh() * heads.cap
-        scores = scores.masked_fill(~seen, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
+        scores = scores.masked_fill(~mask, -torch.inf)
+        log_sum = scores.logsumexp(-1, keepdim=True)
         if heads.sinks is not None:
-            total = total.logaddexp(heads.sinks.view(heads.kv, group, 1).repeat(1, rows, 1).float())
-        out = (scores - total).exp().to(v.dtype) @ v
-    return out.unflatten(2, (rows, group)).transpose(1, 2).flatten(2, 3)
+            sinks = heads.sinks.view(heads.kv, group_size, 1).repeat(1, num_tokens, 1)
+            log_sum = log_sum.logaddexp(sinks.float())
+        out = (scores - log_sum).exp().to(v.dtype) @ v
+    return out.unflatten(2, (num_tokens, group_size)).transpose(1, 2).flatten(2, 3)
 
 
 class _PagedAttend:
-    """One fused call a layer for all the trees, and one for each long chunk of a prompt."""
+    """Paged attention for one pass, in torch ops.
+
+    Each layer makes one fused call for all the trees together, and one for each long prefill chunk.
+    """
 
     def __init__(self, pages: Pages, layout: Layout) -> None:
-        self.pages, self.layout = pages, layout
-        by_slot: dict[int, list[int]] = defaultdict(list)
-        for index, row in enumerate(layout):
-            by_slot[row.slot].append(index)
-        short = [rows for rows in by_slot.values() if len(rows) <= _PADDED_ROWS]
-        long = [[rows] for rows in by_slot.values() if len(rows) > _PADDED_ROWS]
-        self.groups = [_Group(pages, layout, slots) for slots in (short, *long) if slots]
-        padded = np.concatenate([group.grid.ravel() for group in self.groups])
-        entries = np.array([row.branch[-1] for row in layout])
-        self.unpad = _indices(np.unique(padded, return_index=True)[1], pages)
-        blocks = pages.tables[[row.slot for row in layout], entries // BLOCK]
-        self.writes = _indices(blocks, pages), _indices(entries % BLOCK, pages)
-        self.rope = pages.rope[_indices([row.position for row in layout], pages)]
+        self._pages = pages
+        by_slot: dict[int, list[int]] = defaultdict(list)  # indices into the layout
+        for index, token in enumerate(layout):
+            by_slot[token.slot].append(index)
+        short = [indices for indices in by_slot.values() if len(indices) <= _MAX_PADDED_TOKENS]
+        long = [indices for indices in by_slot.values() if len(indices) > _MAX_PADDED_TOKENS]
+        self._batches = [_PaddedBatch(pages, layout, short)] if short else []
+        self._batches += [_PaddedBatch(pages, layout, [indices]) for indices in long]
+
+        # For each token of the pass, its first row in the batches' concatenated outputs.
+        padded = np.concatenate([batch.grid.ravel() for batch in self._batches])
+        _, first_rows = np.unique(padded, return_index=True)
+        self._unpad = _indices(first_rows, pages)
+
+        entries = np.array([token.branch[-1] for token in layout])
+        blocks = pages.tables[[token.slot for token in layout], entries // BLOCK]
+        self._write_blocks = _indices(blocks, pages)
+        self._write_offsets = _indices(entries % BLOCK, pages)
+        self._rope = pages.rope[_indices([token.position for token in layout], pages)]
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
-        q, k, v = split_heads(heads, qkv, self.rope)
-        stored = self.pages.keys[heads.layer], self.pages.values[heads.layer]
-        for layer, new in zip(stored, (k, v), strict=True):
-            layer[:, self.writes[0], self.writes[1]] = new.transpose(0, 1)
-        outs = [group(heads, q, *stored) for group in self.groups]
-        return (outs[0] if len(outs) == 1 else torch.cat(outs))[self.unpad]
+        q, k, v = split_heads(heads, qkv, self._rope)
+        keys = self._pages.keys[heads.layer]
+        values = self._pages.values[heads.layer]
+        keys[:, self._write_blocks, self._write_offsets] = k.transpose(0, 1)
+        values[:, self._write_blocks, self._write_offsets] = v.transpose(0, 1)
+        outputs = [batch(heads, q, keys, values) for batch in self._batches]
+        padded = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return padded[self._unpad]
 
 
-class _Group:
-    """Some slots' rows, padded to [slots, most rows of a slot]."""
+class _PaddedBatch:
+    """Some requests' tokens in a pass, padded to [requests, most tokens] for one attention call."""
 
-    def __init__(self, pages: Pages, layout: Layout, slots: list[list[int]]) -> None:
-        width = max(map(len, slots))
-        # Padding repeats a real row, so that no row of the mask is empty.
-        self.grid = np.array([rows + rows[:1] * (width - len(rows)) for rows in slots])
-        self.rows = [layout[index] for index in self.grid.ravel()]
-        blocks = max(row.branch[-1] for row in self.rows) // BLOCK + 1
-        self.pad = _indices(self.grid, pages)
-        self.blocks = _indices(
-            pages.tables[[layout[rows[0]].slot for rows in slots], :blocks], pages
+    def __init__(self, pages: Pages, layout: Layout, requests: list[list[int]]) -> None:
+        """`requests` has each one's indices into the layout."""
+        width = max(len(indices) for indices in requests)
+        # Padding repeats a real token, so that no row of the mask is empty.
+        self.grid = np.array(
+            [indices + [indices[0]] * (width - len(indices)) for indices in requests]
         )
-        self.masks: dict[tuple[int | None, bool, bool], Tensor] = {}
+        self._device_grid = _indices(self.grid, pages)
+        self._tokens = [layout[index] for index in self.grid.ravel()]
+        num_blocks = max(token.branch[-1] for token in self._tokens) // BLOCK + 1
+        slots = [layout[indices[0]].slot for indices in requests]
+        self._block_tables = _indices(pages.tables[slots, :num_blocks], pages)
+        self._masks: dict[tuple[int | None, bool, bool], Tensor] = {}  # one for each kind of layer
 
     def __call__(self, heads: Heads, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        k, v = (layer[:, self.blocks].flatten(2, 3).transpose(0, 1) for layer in (keys, values))
-        if (kind := (heads.window, heads.chunked, heads.causal)) not in self.masks:
-            self.masks[kind] = self._mask(heads, k.shape[2]).to(q.device)
-        return masked_attention(heads, q[self.pad], k, v, self.masks[kind]).flatten(2).flatten(0, 1)
+        k = keys[:, self._block_tables].flatten(2, 3).transpose(0, 1)
+        v = values[:, self._block_tables].flatten(2, 3).transpose(0, 1)
+        kind = (heads.window, heads.chunked, heads.causal)
+        if kind not in self._masks:
+            self._masks[kind] = self._mask(heads, num_entries=k.shape[2]).to(q.device)
+        out = masked_attention(heads, q[self._device_grid], k, v, self._masks[kind])
+        return out.flatten(2).flatten(0, 1)
 
-    def _mask(self, heads: Heads, extent: int) -> Tensor:
-        seen = np.zeros((len(self.rows), extent), dtype=bool)
-        for index, row in enumerate(self.rows):
-            first = heads.horizon(row.position)
-            seen[index, first : row.prefix] = True
-            seen[index, list(row.branch[max(0, first - row.prefix) :])] = True
+    def _mask(self, heads: Heads, num_entries: int) -> Tensor:
+        """[requests, 1, most tokens, num_entries]"""
+        mask = np.zeros((len(self._tokens), num_entries), dtype=bool)
+        for row, token in enumerate(self._tokens):
+            first_position = heads.horizon(token.position)
+            mask[row, first_position : token.prefix] = True
+            branch_in_window = token.branch[max(0, first_position - token.prefix) :]
+            mask[row, list(branch_in_window)] = True
             if not heads.causal:
-                seen[index, row.branch[-1] : row.branch[-1] + 1 + row.ahead] = True
-        return torch.from_numpy(seen).unflatten(0, self.grid.shape)[:, None]
+                entry = token.branch[-1]
+                mask[row, entry : entry + 1 + token.ahead] = True
+        return torch.from_numpy(mask).unflatten(0, self.grid.shape)[:, None]
 
 
 def _indices(values: Any, pages: Pages) -> Tensor:
+    """An index tensor on the KV cache's device."""
     return torch.as_tensor(values, dtype=torch.long, device=pages.keys.device)

@@ -1,8 +1,8 @@
-"""Keys and values for decoding, in blocks that slots take as they grow.
+"""The paged KV cache: keys and values in blocks, which each slot takes as its text grows.
 
 The cache knows no lengths. Entries past a slot's committed length are scratch that the next pass
-overwrites, so a rejected guess needs no rollback. Slots that begin alike share their full blocks,
-which nothing writes to again.
+overwrites, so a rejected draft token needs no rollback. For prefix caching, slots with a common
+prefix share its full blocks, which nothing writes to again.
 """
 
 from collections import Counter
@@ -18,74 +18,97 @@ from foredraft.kernels.operands import BLOCK, Attend, Pages
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.rope import Rope
 
+_MIN_GROWTH = 16  # blocks, for the storage and for the width of the block tables
+
 
 class PagedKVCache:
+    """One model's KV cache, with its block tables and its block allocator.
+
+    The storage grows on demand, unless `reserve` has fixed its size.
+    """
+
     def __init__(
         self, kernels: Kernels, layers: int, kv_heads: int, dim: int, rope: Rope | None
     ) -> None:
-        """With no `rope`, queries and keys are taken as they come."""
-        self._kernels, self._rope = kernels, rope
+        """With no `rope`, queries and keys are not rotated."""
+        self._kernels = kernels
+        self._rope = rope
         keys, values = kernels.new_blocks(layers, kv_heads, 0, dim)
-        self._pages = Pages(keys, values, np.zeros((0, 0), np.int32), torch.empty(0))
-        self._held: Counter[int] = Counter()  # how many blocks each slot has
-        self._users: Counter[int] = Counter()  # how many slots have each block
-        self._free: list[int] = []
-        self._grows = True
+        self._pages = Pages(keys, values, tables=np.zeros((0, 0), np.int32), rope=torch.empty(0))
+        self._num_blocks: Counter[int] = Counter()  # by slot
+        self._ref_counts: Counter[int] = Counter()  # by block, for those in use
+        self._free_blocks: list[int] = []  # taken from the end
+        self._can_grow = True
 
     @cached_property
     def block_bytes(self) -> int:
-        blocks = self._new_blocks(1)
-        return sum(each.untyped_storage().nbytes() for each in blocks)
+        """The memory of one block: keys and values, for all layers."""
+        return sum(storage.untyped_storage().nbytes() for storage in self._new_storage(1))
 
     @property
     def used(self) -> int:
-        return len(self._users)
+        """The number of blocks in use."""
+        return len(self._ref_counts)
 
     def held(self, slot: int) -> int:
-        return self._held[slot]
+        """The number of blocks in the slot's block table."""
+        return self._num_blocks[slot]
 
     def reserve(self, blocks: int) -> None:
-        """Have exactly this many from now on. On a CPU, those never used take no memory."""
-        assert not self._users
-        self._pages.keys, self._pages.values = self._new_blocks(blocks)
-        self._free, self._grows = list(range(blocks))[::-1], False
+        """Have exactly this many blocks from now on. On a CPU, those never used take no memory."""
+        assert not self._ref_counts
+        self._pages.keys, self._pages.values = self._new_storage(blocks)
+        self._free_blocks = list(reversed(range(blocks)))
+        self._can_grow = False
 
     def pages(self, slots: Iterable[tuple[int, int]]) -> Pages:
-        """With room for each (slot, entries)."""
+        """Allocate blocks so that each (slot, entries) fits, and return the cache's tensors."""
         for slot, entries in slots:
-            while entries > self._held[slot] * BLOCK:
-                self._append(slot, self._take())
+            while entries > self._num_blocks[slot] * BLOCK:
+                self._append_block(slot, self._allocate_block())
         return self._pages
 
     def attend(self, layout: Layout) -> Attend:
-        """Make room for the layout's rows, and return their attention."""
+        """Make room for the tokens of one pass, and return their attention."""
         pages = self.pages((slot, branch[-1] + 1) for slot, _, branch, _ in layout)
         return self._kernels.attend(pages, layout)
 
     def fork(self, source: int, slot: int, length: int) -> None:
-        """Start the empty `slot` with the entries up to `length`, and the rest of that block."""
-        blocks = self._pages.tables[source, : self._held[source]].tolist() if length else []
-        for block in blocks[: length // BLOCK]:
-            self._append(slot, block)
-        for block in blocks[length // BLOCK :][:1]:
-            self._append(slot, own := self._take())
+        """Start the empty `slot` with the first `length` entries of the slot `source`.
+
+        Full blocks are shared. The block that holds entry `length` is copied whole, since both
+        slots will write to it.
+        """
+        if not length:
+            return
+        blocks = self._block_table(source)
+        num_shared = length // BLOCK
+        for block in blocks[:num_shared]:
+            self._append_block(slot, block)
+        if num_shared < len(blocks):
+            copy = self._allocate_block()
+            self._append_block(slot, copy)
             for storage in (self._pages.keys, self._pages.values):
-                storage[:, :, own] = storage[:, :, block]
+                storage[:, :, copy] = storage[:, :, blocks[num_shared]]
 
     def read(self, slot: int, entries: int) -> Tensor:
-        """[2, layers, KV heads, entries, dim] on the CPU."""
-        blocks, offsets = self._places(slot, entries)
-        both = self._pages.keys, self._pages.values
-        return torch.stack([storage[:, :, blocks, offsets].cpu() for storage in both])
+        """The slot's first keys and values, as [2, layers, KV heads, entries, dim] on the CPU."""
+        blocks, offsets = self._locate(slot, entries)
+        keys = self._pages.keys[:, :, blocks, offsets].cpu()
+        values = self._pages.values[:, :, blocks, offsets].cpu()
+        return torch.stack([keys, values])
 
     def write(self, slot: int, entries: Tensor) -> None:
         """The inverse of `read`."""
-        blocks, offsets = self._places(slot, entries.shape[3])
+        blocks, offsets = self._locate(slot, entries.shape[3])
         for storage, new in zip((self._pages.keys, self._pages.values), entries, strict=True):
             storage[:, :, blocks, offsets] = new.to(storage)
 
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
-        """For each (slot, length, path), move entry `length + path[i]` to `length + i`."""
+        """Make each accepted path contiguous.
+
+        For each (slot, length, path), entry `length + path[i]` moves to `length + i`.
+        """
         moves = [
             (slot, length + node, length + depth)
             for slot, length, path in paths
@@ -94,51 +117,78 @@ class PagedKVCache:
         ]
         if not moves:
             return
-        slots, *entries = np.array(moves).T
-        places = np.array([(self._pages.tables[slots, e // BLOCK], e % BLOCK) for e in entries])
-        source, target = torch.from_numpy(places).to(self._kernels.device)
+        slots, sources, destinations = np.array(moves).T
+        # [source or destination, block or offset, moves], so that one transfer carries them all
+        indices = np.array(
+            [
+                (self._pages.tables[slots, entries // BLOCK], entries % BLOCK)
+                for entries in (sources, destinations)
+            ]
+        )
+        source, destination = torch.from_numpy(indices).to(self._kernels.device)
         for storage in (self._pages.keys, self._pages.values):
             # Indexing copies before the write, which matters because the ranges overlap.
-            storage[:, :, target[0], target[1]] = storage[:, :, source[0], source[1]]
+            storage[:, :, destination[0], destination[1]] = storage[:, :, source[0], source[1]]
 
     def reset(self, slot: int) -> None:
-        held = self._held.pop(slot, 0)
-        for block in self._pages.tables[slot, :held][::-1].tolist() if held else ():
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
-                self._free.append(block)
+        """Empty the slot, and free those of its blocks that no other slot shares."""
+        for block in reversed(self._block_table(slot)):
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
+                self._free_blocks.append(block)
+        self._num_blocks.pop(slot, None)
 
-    def _places(self, slot: int, entries: int) -> tuple[Tensor, Tensor]:
-        tables, each = self.pages([(slot, max(1, entries))]).tables, torch.arange(entries)
-        return torch.from_numpy(tables[slot]).long()[each // BLOCK], each % BLOCK
+    def _block_table(self, slot: int) -> list[int]:
+        num_blocks = self._num_blocks[slot]
+        if not num_blocks:  # the tables may have no row for it yet
+            return []
+        blocks: list[int] = self._pages.tables[slot, :num_blocks].tolist()
+        return blocks
 
-    def _append(self, slot: int, block: int) -> None:
-        pages, index = self._pages, self._held[slot]
-        slots, width = pages.tables.shape
-        if slot >= slots:
-            pages.tables = np.pad(pages.tables, ((0, slot + 1 - slots), (0, 0)))
+    def _locate(self, slot: int, num_entries: int) -> tuple[Tensor, Tensor]:
+        """The block and the offset of each of the slot's first entries, allocated if need be."""
+        pages = self.pages([(slot, max(1, num_entries))])
+        table = torch.from_numpy(pages.tables[slot]).long()
+        entries = torch.arange(num_entries)
+        return table[entries // BLOCK], entries % BLOCK
+
+    def _append_block(self, slot: int, block: int) -> None:
+        pages = self._pages
+        index = self._num_blocks[slot]
+        num_slots, width = pages.tables.shape
+        if slot >= num_slots:
+            pages.tables = np.pad(pages.tables, ((0, slot + 1 - num_slots), (0, 0)))
         if index >= width:
-            pages.tables = np.pad(pages.tables, ((0, 0), (0, max(width, 16))))
-            positions = torch.arange(pages.tables.shape[1] * BLOCK)
-            dim, none = pages.keys.shape[4], torch.empty(len(positions), 0)
-            table = self._rope.table(dim, positions) if self._rope else none
-            pages.rope = table.to(self._kernels.device)
+            pages.tables = np.pad(pages.tables, ((0, 0), (0, max(width, _MIN_GROWTH))))
+            pages.rope = self._rope_table(pages.tables.shape[1] * BLOCK)
         pages.tables[slot, index] = block
-        self._held[slot] += 1
-        self._users[block] += 1
+        self._num_blocks[slot] += 1
+        self._ref_counts[block] += 1
 
-    def _take(self) -> int:
-        if not self._free:
-            if not self._grows:
+    def _rope_table(self, num_positions: int) -> Tensor:
+        if not self._rope:
+            return torch.empty(num_positions, 0, device=self._kernels.device)
+        head_dim = self._pages.keys.shape[4]
+        return self._rope.table(head_dim, torch.arange(num_positions)).to(self._kernels.device)
+
+    def _allocate_block(self) -> int:
+        if not self._free_blocks:
+            if not self._can_grow:
                 raise MemoryError("the cache's budget is spent")
-            pages, old = self._pages, self._pages.keys.shape[2]
-            keys, values = self._new_blocks(new := max(16, old + old // 2))
-            keys[:, :, :old], values[:, :, :old] = pages.keys, pages.values
-            pages.keys, pages.values = keys, values
-            self._free += range(new - 1, old - 1, -1)
-        return self._free.pop()
+            self._grow_storage()
+        return self._free_blocks.pop()
 
-    def _new_blocks(self, count: int) -> tuple[Tensor, Tensor]:
+    def _grow_storage(self) -> None:
+        old_size = self._pages.keys.shape[2]
+        new_size = max(_MIN_GROWTH, old_size + old_size // 2)
+        keys, values = self._new_storage(new_size)
+        keys[:, :, :old_size] = self._pages.keys
+        values[:, :, :old_size] = self._pages.values
+        self._pages.keys = keys
+        self._pages.values = values
+        self._free_blocks += reversed(range(old_size, new_size))
+
+    def _new_storage(self, num_blocks: int) -> tuple[Tensor, Tensor]:
         layers, kv_heads, _, _, dim = self._pages.keys.shape
-        return self._kernels.new_blocks(layers, kv_heads, count, dim)
+        return self._kernels.new_blocks(layers, kv_heads, num_blocks, dim)

@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from foredraft.kernels.operands import Attend, Heads
 from foredraft.kernels.torch_ops import Kernels
 
-_AUTOGRAD = Kernels(torch.device("cpu"), torch.float32)  # its ops follow their inputs' device
+# What a layer runs on until `install`: differentiable torch ops, on their inputs' device.
+_AUTOGRAD = Kernels(torch.device("cpu"), torch.float32)
 
 
 @dataclass(frozen=True)
 class LayerShape:
-    width: int
-    mlp_width: int
+    """The sizes of a decoder layer. Its `repr` is in stored fingerprints, so rename nothing."""
+
+    width: int  # the hidden size
+    mlp_width: int  # the intermediate size
     heads: int
     kv_heads: int
     head_dim: int
@@ -40,12 +43,16 @@ class LayerShape:
 
 
 class RMSNorm(nn.Module):
+    """RMS norm with a learnt gain. A `Linear` can be given one to apply inside its own op."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
-        self.eps, self.kernels = eps, _AUTOGRAD
+        self.eps = eps
+        self.kernels = _AUTOGRAD
 
     def install(self, kernels: Kernels, weight: Tensor) -> None:
+        """Switch to decoding on `kernels`, with this weight."""
         self.weight = nn.Parameter(kernels.place(weight).clone(), requires_grad=False)
         self.kernels = kernels
 
@@ -54,11 +61,17 @@ class RMSNorm(nn.Module):
 
 
 def norm_and_join(*parts: tuple[Tensor, RMSNorm]) -> Tensor:
-    return parts[0][1].kernels.norm(parts)
+    """Apply each norm to its tensor [T, width], and concatenate the results along the width."""
+    _, first_norm = parts[0]
+    return first_norm.kernels.norm(parts)
 
 
 class Linear(nn.Module):
-    """One matmul. Given `outputs` by name, it fuses what checkpoints store as sibling matrices."""
+    """One matmul, with an optional norm before it, and SwiGLU and a residual after it.
+
+    Given `outputs` by name, it fuses what checkpoints store as sibling matrices, such as q_proj,
+    k_proj and v_proj. If `gated`, its weight is [gate; up], and its output half as wide.
+    """
 
     def __init__(
         self, inputs: int, outputs: int | Mapping[str, int], bias: bool = False, gated: bool = False
@@ -70,12 +83,15 @@ class Linear(nn.Module):
         if not self.weight.is_meta:
             nn.init.uniform_(self.weight, -(inputs**-0.5), inputs**-0.5)
         self.bias = nn.Parameter(torch.zeros(rows)) if bias else None
-        self.gated, self.kernels = gated, _AUTOGRAD
+        self.gated = gated
+        self.kernels = _AUTOGRAD
         self._packed: Any = None
 
     def install(self, kernels: Kernels, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Switch to decoding on `kernels`: the parameters are replaced by a packed weight."""
         del self.weight, self.bias
-        self._packed, self.kernels = kernels.pack(weight, bias, self.gated), kernels
+        self._packed = kernels.pack(weight, bias, self.gated)
+        self.kernels = kernels
 
     def forward(
         self, x: Tensor, norm: RMSNorm | None = None, residual: Tensor | None = None
@@ -83,7 +99,7 @@ class Linear(nn.Module):
         return self.kernels.linear(x, self._matrix(), norm, residual)
 
     def rows(self, ids: Tensor) -> Tensor:
-        """Rows of the weight: this layer as an embedding."""
+        """The weight's rows at `ids`, which makes this layer an embedding."""
         return self.kernels.gather(self._matrix(), ids)
 
     def _matrix(self) -> Any:
@@ -91,27 +107,38 @@ class Linear(nn.Module):
 
 
 class Foreign(nn.Module):
-    """A layer of another library's, whose tensors keep their own names and shapes."""
+    """Wraps a layer from another library, whose tensors keep their own names and shapes."""
 
     layer: nn.Module
 
     def install(self, kernels: Kernels, tensors: Mapping[str, Tensor]) -> None:
+        """Switch to decoding on `kernels`, with this state dict for `layer`."""
         raise NotImplementedError
 
 
 class Attention(nn.Module):
+    """Grouped-query attention's weights. RoPE, masks and the KV cache belong to the `Attend`."""
+
     def __init__(
         self, shape: LayerShape, layer: int, window: int | None = None, inputs: int | None = None
     ) -> None:
+        """`window` is a sliding window. `inputs` is the input's width, if not the hidden size."""
         super().__init__()
-        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        q_width = shape.heads * shape.head_dim
+        kv_width = shape.kv_heads * shape.head_dim
+        parts = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
         self.qkv = Linear(inputs or shape.width, parts, shape.qkv_bias)
-        self.o_proj = Linear(q, shape.width, shape.out_bias)
+        self.o_proj = Linear(q_width, shape.width, shape.out_bias)
         self.q_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else None
         self.k_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else None
         self.heads = Heads(
-            layer, shape.heads, shape.kv_heads, shape.head_dim, window, self.q_norm, self.k_norm
+            layer=layer,
+            queries=shape.heads,
+            kv=shape.kv_heads,
+            dim=shape.head_dim,
+            window=window,
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
         )
 
     def forward(
@@ -121,6 +148,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """A SwiGLU MLP, which applies the norm before it and adds the residual."""
+
     def __init__(self, shape: LayerShape) -> None:
         super().__init__()
         parts = {"gate_proj": shape.mlp_width, "up_proj": shape.mlp_width}
@@ -132,6 +161,8 @@ class MLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
+    """A pre-norm transformer layer. `attention` replaces the usual `Attention` if it is given."""
+
     def __init__(
         self,
         shape: LayerShape,
@@ -146,6 +177,6 @@ class DecoderLayer(nn.Module):
         self.mlp = MLP(shape)
 
     def forward(self, x: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
-        """Given `rows`, the others only lend their keys and values, and have no output."""
+        """Given `rows` of `x`, only those get an output. The others still give keys and values."""
         x = self.self_attn(x, attend, self.input_layernorm, residual=x)
         return self.mlp(x if rows is None else x[rows], self.post_attention_layernorm)

@@ -1,4 +1,4 @@
-"""Distillation without ever holding a batch's tokens x vocabulary."""
+"""Distillation losses, computed without ever holding a batch's [tokens, vocabulary] logits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,22 +10,23 @@ from torch import Tensor
 
 Loss = Literal["kl", "argmax", "hard", "lk-alpha", "lk-lambda"]
 
-_LK_ETA = 3.0
-_FULL_SPEED = 128  # rows, below which a matmul waits for its weights
-_TILE = 1024  # rows of a head
+_LK_ETA = 3.0  # how fast "lk-lambda" moves from KL to total variation as acceptance rises
+_MIN_EFFICIENT_ROWS = 128  # with fewer, a matmul is bound by reading its weights
+_VOCABULARY_TILE = 1024  # rows of the head that `tiled_cross_entropy` takes at a time
 
 
 @dataclass(frozen=True)
 class Head:
-    """Some rows of a target's head, with all that the target does to their logits."""
+    """The target's LM head for some or all of its vocabulary, with what it does to the logits."""
 
     weight: Tensor  # [V, H] fp32, the logit scale included
     bias: Tensor | None = None  # [V], before the cap
-    cap: float | None = None
+    cap: float | None = None  # logits become cap * tanh(logits / cap)
     offset: Tensor | None = None  # [V], after the cap
 
     @property
     def plain(self) -> bool:
+        """Whether it is a matmul and nothing else."""
         return self.bias is None and self.offset is None and not self.cap
 
     def __call__(self, final: Tensor) -> Tensor:
@@ -38,37 +39,47 @@ class Head:
 def compare(
     kind: Loss, logits: Tensor, teacher: Tensor, sharpness: float, labels: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From both sides' logits: the losses, and the two distributions that `token_losses` takes."""
-    log_probs, wanted = logits.float().log_softmax(-1), (teacher.float() * sharpness).softmax(-1)
+    """The `token_losses` from the drafter's `logits` and the target's, `teacher`, both [..., V].
+
+    Also returns the `log_probs` and `wanted` that they came from. `sharpness` is the inverse of the
+    target's temperature.
+    """
+    log_probs = logits.float().log_softmax(-1)
+    wanted = (teacher.float() * sharpness).softmax(-1)
     return token_losses(kind, log_probs, wanted, labels), log_probs, wanted
 
 
 def token_losses(kind: Loss, log_probs: Tensor, wanted: Tensor, labels: Tensor) -> Tensor:
-    """[...] from the student's `log_probs` and the teacher's `wanted`, both [..., V].
+    """Losses [...] from the drafter's `log_probs` and the target's probabilities `wanted` [..., V].
 
-    `labels` [...] are the true tokens' columns; one outside the vocabulary is -1, and is free.
+    `labels` [...] are the true tokens' columns, which only "hard" reads. A token outside the draft
+    vocabulary is -1, and has no loss.
     """
     if kind in ("hard", "argmax"):
-        labels = (labels if kind == "hard" else wanted.argmax(-1)).expand(log_probs.shape[:-1])
-        return -log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)
+        if kind == "argmax":
+            labels = wanted.argmax(-1)
+        labels = labels.expand(log_probs.shape[:-1])
+        label_log_probs = log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        in_vocabulary = labels >= 0
+        return -label_log_probs * in_vocabulary
     if kind == "lk-alpha":
         return -overlap(log_probs, wanted).clamp(min=1e-5).log()
-    # The cross-entropy, which is the forward KL plus a constant.
-    crossed = -(wanted * log_probs).sum(-1)
+    cross_entropy = -(wanted * log_probs).sum(-1)  # the forward KL plus a constant
     if kind == "kl":
-        return crossed
-    alpha = overlap(log_probs, wanted)
-    share = (-_LK_ETA * alpha.detach()).exp()
-    return share * (crossed + wanted.xlogy(wanted).sum(-1)) + (1 - share) * (1 - alpha)
+        return cross_entropy
+    acceptance = overlap(log_probs, wanted)
+    kl_weight = (-_LK_ETA * acceptance.detach()).exp()
+    kl = cross_entropy + wanted.xlogy(wanted).sum(-1)
+    return kl_weight * kl + (1 - kl_weight) * (1 - acceptance)
 
 
 def overlap(log_probs: Tensor, wanted: Tensor) -> Tensor:
-    """The chance that rejection sampling accepts the student's sample."""
+    """The probability that rejection sampling accepts the drafter's sample."""
     return log_probs.exp().minimum(wanted).sum(-1)
 
 
 def chunk_size(device: torch.device) -> int:
-    """In logits. A chunk should stay in a CPU's cache, but fill a GPU."""
+    """The logits to compute at once: few enough for a CPU's cache, or enough to fill a GPU."""
     return 1 << 21 if device.type == "cpu" else 1 << 26
 
 
@@ -83,59 +94,71 @@ def chunked(
     Each chunk's gradient is found at once, for the states and for the `parameters` that `loss_of`
     reads, so no logits are kept for later.
     """
-    size = max(1, chunk_size(states.device) // (vocabulary * len(states)))
+    chunk_rows = max(1, chunk_size(states.device) // (vocabulary * len(states)))
     total = states.new_zeros((), dtype=torch.float32)
-    gradients = [torch.zeros_like(x) for x in (states, *parameters)]
-    for start in range(0, states.shape[1], size):
-        rows = slice(start, start + size)
+    states_grad = torch.zeros_like(states)
+    parameter_grads = [torch.zeros_like(parameter) for parameter in parameters]
+    for start in range(0, states.shape[1], chunk_rows):
+        rows = slice(start, start + chunk_rows)
         chunk = states[:, rows].detach().contiguous().requires_grad_()  # one matmul, not K
         with torch.enable_grad():
             loss = loss_of(chunk, rows)
-        found = torch.autograd.grad(loss, [chunk, *parameters], materialize_grads=True)
-        for gradient, part in zip([gradients[0][:, rows], *gradients[1:]], found, strict=True):
-            gradient += part
+        chunk_grads = torch.autograd.grad(loss, [chunk, *parameters], materialize_grads=True)
+        sums = [states_grad[:, rows], *parameter_grads]
+        for grad_sum, chunk_grad in zip(sums, chunk_grads, strict=True):
+            grad_sum += chunk_grad
         total += loss.detach()
-    return _Known.apply(total, gradients, states, *parameters)
+    return _WithGradients.apply(total, [states_grad, *parameter_grads], states, *parameters)
 
 
 def wants_tiles(vocabulary: int, device: torch.device) -> bool:
-    """Whether `chunked` could take only a few rows at a time."""
-    return chunk_size(device) < _FULL_SPEED * vocabulary
+    """Whether the vocabulary is so large that `chunked` would take too few rows at a time."""
+    return chunk_size(device) < _MIN_EFFICIENT_ROWS * vocabulary
 
 
 def tiled_cross_entropy(states: Tensor, teacher: Tensor, head: Tensor, weights: Tensor) -> Tensor:
     """The weighted sum of the "kl" loss, where both sides go through one frozen `head` [V, H].
 
-    `states` is [K, R, H], `teacher` [R, H] and `weights` [K, R]. The gradient is the difference
-    between the head's mean rows under the two distributions, and those add up tile by tile.
+    The drafter's `states` are [K, R, H], the target's, `teacher`, [R, H], and `weights` [K, R].
+    Let m(x) be the mean of the head's rows under softmax(head @ x). A state s has the loss
+    logsumexp(head @ s) - s . m(teacher), and the gradient m(s) - m(teacher). All of these add up
+    over tiles of the vocabulary.
     """
     with torch.no_grad():
-        rows = torch.cat([teacher[None], states]).float()
-        parts = rows.flatten(0, 1).split(chunk_size(rows.device) // (2 * _TILE))
-        totals, means = zip(*(_mean_rows(part, head) for part in parts), strict=True)
-        total, mean = torch.cat(totals).view(rows.shape[:2]), torch.cat(means).view(rows.shape)
-        losses = total[1:] - (rows[1:] * mean[0]).sum(-1)
-        gradient = ((mean[1:] - mean[0]) * weights[..., None]).to(states.dtype)
-    return _Known.apply((losses * weights).sum(), [gradient], states)
+        both = torch.cat([teacher[None], states]).float()  # [1 + K, R, H]
+        chunk_rows = chunk_size(both.device) // (2 * _VOCABULARY_TILE)
+        results = [_online_softmax(chunk, head) for chunk in both.flatten(0, 1).split(chunk_rows)]
+        log_sums = torch.cat([log_sum for log_sum, _ in results]).view(both.shape[:2])
+        mean_rows = torch.cat([mean_row for _, mean_row in results]).view(both.shape)
+        losses = log_sums[1:] - (both[1:] * mean_rows[0]).sum(-1)
+        gradient = ((mean_rows[1:] - mean_rows[0]) * weights[..., None]).to(states.dtype)
+    return _WithGradients.apply((losses * weights).sum(), [gradient], states)
 
 
-def _mean_rows(states: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-    """Each state's log-sum-exp [N] and its softmax's mean row [N, H], for the centred head."""
-    centre = head.mean(0)  # it changes no softmax, and would swamp 16-bit sums
-    peak = states.new_full((len(states), 1), -torch.inf)
-    total, mean = torch.zeros_like(peak), torch.zeros_like(states)
-    for tile in head.split(_TILE):
+def _online_softmax(states: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+    """Each state's log-sum-exp [N], and the head's mean row under its softmax [N, H].
+
+    Both are for the head less its plain mean row, which changes no softmax and would swamp 16-bit
+    sums.
+    """
+    centre = head.mean(0)
+    running_max = states.new_full((len(states), 1), -torch.inf)
+    exp_sum = torch.zeros_like(running_max)
+    weighted_rows = torch.zeros_like(states)
+    for tile in head.split(_VOCABULARY_TILE):
         tile = tile - centre
         logits = F.linear(states, tile).float()
-        higher = peak.maximum(logits.amax(1, keepdim=True))
-        shares, fade, peak = logits.sub_(higher).exp_(), (peak - higher).exp(), higher
-        total = total * fade + shares.sum(1, keepdim=True)
-        mean.mul_(fade).add_(shares @ tile)
-    return (peak + total.log())[:, 0], mean / total
+        new_max = running_max.maximum(logits.amax(1, keepdim=True))
+        exps = logits.sub_(new_max).exp_()
+        rescale = (running_max - new_max).exp()
+        exp_sum = exp_sum * rescale + exps.sum(1, keepdim=True)
+        weighted_rows.mul_(rescale).add_(exps @ tile)
+        running_max = new_max
+    return (running_max + exp_sum.log())[:, 0], weighted_rows / exp_sum
 
 
-class _Known(torch.autograd.Function):
-    """A value whose gradient for each input is known already."""
+class _WithGradients(torch.autograd.Function):
+    """Puts a value into the autograd graph, given its gradient for each of the trailing inputs."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *_: Tensor) -> Tensor:

@@ -1,10 +1,15 @@
-"""Moving weights between checkpoint files and our layers. Every tensor is accounted for."""
+"""Moving weights between checkpoint files and our layers. Every tensor is accounted for.
+
+Files are opened here, and not by `huggingface_hub`'s loaders. Those read a whole file into a state
+dict, and copy it into parameters of the same names. We check shapes from the headers before reading
+anything, fetch only the shards that are needed, and fuse and pack one layer at a time.
+"""
 
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,29 +20,44 @@ from foredraft.core.files import locate, read_json
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.layers import Foreign, Linear, RMSNorm
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 MISMATCH = "the weights do not match config.json, so restore both from the same source"
-_LAYOUTS = (SINGLE, INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class _FileNames(NamedTuple):
+    """The names that a format gives to its one file of weights, and to the index of its shards."""
+
+    single: str
+    shard_index: str
+
+
+_FORMATS = (
+    _FileNames(SINGLE, INDEX),
+    _FileNames("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor on disk, known from its file's header."""
+    """A checkpoint's tensor, whose shape and dtype are known before it is read."""
 
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for anything but the three float types
-    make: Callable[[], Tensor] | None = field(default=None, compare=False)  # if not read as it lies
+    # Gives the tensor, if that is not simply the one called `name` in a safetensors `file`.
+    make: Callable[[], Tensor] | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, file: Path, name: str, tensor: Tensor) -> Self:
+        """Wrap a tensor that is already loaded."""
         dtype = tensor.dtype if tensor.dtype in _FLOATS.values() else None
         return cls(file, name, tuple(tensor.shape), dtype, lambda: tensor)
 
     def derived(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """Changed when it is read, so that nothing is held until then."""
+        """This tensor with `change` applied when it is read, so nothing is held until then."""
         shape = tuple(change(torch.empty(self.shape, device="meta")).shape)
         return replace(self, shape=shape, make=lambda: change(self.read()))
 
@@ -50,14 +70,19 @@ class Stored:
 
 
 def has_weights(name: str | Path, what: str) -> bool:
-    """Under one of the names that `open_weights` knows."""
-    return any((locate(name, pair, what) / file).exists() for pair in _LAYOUTS for file in pair)
+    """Whether a folder or hub repository has weights under a name that `open_weights` knows."""
+    for file_names in _FORMATS:
+        folder = locate(name, file_names, what)
+        if any((folder / file).exists() for file in file_names):
+            return True
+    return False
 
 
 def all_present(folder: Path) -> bool:
-    """Whether it has every file that `open_weights` would read."""
-    for layout in _LAYOUTS:
-        if (files := _listed(folder, *layout, lambda _: True)) is not None:
+    """Whether the folder has every file that `open_weights` would read."""
+    for file_names in _FORMATS:
+        files = _files_holding(folder, file_names, wanted=lambda _: True)
+        if files is not None:
             return all((folder / file).exists() for file in files)
     return False
 
@@ -65,29 +90,38 @@ def all_present(folder: Path) -> bool:
 def open_weights(
     name: str | Path, what: str, wanted: Callable[[str], bool] = lambda _: True
 ) -> dict[str, Stored]:
-    """The `wanted` tensors of a folder or hub repository. Shards with none are not fetched."""
-    for layout in _LAYOUTS:
-        folder = locate(name, layout, what)
-        if (files := _listed(folder, *layout, wanted)) is not None:
-            if shards := [file for file in files if file not in layout]:
-                folder = locate(name, shards, what)
-            return {t.name: t for file in files for t in open_file(folder / file) if wanted(t.name)}
+    """The `wanted` tensors of a folder or hub repository. Shards with none are not fetched.
+
+    `what` names the model in errors, as in "drafter".
+    """
+    for file_names in _FORMATS:
+        folder = locate(name, file_names, what)
+        files = _files_holding(folder, file_names, wanted)
+        if files is None:
+            continue
+        shards = [file for file in files if file not in file_names]
+        if shards:
+            folder = locate(name, shards, what)  # this downloads them
+        tensors = [tensor for file in files for tensor in open_file(folder / file)]
+        return {tensor.name: tensor for tensor in tensors if wanted(tensor.name)}
     raise ForedraftError(f"{what} {name} has no {SINGLE}; give a folder with its weights")
 
 
-def _listed(
-    folder: Path, single: str, index: str, wanted: Callable[[str], bool]
+def _files_holding(
+    folder: Path, file_names: _FileNames, wanted: Callable[[str], bool]
 ) -> list[str] | None:
-    """The files that hold the `wanted` tensors, or None if the folder has another layout."""
-    if (folder / single).exists():
-        return [single]
-    if not (folder / index).exists():
+    """The files that hold the `wanted` tensors, or None if the folder has another format."""
+    if (folder / file_names.single).exists():
+        return [file_names.single]
+    index = folder / file_names.shard_index
+    if not index.exists():
         return None
-    places = read_json(folder / index).get("weight_map", {})
-    return sorted({file for key, file in places.items() if wanted(key)})
+    weight_map = read_json(index).get("weight_map", {})
+    return sorted({file for name, file in weight_map.items() if wanted(name)})
 
 
 def open_file(path: Path) -> list[Stored]:
+    """The tensors of a safetensors or PyTorch file. A file of one bare tensor gives it no name."""
     try:
         if path.suffix != ".safetensors":
             return _open_pickle(path)
@@ -122,20 +156,22 @@ def check(
     model: nn.Module, stored: Mapping[str, Stored], owner: str, extra: Collection[str] = ()
 ) -> None:
     """Refuse a missing, misshapen or unused tensor. `extra` names those that the caller reads."""
-    fix = MISMATCH
     expected = {name: tuple(tensor.shape) for name, tensor in checkpoint_tensors(model).items()}
     for name, shape in expected.items():
         if name not in stored:
-            raise ForedraftError(f"{owner} lacks the tensor {name}; {fix}")
+            raise ForedraftError(f"{owner} lacks the tensor {name}; {MISMATCH}")
         found = stored[name]
         if found.shape != shape:
             raise ForedraftError(
-                f"{owner} has {found.name} of shape {list(found.shape)}, not {list(shape)}; {fix}"
+                f"{owner} has {found.name} of shape {list(found.shape)}, not {list(shape)}; "
+                f"{MISMATCH}"
             )
         if found.dtype is None:
             raise ForedraftError(f"{owner} has {found.name} quantised; use bf16, fp16 or fp32")
-    for name in sorted(stored.keys() - expected.keys() - set(extra)):
-        raise ForedraftError(f"{owner} has a tensor that nothing uses, {stored[name].name}; {fix}")
+    unused = stored.keys() - expected.keys() - set(extra)
+    if unused:
+        first = stored[min(unused)].name
+        raise ForedraftError(f"{owner} has a tensor that nothing uses, {first}; {MISMATCH}")
 
 
 def load(
@@ -146,48 +182,54 @@ def load(
 ) -> None:
     """Fill a checked meta-device model for decoding, holding one layer's tensors at a time."""
 
-    def read(parts: Mapping[str, int], kind: str) -> Tensor:
+    def read_fused(parts: Mapping[str, int], kind: str) -> Tensor:
+        """`kind` is "weight" or "bias"."""
         tensors = [stored[f"{part}.{kind}"].read() for part in parts]
         tensor = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
         return tensor.to(dtype or tensor.dtype)
 
-    for layer, parts in _leaves(model):
-        layer.install(kernels, **{kind: read(parts, kind) for kind, _ in layer.named_parameters()})
-    for path, foreign in _foreign(model):
+    for layer, parts in _weighted_layers(model):
+        kinds = [kind for kind, _ in layer.named_parameters()]
+        layer.install(kernels, **{kind: read_fused(parts, kind) for kind in kinds})
+    for path, foreign in _foreign_layers(model):
         names = foreign.layer.state_dict()
         foreign.install(kernels, {name: stored[f"{path}.{name}"].read() for name in names})
 
 
 def fill(model: nn.Module, stored: Mapping[str, Stored], device: torch.device) -> Any:
-    """A checked meta-device model, with ordinary fp32 parameters."""
-    for name, tensor in checkpoint_tensors(model.to_empty(device=device)).items():
+    """Fill a checked meta-device model with ordinary fp32 parameters, and return it."""
+    model.to_empty(device=device)
+    for name, tensor in checkpoint_tensors(model).items():
         tensor.copy_(stored[name].read())
     return model
 
 
 def checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """A trainable model's parameters by their checkpoint names, with fused matrices split."""
-    return {
-        f"{part}.{kind}": tensor
-        for layer, parts in _leaves(model)
-        for kind, parameter in layer.named_parameters()
-        for part, tensor in zip(parts, parameter.detach().split([*parts.values()]), strict=True)
-    } | {
-        f"{path}.{name}": tensor
-        for path, foreign in _foreign(model)
-        for name, tensor in foreign.layer.state_dict().items()
-    }
+    """Views of a trainable model's parameters by checkpoint name, with fused matrices split."""
+    tensors = {}
+    for layer, parts in _weighted_layers(model):
+        for kind, parameter in layer.named_parameters():
+            pieces = parameter.detach().split(list(parts.values()))
+            for part, piece in zip(parts, pieces, strict=True):
+                tensors[f"{part}.{kind}"] = piece
+    for path, foreign in _foreign_layers(model):
+        for name, tensor in foreign.layer.state_dict().items():
+            tensors[f"{path}.{name}"] = tensor
+    return tensors
 
 
-def _foreign(model: nn.Module) -> list[tuple[str, Foreign]]:
+def _foreign_layers(model: nn.Module) -> list[tuple[str, Foreign]]:
     return [(path, layer) for path, layer in model.named_modules() if isinstance(layer, Foreign)]
 
 
-def _leaves(model: nn.Module) -> Iterator[tuple[Linear | RMSNorm, dict[str, int]]]:
-    """Each layer that has weights, with the checkpoint name and the rows of each of its parts."""
+def _weighted_layers(model: nn.Module) -> Iterator[tuple[Linear | RMSNorm, dict[str, int]]]:
+    """Each of our layers that has weights, with the number of rows of each part that it fuses.
+
+    The parts are keyed by their checkpoint names. A layer that fuses nothing has one part.
+    """
     for path, layer in model.named_modules():
         if isinstance(layer, Linear) and layer.parts:
-            parent = path[: path.rfind(".") + 1]
-            yield layer, {parent + part: rows for part, rows in layer.parts.items()}
+            parent_prefix = path[: path.rfind(".") + 1]
+            yield layer, {parent_prefix + part: rows for part, rows in layer.parts.items()}
         elif isinstance(layer, Linear | RMSNorm):
             yield layer, {path: len(layer.weight)}

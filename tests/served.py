@@ -10,8 +10,8 @@ import httpx
 
 
 @contextmanager
-def running(*arguments):
-    command = [sys.executable, "-m", "foredraft", "serve", *map(str, arguments), "--port", "0"]
+def running(*arguments, program=("-m", "foredraft")):
+    command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             said = []

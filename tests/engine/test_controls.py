@@ -17,7 +17,7 @@ RELAXED = {"relaxed_thinking": True, "think_tokens": (BEGIN, END), "suffix": Fal
 
 
 @pytest.mark.parametrize(
-    ("top_k", "delta", "guesses", "chosen"),
+    ("top_k", "delta", "draft_tokens", "chosen"),
     [
         (2, 0.25, [5], 5),
         (1, 0.25, [5], 4),  # not in the top k
@@ -27,10 +27,11 @@ RELAXED = {"relaxed_thinking": True, "think_tokens": (BEGIN, END), "suffix": Fal
         (9, 1.0, [END], 4),  # only the target ends the phase
     ],
 )
-def test_the_rule(top_k, delta, guesses, chosen):
+def test_the_rule(top_k, delta, draft_tokens, chosen):
     logits = torch.tensor([0.01, 0.01, 0.02, 0.01, 0.5, 0.3, 0.15]).log()
     assert (
-        RelaxedAcceptance(top_k, delta, BEGIN, END, True).choose(4, logits, guesses, ()) == chosen
+        RelaxedAcceptance(top_k, delta, BEGIN, END, True).choose(4, logits, draft_tokens, ())
+        == chosen
     )
 
 
@@ -51,7 +52,7 @@ def test_strict_acceptance_resumes_inside_the_pass_that_ends_the_phase(plain, ta
     prompt = [BEGIN, *PROMPT]
     own = plain.generate(prompt, max_new_tokens=8).token_ids
     assert own[2] not in prompt + own[:2]
-    # The third token ends the phase, and the guesses after it are wrong.
+    # The third token ends the phase, and the draft tokens after it are wrong.
     engine = tiny.engine_with(target_folder, tiny.Scripted(prompt + own[:3] + [77] * 9))
     loose = {"relaxed_top_k": 260, "relaxed_delta": 1, "depth": 5, "max_new_tokens": 8}
     ended = engine.generate(prompt, **RELAXED | loose | {"think_tokens": (BEGIN, own[2])})
@@ -96,8 +97,8 @@ def test_a_parallel_drafter_gets_the_likeliest_of_all_paths(target_folder, propo
         def observe(self, spans):
             pass
 
-        def expand(self, guesses):
-            return logits[[guess.depth for guess in guesses]]
+        def expand(self, nodes):
+            return logits[[node.depth for node in nodes]]
 
     engine = tiny.engine_with(target_folder, ByDepth([], vocabulary=6))
     paths = [path for n in (1, 2, 3) for path in itertools.product(range(6), repeat=n)]

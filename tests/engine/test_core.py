@@ -1,9 +1,15 @@
-"""The loop under a scripted drafter, whose every hit and miss is known."""
+"""The engine core, mostly under a scripted drafter whose every hit and miss is known."""
+
+from contextlib import closing
 
 import pytest
 import tiny
 
 from foredraft import Engine
+from foredraft.core.sampling import Sampler
+from foredraft.engine.config import DecodingConfig
+from foredraft.engine.core import EngineCore
+from foredraft.engine.request import Request
 
 PROMPT = list(range(10, 40))
 CHAIN = {"depth": 4, "width": 1, "suffix": False}
@@ -25,6 +31,36 @@ def scripted(target_folder, answer):
         return result
 
     return generate
+
+
+def greedy_request(max_new_tokens):
+    return Request(list(PROMPT), len(PROMPT) + max_new_tokens, Sampler(), frozenset())
+
+
+def test_a_step_returns_its_new_tokens(target_folder, answer):
+    engine = tiny.engine_with(target_folder, tiny.Scripted(PROMPT + answer))
+    request = greedy_request(9)
+    with closing(engine._runner.new_core(DecodingConfig(**CHAIN))) as core:
+        core.add_request(request)
+        assert core.step() == [(request, answer[:1], None)]
+        assert core.step() == [(request, answer[1:6], None)]
+        assert core.step() == [(request, answer[6:9], "length")]
+        assert core.step() == []
+
+
+def test_an_aborted_request_gets_no_more_tokens_and_makes_room(target, answer):
+    running, waiting, last = (greedy_request(5) for _ in range(3))
+    with closing(EngineCore.without_drafter(target, batch_size=1)) as core:
+        for request in (running, waiting, last):
+            core.add_request(request)
+        core.step()
+        assert (core.stats.num_running, core.stats.num_waiting) == (1, 2)
+        for request in (running, waiting, running):  # the second time does nothing
+            core.abort(request)
+        assert core.step() == [(last, answer[:1], None)]
+        assert core.stats.num_unfinished == 1
+    assert running.new_tokens == answer[:1]
+    assert waiting.new_tokens == []
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])

@@ -1,4 +1,4 @@
-"""The fixed-shape step against the host's loop. With CUDA, the same runs as graphs."""
+"""The CUDA-graph executor against the eager one. Without CUDA, its steps run uncaptured."""
 
 from contextlib import closing
 
@@ -36,23 +36,23 @@ def both(target, drafter, device, **more):
     ]
 
 
-def test_tokens_and_acceptance_are_the_host_loops(drafter, each_device, target_folder):
+def test_both_executors_give_the_same_tokens_and_acceptance(drafter, each_device, target_folder):
     engines = both(target_folder, drafter, each_device)
     for options in (
         TREE | {"batch_size": 5},
         TREE | {"batch_size": 2, "temperature": 0.5},
         {"depth": 3, "width": 1, "suffix": False, "temperature": 1, "top_k": 9, "top_p": 0.6},
     ):
-        host, fixed = (
+        eager, graphed = (
             e.generate_batch(tiny.PROMPTS, max_new_tokens=30, **options) for e in engines
         )
-        assert host == fixed
-        assert "temperature" in options or sum(c.target_passes for c in fixed) < 5 * 29 / 1.3
+        assert eager == graphed
+        assert "temperature" in options or sum(c.target_passes for c in graphed) < 5 * 29 / 1.3
     assert engines[1]._runner._graphs._captured
 
 
-def test_every_guess_is_the_host_loops(drafter, target_folder, monkeypatch):
-    """Acceptance hardly notices a fault in the deeper, less likely guesses."""
+def test_both_executors_draft_the_same_tokens(drafter, target_folder, monkeypatch):
+    """Acceptance hardly notices a fault in the deeper, less likely draft tokens."""
     trees = [], []
     for engine, seen in zip(both(target_folder, drafter, "cpu"), trees, strict=True):
         target = engine._runner.target
@@ -79,8 +79,10 @@ def test_the_default_tree_under_a_budget_changes_no_token(
 
 
 def test_compiled_graphs(gpu, target_folder, drafter_folder):
-    host, fixed = both(target_folder, drafter_folder, gpu, compile=True)
-    assert host.generate_batch(tiny.PROMPTS, **TREE) == fixed.generate_batch(tiny.PROMPTS, **TREE)
+    eager, graphed = both(target_folder, drafter_folder, gpu, compile=True)
+    assert eager.generate_batch(tiny.PROMPTS, **TREE) == graphed.generate_batch(
+        tiny.PROMPTS, **TREE
+    )
 
 
 def one_step(engine, options, watch):
@@ -94,13 +96,13 @@ def one_step(engine, options, watch):
             watch(graph, requests)
         return run(graph)
 
-    with pytest.MonkeyPatch.context() as patch, closing(runner.new_core(decoding)) as loop:
+    with pytest.MonkeyPatch.context() as patch, closing(runner.new_core(decoding)) as core:
         patch.setattr(graph.StepGraph, "_checked_run", watched)
         requests = runner.setup.requests(as_examples(tiny.PROMPTS[:3]), decoding)
         for request in requests:
-            loop.add_request(request)
+            core.add_request(request)
         while len(calls) < 3:
-            loop.step()
+            core.step()
 
 
 def test_it_traces_as_one_graph_with_no_host_sync(drafter, target_folder):
@@ -137,13 +139,12 @@ def test_drafting_leaves_the_target_alone(drafter, target_folder, monkeypatch):
         def state():
             pages = graph._step.pages[0]
             tensors = pages.keys, pages.values, torch.from_numpy(pages.tables)
-            return [each.tolist() for each in tensors], [
-                each.num_computed_tokens for each in requests
-            ]
+            lengths = [request.num_computed_tokens for request in requests]
+            return [each.tolist() for each in tensors], lengths
 
-        def watched(self, given, unheard):
+        def watched(self, given, pending_states):
             before, lengths = state(), given.lengths.clone()
-            tree = draft(self, given, unheard)
+            tree = draft(self, given, pending_states)
             assert state() == before and given.lengths.equal(lengths)
             sizes.append(int(tree[2].sum()))
             return tree
@@ -163,20 +164,14 @@ def test_attention_reads_the_cache_in_use_and_not_its_budget(target_folder):
 
     place = {"device": "cpu", "kernels": "torch", "graphs": "on", "cache_gb": 0.05}
     one_step(Engine.load(target_folder, **place), {}, watch)
-    assert [executor.bucket(n) for n in (1, 2, 3, 4, 5, 7, 9, 13, 33)] == [
-        1,
-        2,
-        3,
-        4,
-        6,
-        8,
-        12,
-        16,
-        48,
-    ]
 
 
-def test_the_chooser_finds_the_fastest_size_for_each_load():
+def test_sizes_are_padded_to_buckets():
+    buckets = [executor.bucket(size) for size in (1, 2, 3, 4, 5, 7, 9, 13, 33)]
+    assert buckets == [1, 2, 3, 4, 6, 8, 12, 16, 48]
+
+
+def test_the_size_policy_finds_the_fastest_size_for_each_load():
     policy, last = size_policy.GraphSizePolicy(), {}
     for batch in (1, 64, 1) * 200:
         size = last[batch] = policy.choose(batch)

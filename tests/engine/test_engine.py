@@ -109,7 +109,7 @@ def test_sampled_text_has_exactly_the_targets_distribution(tmp_path):
 
     options = {"temperature": 2.0, "top_k": 4, "top_p": 0.85, "max_new_tokens": 3, "width": 2}
     results = engine.generate_batch([prompt] * runs, batch_size=200, **options)
-    assert runs < passes(results) < 2 * runs  # some guesses were accepted, and some not
+    assert runs < passes(results) < 2 * runs  # some draft tokens were accepted, and some not
     counts = Counter(tuple(each) for each in tokens(results))
     seen, possible = torch.tensor([counts[answer] for answer in answers]), probs > 0
     assert seen[~possible].sum() == 0 and 15 < possible.sum() < 125
@@ -117,15 +117,15 @@ def test_sampled_text_has_exactly_the_targets_distribution(tmp_path):
     assert torch.special.gammaincc((possible.sum() - 1) / 2, chi_square / 2) > 0.001
 
 
-def test_a_drafter_that_knows_the_distribution_guesses_the_very_sample(plain, target_folder):
+def test_a_drafter_that_knows_the_distribution_drafts_the_very_sample(plain, target_folder):
     """It ranks under the target's noise, so sampling costs it nothing."""
     model, prompt = tiny.reference(target_folder), [10, 20, 30]
 
     class Oracle(tiny.Scripted):
-        def expand(self, guesses):
-            (guess,) = guesses
-            guess.state = [*guess.given, guess.token] if guess.depth else prompt[:1] + self.heard
-            return model(torch.tensor([guess.state])).logits[:, -1].contiguous()
+        def expand(self, nodes):
+            (node,) = nodes
+            node.state = [*node.given, node.token] if node.depth else prompt[:1] + self.heard
+            return model(torch.tensor([node.state])).logits[:, -1].contiguous()
 
     options = {"temperature": 1.0, "max_new_tokens": 21, "seed": 1}
     engine = tiny.engine_with(target_folder, Oracle([]))
@@ -136,7 +136,7 @@ def test_a_drafter_that_knows_the_distribution_guesses_the_very_sample(plain, ta
     )
 
 
-def test_each_seed_and_each_row_samples_differently(plain):
+def test_each_seed_and_each_prompt_samples_differently(plain):
     runs = [plain.generate_batch(["hi"] * 2, temperature=1, seed=seed) for seed in (0, 1)]
     assert len({tuple(each) for run in runs for each in tokens(run)}) == 4
 

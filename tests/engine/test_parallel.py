@@ -1,6 +1,7 @@
-"""Several ranks, and requests that change engines, against one engine alone."""
+"""Tensor parallelism, data parallelism and KV transfer, against one engine alone."""
 
 import json
+from contextlib import closing
 from dataclasses import asdict
 
 import pytest
@@ -10,6 +11,8 @@ import torch.distributed as dist
 
 import foredraft
 from foredraft import Engine, ForedraftError
+from foredraft.data.readers.prompts import as_examples
+from foredraft.engine.config import DecodingConfig
 
 TREE = {"depth": 3, "width": 2, "max_new_tokens": 12}
 # The second leaves a replica idle throughout, and the third lets each choose its own depth.
@@ -42,11 +45,33 @@ def decode(folder, target, *drafters):
         for drafter in drafters:
             engine = Engine.load(target, drafter, cache_gb=0.001, **{mode: 2})
             found[f"{mode} {drafter}"] = results(engine)
+        check_outputs_and_abort(engine._runner)
         with pytest.raises(ForedraftError, match="planted"):
             engine._runner.run_on_driver(planted)
         report = foredraft.benchmark(target, drafters[0], tiny.PROMPTS, **TREE, **{mode: 2})
         assert report["identical"] == 5
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(found))
+
+
+def check_outputs_and_abort(runner):
+    """The server relies on both, with replicas as without."""
+    options = DecodingConfig(batch_size=2, **TREE)
+    requests = runner.setup.requests(as_examples(tiny.PROMPTS[:3]), options)
+
+    def work():
+        streamed = {request: [] for request in requests}
+        with closing(runner.new_core(options)) as core:
+            for request in requests:
+                core.add_request(request)
+            while core.stats.num_unfinished:
+                for output in core.step():
+                    streamed[output.request] += output.new_tokens
+                core.abort(requests[1])  # with two replicas, it is on the second
+        return list(streamed.values()), [request.new_tokens for request in requests]
+
+    streamed, new_tokens = runner.run_on_driver(work)
+    assert streamed == new_tokens
+    assert [len(tokens) for tokens in streamed] == [12, 1, 12]
 
 
 def planted():
@@ -69,7 +94,7 @@ def test_parallelism_without_ranks_is_refused(target_folder):
 
 
 @pytest.mark.parametrize("name", ["eagle3", "mtp", "vanilla", "dflash", "assistant", "suffix"])
-def test_a_handed_over_request_goes_on_as_one_that_stayed(name, target_folder, drafters):
+def test_a_transferred_request_goes_on_as_one_that_stayed(name, target_folder, drafters):
     drafter = drafters.get(name, target_folder if name == "assistant" else name)
     first, second = (Engine.load(target_folder, drafter) for _ in range(2))
     tree, accepted = TREE | ({"width": 1} if name == "suffix" else {"suffix": False}), 0
@@ -82,7 +107,7 @@ def test_a_handed_over_request_goes_on_as_one_that_stayed(name, target_folder, d
     assert first._runner.kv_manager.num_used_slots == second._runner.kv_manager.num_used_slots == 0
 
 
-def test_a_handover_to_another_engine_or_of_rubbish_is_refused(target_folder, drafters):
+def test_a_transfer_to_another_engine_or_of_rubbish_is_refused(target_folder, drafters):
     data = Engine.load(target_folder, drafters["eagle3"]).prefill("hi")
     other = Engine.load(target_folder, drafters["mtp"])
     with pytest.raises(ForedraftError, match="another drafter"):

@@ -43,17 +43,17 @@ def test_drafting_changes_no_token(target_folder, drafter_folder, quantize, samp
     assert {each.lossy for each in drafted} == {quantize == "all"}
 
 
-def test_a_rounded_drafter_guesses_almost_alike(target_folder, drafter_folder):
-    def guesses(quantize):
+def test_a_rounded_drafter_drafts_almost_alike(target_folder, drafter_folder):
+    def draft_logits(quantize):
         source = TargetSource(target_folder, DeviceConfig(device="cpu"), quantize)
         target = source.load()
         drafter = open_drafter(drafter_folder, source, False).load(target)
-        features = tiny.features_of(target, TOKENS, drafter.aux_layers)
-        drafter.observe({0: Span.cut(TOKENS, 0, features)})
+        states = tiny.features_of(target, TOKENS, drafter.aux_layers)
+        drafter.observe({0: Span.cut(TOKENS, 0, states)})
         return drafter.expand([DraftNode(0, TOKENS[-1])])
 
-    original = guesses("none")
-    assert 1e-3 < (guesses("drafter") - original).std() / original.std() < 0.1
+    original = draft_logits("none")
+    assert 1e-3 < (draft_logits("drafter") - original).std() / original.std() < 0.1
 
 
 def test_bench_says_that_it_is_lossy(target_folder, drafter_folder, capfd):

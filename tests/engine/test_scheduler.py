@@ -1,4 +1,4 @@
-"""Requests that join, leave, share prefixes and give way, against the same requests alone."""
+"""Requests that join, leave, share prefixes and are preempted, against each alone."""
 
 import random
 from contextlib import closing
@@ -23,14 +23,14 @@ def request(engine, prompt, **options):
     return engine._runner.setup.requests(as_examples([prompt]), DecodingConfig(**options))[0]
 
 
-def add_all(loop, requests):
+def add_all(core, requests):
     for each in requests:
-        loop.add_request(each)
+        core.add_request(each)
 
 
-def finish(loop):
-    while loop.stats.num_unfinished:
-        loop.step()
+def finish(core):
+    while core.stats.num_unfinished:
+        core.step()
 
 
 @pytest.mark.parametrize("tokens", [None, 448])
@@ -39,31 +39,33 @@ def test_any_traffic_gives_each_request_its_solo_answer(
     tokens, tree, plain, target_folder, drafter_folder
 ):
     engine, generator = Engine.load(target_folder, drafter_folder), random.Random(0)
-    slots = engine._runner.kv_manager
+    kv_manager = engine._runner.kv_manager
     if tokens:
-        engine._runner.limit_kv_cache(tokens * slots.token_bytes)
+        engine._runner.limit_kv_cache(tokens * kv_manager.token_bytes)
     sent, cancelled = {}, set()
     with closing(
         engine._runner.new_core(DecodingConfig(batch_size=6, **tree), max_cached_prefixes=8)
-    ) as loop:
+    ) as core:
         for seed in range(30):
             prompt = START[: generator.randint(1, 70)] + [seed + 4] * generator.randint(0, 40)
             options = {"max_new_tokens": generator.randint(1, 90), "seed": seed}
             options |= generator.choice([{}, {"temperature": 0.8}, {"frequency_penalty": 1}])
-            sent[new := request(engine, prompt, **options)] = prompt, options
-            loop.add_request(new)
+            new = request(engine, prompt, **options)
+            sent[new] = prompt, options
+            core.add_request(new)
             for _ in range(generator.randint(0, 6)):
-                loop.step()
-                assert not tokens or slots.used_bytes <= tokens * slots.token_bytes
+                core.step()
+                assert not tokens or kv_manager.used_bytes <= tokens * kv_manager.token_bytes
             running = [
                 r for r in sent if r.was_admitted and not r.finish_reason and r not in cancelled
             ]
             if seed % 5 == 0 and running:
-                cancelled.add(victim := generator.choice(running))
-                loop.abort(victim)
-        finish(loop)
-    assert (loop.stats.num_preemptions > 0) == bool(tokens)
-    assert (slots.num_used_slots, slots.used_bytes) == (0, 0) and sum(
+                victim = generator.choice(running)
+                cancelled.add(victim)
+                core.abort(victim)
+        finish(core)
+    assert (core.stats.num_preemptions > 0) == bool(tokens)
+    assert (kv_manager.num_used_slots, kv_manager.used_bytes) == (0, 0) and sum(
         r.num_cached_tokens for r in sent
     ) > 200
     for each in sent.keys() - cancelled:
@@ -79,27 +81,31 @@ def test_a_prefix_is_computed_once_and_drafts_as_if_it_were_not(
     if method != "assistant":
         drafter = tiny.save_trainable(tiny.make_trainable(target, method=method), target, tmp_path)
     engine = Engine.load(target_folder, drafter)
-    ours, rows, logits = engine._runner, {"target": 0, "drafter": 0}, []
-    forward, observe, expand = ours.target.forward, ours.drafter.observe, ours.drafter.expand
+    runner = engine._runner
+    prefix_tokens = {"target": 0, "drafter": 0}  # how many tokens of the prefix each has run
+    logits = []
+    forward, observe, expand = runner.target.forward, runner.drafter.observe, runner.drafter.expand
 
-    def counted(tokens, layout, *rest):
-        rows["target"] += sum(row.position < shared - 1 for row in layout)
+    def counted_forward(tokens, layout, *rest):
+        prefix_tokens["target"] += sum(token.position < shared - 1 for token in layout)
         return forward(tokens, layout, *rest)
 
-    def heard(spans):
-        rows["drafter"] += sum(len(range(s.start, shared - 1)[: len(s)]) for s in spans.values())
+    def counted_observe(spans):
+        prefix_tokens["drafter"] += sum(
+            len(range(s.start, shared - 1)[: len(s)]) for s in spans.values()
+        )
         observe(spans)
 
-    monkeypatch.setattr(ours.target, "forward", counted)
-    monkeypatch.setattr(ours.drafter, "observe", heard)
-    monkeypatch.setattr(ours.drafter, "expand", lambda g: logits.append(expand(g)) or logits[-1])
+    monkeypatch.setattr(runner.target, "forward", counted_forward)
+    monkeypatch.setattr(runner.drafter, "observe", counted_observe)
+    monkeypatch.setattr(runner.drafter, "expand", lambda g: logits.append(expand(g)) or logits[-1])
     prompts, seen = [START[:shared] + [n] * 3 for n in (4, 5, 6)], {}
     for shares, batch in ((False, 1), (True, 1), (True, 3)):
-        rows.update(target=0, drafter=0)
+        prefix_tokens.update(target=0, drafter=0)
         engine.generate_batch(
             prompts, max_new_tokens=9, share_prefixes=shares, batch_size=batch, **TREE
         )
-        assert set(rows.values()) == {(shared - 1) * (1 if shares else 3)}
+        assert set(prefix_tokens.values()) == {(shared - 1) * (1 if shares else 3)}
         seen[shares, batch] = sorted(tuple(row.tolist()) for each in logits for row in each)
         logits.clear()
     assert seen[False, 1] == seen[True, 1] == seen[True, 3]
@@ -109,13 +115,25 @@ def test_a_prefix_is_computed_once_and_drafts_as_if_it_were_not(
 def test_a_short_request_sent_late_finishes_before_a_long_one(tier, tmp_path):
     engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=4096), tier=tier)
     early = [request(engine, START), request(engine, START[::-1] * 40, max_new_tokens=2)]
-    with closing(engine._runner.new_core(DecodingConfig(batch_size=3))) as loop:
-        add_all(loop, early)
-        loop.step()
-        loop.add_request(late := request(engine, [5, 6], max_new_tokens=2))
+    with closing(engine._runner.new_core(DecodingConfig(batch_size=3))) as core:
+        add_all(core, early)
+        core.step()
+        late = request(engine, [5, 6], max_new_tokens=2)
+        core.add_request(late)
         while not late.finish_reason:
-            loop.step()
+            core.step()
     assert not any(each.finish_reason for each in early) and early[0].new_tokens
+
+
+def test_prefill_is_chunked_shortest_first_with_a_share_for_the_oldest(tmp_path):
+    engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=2048), device="cpu")
+    requests = [request(engine, [token] * size) for token, size in ((5, 1500), (6, 900), (7, 100))]
+    with closing(engine._runner.new_core(DecodingConfig(batch_size=3))) as core:
+        add_all(core, requests)
+        core.step()  # 512 tokens
+        assert [each.num_computed_tokens for each in requests] == [128, 284, 100]
+        core.step()  # half as many, since the last request now decodes
+        assert [each.num_computed_tokens for each in requests] == [192, 476, 101]
 
 
 def test_the_budget_falls_to_none_under_load_and_comes_back(
@@ -127,21 +145,21 @@ def test_the_budget_falls_to_none_under_load_and_comes_back(
     monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: 0.0)
     engine = Engine.load(target_folder, drafter_folder)
     lasting = request(engine, tiny.PROMPTS[1], max_new_tokens=70)
-    with closing(engine._runner.new_core(DecodingConfig(batch_size=32, suffix=False))) as loop:
-        loop.add_request(lasting)
-        add_all(loop, [request(engine, [n, 9], max_new_tokens=30) for n in range(4, 35)])
-        finish(loop)
-    guesses = [each.draft_tokens for each in lasting.passes]
-    assert not any(guesses[5:20]) and all(guesses[-8:-1])
+    with closing(engine._runner.new_core(DecodingConfig(batch_size=32, suffix=False))) as core:
+        core.add_request(lasting)
+        add_all(core, [request(engine, [n, 9], max_new_tokens=30) for n in range(4, 35)])
+        finish(core)
+    drafted = [each.draft_tokens for each in lasting.passes]
+    assert not any(drafted[5:20]) and all(drafted[-8:-1])
 
 
-def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatch):
+def test_draft_tokens_go_to_the_request_that_gains_most(plain, target_folder, monkeypatch):
     class SureOfTheFirst(tiny.Scripted):
         def observe(self, spans):
             super().observe({slot: span for slot, span in spans.items() if slot == 0})
 
-        def expand(self, guesses):
-            return super().expand(guesses) * torch.tensor([[g.slot == 0] for g in guesses])
+        def expand(self, nodes):
+            return super().expand(nodes) * torch.tensor([[g.slot == 0] for g in nodes])
 
     costs = PassCosts({1: 1.0, 5: 1.0, 6: 3.0, 99: 300.0})
     monkeypatch.setattr(proposer_factory, "measure_costs", lambda *_: costs)
@@ -159,17 +177,17 @@ def test_rows_go_to_the_request_that_gains_most(plain, target_folder, monkeypatc
 def test_a_prompt_dropped_in_prefill_does_not_hold_up_its_retry(tmp_path):
     engine = Engine.load(tiny.make_target(tmp_path, max_position_embeddings=2048))
     first, again = (request(engine, START * 12, max_new_tokens=1) for _ in range(2))
-    with closing(engine._runner.new_core(DecodingConfig())) as loop:
-        loop.add_request(first)
-        loop.step()
-        loop.abort(first)
-        loop.add_request(again)
-        assert loop.step() == [(again, again.new_tokens, "length")]
+    with closing(engine._runner.new_core(DecodingConfig())) as core:
+        core.add_request(first)
+        core.step()
+        core.abort(first)
+        core.add_request(again)
+        assert core.step() == [(again, again.new_tokens, "length")]
         assert again.num_cached_tokens == first.num_computed_tokens
 
 
 @pytest.mark.parametrize("graphs", ["off", "on"])
-def test_twins_that_give_way_to_each_other(graphs, plain, target_folder, drafter_folder):
+def test_identical_requests_that_preempt_each_other(graphs, plain, target_folder, drafter_folder):
     engine = Engine.load(
         target_folder, drafter_folder, device="cpu", kernels="torch", graphs=graphs
     )
@@ -178,7 +196,7 @@ def test_twins_that_give_way_to_each_other(graphs, plain, target_folder, drafter
     assert {each.text for each in found} == {plain.generate(START[:20], max_new_tokens=150).text}
 
 
-def test_a_prefix_that_the_resting_drafter_never_heard_stays_in_budget(tmp_path):
+def test_a_prefix_that_the_idle_drafter_never_read_stays_in_budget(tmp_path):
     folder = tiny.make_target(tmp_path / "t", max_position_embeddings=2048)
     target = tiny.load_target(folder)
     drafter = tiny.save_trainable(tiny.make_trainable(target), target, tmp_path / "d")
@@ -186,11 +204,15 @@ def test_a_prefix_that_the_resting_drafter_never_heard_stays_in_budget(tmp_path)
     engine._runner.limit_kv_cache(1100 * engine._runner.kv_manager.token_bytes)
     prefix, options = (START * 9)[:600], DecodingConfig(batch_size=4, draft_schedule={1: 2})
     waves = [[[5], [6]], [prefix], [[7]], [[*prefix, 8], [*prefix, 9]]]
-    with closing(engine._runner.new_core(options, max_cached_prefixes=8)) as loop:
+    with closing(engine._runner.new_core(options, max_cached_prefixes=8)) as core:
         for number, wave in enumerate(waves):
             sent = [request(engine, prompt, max_new_tokens=12) for prompt in wave]
-            add_all(loop, sent)
-            finish(loop) if number else [loop.step() for _ in range(3)]
+            add_all(core, sent)
+            if number == 0:  # the first wave goes on, so that the drafter idles during the second
+                for _ in range(3):
+                    core.step()
+            else:
+                finish(core)
     assert [each.num_cached_tokens for each in sent] == [599, 599]
 
 

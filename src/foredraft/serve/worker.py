@@ -151,8 +151,10 @@ class Worker:
     def _close_core(self, error: ApiError) -> None:
         """Every request that is still in it fails with `error`."""
         self._core.close()
-        for request, choice in list(self._choices.items()):
+        dropped = dict(self._choices)
+        for request in dropped:  # first, so that a client that retries at once finds room
             self._release(request, "failed")
+        for choice in dropped.values():
             choice.job.post(error)
 
     def _release(self, request: Request, outcome: str) -> None:

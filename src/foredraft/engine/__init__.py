@@ -1,1 +1,1 @@
-"""Decoding: the loop, and the choice of what it verifies."""
+"""Decoding: scheduling, the KV cache, drafting and verification. Start at `core.py`."""

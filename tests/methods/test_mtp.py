@@ -19,15 +19,17 @@ from foredraft.methods.mtp.native import find_native
 from foredraft.methods.registry import MethodOptions, method_config_of
 from foredraft.targets.source import DeviceConfig, TargetSource
 
-PROMPT, CLOSE = list(range(10, 31)), {"atol": 1e-3, "rtol": 1e-3}
+PROMPT = list(range(10, 31))
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 def own_parts(names):
-    shapes = [(56,), (56,), (56, 112), (56,)]
-    return {
-        f"{n}.weight": 0.3 * torch.randn(s) + (len(s) == 1)
-        for n, s in zip(names, shapes, strict=True)
-    }
+    """Random weights for a module's two input norms, its projection and its final norm."""
+    weights = {}
+    for name, shape in zip(names, [(56,), (56,), (56, 112), (56,)], strict=True):
+        mean = 1 if len(shape) == 1 else 0
+        weights[f"{name}.weight"] = mean + 0.3 * torch.randn(shape)
+    return weights
 
 
 def deepseek(folder, modules):
@@ -64,18 +66,18 @@ def qwen_layout(folder, like):
 
 
 def native_logits(folder, tokens, path, mode="auto", kernels="auto"):
-    """After all of `tokens`, then after each guess of `path`."""
+    """The native drafter's logits after all of `tokens`, then after each token of `path`."""
     source = TargetSource(folder, DeviceConfig(device="cpu", kernels=kernels))
     target = source.load()
     drafter = open_drafter("native", source, False, MethodOptions(mtp_mode=mode)).load(target)
-    features = target.forward(tokens[:-1], causal_layout(0, 0, len(tokens) - 1), ())
-    for start, end in ((0, 1), (1, 9), (9, len(features))):
-        drafter.observe({0: Span.cut(tokens, start, features[start:end])})
-    guess = DraftNode(0, tokens[-1])
-    logits = [drafter.expand([guess])]
+    hidden_states = target.forward(tokens[:-1], causal_layout(0, 0, len(tokens) - 1), ())
+    for start, end in ((0, 1), (1, 9), (9, len(hidden_states))):
+        drafter.observe({0: Span.cut(tokens, start, hidden_states[start:end])})
+    node = DraftNode(0, tokens[-1])
+    logits = [drafter.expand([node])]
     for token in path:
-        guess = DraftNode(0, token, guess.depth + 1, given=guess.state)
-        logits.append(drafter.expand([guess]))
+        node = DraftNode(0, token, node.depth + 1, given=node.state)
+        logits.append(drafter.expand([node]))
     return torch.cat(logits)
 
 
@@ -83,7 +85,8 @@ def native_logits(folder, tokens, path, mode="auto", kernels="auto"):
 @pytest.mark.parametrize("modules", [1, 3])
 @torch.no_grad()
 def test_deepseeks_modules_give_transformers_logits(modules, kernels, tmp_path):
-    model, ids = tiny.reference(deepseek(tmp_path, modules)), torch.tensor([PROMPT])
+    model = tiny.reference(deepseek(tmp_path, modules))
+    ids = torch.tensor([PROMPT])
     # The class knows only the real model's layer number.
     model._keys_to_ignore_on_load_unexpected = [
         rf"model\.layers\.{4 + n}.*" for n in range(modules)
@@ -105,11 +108,13 @@ def test_each_step_uses_its_own_module(module, tmp_path):
     tiny.edit_tensors(folder, lambda t: t[f"model.layers.{4 + module}.eh_proj.weight"].neg_())
     after = [native_logits(folder, PROMPT, [5, 6], mode) for mode in ("vanilla", "eagle")]
     vanilla, eagle = ((a != b).any(1).tolist() for a, b in zip(before, after, strict=True))
-    assert (vanilla, eagle) == ([step >= module for step in range(3)], [module == 0] * 3)
+    assert vanilla == [step >= module for step in range(3)]
+    assert eagle == [module == 0] * 3
 
 
 def test_the_draft_length_is_capped_only_in_vanilla_mode(tmp_path, caplog):
-    folder, chain = deepseek(tmp_path, 2), {"depth": 5, "width": 1, "suffix": False}
+    folder = deepseek(tmp_path, 2)
+    chain = {"depth": 5, "width": 1, "suffix": False}
     for mode, depth in (("eagle", 5), ("auto", 2)):
         engine = Engine.load(folder, "native", mtp_mode=mode)
         depths, tokens = tiny.depths(engine, PROMPT, max_new_tokens=12, **chain)
@@ -139,31 +144,32 @@ def make_qwen_like(name, folder):
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "exaone", "exaone-full"])
 @torch.no_grad()
 def test_qwens_layout_reused_to_any_depth(name, tmp_path):
-    like, w = make_qwen_like(name, tmp_path)
-    model, plus = tiny.reference(tmp_path).model, name.startswith("qwen")
+    like, own = make_qwen_like(name, tmp_path)
+    model = tiny.reference(tmp_path).model
+    norm_offset = 1 if name.startswith("qwen") else 0
     layer = copy.deepcopy(model.layers[like])
     for parameter in layer.parameters():
         parameter.mul_(0.9)
     if name == "exaone-full":  # the attention of one of its full layers, which has no RoPE
-        weights, layer.self_attn = layer.self_attn.state_dict(), model.layers[1].self_attn
-        layer.self_attn = copy.deepcopy(layer.self_attn)
+        weights = layer.self_attn.state_dict()
+        layer.self_attn = copy.deepcopy(model.layers[1].self_attn)
         layer.self_attn.load_state_dict(weights)
 
     def norm(x, name):
         return torch.nn.functional.rms_norm(
-            x, [56], plus + w[f"{name}.weight"], model.config.rms_norm_eps
+            x, [56], norm_offset + own[f"{name}.weight"], model.config.rms_norm_eps
         )
 
-    states, text = model(torch.tensor([PROMPT[:-1]])).last_hidden_state, [*PROMPT, 5, 6]
+    states = model(torch.tensor([PROMPT[:-1]])).last_hidden_state
+    text = [*PROMPT, 5, 6]
+    window = 7 if name == "exaone" else 999
     for _ in range(3):
         at = torch.arange(states.shape[1])
         embeds = norm(model.embed_tokens(torch.tensor([text])[:, at + 1]), "pre_fc_norm_embedding")
-        x = torch.cat([embeds, norm(states, "pre_fc_norm_hidden")], dim=2) @ w["fc.weight"].T
+        x = torch.cat([embeds, norm(states, "pre_fc_norm_hidden")], dim=2) @ own["fc.weight"].T
         axes = at.expand(3, 1, -1) if name == "qwen3.5" else at[None]
         back = at[:, None] - at
-        mask = torch.where((back >= 0) & (back < (7 if name == "exaone" else 999)), 0, -1e9)[
-            None, None
-        ]
+        mask = torch.where((back >= 0) & (back < window), 0, -1e9)[None, None]
         x = layer(x, position_embeddings=model.rotary_emb(x, axes), attention_mask=mask)
         states = torch.cat([states, norm(x, "norm")[:, -1:]], dim=1)
     expected = tiny.reference(tmp_path).lm_head(states[0, -3:])
@@ -173,7 +179,10 @@ def test_qwens_layout_reused_to_any_depth(name, tmp_path):
 @pytest.mark.parametrize("name", ["deepseek-1", "deepseek-3", "qwen3.5", "exaone"])
 def test_fine_tuning_starts_from_the_native_modules_and_improves_them(name, prompts_file, tmp_path):
     folder = tmp_path / "target"
-    deepseek(folder, int(name[-1])) if "deep" in name else make_qwen_like(name, folder)
+    if name.startswith("deepseek"):
+        deepseek(folder, modules=int(name[-1]))
+    else:
+        make_qwen_like(name, folder)
     source = TargetSource(folder, DeviceConfig(device="cpu"))
     target = source.load()
     trainable = method_config_of("mtp", {}).trainable(source, target, torch.rand(260))
@@ -193,7 +202,8 @@ def test_fine_tuning_starts_from_the_native_modules_and_improves_them(name, prom
 
 @torch.no_grad()
 def test_fp8_modules_are_scaled_block_by_block(tmp_path):
-    key, folder = "model.layers.4.eh_proj.weight", deepseek(tmp_path, 1)
+    key = "model.layers.4.eh_proj.weight"
+    folder = deepseek(tmp_path, 1)
     scale = torch.rand(2, 4) + 0.5
     rounded = load_file(folder / "model.safetensors")[key].to(torch.float8_e4m3fn)
     tiny.edit_tensors(folder, lambda t: t.update({key: rounded, key + "_scale_inv": scale}))
@@ -227,8 +237,10 @@ def test_tuned_modules_go_back_into_the_targets_layout(family, tmp_path):
     if family == "deepseek":
         folder = deepseek(tmp_path / "target", 2)
     else:
-        qwen_layout(folder := families.make(family, tmp_path / "target"), like=3)
-    target, before = tiny.load_target(folder), load_file(folder / "model.safetensors")
+        folder = families.make(family, tmp_path / "target")
+        qwen_layout(folder, like=3)
+    target = tiny.load_target(folder)
+    before = load_file(folder / "model.safetensors")
     trainable = tiny.make_trainable(target, method="mtp", draft_vocab_size=None)
     out = export_drafter(
         tiny.save_trainable(trainable, target, tmp_path / "d"), tmp_path / "out", to="vllm"
@@ -244,7 +256,8 @@ def test_tuned_modules_go_back_into_the_targets_layout(family, tmp_path):
 
 
 def test_speculators_layout(tmp_path):
-    qwen_layout(folder := families.make("qwen3.5", tmp_path / "target"), like=3)
+    folder = families.make("qwen3.5", tmp_path / "target")
+    qwen_layout(folder, like=3)
     names = {"fc": "input_proj", "norm": "final_layernorm", "layers.0": ""}
     names |= {"pre_fc_norm_hidden": "hidden_layernorm", "pre_fc_norm_embedding": "token_layernorm"}
     tensors = {
@@ -253,7 +266,8 @@ def test_speculators_layout(tmp_path):
         for old, new in names.items()
         if key.startswith(f"mtp.{old}.")
     }
-    (other := tmp_path / "d").mkdir()
+    other = tmp_path / "d"
+    other.mkdir()
     torch.save(tensors, other / "pytorch_model.bin")
     (other / "config.json").write_text('{"speculators_model_type": "mtp"}')
     source = TargetSource(folder, DeviceConfig(device="cpu"))
@@ -262,7 +276,7 @@ def test_speculators_layout(tmp_path):
     assert all(ours[key].read().equal(theirs[key].read()) for key in ours)
 
 
-def test_a_handover_needs_the_same_mode(target_folder, target, tmp_path):
+def test_a_kv_transfer_needs_the_same_mode(target_folder, target, tmp_path):
     tiny.save_trainable(tiny.make_trainable(target, method="mtp", modules=2), target, tmp_path)
     held = Engine.load(target_folder, tmp_path, mtp_mode="eagle").prefill("abc")
     with pytest.raises(ForedraftError, match="another mtp_mode"):
@@ -270,7 +284,8 @@ def test_a_handover_needs_the_same_mode(target_folder, target, tmp_path):
 
 
 def test_a_module_with_the_targets_rope_cannot_be_stretched(tmp_path):
-    make_qwen_like("exaone", folder := tmp_path / "target")
+    folder = tmp_path / "target"
+    make_qwen_like("exaone", folder)
     options = {"method": "mtp", "steps": 1, "limit": 3, "answer_tokens": 8}
     tuned = train_drafter(folder, tmp_path / "tuned", **options).folder
     with pytest.raises(ForedraftError, match="no plain RoPE of its own"):

@@ -1,6 +1,6 @@
 """Run by the peers' Python: JOB TARGET FOLDER. It writes or loads a drafter, and saves its logits.
 
-FOLDER/inputs.pt has the next tokens [1, T] and the taps [1, T, 2 or 3 * H].
+FOLDER/inputs.pt has the next tokens [1, T] and the aux hidden states [1, T, 2 or 3 * H].
 """
 
 import sys
@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 job, name, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 target = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-ids, aux_layers = torch.load(folder / "inputs.pt")
-drafter, length = folder / "drafter", ids.shape[1]
+ids, aux_states = torch.load(folder / "inputs.pt")
+drafter = folder / "drafter"
+length = ids.shape[1]
 SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -28,9 +29,10 @@ def randomize(module):
 
 
 def block(mask_token, size=4):
+    """The arguments of a DFlash model, for the block that follows the text."""
     embeds = target.get_input_embeddings()(torch.tensor([[ids[0, -1], *[mask_token] * (size - 1)]]))
     positions = torch.arange(length + size)[None]
-    return {"noise_embedding": embeds, "target_hidden": aux_layers, "position_ids": positions}
+    return {"noise_embedding": embeds, "target_hidden": aux_states, "position_ids": positions}
 
 
 def modelopt(mode, settings):
@@ -53,7 +55,7 @@ def modelopt_eagle3():
     module.config._attn_implementation = "eager"
     mask = torch.full((length, length), -torch.inf).triu(1)[None, None]
     return module.lm_head(
-        module(module.fc(aux_layers), target.get_input_embeddings()(ids), mask)[0]
+        module(module.fc(aux_states), target.get_input_embeddings()(ids), mask)[0]
     )
 
 
@@ -71,9 +73,10 @@ def modelopt_dflash():
 
 
 def speculators_logits(model):
-    seen, documents = [], torch.zeros(1, length, dtype=torch.long)
+    seen = []
+    documents = torch.zeros(1, length, dtype=torch.long)
     model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits))
-    model(aux_layers, ids, documents, position_ids=torch.arange(length)[None], ttt_steps=1)
+    model(aux_states, ids, documents, position_ids=torch.arange(length)[None], ttt_steps=1)
     return seen[0]
 
 
@@ -96,7 +99,8 @@ def speculators_eagle3():
             verifier=peer.VerifierConfig(name_or_path=name, architectures=["LlamaForCausalLM"]),
         ),
     )
-    model, kept = peer.models.Eagle3DraftModel(config), torch.randperm(260)[:200].sort().values
+    model = peer.models.Eagle3DraftModel(config)
+    kept = torch.randperm(260)[:200].sort().values
     model.load_vocab_mappings(torch.isin(torch.arange(260), kept), kept - torch.arange(200))
     model.load_verifier_weights()
     randomize(model)
@@ -113,12 +117,13 @@ def load_in_speculators():
     if config.speculators_model_type == "eagle3":
         return speculators_logits(model)
     given = block(config.mask_token_id)
-    x, context = given["noise_embedding"], model.hidden_norm(model.fc(aux_layers))
-    turns = model.rotary_emb(x, given["position_ids"])
+    x = given["noise_embedding"]
+    context = model.hidden_norm(model.fc(aux_states))
+    rope = model.rotary_emb(x, given["position_ids"])
     for layer in model.layers:
         mask = torch.zeros(1, 1, 4, length + 4)
         x = layer(
-            hidden_states=x, target_hidden=context, attention_mask=mask, position_embeddings=turns
+            hidden_states=x, target_hidden=context, attention_mask=mask, position_embeddings=rope
         )
     return model.lm_head(model.norm(x))[:, 1:]
 

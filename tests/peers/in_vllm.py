@@ -11,12 +11,14 @@ os.environ |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobi
 if __name__ == "__main__":
     import vllm
 
-    out, target, speculation, prompts = *sys.argv[1:3], *map(json.loads, sys.argv[3:])
+    out, target = sys.argv[1:3]
+    speculation, prompts = map(json.loads, sys.argv[3:])
     settings = {"dtype": "float32", "max_model_len": 1024, "enforce_eager": True}
     engine = vllm.LLM(target, speculative_config=speculation, disable_log_stats=False, **settings)
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     engine.chat(chats, vllm.SamplingParams(temperature=0, max_tokens=128))
     count = {metric.name: getattr(metric, "value", 0) for metric in engine.get_metrics()}
-    accepted, passes = (count[f"vllm:spec_decode_num_{n}"] for n in ("accepted_tokens", "drafts"))
+    accepted = count["vllm:spec_decode_num_accepted_tokens"]
+    passes = count["vllm:spec_decode_num_drafts"]
     with open(out, "w") as file:
         print(1 + accepted / passes, file=file)

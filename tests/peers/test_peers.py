@@ -18,7 +18,10 @@ DFLASH = {"method": "dflash", "layers": 2, "taps": (1, 3)}
 
 
 def given(name):
-    return os.environ.get(name) or pytest.skip(f"set {name} to run this")
+    """The value of an environment variable. The test is skipped if it is not set."""
+    if not os.environ.get(name):
+        pytest.skip(f"set {name} to run this")
+    return os.environ[name]
 
 
 def compare(job, target, folder, aux_layers):
@@ -64,9 +67,10 @@ def test_our_drafter_gives_our_logits_there(job, engine, options, target, tmp_pa
 @pytest.mark.parametrize("engine", ["vllm", "speculators"])
 @pytest.mark.parametrize("method", ["EAGLE3", "DFLASH"])
 def test_vllm_accepts_as_much_as_we_do(method, engine, tmp_path):
-    python, target = given("FOREDRAFT_VLLM_PYTHON"), given("FOREDRAFT_TARGET")
+    python = given("FOREDRAFT_VLLM_PYTHON")
+    target = given("FOREDRAFT_TARGET")
     drafter = given(f"FOREDRAFT_{method}")
-    prompts = [row.prompt for row in read_prompts(given("FOREDRAFT_PROMPTS"), 12)]
+    prompts = [example.prompt for example in read_prompts(given("FOREDRAFT_PROMPTS"), 12)]
     result = foredraft.export_drafter(drafter, tmp_path / "out", to=engine, target=target)
     speculation = {
         "method": method.lower(),

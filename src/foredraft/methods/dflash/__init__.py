@@ -1,4 +1,4 @@
-"""DFlash and DSpark: a block of guesses in one pass, attending to the target's features."""
+"""DFlash and DSpark: one pass drafts a block of tokens, attending to the target's hidden states."""
 
 from foredraft.methods.base import Method
 from foredraft.methods.dflash import formats
@@ -8,9 +8,9 @@ from foredraft.methods.dflash.method_config import DFlashMethodConfig
 __all__ = ["METHOD"]
 
 METHOD = Method(
-    "dflash",
-    formats.recognizes,
-    DFlashCheckpoint.open,
-    DFlashMethodConfig,
+    name="dflash",
+    recognizes=formats.recognizes,
+    open=DFlashCheckpoint.open,
+    method_config=DFlashMethodConfig,
     architectures=formats.ARCHITECTURES,
 )

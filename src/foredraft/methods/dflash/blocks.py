@@ -1,5 +1,7 @@
 """Attention for training on many blocks at once, with the masks that decoding will have."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,39 +12,53 @@ from foredraft.nn.batch import Batch
 
 
 class BlockAttend:
-    """A layer's first call gives the context. Its second runs the blocks of the ascending `rows`.
+    """The `Attend` of one training step, with a block for each of the ascending batch `indices`.
 
-    The block of row t is anchored on token t+1. It sees its own conversation's context up to row t,
-    and itself. Row t+1 would give the next token away, and so would another block.
+    Each layer calls it twice. The first call stores the context's keys and values, and the second
+    runs the blocks.
+
+    The block at index t is anchored on token t + 1. It sees itself, and its own conversation's
+    context up to t. The context at t + 1 would give the next token away, as would another block.
     """
 
-    def __init__(self, batch: Batch, rows: Tensor, config: DFlashConfig) -> None:
-        self._batch, self._rows, self._config = batch, rows, config
-        self._context: dict[int, KeysValues] = {}
+    def __init__(self, batch: Batch, indices: Tensor, config: DFlashConfig) -> None:
+        self._batch = batch
+        self._indices = indices
+        self._config = config
+        self._context: dict[int, KeysValues] = {}  # by layer
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
-        batch, rope = self._batch, self._config.rope
+        batch = self._batch
+        rope = self._config.rope
         if heads.layer not in self._context:
             _, k, v = rotated(heads, qkv, rope, batch.positions[batch.own])
             self._context[heads.layer] = whole_context(batch, k, v)
-            return qkv[:, :0]
+            return qkv[:, :0]  # the context's own attention output is never used
 
-        def mask(positions: Tensor, context: Tensor) -> Tensor:
-            slots, owners = (
-                self._kv_manager(positions),
-                positions.repeat_interleave(self._config.block),
-            )
-            seen = torch.cat([context <= owners[:, None], owners == owners[:, None]], dim=1)
-            back = slots[:, None] - torch.cat([context, slots])
-            if heads.causal:
-                seen &= back >= 0
-            return seen & (back < heads.window) if heads.window else seen
+        q, k, v = rotated(heads, qkv, rope, self._block_positions(batch.positions[self._indices]))
+        keys_values = [self._context[heads.layer], (k, v)]
+        mask = partial(self._mask, heads)
+        return attend_in_chunks(heads, batch, self._indices, q, keys_values, mask)
 
-        q, k, v = rotated(heads, qkv, rope, self._kv_manager(batch.positions[self._rows]))
-        stored = [self._context[heads.layer], (k, v)]
-        return attend_in_chunks(heads, batch, self._rows, q, stored, mask)
+    def _mask(self, heads: Heads, context_ends: Tensor, context_positions: Tensor) -> Tensor:
+        """[N * block, C + N * block]: which keys each query of N blocks sees, the context's first.
 
-    def _kv_manager(self, positions: Tensor) -> Tensor:
-        """The positions in the blocks of the rows at these positions."""
-        ahead = torch.arange(1, self._config.block + 1, device=positions.device)
-        return (positions[:, None] + ahead).flatten()
+        `context_ends` [N] is the last position of the context that each block sees, and so also
+        tells the blocks apart. `context_positions` is [C].
+        """
+        query_positions = self._block_positions(context_ends)
+        query_ends = context_ends.repeat_interleave(self._config.block)
+        sees_context = context_positions <= query_ends[:, None]
+        same_block = query_ends == query_ends[:, None]
+        visible = torch.cat([sees_context, same_block], dim=1)
+        distances = query_positions[:, None] - torch.cat([context_positions, query_positions])
+        if heads.causal:
+            visible &= distances >= 0
+        if heads.window:
+            visible &= distances < heads.window
+        return visible
+
+    def _block_positions(self, context_ends: Tensor) -> Tensor:
+        """[N] -> [N * block]: the positions of the blocks that follow these positions."""
+        offsets = torch.arange(1, self._config.block + 1, device=context_ends.device)
+        return (context_ends[:, None] + offsets).flatten()

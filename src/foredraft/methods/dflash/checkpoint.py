@@ -21,17 +21,28 @@ from foredraft.methods.dflash.model import DFlash
 from foredraft.targets.interface import EmbeddingAndHead, Target
 from foredraft.targets.source import TargetSource
 
-_SPECULATOR = ("block_size", "mask_token_id", "sample_from_anchor", "markov_rank")
-_SPECULATOR_HEADS = ("markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+# The keys of our config.json that speculators' layout has too, at its top level.
+_SPECULATORS_KEYS = (
+    "block_size",
+    "mask_token_id",
+    "sample_from_anchor",
+    "markov_rank",
+    "markov_head_type",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
+)
 
 
 class DFlashCheckpoint(DrafterCheckpoint):
+    """A DFlash or DSpark drafter's files, read and checked. Its `config` is a `DFlashConfig`."""
+
     objective = BlockObjective
     head_tensors = ("lm_head.weight", "markov_head.markov_w2.weight")
 
     @classmethod
-    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
-        return cls(files, source, *formats.read(files, source.spec))
+    def open(cls, files: DrafterFiles, source: TargetSource, _options: object) -> Self:
+        config, stored, vocabulary = formats.read(files, source.spec)
+        return cls(files, source, config, stored, vocabulary)
 
     @property
     def reads_final_state(self) -> bool:
@@ -39,7 +50,7 @@ class DFlashCheckpoint(DrafterCheckpoint):
 
     @property
     def engine_method(self) -> str:
-        return "dspark" if self.config.markov_rank or self.config.confidence else "dflash"
+        return "dspark" if self.config.is_dspark else "dflash"
 
     @property
     def trained_depth(self) -> int:
@@ -59,51 +70,69 @@ class DFlashCheckpoint(DrafterCheckpoint):
         return formats.write(self.config, self.tensors(target), self.vocabulary, target)
 
     def package(self, engine: str, target: EmbeddingAndHead) -> Package:
-        (config, tensors), depth = self.write(target), self.config.depth
-        kind = self.engine_method
+        config_json, tensors = self.write(target)
         if engine == "speculators":
-            if self.config.embedding_scale != 1:
-                raise self.unserved(engine, "it has no input_embedding_scale")
-            own = {key: config[key] for key in (*_SPECULATOR, *_SPECULATOR_HEADS) if key in config}
-            own["architectures"] = ["DSparkDraftModel" if kind == "dspark" else formats.DFLASH]
-            own["aux_hidden_state_layer_ids"] = list(self.aux_layers)
-            own["sliding_window_non_causal"] = not self.config.causal
-            config = fields.as_speculator(config, kind, depth, self.source, **own)
-        return Package((config, tensors), depth)
+            config_json = self._in_speculators_layout(config_json)
+        return Package((config_json, tensors), self.config.depth)
+
+    def _in_speculators_layout(self, config_json: dict[str, Any]) -> dict[str, Any]:
+        if self.config.embedding_scale != 1:
+            raise self.unserved("speculators", "it has no input_embedding_scale")
+        settings = {key: config_json[key] for key in _SPECULATORS_KEYS if key in config_json}
+        architecture = formats.SPECULATORS_DSPARK if self.config.is_dspark else formats.DFLASH
+        settings["architectures"] = [architecture]
+        settings["aux_hidden_state_layer_ids"] = list(self.aux_layers)
+        settings["sliding_window_non_causal"] = not self.config.causal
+        return fields.as_speculator(
+            config_json, self.engine_method, self.config.depth, self.source, **settings
+        )
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
-        same = self.embedding_scale(target) == 1
-        return engines.as_read_by(engine, self.files, self.config, target.spec.family, same)
+        return engines.as_read_by(
+            engine,
+            self.files,
+            self.config,
+            family=target.spec.family,
+            same_embedding=self.embedding_scale(target) == 1,
+        )
 
     def standalone(self, target: EmbeddingAndHead) -> DFlash:
-        borrowed = () if "lm_head.weight" in self.stored else ("lm_head.weight",)
-        if borrowed and not target.head(self.vocabulary[:1]).plain:
+        borrows_head = "lm_head.weight" not in self.stored
+        if borrows_head and not target.head(self.vocabulary[:1]).plain:
             reason = "it borrows a head with a bias or a cap, which a matrix cannot hold"
             raise self.unserved("PyTorch", reason, "train it with a draft vocabulary")
-        whole = replace(self.with_embedding(target), borrowed=borrowed).changed(own_head=True)
-        return whole.as_module(target)
+        borrowed = ("lm_head.weight",) if borrows_head else ()
+        complete = replace(self.with_embedding(target), borrowed=borrowed)
+        return complete.changed(own_head=True).as_module(target)
 
     def hypotheses(self, target: EmbeddingAndHead) -> list[Hypothesis]:
-        config, top = self.config, self.files.config.get("target_layer_ids") or ()
-        listed = (
-            [layer + 1 for layer in top],
+        top_level_outputs = self.files.config.get("target_layer_ids") or ()
+        other_aux_layers = (
+            [layer + 1 for layer in top_level_outputs],
             self.files.config.get("eagle_aux_hidden_state_layer_ids") or (),
-            spread_aux_layers(len(config.taps), target.spec.layers),
+            spread_aux_layers(len(self.aux_layers), target.spec.layers),
         )
-        root = config.shape.width**0.5
-        scales = {
-            f"the embedding is scaled by {scale:.4g}": hypotheses.setting(embedding_scale=scale)
-            for scale in (1.0, target.spec.embedding_scale, root, 1 / root)
-            if scale != config.embedding_scale
-        }
-        every = tuple(range(len(config.windows)))
-        masks = {"a block sees itself both ways": (), "a block is causal": every}
-        causal = {
-            text: hypotheses.setting(causal=c) for text, c in masks.items() if c != config.causal
-        }
         return [
             hypotheses.flag(self, "sample_from_anchor"),
-            *hypotheses.shared_hypotheses(self, target, listed),
-            Hypothesis("embedding_scale", scales),
-            Hypothesis("is_causal", causal),
+            *hypotheses.shared_hypotheses(self, target, other_aux_layers),
+            self._embedding_scale_hypothesis(target),
+            self._block_mask_hypothesis(),
         ]
+
+    def _embedding_scale_hypothesis(self, target: EmbeddingAndHead) -> Hypothesis:
+        sqrt_width = self.config.shape.width**0.5
+        readings = {
+            f"the embedding is scaled by {scale:.4g}": hypotheses.setting(embedding_scale=scale)
+            for scale in (1.0, target.spec.embedding_scale, sqrt_width, 1 / sqrt_width)
+            if scale != self.config.embedding_scale
+        }
+        return Hypothesis("embedding_scale", readings)
+
+    def _block_mask_hypothesis(self) -> Hypothesis:
+        all_layers = tuple(range(len(self.config.windows)))
+        readings = {}
+        if self.config.causal:
+            readings["a block sees itself both ways"] = hypotheses.setting(causal=())
+        if self.config.causal != all_layers:
+            readings["a block is causal"] = hypotheses.setting(causal=all_layers)
+        return Hypothesis("is_causal", readings)

@@ -1,7 +1,7 @@
 """DFlash and DSpark on disk, in the layout that the engines load.
 
-`target_layer_ids` name the layer that a tap leaves, which is one below our numbering. A setting may
-stand in `dflash_config` or at the top level, and each engine looks in only some places.
+`target_layer_ids` number the layers whose outputs are read, so each is one below our aux layer. A
+setting may stand in `dflash_config` or at the top level, and each engine looks in only some places.
 """
 
 from dataclasses import replace
@@ -21,13 +21,23 @@ from foredraft.methods.training.vocabulary import VOCABULARY_MAPS, read_vocabula
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
-DFLASH, DSPARK = "DFlashDraftModel", "Qwen3DSparkModel"
-ARCHITECTURES = {"qwen3": (DFLASH, DSPARK, "DSparkDraftModel")}
-_VARIANTS = {"domino": "Domino", "dflash2": "DFlash 2", "dspine": "DSpine", "xpress": "XPress"}
-_VARIANTS |= {"lilicorr": "LiLiCorr"}
+DFLASH = "DFlashDraftModel"
+DSPARK = "Qwen3DSparkModel"
+SPECULATORS_DSPARK = "DSparkDraftModel"
+ARCHITECTURES = {"qwen3": (DFLASH, DSPARK, SPECULATORS_DSPARK)}
+# Relatives of DFlash that are refused by name: the word that marks a config, and that name.
+_UNSUPPORTED_VARIANTS = {
+    "domino": "Domino",
+    "dflash2": "DFlash 2",
+    "dspine": "DSpine",
+    "xpress": "XPress",
+    "lilicorr": "LiLiCorr",
+}
 
 
-class _File(fields.LlamaFields):
+class _ConfigJson(fields.LlamaFields):
+    """The keys of config.json that we read, in every trainer's spelling."""
+
     block_size: int = Field(ge=2)
     mask_token_id: NonNegativeInt
     target_layer_ids: list[int] | None = None
@@ -47,7 +57,7 @@ class _File(fields.LlamaFields):
     shift_label: bool | None = None
     markov_rank: NonNegativeInt = 0
     enable_confidence_head: bool = False
-    # Variants that are not implemented.
+    # Other values of these select variants that are not implemented.
     projector_type: Literal["dspark"] | None = None
     markov_head_type: Literal["vanilla"] = "vanilla"
     confidence_head_with_markov: bool = True
@@ -61,55 +71,26 @@ class _File(fields.LlamaFields):
 
 
 def recognizes(files: DrafterFiles) -> bool:
-    return any(name in files.kind.lower() for name in ("dflash", "dspark", *_VARIANTS))
+    return any(word in files.kind.lower() for word in ("dflash", "dspark", *_UNSUPPORTED_VARIANTS))
+
+
+def names_dspark(files: DrafterFiles) -> bool:
+    """Whether the config calls the drafter a DSpark, which changes some defaults."""
+    return "dspark" in files.kind.lower()
 
 
 def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str, Stored], Tensor]:
-    name, raw = files.name, files.config
-    with fields.reading(name):
-        merged = {**raw, **(raw.get("dflash_config") or {})}
-        for key, variant in _VARIANTS.items():
-            if key in f"{files.kind} {merged.get('projector_type')}".lower():
-                raise files.refuse(variant)
-        if files.has("mask_embedding.pt"):
-            raise files.refuse("one with a mask embedding of its own (mask_embedding.pt)")
-        file = _File.read(merged)
-        windows, causal = _read_masks(file)
-        if (
-            file.enable_confidence_head
-            and file.markov_rank
-            and not file.confidence_head_with_markov
-        ):
-            raise ValueError("its confidence head ignores the Markov head")
-        if file.mask_token_id >= file.vocab_size:
-            raise ValueError("its mask token is outside the vocabulary")
-        stated = file.shift_label if file.sample_from_anchor is None else file.sample_from_anchor
-        from_anchor = "dspark" in files.kind.lower() if stated is None else stated
-        if stated is None:
-            guessed = "the next token" if from_anchor else "its own token"
-            files.assume(f"each slot of a block is taken to guess {guessed}", notable=False)
-        config = DFlashConfig(
-            shape=replace(file.shape, qk_norm=True),
-            rope=read_rope(files),
-            windows=windows,
-            taps=_read_aux_layers(files, file, spec),
-            block=file.block_size,
-            mask_token=file.mask_token_id,
-            vocabulary=file.vocab_size,
-            draft_vocabulary=file.draft_vocab_size or file.vocab_size,
-            causal=causal,
-            embedding_scale=_read_embedding_scale(files, file, spec),
-            sample_from_anchor=from_anchor,
-            markov_rank=file.markov_rank,
-            confidence=file.enable_confidence_head,
-        )
+    """The config, the tensors by our names, and the target's id [Vd] for each row of the head."""
+    with fields.reading(files.name):
+        parsed = _parse(files)
+        config = _read_config(files, parsed, spec)
     fields.check_sizes(
-        name,
+        files.name,
         spec,
-        width=(file.hidden_size, spec.shape.width),
-        embedding_width=(file.hidden_size, spec.end_widths[0]),
-        vocabulary=(file.vocab_size, spec.vocabulary),
-        layer_count=(file.num_target_layers or spec.layers, spec.layers),
+        width=(parsed.hidden_size, spec.shape.width),
+        embedding_width=(parsed.hidden_size, spec.end_widths[0]),
+        vocabulary=(parsed.vocab_size, spec.vocabulary),
+        layer_count=(parsed.num_target_layers or spec.layers, spec.layers),
     )
     config = replace(
         config,
@@ -118,48 +99,100 @@ def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str,
     )
     with torch.device("meta"):
         model = DFlash(config)
-    for part, own in (("embedding", model.embed_tokens), ("head", model.lm_head)):
-        if own is None:
-            files.assume(f"it has no {part}, so it uses the target's", notable=False)
+    if model.embed_tokens is None:
+        files.assume("it has no embedding, so it uses the target's", notable=False)
+    if model.lm_head is None:
+        files.assume("it has no head, so it uses the target's", notable=False)
     stored = files.checked(model, files.stored, VOCABULARY_MAPS)
     return config, stored, read_vocabulary(files, config.draft_vocabulary, spec)
 
 
-def _read_aux_layers(files: DrafterFiles, file: _File, spec: TargetSpec) -> tuple[int, ...]:
-    outputs = file.target_layer_ids or file.dspark_target_layer_ids
-    vllm_aux_layers = file.eagle_aux_hidden_state_layer_ids
-    if inputs := file.taps or file.aux_hidden_state_layer_ids:
+def _parse(files: DrafterFiles) -> _ConfigJson:
+    """Validate config.json, in which `dflash_config` wins over the top level."""
+    merged = {**files.config, **(files.config.get("dflash_config") or {})}
+    description = f"{files.kind} {merged.get('projector_type')}".lower()
+    for word, variant in _UNSUPPORTED_VARIANTS.items():
+        if word in description:
+            raise files.refuse(variant)
+    if files.has("mask_embedding.pt"):
+        raise files.refuse("one with a mask embedding of its own (mask_embedding.pt)")
+    return _ConfigJson.read(merged)
+
+
+def _read_config(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> DFlashConfig:
+    """All but `own_embedding` and `own_head`, which only the tensors tell."""
+    windows = _read_windows(parsed)
+    has_both_heads = parsed.enable_confidence_head and parsed.markov_rank > 0
+    if has_both_heads and not parsed.confidence_head_with_markov:
+        raise ValueError("its confidence head ignores the Markov head")
+    if parsed.mask_token_id >= parsed.vocab_size:
+        raise ValueError("its mask token is outside the vocabulary")
+    sample_from_anchor = _read_sample_from_anchor(files, parsed)
+    return DFlashConfig(
+        shape=replace(parsed.shape, qk_norm=True),
+        rope=read_rope(files),
+        windows=windows,
+        taps=_read_aux_layers(files, parsed, spec),
+        block=parsed.block_size,
+        mask_token=parsed.mask_token_id,
+        vocabulary=parsed.vocab_size,
+        draft_vocabulary=parsed.draft_vocab_size or parsed.vocab_size,
+        causal=_read_causal_layers(parsed),
+        embedding_scale=_read_embedding_scale(files, parsed, spec),
+        sample_from_anchor=sample_from_anchor,
+        markov_rank=parsed.markov_rank,
+        confidence=parsed.enable_confidence_head,
+    )
+
+
+def _read_sample_from_anchor(files: DrafterFiles, parsed: _ConfigJson) -> bool:
+    if parsed.sample_from_anchor is not None:
+        return parsed.sample_from_anchor
+    if parsed.shift_label is not None:
+        return parsed.shift_label
+    is_dspark = names_dspark(files)
+    predicted = "the next token" if is_dspark else "its own token"
+    files.assume(f"each position of a block is taken to predict {predicted}", notable=False)
+    return is_dspark
+
+
+def _read_aux_layers(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> tuple[int, ...]:
+    """From the first key that lists them. `inputs` are numbered as ours, `outputs` one lower."""
+    inputs = parsed.taps or parsed.aux_hidden_state_layer_ids
+    if inputs:
         return check_saved_aux_layers(files, inputs, spec)
+
+    outputs = parsed.target_layer_ids or parsed.dspark_target_layer_ids
+    vllm_inputs = parsed.eagle_aux_hidden_state_layer_ids
     if not outputs:
-        inputs = vllm_aux_layers or file.layer_ids
+        inputs = vllm_inputs or parsed.layer_ids
         if not inputs:
-            inputs = list(spread_aux_layers(file.num_hidden_layers, spec.layers))
+            inputs = list(spread_aux_layers(parsed.num_hidden_layers, spec.layers))
             files.assume(f"it does not list its taps, so they are taken to be {inputs}")
         return check_saved_aux_layers(files, inputs, spec)
 
     inputs = aux_layers_from_outputs(files, "its target_layer_ids", outputs, spec, notable=False)
     aux_layers = check_saved_aux_layers(files, inputs, spec)
-    if (top := files.config.get("target_layer_ids") or outputs) != outputs:
-        cause = f"has two lists of target_layer_ids, {outputs} (which is used) and {top}"
+    top_level = files.config.get("target_layer_ids")
+    if top_level and top_level != outputs:
+        cause = f"has two lists of target_layer_ids, {outputs} (which is used) and {top_level}"
         files.complain("taps", cause, fatal=False)
-    if vllm_aux_layers and vllm_aux_layers != inputs:
-        cause = (
-            f"has two lists of taps that disagree, {inputs} (which is used) and {vllm_aux_layers}"
-        )
+    if vllm_inputs and vllm_inputs != inputs:
+        cause = f"has two lists of taps that disagree, {inputs} (which is used) and {vllm_inputs}"
         files.complain("taps", cause, fatal=False)
     return aux_layers
 
 
-def _read_embedding_scale(files: DrafterFiles, file: _File, spec: TargetSpec) -> float:
+def _read_embedding_scale(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> float:
     """What the embedding's rows are multiplied by. Trainers differ if the target scales its own."""
-    if file.input_embedding_scale is not None:
-        return file.input_embedding_scale
+    if parsed.input_embedding_scale is not None:
+        return parsed.input_embedding_scale
     scale = spec.embedding_scale
     if scale == 1 or files.speculator:  # speculators always trains on the raw rows
         return 1.0
     # z-lab trains on the output of Gemma's embedding module, and copies Gemma's cap to the config.
-    borrows = "embed_tokens.weight" not in files.stored
-    if borrows and file.final_logit_softcapping and "gemma" in spec.family:
+    borrows_embedding = "embed_tokens.weight" not in files.stored
+    if borrows_embedding and parsed.final_logit_softcapping and "gemma" in spec.family:
         files.assume(
             f"its embedding is taken to be scaled by {scale:.4g}, as in z-lab's drafters for "
             "Gemma; --set input_embedding_scale=1 reads the raw rows"
@@ -172,54 +205,73 @@ def _read_embedding_scale(files: DrafterFiles, file: _File, spec: TargetSpec) ->
     return 1.0
 
 
-def _read_masks(file: _File) -> tuple[tuple[int | None, ...], tuple[int, ...]]:
-    """Each layer's window, and the causal layers. One typed as sliding is causal unless told."""
-    kinds = file.layer_types or ["full_attention"] * file.num_hidden_layers
-    if len(kinds) != file.num_hidden_layers:
+def _read_windows(parsed: _ConfigJson) -> tuple[int | None, ...]:
+    """Each layer's sliding window. `use_swa` covers all layers, unless `layer_types` picks some."""
+    layers = range(parsed.num_hidden_layers)
+    if parsed.layer_types and len(parsed.layer_types) != len(layers):
         raise ValueError("its layer_types are not one for each layer")
-    typed = [kind == "sliding_attention" for kind in kinds]
-    sliding = typed if any(typed) else [file.use_swa] * len(kinds)
-    window = file.swa_window_size or file.sliding_window
-    if any(sliding) and not window:
+    sliding = _layers_typed_as_sliding(parsed)
+    if not sliding and parsed.use_swa:
+        sliding = tuple(layers)
+    window = parsed.swa_window_size or parsed.sliding_window
+    if sliding and not window:
         raise ValueError("it has sliding layers but no window")
-    stated = file.causal if file.is_causal is None else file.is_causal
-    stated = False if stated is None and file.sliding_window_non_causal else stated
-    causal = typed if stated is None else [stated] * len(kinds)
-    windows = tuple(window if slides else None for slides in sliding)
-    return windows, tuple(layer for layer, flag in enumerate(causal) if flag)
+    return tuple(window if layer in sliding else None for layer in layers)
+
+
+def _read_causal_layers(parsed: _ConfigJson) -> tuple[int, ...]:
+    """A flag covers all layers. With no flag, those that are typed as sliding are causal."""
+    is_causal = parsed.causal if parsed.is_causal is None else parsed.is_causal
+    if is_causal is not None:
+        return tuple(range(parsed.num_hidden_layers)) if is_causal else ()
+    if parsed.sliding_window_non_causal:
+        return ()
+    return _layers_typed_as_sliding(parsed)
+
+
+def _layers_typed_as_sliding(parsed: _ConfigJson) -> tuple[int, ...]:
+    layer_types = parsed.layer_types or []
+    return tuple(layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention")
 
 
 def write(
-    config: DFlashConfig, tensors: dict[str, Tensor], ids: Tensor, target: EmbeddingAndHead
+    config: DFlashConfig, tensors: dict[str, Tensor], vocabulary: Tensor, target: EmbeddingAndHead
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    windows, dspark = config.windows, bool(config.markov_rank or config.confidence)
-    both: dict[str, Any] = {
+    """The contents of config.json and model.safetensors."""
+    windows = config.windows
+    # These go in both places, since the engines differ in where they look.
+    top_level: dict[str, Any] = {
         "mask_token_id": config.mask_token,
-        "target_layer_ids": [tap - 1 for tap in config.taps],
+        "target_layer_ids": [layer - 1 for layer in config.taps],
         "sample_from_anchor": config.sample_from_anchor,
         "input_embedding_scale": config.embedding_scale,  # or llama.cpp assumes Gemma's
     }
-    nested = both | ({"use_swa": True, "swa_window_size": windows[0]} if all(windows) else {})
-    # Left unsaid, the sliding layers alone are causal.
+    section = dict(top_level)
+    if all(windows):
+        section["use_swa"] = True
+        section["swa_window_size"] = windows[0]
+    # A flag means all layers or none. Without one, readers take the sliding layers to be causal.
     if len(config.causal) in (0, len(windows)):
-        both["is_causal"] = nested["causal"] = bool(config.causal)
-    written = {
-        "architectures": [DSPARK if dspark else DFLASH],
+        top_level["is_causal"] = bool(config.causal)
+        section["causal"] = bool(config.causal)
+
+    config_json = {
+        "architectures": [DSPARK if config.is_dspark else DFLASH],
         "model_type": "qwen3",
         **fields.write_sizes(config.shape, config.rope, len(windows), target),
         "block_size": config.block,
         "num_target_layers": target.spec.layers,
         **fields.write_windows(windows),
-        **both,
-        "dflash_config": nested,
+        **top_level,
+        "dflash_config": section,
     }
     if config.draft_vocabulary < config.vocabulary:
-        written["draft_vocab_size"] = config.draft_vocabulary
-    if dspark:
-        written |= {
+        config_json["draft_vocab_size"] = config.draft_vocabulary
+    if config.is_dspark:
+        config_json |= {
             "markov_rank": config.markov_rank,
             "markov_head_type": "vanilla",
             "enable_confidence_head": config.confidence,
             "confidence_head_with_markov": config.markov_rank > 0,
         }
-    return written, tensors | write_vocabulary(ids, target.spec)
+    return config_json, tensors | write_vocabulary(vocabulary, target.spec)

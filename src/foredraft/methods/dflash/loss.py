@@ -16,24 +16,30 @@ from foredraft.nn.batch import Batch
 from foredraft.nn.losses import overlap
 from foredraft.targets.interface import EmbeddingAndHead
 
-_SMOOTHING = 0.5  # D-PACE's floor under the chance that a slot is accepted
+_DPACE_SMOOTHING = 0.5  # D-PACE's floor under the probability that a draft token is accepted
 
 
 class BlockObjective(Objective):
+    """DFlash's own loss options."""
+
     anchor_share: float = Field(0.4, gt=0, le=1)
     """The share of a batch's answer tokens that anchor a block, drawn anew at every step."""
     weighting: Literal["dpace", "decay"] = "dpace"
-    """Weigh a slot by the acceptance that hangs on it (D-PACE), or by --loss-decay."""
+    """Weigh a draft token by the acceptance that hangs on it (D-PACE), or by --loss-decay."""
 
 
 class TrainableDFlash(TrainableDrafterBase):
+    """A DFlash drafter being trained. Each step runs blocks at a random share of answer tokens."""
+
     def __init__(
         self, model: DFlash, vocabulary: Tensor, target: EmbeddingAndHead, objective: BlockObjective
     ) -> None:
         super().__init__(model, vocabulary, target, objective)
-        self.max_depth, self._blocks = model.config.depth, objective
+        self.max_depth = model.config.depth
+        self._block_objective = objective
 
     def start_anew(self) -> Self:
+        """Start from the target's head and final norm, with a Markov term of zero."""
         self._borrow_head(self.model.lm_head)
         self.model.norm.weight.data.copy_(norm_gain(self._target))
         if self.model.markov_head is not None:
@@ -42,72 +48,106 @@ class TrainableDFlash(TrainableDrafterBase):
         return self
 
     def unroll(self, model: DFlash, batch: Batch, steps: int) -> Tensor:
-        return self._run(model, batch, batch.scored)[:steps]
+        return self._run_blocks(model, batch, batch.scored)[:steps]
 
     def project(self, model: DFlash, states: Tensor, previous: Tensor) -> Tensor:
         logits = super().project(model, states, previous)
-        return model.following(logits.flatten(0, 1), previous.flatten()).view(logits.shape)
+        return model.add_markov_term(logits.flatten(0, 1), previous.flatten()).view(logits.shape)
 
     def head_parameters(self) -> list[Tensor]:
-        heads = self.model.markov_head, self.model.confidence_head
-        own = [p for head in heads if head is not None for p in head.parameters()]
-        return super().head_parameters() + own
+        parameters = super().head_parameters()
+        for head in (self.model.markov_head, self.model.confidence_head):
+            if head is not None:
+                parameters += head.parameters()
+        return parameters
 
     def counts(self, batch: Batch, progress: float) -> Tensor:
-        return batch.teachers(self._anchors(batch), self.model.config.depth)[1].sum(1)
+        _, in_answer = batch.teachers(self._draw_anchors(batch), self.model.config.depth)
+        return in_answer.sum(1)
 
     def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
-        model, device, drawn = self.model, batch.next_tokens.device, self._anchors(batch)
+        model = self.model
+        device = batch.next_tokens.device
+        drawn = self._draw_anchors(batch)
         anchors = batch.own_of(drawn)
-        states = self._run(model, batch, anchors)
-        later, valid = batch.teachers(anchors, model.config.depth)
-        valid &= torch.isin(anchors, drawn)
-        decay = self._objective.loss_decay ** torch.arange(len(states))
-        counts = self.counts(batch, progress) if counts is None else counts
-        decayed, valid = (valid * decay[:, None]).to(device), valid.to(device)
-        previous = batch.next_tokens[later - 1]
+        states = self._run_blocks(model, batch, anchors)
 
-        def total(
+        # Each of these is [depth, blocks].
+        teacher_indices, valid = batch.teachers(anchors, model.config.depth)
+        valid &= torch.isin(anchors, drawn)  # a rank that drew none runs a stand-in, unweighted
+        decay = self._objective.loss_decay ** torch.arange(len(states))
+        decay_weights = (valid * decay[:, None]).to(device)
+        valid = valid.to(device)
+        previous = batch.next_tokens[teacher_indices - 1]
+
+        def weighted_sum(
             losses: Tensor,
-            rows: slice,
-            chunk: Tensor,
+            chunk: slice,
+            chunk_states: Tensor,
             log_probs: Tensor,
-            wanted: Tensor,
+            teacher_probs: Tensor,
             labels: Tensor,
         ) -> Tensor:
-            weights = decayed[:, rows]
-            if self._blocks.weighting == "dpace":
-                right = log_probs.detach().gather(2, labels.clamp(min=0)[..., None])[..., 0].exp()
-                weights = dpace_weights(right * (labels >= 0), valid[:, rows])
+            if self._block_objective.weighting == "dpace":
+                weights = dpace_weights(_label_probs(log_probs, labels), valid[:, chunk])
+            else:
+                weights = decay_weights[:, chunk]
             if model.confidence_head is not None:
-                calibrator = model.confidence(chunk.flatten(0, 1), previous[:, rows].flatten())
-                accepted = overlap(log_probs.detach(), wanted)
-                losses = losses + F.binary_cross_entropy_with_logits(
-                    calibrator.float().view_as(accepted), accepted.clamp(max=1), reduction="none"
+                losses = losses + self._confidence_losses(
+                    chunk_states, previous[:, chunk], log_probs, teacher_probs
                 )
             return (losses * weights).sum()
 
-        loss = self._distil(states, batch, later, total)
-        loss = loss + self._feature_loss(states, batch.features.final[later].float(), decayed)
+        loss = self._distil(states, batch, teacher_indices, weighted_sum)
+        teacher_states = batch.features.final[teacher_indices].float()
+        loss = loss + self._feature_loss(states, teacher_states, decay_weights)
+        if counts is None:
+            counts = self.counts(batch, progress)
         return loss / max(1.0, float((decay * counts).sum()))
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
 
-    def _anchors(self, batch: Batch) -> Tensor:
-        # An answer's last row has no later one to teach it.
-        usable = batch.offsets.roll(-1) > 0
-        return (usable & (batch.noise(0) < self._blocks.anchor_share)).nonzero()[:, 0]
+    def _confidence_losses(
+        self, states: Tensor, previous: Tensor, log_probs: Tensor, teacher_probs: Tensor
+    ) -> Tensor:
+        """[depth, blocks]: the confidence head is taught the acceptance rate, sum(min(p, q))."""
+        log_odds = self.model.confidence(states.flatten(0, 1), previous.flatten())
+        acceptance = overlap(log_probs.detach(), teacher_probs)
+        return F.binary_cross_entropy_with_logits(
+            log_odds.float().view_as(acceptance), acceptance.clamp(max=1), reduction="none"
+        )
 
-    def _run(self, model: DFlash, batch: Batch, rows: Tensor) -> Tensor:
-        """[depth, rows, H]"""
-        attend = BlockAttend(batch, rows, model.config)
-        model.remember(attend, batch.features.aux_states[batch.own].float())
-        embeds = model.blocks(batch.next_tokens[rows], self._target.embed).float()
-        return model.guessing(model(attend, embeds)[0]).transpose(0, 1)
+    def _draw_anchors(self, batch: Batch) -> Tensor:
+        """The ascending batch indices whose next token anchors a block.
+
+        The batch's seeds fix the draw, so `counts` and `loss` get the same one.
+        """
+        has_teacher = batch.offsets.roll(-1) > 0  # false at the end of an answer
+        is_drawn = batch.noise(0) < self._block_objective.anchor_share
+        return (has_teacher & is_drawn).nonzero()[:, 0]
+
+    def _run_blocks(self, model: DFlash, batch: Batch, indices: Tensor) -> Tensor:
+        """The head's input [depth, blocks, H], for a block at each of the batch's `indices`."""
+        attend = BlockAttend(batch, indices, model.config)
+        model.write_context(attend, batch.features.aux_states[batch.own].float())
+        embeds = model.embed_blocks(batch.next_tokens[indices], self._target.embed).float()
+        (states,) = model(attend, embeds)
+        return model.draft_states(states).transpose(0, 1)
 
 
-def dpace_weights(right: Tensor, valid: Tensor) -> Tensor:
-    """[K, R]: the accepted length that hangs on each slot, from its chance of the true token."""
-    reach = torch.where(valid, _SMOOTHING + (1 - _SMOOTHING) * right, 1).cumprod(0) * valid
-    return reach.flip(0).cumsum(0).flip(0) * valid
+def dpace_weights(label_probs: Tensor, valid: Tensor) -> Tensor:
+    """D-PACE's loss weights: the expected accepted tokens that depend on each draft token.
+
+    `label_probs` is the drafter's probability of the true token. All are [depth, blocks].
+    """
+    smoothed = _DPACE_SMOOTHING + (1 - _DPACE_SMOOTHING) * label_probs
+    path_probs = torch.where(valid, smoothed, 1).cumprod(0) * valid
+    at_this_depth_or_deeper = path_probs.flip(0).cumsum(0).flip(0)
+    return at_this_depth_or_deeper * valid
+
+
+def _label_probs(log_probs: Tensor, labels: Tensor) -> Tensor:
+    """[depth, blocks], with no gradient. A label of -1, outside the draft vocabulary, gets 0."""
+    probs = log_probs.detach().gather(2, labels.clamp(min=0)[..., None])[..., 0].exp()
+    return probs * (labels >= 0)

@@ -25,6 +25,14 @@ from foredraft.targets.source import TargetSource
 
 log = logging.getLogger(__name__)
 
+# A target at least this wide gets a deeper drafter and a longer block by default.
+_WIDE_TARGET = 2048
+_WIDE_LAYERS = 5
+_WIDE_BLOCK = 8
+_NARROW_LAYERS = 1
+_NARROW_BLOCK = 4
+_NARROW_SPREAD = 2  # how many aux layers a narrow target gets, where they are spread evenly
+
 
 class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
     """DFlash, and DSpark's heads."""
@@ -34,15 +42,15 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
     taps: tuple[int, ...] | None = None
     """Default: L/2, 3L/4 and L-1; from width 2048, one for each layer, spread over the target."""
     block_size: int | None = Field(None, ge=2, le=32)
-    """Slots in a block, the anchor included. Default: 4, or 8 from width 2048."""
+    """Tokens in a block, the anchor included. Default: 4, or 8 from width 2048."""
     mask_token_id: int | None = Field(None, ge=0)
     """Default: the tokenizer's mask token, else a spare row, else its pad, unknown or end token."""
     sliding_window: int | None = Field(None, ge=2)
-    """How many positions back a slot sees."""
+    """How many positions back each token of a block sees."""
     markov_rank: int = Field(0, ge=0)
-    """DSpark's term for the token before a guess. With it, the anchor's slot guesses too."""
+    """The rank of DSpark's term for the previous token. With it, the anchor drafts a token too."""
     confidence_head: bool = False
-    """DSpark's estimate of each guess's chance, which then shapes the tree."""
+    """DSpark's estimate of each draft token's acceptance, which then shapes the tree."""
 
     @property
     def reads_final_state(self) -> bool:
@@ -52,7 +60,7 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
         return self._config(source, draft_vocabulary=1).taps
 
     def for_unnamed_aux_layers(self, source: TargetSource) -> Self:
-        aux_layers = self._spread(source.spec) if self.taps is None else self.taps
+        aux_layers = self._spread_aux_layers(source.spec) if self.taps is None else self.taps
         return self.model_copy(update={"taps": aux_layers})
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
@@ -68,16 +76,15 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
     def trainable(
         self, source: TargetSource, target: EmbeddingAndHead, token_counts: Tensor
     ) -> TrainableDFlash:
-        ids = self.vocabulary(target.spec, token_counts)
-        return TrainableDFlash(
-            DFlash(self._config(source, len(ids))), ids, target, self
-        ).start_anew()
+        vocabulary = self.vocabulary(target.spec, token_counts)
+        model = DFlash(self._config(source, draft_vocabulary=len(vocabulary)))
+        return TrainableDFlash(model, vocabulary, target, self).start_anew()
 
     def _config(self, source: TargetSource, draft_vocabulary: int) -> DFlashConfig:
         spec = source.spec
-        (shape, rope), wide, aux_layers = self.layer(spec), _wide(spec), self._aux_layers(spec)
-        layers = self.layers or (1 if not wide else 5 if self.taps else len(aux_layers))
-        block = self.block_size or (8 if wide else 4)
+        shape, rope = self.layer(spec)
+        aux_layers = self._aux_layers(spec)
+        block = self.block_size or (_WIDE_BLOCK if _is_wide(spec) else _NARROW_BLOCK)
         if self.sliding_window and self.sliding_window <= block:
             raise ForedraftError(
                 f"--sliding-window leaves no room for context; set it above the block of {block}"
@@ -85,7 +92,7 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
         return DFlashConfig(
             shape=replace(shape, qk_norm=True),
             rope=rope,
-            windows=(self.sliding_window,) * layers,
+            windows=(self.sliding_window,) * self._num_layers(spec, aux_layers),
             taps=check_given_aux_layers(aux_layers, spec),
             block=block,
             mask_token=self._mask_token(source),
@@ -96,40 +103,60 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
             confidence=self.confidence_head,
         )
 
+    def _num_layers(self, spec: TargetSpec, aux_layers: tuple[int, ...]) -> int:
+        if self.layers:
+            return self.layers
+        if not _is_wide(spec):
+            return _NARROW_LAYERS
+        # The default aux layers are one for each draft layer, and a shallow target has fewer.
+        return _WIDE_LAYERS if self.taps else len(aux_layers)
+
     def _aux_layers(self, spec: TargetSpec) -> tuple[int, ...]:
         if self.taps is not None:
             return self.taps
         late = late_aux_layers(spec.layers)
-        return late if not _wide(spec) and aux_layers_fit(late, spec.layers) else self._spread(spec)
+        if not _is_wide(spec) and aux_layers_fit(late, spec.layers):
+            return late
+        return self._spread_aux_layers(spec)
 
-    def _spread(self, spec: TargetSpec) -> tuple[int, ...]:
-        """A tap for each layer, as published drafters and other tools have them."""
-        fitting = (n for n in range(5 if _wide(spec) else 2, 1, -1) if _fits(n, spec))
-        layers = self.layers or next(fitting, 1)
-        if not _fits(layers, spec):
+    def _spread_aux_layers(self, spec: TargetSpec) -> tuple[int, ...]:
+        """An aux layer for each draft layer, as published drafters and other tools have them."""
+        count = self.layers or _default_spread_count(spec)
+        aux_layers = spread_aux_layers(count, spec.layers)
+        if not aux_layers_fit(aux_layers, spec.layers):
             raise ForedraftError(
-                f"{layers} draft layers would repeat a tap in the {spec.layers} layers of "
-                f"{spec.name} ({list(spread_aux_layers(layers, spec.layers))}); "
-                "lower --layers, or give --taps"
+                f"{count} draft layers would repeat a tap in the {spec.layers} layers of "
+                f"{spec.name} ({list(aux_layers)}); lower --layers, or give --taps"
             )
-        return spread_aux_layers(layers, spec.layers)
+        return aux_layers
 
     def _mask_token(self, source: TargetSource) -> int:
-        tokenizer, size = source.tokenizer, source.spec.vocabulary
-        spare = max(tokenizer.get_vocab().values()) + 1
-        named = [getattr(tokenizer, f"{name}_token_id") for name in ("mask", "pad", "unk", "eos")]
-        choices = (
-            [named[0], spare, *named[1:]] if self.mask_token_id is None else [self.mask_token_id]
-        )
-        token: int | None = next((t for t in choices if t is not None and t < size), None)
-        if token is None:
-            raise ForedraftError(f"there is no mask token; give a --mask-token-id below {size}")
-        return token
+        """--mask-token-id, or else the first usable of the defaults that its help text lists."""
+        candidates: list[int | None] = [self.mask_token_id]
+        if self.mask_token_id is None:
+            tokenizer = source.tokenizer
+            first_spare_id = max(tokenizer.get_vocab().values()) + 1
+            candidates = [
+                tokenizer.mask_token_id,
+                first_spare_id,
+                tokenizer.pad_token_id,
+                tokenizer.unk_token_id,
+                tokenizer.eos_token_id,
+            ]
+        size = source.spec.vocabulary
+        for token in candidates:
+            if token is not None and token < size:
+                return token
+        raise ForedraftError(f"there is no mask token; give a --mask-token-id below {size}")
 
 
-def _wide(spec: TargetSpec) -> bool:
-    return spec.shape.width >= 2048
+def _is_wide(spec: TargetSpec) -> bool:
+    return spec.shape.width >= _WIDE_TARGET
 
 
-def _fits(layers: int, spec: TargetSpec) -> bool:
-    return aux_layers_fit(spread_aux_layers(layers, spec.layers), spec.layers)
+def _default_spread_count(spec: TargetSpec) -> int:
+    """The usual number of evenly spread aux layers, lowered until none of them repeats."""
+    count = _WIDE_LAYERS if _is_wide(spec) else _NARROW_SPREAD
+    while count > 1 and not aux_layers_fit(spread_aux_layers(count, spec.layers), spec.layers):
+        count -= 1
+    return count

@@ -1,4 +1,4 @@
-"""The DFlash network, for training and decoding alike."""
+"""The DFlash model, for training and decoding alike."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,8 @@ from foredraft.nn.layers import Attention, DecoderLayer, Linear, RMSNorm
 
 
 class MarkovHead(nn.Module):
+    """DSpark's low-rank bigram term: it adds `markov_w2(markov_w1[previous token])` to logits."""
+
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
         self.markov_w1 = Linear(config.markov_rank, config.vocabulary)  # used as an embedding
@@ -19,100 +21,114 @@ class MarkovHead(nn.Module):
 
 
 class ConfidenceHead(nn.Module):
+    """DSpark's estimate of whether a draft token will be accepted."""
+
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
         self.proj = Linear(config.shape.width + config.markov_rank, 1, bias=True)
 
 
 class DFlash(nn.Module):
-    """The embedding and a whole vocabulary's head are the target's, unless the files have them."""
+    """Decoder layers that run over a block, and whose context is the target's aux hidden states.
+
+    The embedding, and a head for the whole vocabulary, are the target's unless the files have them.
+    """
 
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
-        self.config, width, eps = config, config.shape.width, config.shape.eps
+        self.config = config
+        width = config.shape.width
         self.fc = Linear(len(config.taps) * width, width)
-        self.hidden_norm = RMSNorm(width, eps)
+        self.hidden_norm = RMSNorm(width, config.shape.eps)
         self.layers = nn.ModuleList(
             DecoderLayer(config.shape, layer, window) for layer, window in enumerate(config.windows)
         )
         for attention in self._attentions():
-            attention.heads = attention.heads._replace(
-                causal=attention.heads.layer in config.causal
-            )
-        self.norm = RMSNorm(width, eps)
+            is_causal = attention.heads.layer in config.causal
+            attention.heads = attention.heads._replace(causal=is_causal)
+        self.norm = RMSNorm(width, config.shape.eps)
         self.embed_tokens = Linear(width, config.vocabulary) if config.own_embedding else None
-        own = config.own_head or config.draft_vocabulary < config.vocabulary
-        self.lm_head = Linear(width, config.draft_vocabulary) if own else None
+        has_head = config.own_head or config.draft_vocabulary < config.vocabulary
+        self.lm_head = Linear(width, config.draft_vocabulary) if has_head else None
         self.markov_head = MarkovHead(config) if config.markov_rank else None
         self.confidence_head = ConfidenceHead(config) if config.confidence else None
 
-    def remember(self, attend: Attend, aux_states: Tensor) -> tuple[Tensor, ...]:
-        """Give each layer the keys and values of these rows of context."""
+    def write_context(self, attend: Attend, aux_states: Tensor) -> tuple[Tensor, ...]:
+        """Store in every layer the keys and values of `aux_states` [T, aux layers * H].
+
+        It returns an empty tuple because `kernels.compile` takes functions that return tuples.
+        """
         context = self.fc(aux_states)
         for attention in self._attentions():
             # Only the write matters, and a window of one makes the rest almost free.
             attend(attention.heads._replace(window=1), attention.qkv(context, self.hidden_norm))
         return ()
 
+    def embed_blocks(self, anchors: Tensor, target_embed: Callable[[Tensor], Tensor]) -> Tensor:
+        """[blocks] -> [blocks * block, H]: each anchor, followed by mask tokens."""
+        config = self.config
+        masks = anchors.new_full((anchors.shape[0], config.block - 1), config.mask_token)
+        tokens = torch.cat([anchors[:, None], masks], dim=1).flatten()
+        embed = target_embed if self.embed_tokens is None else self.embed_tokens.rows
+        embeds = embed(tokens)
+        if config.embedding_scale != 1:
+            embeds = embeds * config.embedding_scale
+        return embeds
+
     def forward(self, attend: Attend, embeds: Tensor) -> tuple[Tensor]:
-        """The head's input for each slot of each block, laid end to end."""
+        """[blocks * block, H] -> the head's input, of the same shape."""
+        states = embeds
         for layer in self.layers:
-            embeds = layer(embeds, attend)
-        return (self.norm(embeds),)
+            states = layer(states, attend)
+        return (self.norm(states),)
 
-    def embedding(self, targets: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        return targets if self.embed_tokens is None else self.embed_tokens.rows
-
-    def blocks(self, anchors: Tensor, targets: Callable[[Tensor], Tensor]) -> Tensor:
-        """The embeddings of each anchor's block, laid end to end."""
-        masks = anchors.new_full((anchors.shape[0], self.config.block - 1), self.config.mask_token)
-        embeds = self.embedding(targets)(torch.cat([anchors[:, None], masks], dim=1).flatten())
-        return embeds if self.config.embedding_scale == 1 else embeds * self.config.embedding_scale
-
-    def batched(self, given: Inputs) -> tuple[Tensor, Tensor]:
-        """Logits [B, depth, Vd] and states for the block after each text.
-
-        It needs its own ends. A Markov head goes on from each slot's best guess.
-        """
-        assert self.lm_head is not None and self.embed_tokens is not None
-        if given.embeds is not None or given.drafted is not None:
-            raise ValueError("DFlash takes only input_ids and the target's hidden states")
-        ids, aux_states, real, vocabulary = (
-            given.ids,
-            given.aux_states,
-            given.real,
-            given.vocabulary,
-        )
-        attend = BatchedAttend(self.config.rope, real)
-        self.remember(attend, aux_states.flatten(0, 1))
-        attend.start_block(self.config.block)
-        previous = ids.gather(1, real.long().cumsum(1).argmax(1, keepdim=True))[:, 0]
-        states = self.guessing(self(attend, self.blocks(previous, self.embed_tokens.rows))[0])
-        slots = []
-        for logits in self.lm_head(states).unbind(1):
-            slots.append(self.following(logits, previous))
-            previous = vocabulary[slots[-1].argmax(-1)]
-        return torch.stack(slots, dim=1), states
-
-    def guessing(self, states: Tensor) -> Tensor:
-        """[blocks * block, H] -> [blocks, depth, H]"""
+    def draft_states(self, states: Tensor) -> Tensor:
+        """[blocks * block, H] -> [blocks, depth, H]: the positions that draft a token."""
         return states.unflatten(0, (-1, self.config.block))[:, -self.config.depth :]
 
-    def following(self, logits: Tensor, previous: Tensor) -> Tensor:
-        """`logits` [R, Vd], corrected for the token [R] before each."""
-        head = self.markov_head
-        return logits if head is None else head.markov_w2(self._before(previous), residual=logits)
+    def add_markov_term(self, logits: Tensor, previous: Tensor) -> Tensor:
+        """`logits` [N, Vd], corrected for the `previous` tokens [N] if there is a Markov head."""
+        if self.markov_head is None:
+            return logits
+        return self.markov_head.markov_w2(self._markov_embed(previous), residual=logits)
 
     def confidence(self, states: Tensor, previous: Tensor) -> Tensor:
-        """[R]: the log-odds that a guess is accepted."""
+        """[N]: the log-odds that the token drafted from `states` [N, H] is accepted."""
         assert self.confidence_head is not None
         if self.markov_head is not None:
-            states = torch.cat([states, self._before(previous)], dim=1)
+            states = torch.cat([states, self._markov_embed(previous)], dim=1)
         return self.confidence_head.proj(states)[:, 0]
+
+    def batched(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Logits [B, depth, Vd] and states [B, depth, H] of the block after each padded text.
+
+        The model must have its own embedding and head. A Markov head takes the likeliest token at
+        one depth as the previous token of the next.
+        """
+        assert self.lm_head is not None and self.embed_tokens is not None
+        if inputs.embeds is not None or inputs.drafted is not None:
+            raise ValueError("DFlash takes only input_ids and the target's hidden states")
+        attend = BatchedAttend(self.config.rope, inputs.real)
+        self.write_context(attend, inputs.aux_states.flatten(0, 1))
+
+        # The anchor is the last token that is not padding, where the running count first peaks.
+        last_indices = inputs.real.long().cumsum(1).argmax(1, keepdim=True)
+        anchors = inputs.ids.gather(1, last_indices)[:, 0]
+        attend.start_block(self.config.block)
+        (block_states,) = self(attend, self.embed_blocks(anchors, self.embed_tokens.rows))
+        states = self.draft_states(block_states)
+
+        previous = anchors
+        logits_by_depth = []
+        for head_logits in self.lm_head(states).unbind(1):
+            logits = self.add_markov_term(head_logits, previous)
+            logits_by_depth.append(logits)
+            previous = inputs.vocabulary[logits.argmax(-1)]
+        return torch.stack(logits_by_depth, dim=1), states
 
     def _attentions(self) -> list[Attention]:
         return [module for module in self.layers.modules() if isinstance(module, Attention)]
 
-    def _before(self, previous: Tensor) -> Tensor:
+    def _markov_embed(self, tokens: Tensor) -> Tensor:
         assert self.markov_head is not None
-        return self.markov_head.markov_w1.rows(previous.clamp(max=self.config.vocabulary - 1))
+        return self.markov_head.markov_w1.rows(tokens.clamp(max=self.config.vocabulary - 1))

@@ -1,4 +1,4 @@
-"""Medusa: a head for each depth, all reading the target's final state."""
+"""Medusa: a head for each depth, all reading the target's final hidden state."""
 
 from foredraft.methods.base import Method
 from foredraft.methods.medusa import formats
@@ -7,4 +7,9 @@ from foredraft.methods.medusa.method_config import MedusaMethodConfig
 
 __all__ = ["METHOD"]
 
-METHOD = Method("medusa", formats.recognizes, MedusaCheckpoint.open, MedusaMethodConfig)
+METHOD = Method(
+    name="medusa",
+    recognizes=formats.recognizes,
+    open=MedusaCheckpoint.open,
+    method_config=MedusaMethodConfig,
+)

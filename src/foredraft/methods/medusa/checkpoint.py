@@ -1,4 +1,4 @@
-"""A Medusa drafter's files."""
+"""A saved Medusa drafter."""
 
 from typing import Self
 
@@ -16,11 +16,14 @@ from foredraft.targets.source import TargetSource
 
 
 class MedusaCheckpoint(DrafterCheckpoint):
-    head_tensors = ()  # its token_map may be in any order
+    """A Medusa drafter's files, read and checked. Its `config` is a `MedusaConfig`."""
+
+    head_tensors = ()  # its token_map may be in any order, so export has no rows to sort
 
     @classmethod
-    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
-        return cls(files, source, *formats.read(files, source.spec))
+    def open(cls, files: DrafterFiles, source: TargetSource, _options: object) -> Self:
+        config, stored, vocabulary, borrowed = formats.read(files, source.spec)
+        return cls(files, source, config, stored, vocabulary, borrowed)
 
     @property
     def trained_depth(self) -> int:

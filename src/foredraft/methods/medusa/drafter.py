@@ -1,4 +1,4 @@
-"""Decoding with Medusa. All guesses of one depth have the same children."""
+"""Decoding with Medusa."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,33 +13,50 @@ from foredraft.targets.interface import Target
 
 
 class MedusaDrafter(Drafter):
-    parallel = fixed = True
+    """Runs all heads at the root, with no KV cache.
+
+    No head reads a draft token, so all nodes of one depth have the same children. Every node's
+    `state` is its request's logits [heads, Vd].
+    """
+
+    parallel = True
+    fixed = True
 
     def __init__(self, model: Medusa, vocabulary: Tensor, target: Target) -> None:
-        self.aux_layers, self.max_depth = (), model.config.heads
+        self.aux_layers = ()
+        self.max_depth = model.config.heads
         self.vocabulary = vocabulary.to(target.kernels.device, torch.int32)
         self._model = model
-        self._finals: dict[int, Tensor] = {}
+        self._final_states: dict[int, Tensor] = {}  # by slot: [H], at its last committed position
 
     def reset(self, slot: int) -> None:
-        self._finals.pop(slot, None)
+        self._final_states.pop(slot, None)
 
     def observe(self, spans: Mapping[int, Span]) -> None:
-        self._finals |= {slot: span.features.final[-1].clone() for slot, span in spans.items()}
+        for slot, span in spans.items():
+            self._final_states[slot] = span.features.final[-1].clone()
 
-    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
-        if guesses[0].depth == 0:
-            states = self._model(torch.stack([self._finals[guess.slot] for guess in guesses]))
-            for guess, logits in zip(guesses, self._model.logits(states).unbind(1), strict=True):
-                guess.given = logits  # [heads, Vd]
-        for guess in guesses:
-            guess.state = guess.given
-        return torch.stack([guess.state[guess.depth] for guess in guesses])
+    def expand(self, nodes: Sequence[DraftNode]) -> Tensor:
+        if nodes[0].depth == 0:
+            final_states = torch.stack([self._final_states[node.slot] for node in nodes])
+            logits = self._logits(final_states)
+            for node, request_logits in zip(nodes, logits.unbind(1), strict=True):
+                node.state = request_logits
+        else:
+            for node in nodes:
+                node.state = node.given
+        return torch.stack([node.state[node.depth] for node in nodes])
 
-    def begin(self, heard: PendingStates) -> RootExpansion:
-        logits = self._model.logits(self._model(heard.last(heard.features.final)))
+    def begin(self, pending: PendingStates) -> RootExpansion:
+        logits = self._logits(pending.last(pending.features.final))
 
-        def extend(_: object, depth: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-            return logits[depth].repeat_interleave(len(ids) // logits.shape[1], dim=0), given
+        def extend(_: object, depth: int, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+            nodes_per_request = len(tokens) // logits.shape[1]
+            return logits[depth].repeat_interleave(nodes_per_request, dim=0), states
 
-        return RootExpansion(logits[0], logits[0, :, :1], extend)
+        unused_states = logits[0, :, :1]  # [B, 1]: a node hands nothing to its children
+        return RootExpansion(logits[0], unused_states, extend)
+
+    def _logits(self, final_states: Tensor) -> Tensor:
+        """[B, H] -> [heads, B, Vd]"""
+        return self._model.logits(self._model(final_states))

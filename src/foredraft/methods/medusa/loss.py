@@ -13,6 +13,8 @@ from foredraft.targets.interface import EmbeddingAndHead
 
 
 class TrainableMedusa(TrainableDrafterBase):
+    """Medusa's heads being trained. Head k takes the place of step k of an unrolled drafter."""
+
     def __init__(
         self, model: Medusa, vocabulary: Tensor, target: EmbeddingAndHead, objective: Objective
     ) -> None:
@@ -20,7 +22,7 @@ class TrainableMedusa(TrainableDrafterBase):
         self.max_depth = model.config.heads
 
     def start_anew(self) -> Self:
-        """Each head starts as the target's own."""
+        """Each head starts as the target's own, behind residual blocks that change nothing."""
         for parameter in self.model.blocks.parameters():
             parameter.data.zero_()
         for head in self.model.lm_heads:
@@ -31,7 +33,8 @@ class TrainableMedusa(TrainableDrafterBase):
         return self.model.config.heads
 
     def unroll(self, model: Medusa, batch: Batch, steps: int) -> Tensor:
-        return model(batch.features.final[batch.own_of(batch.scored)].float())[:steps]
+        final_states = batch.features.final[batch.own_of(batch.scored)].float()
+        return model(final_states)[:steps]
 
     def project(self, model: Medusa, states: Tensor, previous: Tensor) -> Tensor:
         return model.logits(states)

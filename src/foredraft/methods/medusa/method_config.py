@@ -20,7 +20,7 @@ class MedusaMethodConfig(MethodConfig, Vocabulary):
     """Medusa."""
 
     heads: int = Field(3, ge=1, le=16)
-    """One for each depth that it guesses."""
+    """One for each depth that it drafts."""
     blocks: int = Field(1, ge=1, le=16)
     """Residual blocks in each head."""
 
@@ -32,6 +32,11 @@ class MedusaMethodConfig(MethodConfig, Vocabulary):
     def trainable(
         self, source: TargetSource, target: EmbeddingAndHead, token_counts: Tensor
     ) -> TrainableMedusa:
-        ids = self.vocabulary(target.spec, token_counts)
-        config = MedusaConfig(target.spec.end_widths[1], self.heads, self.blocks, len(ids))
-        return TrainableMedusa(Medusa(config), ids, target, self).start_anew()
+        vocabulary = self.vocabulary(target.spec, token_counts)
+        config = MedusaConfig(
+            width=target.spec.end_widths[1],
+            heads=self.heads,
+            blocks=self.blocks,
+            draft_vocabulary=len(vocabulary),
+        )
+        return TrainableMedusa(Medusa(config), vocabulary, target, self).start_anew()

@@ -1,4 +1,7 @@
-"""Multi-token prediction: modules that read the target's final state, the target's own or new."""
+"""Multi-token prediction (MTP): modules that draft from the target's final hidden state.
+
+They are either native, which means that they came in the target's checkpoint, or trained here.
+"""
 
 from foredraft.methods.base import Method
 from foredraft.methods.mtp import formats
@@ -8,4 +11,10 @@ from foredraft.methods.mtp.native import NATIVE
 
 __all__ = ["METHOD", "NATIVE", "MtpOptions", "open_native"]
 
-METHOD = Method("mtp", formats.recognizes, MtpCheckpoint.open, MtpMethodConfig, MtpOptions)
+METHOD = Method(
+    name="mtp",
+    recognizes=formats.recognizes,
+    open=MtpCheckpoint.open,
+    method_config=MtpMethodConfig,
+    options=MtpOptions,
+)

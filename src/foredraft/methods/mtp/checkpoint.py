@@ -1,6 +1,6 @@
-"""Saved MTP modules: a drafter's, or a target's own."""
+"""Saved MTP modules: a drafter's files, or the native modules in a target's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -18,45 +18,60 @@ from foredraft.methods.checkpoint.drafter_checkpoint import (
 )
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.methods.mtp import formats
-from foredraft.methods.mtp.drafter import EagleModeDrafter, Stage, VanillaDrafter
+from foredraft.methods.mtp.drafter import EagleModeDrafter, ModuleRunner, VanillaDrafter
 from foredraft.methods.mtp.loss import TrainableMtp
-from foredraft.methods.mtp.model import Mtp
-from foredraft.methods.mtp.native import find_native, skeleton
+from foredraft.methods.mtp.model import Mtp, skeleton
+from foredraft.methods.mtp.native import find_native
 from foredraft.methods.training.objective import Unrolling
 from foredraft.nn.rope import Rope
+from foredraft.nn.weights import Stored
 from foredraft.targets.interface import EmbeddingAndHead, Target
 from foredraft.targets.source import TargetSource
 
+_SINGLE_MODULE_DEPTH = 3  # the chain that an engine is told to draft with one module
+
 
 class MtpOptions(Options):
+    """How MTP modules draft."""
+
     mtp_mode: Literal["auto", "vanilla", "eagle"] = "auto"
     """vanilla runs module j at depth j; eagle reuses the first. auto is eagle for one module."""
 
 
 @dataclass(frozen=True)
 class MtpCheckpoint(DrafterCheckpoint):
-    mode: str = "auto"
+    """MTP modules, read and checked. Its `config` is an `MtpConfig`."""
+
+    mode: str = "auto"  # the value of --mtp-mode
     objective = Unrolling
 
     @classmethod
-    def open(cls, files: DrafterFiles, source: TargetSource, options: Any) -> Self:
-        if files.speculator:
-            return cls.of_target(files, source, options, formats.from_speculator(files))
-        return cls(files, source, *formats.read(files, source), mode=options.mtp_mode)
+    def open(cls, files: DrafterFiles, source: TargetSource, options: MtpOptions) -> Self:
+        if files.speculator:  # these are a target's native modules, fine-tuned and saved apart
+            return cls.from_native(files, source, options, formats.from_speculator(files))
+        config, stored, vocabulary = formats.read(files, source)
+        return cls(files, source, config, stored, vocabulary, mode=options.mtp_mode)
 
     @classmethod
-    def of_target(
-        cls, files: DrafterFiles, source: TargetSource, options: Any, stored: Any = None
+    def from_native(
+        cls,
+        files: DrafterFiles,
+        source: TargetSource,
+        options: MtpOptions,
+        stored: Mapping[str, Stored] | None = None,
     ) -> Self:
-        native, size = find_native(source, stored), source.spec.vocabulary
+        """From tensors in a target's layout, which by default are the target's own."""
+        native = find_native(source, stored)
         if native is None:
             raise ForedraftError(
                 f"{source.spec.name} has no MTP weights of its own; "
                 "train some with `foredraft train --method mtp`"
             )
-        config = native.config(size, 1 if options.mtp_mode == "eagle" else None)
-        tensors = native.tensors(config.modules)
-        return cls(files, source, config, tensors, torch.arange(size), mode=options.mtp_mode)
+        modules = 1 if options.mtp_mode == "eagle" else native.count
+        config = native.config(source.spec.vocabulary, modules)
+        vocabulary = torch.arange(source.spec.vocabulary)
+        tensors = native.tensors(modules)
+        return cls(files, source, config, tensors, vocabulary, mode=options.mtp_mode)
 
     @property
     def engine_method(self) -> str | None:
@@ -74,12 +89,14 @@ class MtpCheckpoint(DrafterCheckpoint):
         return skeleton(self.config, self.source)
 
     def load(self, target: Target) -> Drafter:
-        model, count = self.for_decoding(target), self.config.modules
-        ids = self.vocabulary.to(target.kernels.device, torch.int32)
-        project = target.logits if model.lm_head is None else model.lm_head
-        if self.mode == "eagle" or (self.mode == "auto" and count == 1):
-            return EagleModeDrafter(Stage(model, 0, target), ids, project)
-        return VanillaDrafter([Stage(model, index, target) for index in range(count)], ids, project)
+        model = self.for_decoding(target)
+        modules = self.config.modules
+        vocabulary = self.vocabulary.to(target.kernels.device, torch.int32)
+        head = target.logits if model.lm_head is None else model.lm_head
+        if self.mode == "eagle" or (self.mode == "auto" and modules == 1):
+            return EagleModeDrafter(ModuleRunner(model, 0, target), vocabulary, head)
+        runners = [ModuleRunner(model, index, target) for index in range(modules)]
+        return VanillaDrafter(runners, vocabulary, head)
 
     def trainable(self, target: EmbeddingAndHead, objective: Unrolling) -> TrainableMtp:
         return TrainableMtp(self.as_module(target), self.vocabulary, target, objective).resumed()
@@ -96,20 +113,28 @@ class MtpCheckpoint(DrafterCheckpoint):
         if len(self.vocabulary) < target.spec.vocabulary:
             reason = "engines use the target's whole head"
             raise self.unserved(engine, reason, "train it without a draft vocabulary")
-        depth = self.config.modules if self.config.modules > 1 or native.count > 1 else 3
-        return Package(({}, native.restored(self.tensors(target))), depth, in_target=True)
+        has_one_module = self.config.modules == 1 and native.count == 1
+        depth = _SINGLE_MODULE_DEPTH if has_one_module else self.config.modules
+        tensors = native.to_target_layout(self.tensors(target))
+        return Package(({}, tensors), depth, in_target=True)
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
-        inside = self.files.name == self.source.spec.name and engine != "speculators"
-        return self.config if inside else "it reads MTP modules only from a target's shards"
+        is_in_target = self.files.name == self.source.spec.name
+        if not is_in_target or engine == "speculators":
+            return "it reads MTP modules only from a target's shards"
+        return self.config
 
     def hypotheses(self, target: EmbeddingAndHead) -> list[Hypothesis]:
-        own = [hypotheses.rope_hypothesis(self)] if self.rope else []
-        mapped = "d2t" in self.stored or len(self.vocabulary) < target.spec.vocabulary
-        return [*own, hypotheses.vocabulary_hypothesis(self)] if mapped else own
+        applicable = []
+        if self.rope is not None:
+            applicable.append(hypotheses.rope_hypothesis(self))
+        if "d2t" in self.stored or len(self.vocabulary) < target.spec.vocabulary:
+            applicable.append(hypotheses.vocabulary_hypothesis(self))
+        return applicable
 
 
 def open_native(source: TargetSource, options: Any, overrides: Collection[str]) -> MtpCheckpoint:
+    """The target's own modules, for `--drafter native`. `options` are `MtpOptions`."""
     if overrides:
         raise ForedraftError("--set does not apply to a target's own modules; drop it")
-    return MtpCheckpoint.of_target(DrafterFiles(source.spec.name, raw={}), source, options)
+    return MtpCheckpoint.from_native(DrafterFiles(source.spec.name, raw={}), source, options)

@@ -1,9 +1,10 @@
-"""Decoding with MTP modules, in either mode."""
+"""Decoding with MTP modules, in either mode of `--mtp-mode`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.draft_node import DraftNode
@@ -17,137 +18,195 @@ from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.targets.hf.borrowed import BorrowedLayer
 from foredraft.targets.interface import Target
 
+Head = Callable[[Tensor], Tensor]  # [T, H] -> logits [T, Vd]
 
-class Stage:
-    """One module with its cache."""
+
+class ModuleRunner:
+    """One MTP module with its KV cache."""
 
     def __init__(self, model: Mtp, index: int, target: Target) -> None:
-        module, kernels, shape = model.layers[index], target.kernels, model.config.shape
-        self._target, self.borrowed = target, isinstance(module.block, BorrowedLayer)
-        sizes = shape.kv_heads, shape.head_dim
+        module = model.layers[index]
+        kernels = target.kernels
+        shape = model.config.shape
+        self._target = target
+        self.has_borrowed_layer = isinstance(module.block, BorrowedLayer)
         if isinstance(module.block, BorrowedLayer):
+            # A layer of transformers' shows the shape of its keys only when it runs.
             heads = module.block.heads(kernels.place(torch.ones(1, shape.width)))
-            sizes = heads.kv, heads.dim
-        self._stack = module if self.borrowed else kernels.compile(module)
-        self.cache = PagedKVCache(kernels, 1, *sizes, model.rope)
+            self._forward: Callable[..., tuple[Tensor, ...]] = module
+            self.cache = PagedKVCache(kernels, 1, heads.kv, heads.dim, model.rope)
+        else:
+            self._forward = kernels.compile(module)
+            self.cache = PagedKVCache(kernels, 1, shape.kv_heads, shape.head_dim, model.rope)
 
-    def __call__(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
-        positions = [torch.tensor([row.position for row in layout])] if self.borrowed else []
-        return self.run(self.cache.attend(layout), torch.tensor(tokens), states, *positions)
+    def run_layout(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
+        """`run`, for tokens at the places in the KV cache that `layout` gives."""
+        positions = None
+        if self.has_borrowed_layer:
+            positions = torch.tensor([place.position for place in layout])
+        return self.run(self.cache.attend(layout), torch.tensor(tokens), states, positions)
 
-    def run(self, attend: Attend, ids: Tensor, states: Tensor, *positions: Tensor) -> Tensor:
-        return self._stack(attend, self._target.embed(ids), states.contiguous(), *positions)[
-            0
-        ].clone()
+    def run(
+        self, attend: Attend, tokens: Tensor, states: Tensor, positions: Tensor | None = None
+    ) -> Tensor:
+        """`tokens` [T] and the previous `states` [T, H] -> [T, H]"""
+        embeds = self._target.embed(tokens)
+        if positions is None:  # a compiled module takes only tensors
+            (outputs,) = self._forward(attend, embeds, states.contiguous())
+        else:
+            (outputs,) = self._forward(attend, embeds, states.contiguous(), positions)
+        return outputs.clone()  # a compiled module's next call overwrites them
 
 
 class EagleModeDrafter(RecurrentDrafter):
-    def __init__(self, stage: Stage, vocabulary: Tensor, project: Callable[..., Tensor]) -> None:
-        super().__init__(stage.cache)
-        self.aux_layers, self.vocabulary, self._stage, self._project = (
-            (),
-            vocabulary,
-            stage,
-            project,
-        )
-        self.fixed = not stage.borrowed
+    """Runs one module at every depth, on its own outputs, which are also the head's inputs."""
 
-    def _first_state(self, features: HiddenStates) -> Tensor:
-        return features.final
+    def __init__(self, runner: ModuleRunner, vocabulary: Tensor, head: Head) -> None:
+        super().__init__(runner.cache)
+        self.aux_layers = ()
+        self.vocabulary = vocabulary
+        self.fixed = not runner.has_borrowed_layer
+        self._runner = runner
+        self._head = head
+
+    def _first_state(self, hidden_states: HiddenStates) -> Tensor:
+        return hidden_states.final
 
     def _run_tokens(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
-        return (self._stage(layout, tokens, states),) * 2
+        outputs = self._runner.run_layout(layout, tokens, states)
+        return outputs, outputs
 
     def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
-        return (self._stage.run(attend, ids, states),) * 2
+        outputs = self._runner.run(attend, ids, states)
+        return outputs, outputs
 
     def _logits(self, normed: Tensor) -> Tensor:
-        return self._project(normed)
+        return self._head(normed)
 
 
 class _Path(NamedTuple):
-    tokens: list[int]  # the guesses from the root down to this one
-    outputs: Tensor  # its module's, for as many of the last rows
+    """The `state` of an expanded node at depth j."""
+
+    tokens: list[int]  # the j draft tokens from below the root down to this node
+    outputs: Tensor  # [j, H]: module j's, at the last j committed positions
+
+
+class _ModuleInputs(NamedTuple):
+    """A run of consecutive positions for one module.
+
+    `layout` is shorter than the others if the run starts before the text does. It then covers the
+    last positions, and the rest are padding.
+    """
+
+    layout: Layout
+    tokens: list[int]
+    states: Tensor  # [len(tokens), H]
 
 
 class VanillaDrafter(Drafter):
-    """Row t of module j reads token t+j+1, and module j-1's output at row t.
+    """Runs module j at depth j, as DeepSeek-V3 trains its modules.
 
-    So with n positions committed, module j has settled rows only below n-j. A guess at depth j runs
-    the other j rows on its path's tokens, and reads the last. Rows before the text's start are
-    carried as zeros, and never run.
+    At position t, module j reads token t + j + 1 and module j - 1's output at t. So with n
+    positions committed, module j's are settled only below n - j: the later ones read tokens that
+    are still to be drafted. A node at depth j runs those j positions on its path's tokens, in
+    scratch entries of the KV cache, and takes its logits from the last. Positions before the
+    text's start are carried as zeros, and never run.
     """
 
-    def __init__(
-        self, stages: list[Stage], vocabulary: Tensor, project: Callable[..., Tensor]
-    ) -> None:
-        self.aux_layers, self.vocabulary, self.max_depth = (), vocabulary, len(stages)
-        self._stages, self._project = stages, project
-        self.caches, self.forks = [stage.cache for stage in stages], False
-        self._lengths: dict[int, int] = {}
-        self._settled: dict[tuple[int, int], Tensor] = {}  # by slot and module: its last such row
-        self._scratch: dict[int, int] = {}  # entries that this step's guesses have taken
+    def __init__(self, runners: list[ModuleRunner], vocabulary: Tensor, head: Head) -> None:
+        self.aux_layers = ()
+        self.vocabulary = vocabulary
+        self.max_depth = len(runners)
+        self.caches = [runner.cache for runner in runners]
+        self.forks = False  # a slot also needs its `_last_outputs`
+        self._runners = runners
+        self._head = head
+        self._lengths: dict[int, int] = {}  # committed positions, by slot
+        self._num_scratch: dict[int, int] = {}  # entries that this step's nodes have taken, by slot
+        # By slot and module: the output [1, H] at that module's last settled position.
+        self._last_outputs: dict[tuple[int, int], Tensor] = {}
 
     def reset(self, slot: int) -> None:
         self._lengths.pop(slot, None)
-        for index, stage in enumerate(self._stages):
-            stage.cache.reset(slot)
-            self._settled.pop((slot, index), None)
+        for module, runner in enumerate(self._runners):
+            runner.cache.reset(slot)
+            self._last_outputs.pop((slot, module), None)
 
     def carried(self, slot: int) -> dict[int, Tensor]:
-        return {index: row for (owner, index), row in self._settled.items() if owner == slot}
+        return {
+            module: output
+            for (owner, module), output in self._last_outputs.items()
+            if owner == slot
+        }
 
     def carry(self, slot: int, carried: Mapping[int, Tensor]) -> None:
-        self._settled |= {(slot, index): row for index, row in carried.items()}
+        for module, output in carried.items():
+            self._last_outputs[slot, module] = output
 
     def observe(self, spans: Mapping[int, Span]) -> None:
-        inputs = [span.features.final for span in spans.values()]
-        for index in range(len(self._stages)):
-            jobs = []
-            for (slot, span), states in zip(spans.items(), inputs, strict=True):
-                first = max(0, span.start - index)
-                rows = causal_layout(slot, first, span.start + len(span) - index - first)
-                jobs.append((rows, span.next_tokens, states))
+        states = {slot: span.features.final for slot, span in spans.items()}
+        for module in range(len(self._runners)):
+            # Every module reads the same new tokens, each one position earlier than the last did.
             inputs = []
-            for slot, outputs in zip(spans, self._run(index, jobs), strict=True):
-                before = self._settled.get((slot, index), torch.zeros_like(outputs[:1]))
-                inputs.append(torch.cat([before, outputs[:-1]]))
-                self._settled[slot, index] = outputs[-1:].clone()
+            for slot, span in spans.items():
+                start = max(0, span.start - module)
+                end = span.start + len(span) - module
+                layout = causal_layout(slot, start, end - start)
+                inputs.append(_ModuleInputs(layout, span.next_tokens, states[slot]))
+            for slot, outputs in zip(spans, self._run_module(module, inputs), strict=True):
+                earlier = self._last_outputs.get((slot, module), torch.zeros_like(outputs[:1]))
+                states[slot] = torch.cat([earlier, outputs[:-1]])
+                self._last_outputs[slot, module] = outputs[-1:].clone()
         for slot, span in spans.items():
-            self._lengths[slot], self._scratch[slot] = span.start + len(span), 0
+            self._lengths[slot] = span.start + len(span)
+            self._num_scratch[slot] = 0
 
-    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
-        last: dict[DraftNode, Tensor] = {}
-        for depth in {guess.depth for guess in guesses}:
-            level = [guess for guess in guesses if guess.depth == depth]
+    def expand(self, nodes: Sequence[DraftNode]) -> Tensor:
+        head_inputs: dict[DraftNode, Tensor] = {}
+        for depth in sorted({node.depth for node in nodes}):
+            level = [node for node in nodes if node.depth == depth]
             if depth == 0:
-                for guess in level:
-                    last[guess] = self._settled[guess.slot, 0]
-                    guess.state = _Path([], last[guess][:0])
+                for root in level:
+                    output = self._last_outputs[root.slot, 0]
+                    root.state = _Path(tokens=[], outputs=output[:0])
+                    head_inputs[root] = output
                 continue
-            jobs = [self._job(guess) for guess in level]
-            for guess, job, outputs in zip(level, jobs, self._run(depth, jobs), strict=True):
-                guess.state, last[guess] = _Path(job[1], outputs), outputs[-1:]
-        return self._project(torch.cat([last[guess] for guess in guesses]))
+            inputs = [self._unsettled_inputs(node) for node in level]
+            level_outputs = self._run_module(depth, inputs)
+            for node, node_inputs, outputs in zip(level, inputs, level_outputs, strict=True):
+                node.state = _Path(node_inputs.tokens, outputs)
+                head_inputs[node] = outputs[-1:]
+        return self._head(torch.cat([head_inputs[node] for node in nodes]))
 
-    def _job(self, guess: DraftNode) -> tuple[Layout, list[int], Tensor]:
-        slot, length = guess.slot, self._lengths[guess.slot]
-        settled = max(0, length - guess.depth)
-        rows = [TokenPosition(slot, settled, ())]
-        for _ in range(length - settled):
-            rows.append(rows[-1].child(settled + self._scratch[slot]))
-            self._scratch[slot] += 1
-        states = torch.cat([self._settled[slot, guess.depth - 1], guess.given.outputs])
-        return rows[1:], [*guess.given.tokens, guess.token], states
+    def _unsettled_inputs(self, node: DraftNode) -> _ModuleInputs:
+        """The positions that the node's module has not settled, with the tokens of its path."""
+        slot = node.slot
+        length = self._lengths[slot]
+        num_settled = max(0, length - node.depth)
+        layout = []
+        place = TokenPosition(slot, num_settled, ())
+        for _ in range(length - num_settled):
+            place = place.child(num_settled + self._num_scratch[slot])
+            layout.append(place)
+            self._num_scratch[slot] += 1
+        parent: _Path = node.given
+        states = torch.cat([self._last_outputs[slot, node.depth - 1], parent.outputs])
+        return _ModuleInputs(layout, [*parent.tokens, node.token], states)
 
-    def _run(self, index: int, jobs: list[tuple[Layout, list[int], Tensor]]) -> list[Tensor]:
-        """Each job has rows for only its last inputs. Its outputs are as many as its inputs."""
-        layout = [row for rows, _, _ in jobs for row in rows]
-        tokens = [token for rows, ids, _ in jobs for token in ids[len(ids) - len(rows) :]]
-        states = torch.cat([each[len(each) - len(rows) :] for rows, _, each in jobs])
-        outputs = self._stages[index](layout, tokens, states) if layout else states
-        parts = outputs.split([len(rows) for rows, _, _ in jobs])
+    def _run_module(self, module: int, inputs: list[_ModuleInputs]) -> list[Tensor]:
+        """Run all `inputs` in one pass. Each gets outputs [len(tokens), H], padded with zeros."""
+        paddings = [len(each.tokens) - len(each.layout) for each in inputs]
+        layout = []
+        tokens = []
+        state_parts = []
+        for each, padding in zip(inputs, paddings, strict=True):
+            layout += each.layout
+            tokens += each.tokens[padding:]
+            state_parts.append(each.states[padding:])
+        states = torch.cat(state_parts)
+        if layout:
+            states = self._runners[module].run_layout(layout, tokens, states)
+        parts = states.split([len(each.layout) for each in inputs])
         return [
-            torch.nn.functional.pad(part, (0, 0, len(ids) - len(part), 0))
-            for part, (_, ids, _) in zip(parts, jobs, strict=True)
+            F.pad(part, (0, 0, padding, 0)) for part, padding in zip(parts, paddings, strict=True)
         ]

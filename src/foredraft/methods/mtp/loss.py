@@ -1,8 +1,4 @@
-"""Training MTP: fine-tuning a target's own modules, or making new ones.
-
-One module is unrolled on its own states, as MTP-Eagle will run it. Of several, module j reads
-module j-1's output on every row, as in DeepSeek's training.
-"""
+"""Training MTP: fine-tuning a target's native modules, or making new ones."""
 
 from typing import Any, Self
 
@@ -19,6 +15,8 @@ from foredraft.targets.interface import EmbeddingAndHead
 
 
 class TrainableMtp(TrainableDrafterBase):
+    """MTP modules being trained, in the way that their default `--mtp-mode` will run them."""
+
     def __init__(
         self, model: Mtp, vocabulary: Tensor, target: EmbeddingAndHead, objective: Unrolling
     ) -> None:
@@ -27,6 +25,7 @@ class TrainableMtp(TrainableDrafterBase):
         self.max_depth = model.config.modules if model.config.modules > 1 else None
 
     def start_anew(self) -> Self:
+        """Start from the target's head and final norm."""
         self._borrow_head(self.model.lm_head)
         for module in self.model.layers:
             module.norm.weight.data.copy_(norm_gain(self._target))
@@ -36,19 +35,40 @@ class TrainableMtp(TrainableDrafterBase):
         return self.max_depth or self._unrolling.steps(progress)
 
     def unroll(self, model: Mtp, batch: Batch, steps: int) -> Tensor:
-        state, outputs = batch.features.final[batch.own].float(), []
+        if model.config.modules == 1:
+            return self._unroll_one_module(model, batch, steps)
+        return self._chain_modules(model, batch, steps)
+
+    def _unroll_one_module(self, model: Mtp, batch: Batch, steps: int) -> Tensor:
+        """Feed the module its own outputs, as `eagle` mode does. Later steps run only answers."""
+        module = model.layers[0]
+        attend = UnrolledAttend(batch, model.rope)
         scored = batch.own_of(batch.scored)
-        for step in range(steps):
-            every_row = step == 0 or self.max_depth
-            tokens = batch.tokens_after(batch.own if every_row else scored, step)
-            embeds = self._target.embed(tokens).float()
-            if every_row:
-                attend, module = UnrolledAttend(batch, model.rope), model.layers[step]
-                (state,) = module(attend, embeds, state, attend.positions(0))
-                outputs.append(state[scored - batch.own.start])
-            else:
-                outputs += module(attend, embeds, outputs[-1], attend.positions(step))
+        states = batch.features.final[batch.own].float()
+        embeds = self._embeds(batch, batch.own, step=0)
+        (states,) = module(attend, embeds, states, attend.positions(0))
+        outputs = [states[scored - batch.own.start]]
+        for step in range(1, steps):
+            embeds = self._embeds(batch, scored, step)
+            (states,) = module(attend, embeds, outputs[-1], attend.positions(step))
+            outputs.append(states)
         return torch.stack(outputs)
+
+    def _chain_modules(self, model: Mtp, batch: Batch, steps: int) -> Tensor:
+        """Module j reads module j - 1's output at every position, as in DeepSeek's training."""
+        scored = batch.own_of(batch.scored)
+        states = batch.features.final[batch.own].float()
+        outputs = []
+        for step in range(steps):
+            attend = UnrolledAttend(batch, model.rope)  # each module has its own keys and values
+            embeds = self._embeds(batch, batch.own, step)
+            (states,) = model.layers[step](attend, embeds, states, attend.positions(0))
+            outputs.append(states[scored - batch.own.start])
+        return torch.stack(outputs)
+
+    def _embeds(self, batch: Batch, indices: Tensor | slice, step: int) -> Tensor:
+        """[indices, H]: the embeddings of the tokens that this step reads."""
+        return self._target.embed(batch.tokens_after(indices, step)).float()
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)

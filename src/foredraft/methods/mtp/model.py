@@ -1,57 +1,98 @@
 """MTP modules, for training and decoding alike."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from foredraft.core.errors import ForedraftError
 from foredraft.kernels.operands import Attend
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.nn.layers import DecoderLayer, Linear, RMSNorm, norm_and_join
 from foredraft.nn.rope import Rope
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.borrowed import BorrowedLayer
+from foredraft.targets.interface import UnsupportedModel
+from foredraft.targets.source import TargetSource
 
 
 class MtpModule(nn.Module):
+    """Projects a token's embedding and the previous hidden state, then runs one decoder layer.
+
+    That layer is our Llama layer, or else borrowed: transformers' own class for the target.
+    """
+
     def __init__(self, config: MtpConfig, target: ModelConfig, index: int) -> None:
         super().__init__()
-        width, eps, like = config.shape.width, config.shape.eps, config.like_layer
-        self.enorm, self.hnorm = RMSNorm(width, eps), RMSNorm(width, eps)
+        width = config.shape.width
+        eps = config.shape.eps
+        self.enorm = RMSNorm(width, eps)
+        self.hnorm = RMSNorm(width, eps)
         self.eh_proj = Linear(2 * width, width)
-        self.block = DecoderLayer(config.shape, 0) if like is None else BorrowedLayer(target, like)
+        self.block = _make_layer(config, target, index)
         self.norm = RMSNorm(width, eps)
-        kinds = getattr(target.text, "mtp_layer_types", None)
-        if (
-            isinstance(self.block, BorrowedLayer)
-            and kinds
-            and target.text.model_type == "exaone_moe"
-        ):
-            windows = getattr(target.text, "mtp_sliding_windows", None) or [None]
-            window = windows[index % len(windows)] or target.text.sliding_window
-            slides = kinds[index % len(kinds)] == "sliding_attention"
-            self.block.set_window(window if slides else None)
 
     def forward(
-        self, attend: Attend, embeds: Tensor, state: Tensor, positions: Tensor | None = None
+        self, attend: Attend, embeds: Tensor, states: Tensor, positions: Tensor | None = None
     ) -> tuple[Tensor]:
-        """The state that is both the head's input and the next step's.
+        """`embeds` and `states` [T, H] -> [T, H], which is the head's input and the next step's.
 
-        A borrowed layer does its own RoPE, and so needs the rows' `positions`.
+        A borrowed layer does its own RoPE, and so needs the tokens' `positions` [T].
         """
-        x = self.eh_proj(norm_and_join((embeds, self.enorm), (state, self.hnorm)))
-        borrowed = isinstance(self.block, BorrowedLayer)
-        return (self.norm(self.block(x, attend, positions) if borrowed else self.block(x, attend)),)
+        inputs = self.eh_proj(norm_and_join((embeds, self.enorm), (states, self.hnorm)))
+        if isinstance(self.block, BorrowedLayer):
+            outputs = self.block(inputs, attend, positions)
+        else:
+            outputs = self.block(inputs, attend)
+        return (self.norm(outputs),)
 
 
 class Mtp(nn.Module):
-    """The embedding is the target's, and so is the head unless the vocabulary is reduced."""
+    """A drafter's MTP modules.
+
+    The embedding is the target's, and so is the head unless there is a draft vocabulary.
+    """
 
     def __init__(self, config: MtpConfig, target: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.layers = nn.ModuleList(MtpModule(config, target, n) for n in range(config.modules))
-        reduced = config.draft_vocabulary < config.vocabulary
-        self.lm_head = Linear(config.shape.width, config.draft_vocabulary) if reduced else None
+        self.layers = nn.ModuleList(
+            MtpModule(config, target, index) for index in range(config.modules)
+        )
+        has_head = config.draft_vocabulary < config.vocabulary
+        self.lm_head = Linear(config.shape.width, config.draft_vocabulary) if has_head else None
 
     @property
     def rope(self) -> Rope | None:
-        """What its `Attend` must apply."""
+        """The RoPE that its `Attend` must apply. None if its layers apply their own."""
         return self.config.rope if self.config.like_layer is None else None
+
+
+def skeleton(config: MtpConfig, source: TargetSource) -> Mtp:
+    """The model on the meta device, with no weights."""
+    try:
+        with torch.device("meta"):
+            return Mtp(config, source.config)
+    except UnsupportedModel as reason:
+        raise ForedraftError(
+            f"the MTP modules of {source.spec.name}, of type {source.spec.family}, cannot be run, "
+            f"since {reason}; use another method"
+        ) from None
+
+
+def _make_layer(config: MtpConfig, target: ModelConfig, index: int) -> DecoderLayer | BorrowedLayer:
+    if config.like_layer is None:
+        return DecoderLayer(config.shape, 0)
+    layer = BorrowedLayer(target, config.like_layer)
+    if target.text.model_type == "exaone_moe" and getattr(target.text, "mtp_layer_types", None):
+        layer.set_window(_exaone_window(target.text, index))
+    return layer
+
+
+def _exaone_window(text_config: Any, index: int) -> int | None:
+    """The sliding window of module `index`. EXAONE lists these apart from those of its layers."""
+    layer_types = text_config.mtp_layer_types
+    if layer_types[index % len(layer_types)] != "sliding_attention":
+        return None
+    windows = getattr(text_config, "mtp_sliding_windows", None) or [None]
+    return windows[index % len(windows)] or text_config.sliding_window

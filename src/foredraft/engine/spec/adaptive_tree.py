@@ -14,7 +14,8 @@ node and all its ancestors are accepted. This is EAGLE-2's "value" of a node, ex
 Algorithm. One step decides for the whole batch, so all requests' nodes compete with each other.
 
 1. Rank the draft nodes in the pool by `path_prob`, and drop those too unlikely to be worth a token
-   of the target pass. At first the pool has only the lookup's nodes, which need no drafter pass.
+   of the target pass. At first the pool has only nodes from the lookup, a suffix match in the
+   text so far, which needs no drafter pass.
 2. Take the frontier: the roots at first, and later the likeliest nodes that are not yet expanded.
    Estimate the net tokens that expanding it would add, supposing that each node gets children as
    likely as the drafter's have been on average.
@@ -22,6 +23,9 @@ Algorithm. One step decides for the whole batch, so all requests' nodes compete 
 4. Verify the best n ranked nodes, for the n with the most net tokens. It may be 0. They form trees,
    because no node is likelier than its parent.
 5. Update R from the step's expected tokens and predicted seconds.
+
+If verifying costs so much that only a near-certain node would add net tokens, as with a large
+batch, `skips_drafting` skips all of this.
 
 The averages in 2 change only when the drafter runs, so a drafter that stopped being worth its cost
 would stay off for good. `_RetryBudget` runs it now and then regardless.
@@ -77,6 +81,7 @@ class AdaptiveTreePolicy(TreePolicy):
         self._steps_since_worthwhile = 0  # since a drafter pass was expected to cover its cost
 
     def skips_drafting(self, requests: Collection[Request], num_prefill_tokens: int) -> bool:
+        """Whether drafting is futile for this batch. If so, the step is counted as a plain one."""
         if self._cost_model(requests, num_prefill_tokens).min_path_prob < _SKIP_DRAFTING_PROB:
             return False
         self.drafter_idle = True

@@ -1,6 +1,6 @@
 """A tiny random model of every causal-LM family, decoded under a drafter that is often wrong.
 
-Each must give transformers' own greedy tokens or be refused. With --write, the table in the docs is
+Each must give transformers' own greedy tokens or be refused. With --write, the list in the docs is
 replaced. It borrows the tests' tokenizer and scripted drafter.
 """
 
@@ -9,6 +9,7 @@ import logging
 import re
 import sys
 import tempfile
+import textwrap
 import time
 from collections import defaultdict
 from contextlib import redirect_stdout
@@ -23,19 +24,22 @@ from foredraft import ForedraftError
 from foredraft.core.layout import causal_layout
 from foredraft.targets.quiet import quiet, summary
 from foredraft.targets.source import DeviceConfig, TargetSource
+from foredraft.targets.tiers import Tier
 
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "tests"))
 import tiny  # noqa: E402
 
 PROMPT, COUNT, DEPTH = list(range(20, 41)), 24, 3  # the answer runs past every window
+DOCS_WIDTH = 120
+# Words of the line that is logged at load, and the outcome that they stand for.
 TIERS = {
-    "dense tier": "dense",
-    "hooked tier": "hooked",
-    "cropping": "opaque, by cropping",
-    "one token a pass": "opaque, one token a pass",
-    "copies": "opaque, by copies",
-    "whole text": "opaque, with no cache",
+    f"{Tier.NATIVE.value} tier": "native",
+    f"{Tier.HF_PAGED.value} tier": "hf_paged",
+    "cropping": "hf_sequential, by cropping",
+    "one token a pass": "hf_sequential, one token a pass",
+    "copies": "hf_sequential, by copies",
+    "whole text": "hf_sequential, with no cache",
 }
 
 
@@ -64,14 +68,14 @@ def try_family(family: str, folder: Path, said: LastMessage) -> tuple[str, str]:
         tier = next(name for words, name in TIERS.items() if words in said.text.split(";")[0])
         if failure:
             return "no reference", failure
-        for width in (1, 2) if tier in ("dense", "hooked") else (1,):
+        for width in (1, 2) if tier in ("native", "hf_paged") else (1,):
             shape = {"depth": DEPTH, "width": width, "suffix": False}
             result = engine.generate(PROMPT, max_new_tokens=COUNT, **shape)
             if PROMPT + result.token_ids != text:
                 return "WRONG", f"{tier}, width {width}"
     except ForedraftError as error:
         return "refused", str(error).partition("since ")[2].rpartition(";")[0] or str(error)
-    detail = said.text.partition("not hooked, since ")[2]
+    detail = said.text.partition(f"not {Tier.HF_PAGED.value}, since ")[2]
     return tier, f"{detail} {head_only_fault(folder, engine)}".strip()
 
 
@@ -93,27 +97,30 @@ def own_text(model) -> tuple[list[int], str | None]:
 def head_only_fault(folder: Path, engine) -> str:
     target = engine._runner.target
     try:
-        ends = TargetSource(folder, DeviceConfig(device="cpu")).load_embedding_and_head()
+        head_only = TargetSource(folder, DeviceConfig(device="cpu")).load_embedding_and_head()
     except ForedraftError:
         return "[head-only refused]"
     final = target.forward(PROMPT, causal_layout(0, 0, len(PROMPT)), ()).final
-    ours, theirs = ends.logits(final), target.logits(final)
+    ours, theirs = head_only.logits(final), target.logits(final)
     return "" if torch.allclose(ours, theirs, atol=1e-4) else "[head-only WRONG]"
 
 
-def table(outcomes: dict[str, tuple[str, str]]) -> str:
+def as_markdown(outcomes: dict[str, tuple[str, str]]) -> str:
     groups = defaultdict(list)
     for family, (outcome, detail) in outcomes.items():
         groups[f"refused: {detail}" if outcome == "refused" else outcome].append(family)
     order = [*TIERS.values(), *sorted(groups.keys() - TIERS.values())]
     exact = sum(outcome in TIERS.values() for outcome, _ in outcomes.values())
-    rows = [f"| {name} | {', '.join(groups[name])} |" for name in order if groups[name]]
+    items = [list_item(name, groups[name]) for name in order if groups[name]]
     return (
         f"With transformers {transformers.__version__}, {exact} of {len(outcomes)} families "
-        f"({exact / len(outcomes):.0%}) decode exactly.\n\n| Tier | Model types |\n|---|---|\n"
-        + "\n".join(rows)
-        + "\n"
+        f"({exact / len(outcomes):.0%}) decode exactly.\n\n" + "\n".join(items) + "\n"
     )
+
+
+def list_item(outcome: str, families: list[str]) -> str:
+    text = f"- **{outcome}**: {', '.join(families)}"
+    return textwrap.fill(text, DOCS_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def main() -> None:
@@ -136,11 +143,11 @@ def main() -> None:
                 outcomes[family] = "CRASHED", f"{type(error).__name__}: {summary(error)}"
         seconds = f"{time.perf_counter() - start:.0f}s"
         print(family, seconds, *outcomes[family], sep=" | ", file=sys.stderr, flush=True)
-    print(table(outcomes))
+    print(as_markdown(outcomes))
     if args.write:
         page = ROOT / "docs" / "targets.md"
         page.write_text(
-            re.sub(r"With transformers .*", table(outcomes), page.read_text(), flags=re.S)
+            re.sub(r"With transformers .*", as_markdown(outcomes), page.read_text(), flags=re.S)
         )
     sys.exit(any(re.search("WRONG|CRASHED", str(each)) for each in outcomes.values()))
 

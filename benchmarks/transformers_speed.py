@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("target")
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--limit", type=int)
-    parser.add_argument("--tiers", nargs="+", default=["hooked", "opaque"])
+    parser.add_argument("--tiers", nargs="+", default=["hf_paged", "hf_sequential"])
     parser.add_argument("--max-new-tokens", type=int, default=128)
     args = parser.parse_args()
 

@@ -84,12 +84,14 @@ class ParallelConfig(Options):
     """Shard the drafter's weights, gradients and optimiser state (FSDP2), in place of DDP."""
 
     def check(self, ranks: int) -> None:
+        """Refuse sizes that do not divide this many ranks."""
         sharing = self.context_parallel or self.tensor_parallel
         if sharing % self.tensor_parallel:
             raise ForedraftError("--context-parallel is no multiple of --tensor-parallel; mend one")
         if ranks % sharing or (self.fsdp and ranks == 1):
+            started = "1 rank" if ranks == 1 else f"{ranks} ranks"
             raise ForedraftError(
-                f"this parallelism does not fit {ranks} rank{'s' * (ranks > 1)}; start a multiple "
+                f"this parallelism does not fit {started}; start a multiple "
                 f"of {max(2, sharing)}, as in `torchrun --nproc-per-node 2 -m foredraft ...`"
             )
 
@@ -107,6 +109,9 @@ def with_recipe(options: Mapping[str, Any]) -> dict[str, Any]:
     read = read_yaml(user_path(name), f"--config {name}")
     if not isinstance(read, dict | None):
         raise ForedraftError(f"--config {name} is no mapping; write lines such as `steps: 100`")
-    listed = {str(k).lower().lstrip("-").replace("-", "_"): v for k, v in (read or {}).items()}
-    replaced = _BUDGETS if given.keys() & _BUDGETS else ()
-    return {key: value for key, value in listed.items() if key not in replaced} | given
+    listed = {}
+    for key, value in (read or {}).items():  # a key may be spelled as its flag
+        listed[str(key).lower().lstrip("-").replace("-", "_")] = value
+    if given.keys() & _BUDGETS:  # budgets exclude each other, so any one replaces the file's
+        listed = {key: value for key, value in listed.items() if key not in _BUDGETS}
+    return listed | given

@@ -134,7 +134,7 @@ class Setup:
             raise ForedraftError(f"--no-suffix leaves --drafter {LOOKUP_NAME} nothing; drop one")
         if self._lookup_only and (options.tree or (options.width or 1) > 1):
             raise ForedraftError(
-                f"--drafter {LOOKUP_NAME} guesses only a chain; size it with --depth or --nodes"
+                f"--drafter {LOOKUP_NAME} drafts only a chain; size it with --depth or --nodes"
             )
 
     def _open_drafter(self, drafter: str | Path | None) -> SavedDrafter | None:

@@ -21,7 +21,7 @@ class TrainingConfig(Overrides):
     epochs: int | None = Field(None, ge=1)
     """Train for this many passes over the conversations."""
     warm_start: Source | None = None
-    """A drafter to go on from. It keeps its method, sizes, taps and vocabulary."""
+    """A drafter to go on from. It keeps its method, sizes, aux layers and vocabulary."""
     prompts: Source | None = None
     """The rows, where --data is the URL of a vLLM server that extracts hidden states."""
     features: Literal["auto", "stored", "online"] = "auto"
@@ -74,10 +74,13 @@ class TrainingConfig(Overrides):
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
-        if [self.minutes, self.steps, self.epochs].count(None) < 2:
+        if sum(budget is not None for budget in (self.minutes, self.steps, self.epochs)) > 1:
             raise ValueError("--minutes, --steps and --epochs exclude each other; give one")
         return self
 
     @property
     def seconds(self) -> float | None:
-        return None if self.steps or self.epochs else 60 * (self.minutes or DEFAULT_MINUTES)
+        """The time budget. None for a run of --steps or --epochs."""
+        if self.steps or self.epochs:
+            return None
+        return 60 * (self.minutes or DEFAULT_MINUTES)

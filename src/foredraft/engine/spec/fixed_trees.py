@@ -169,7 +169,7 @@ def fixed_tree_policy(
         width = 1
     deepest = max([options.depth or 0, *(len(path) for path in paths), *schedule.values()])
     if drafter and drafter.max_depth and deepest > drafter.max_depth:
-        warn("This drafter guesses at most %d tokens ahead.", drafter.max_depth)
+        warn("This drafter drafts at most %d tokens ahead.", drafter.max_depth)
 
     def sized_tree(depth: int | None, width: int | None) -> TreePolicy:
         if drafter and drafter.parallel and not width:

@@ -30,3 +30,8 @@ class DraftNode:
     prob: float = 1.0  # that the token is accepted, given that its parent is
     prior: float = 1.0  # the same before calibration
     evidence: tuple[int, int] = (0, 0)  # the calibration bin that the node falls in
+
+    @property
+    def is_expanded(self) -> bool:
+        """Whether the drafter has given the tokens that may follow this one."""
+        return self.ranked is not None

@@ -23,6 +23,7 @@ _PREFILL_BUDGET_ON_ACCELERATOR = 2048
 # Sharing a prefix copies its last, partial block, which is not worth it for fewer tokens.
 _MIN_TOKENS_TO_SHARE = 4
 # A request waits for a running one to prefill their common prefix, if that saves this many tokens.
+# Admission is in order, so the requests behind it wait too.
 _MIN_TOKENS_TO_WAIT_FOR = 16
 
 
@@ -51,8 +52,8 @@ class Scheduler:
 
     An admitted request has a slot: its block table in the target's KV cache and in the drafter's.
     Prefix caching works on whole requests and not on hashes of blocks: a finished request keeps its
-    slot for a while, and a new one shares blocks with the finished or running request that begins
-    most like it.
+    slot until newer ones or a full KV cache push it out, the least recently used first. A new
+    request shares blocks with the finished or running one that begins most like it.
     """
 
     def __init__(
@@ -70,11 +71,11 @@ class Scheduler:
         self._kv_manager = kv_manager
         self._proposer = proposer
         self._batch_size = batch_size
-        can_share = bool(target.caches) and (proposer is None or proposer.forks)
+        can_share = bool(target.caches) and (proposer is None or proposer.supports_prefix_caching)
         self._prefix_caching = prefix_caching and can_share
         self._max_cached_prefixes = max_cached_prefixes if self._prefix_caching else 0
         # Room in the KV cache, past a request's tokens, for the draft tokens of one step.
-        self._num_lookahead_tokens = proposer.scratch if proposer else 0
+        self._num_lookahead_tokens = proposer.num_lookahead_tokens if proposer else 0
         on_cpu = target.kernels.device.type == "cpu"
         self._prefill_budget = _PREFILL_BUDGET_ON_CPU if on_cpu else _PREFILL_BUDGET_ON_ACCELERATOR
 
@@ -139,7 +140,7 @@ class Scheduler:
         """Every decoding request, and as much prefill as the budget allows."""
         requests = self._running
         if requests and not self._target.branches:
-            # This target runs one sequence in a pass, so the requests take turns.
+            # This target takes neither trees nor batches, so the requests take turns.
             requests = [requests[self._num_steps % len(requests)]]
 
         decodes = []
@@ -160,7 +161,10 @@ class Scheduler:
     # Admission and preemption
 
     def _cache_demand(self) -> dict[int, int]:
-        """For each running request's slot, the tokens that it may hold during this step."""
+        """For each running request's slot, the tokens that the KV cache must have room for.
+
+        That is its whole text, even in the middle of its prefill, and a step's draft tokens.
+        """
         lookahead = self._num_lookahead_tokens
         return {request.slot: len(request.tokens) + lookahead for request in self._running}
 
@@ -193,7 +197,7 @@ class Scheduler:
         in_shared_blocks = hit.num_tokens // BLOCK * BLOCK
         demand[NO_SLOT] = len(request.tokens) + self._num_lookahead_tokens - in_shared_blocks
         if hit.source:
-            # The drafter prefills lazily, so it may still have to write the prefix in that slot.
+            # An idle drafter lags behind, so it may still have to write the prefix in that slot.
             demand.setdefault(hit.source.slot, hit.num_tokens + 1)
         return self._kv_manager.can_fit(demand)
 

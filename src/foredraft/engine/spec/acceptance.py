@@ -22,7 +22,7 @@ def accept_path(
     One token is emitted at each visited node, and the path of those nodes is returned, the root
     first. Every token is the target's own sample, so the output is that of plain decoding for any
     tree and at any temperature, with no rejection sampling. The last one usually has no node: it
-    is the bonus token.
+    is the bonus token. Relaxed acceptance is the exception: it is lossy by design.
 
     `logits` [tokens, vocabulary] and their `argmax` are the whole batch's, in which this tree's
     root has the index `offset`.

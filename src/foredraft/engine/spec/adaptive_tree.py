@@ -1,5 +1,8 @@
 """The default tree policy: at every step, size the draft trees for the most tokens per second.
 
+This is the eager executor's. Under CUDA graphs, which need fixed shapes, `GraphSizePolicy` in
+executor/cuda_graph/size_policy.py takes its place.
+
 Objective. A larger tree has more accepted tokens, but takes longer to draft and to verify. Let R be
 the recent decoding throughput, in tokens per second. Extra work raises the throughput exactly when
 it yields more than R tokens for each second that it takes, so each step maximises
@@ -28,9 +31,11 @@ If verifying costs so much that only a near-certain node would add net tokens, a
 batch, `skips_drafting` skips all of this.
 
 The averages in 2 change only when the drafter runs, so a drafter that stopped being worth its cost
-would stay off for good. `_RetryBudget` runs it now and then regardless.
+would stay off for good. `_RetryBudget` runs it now and then regardless. That forces only the
+first pass of a step, and never a deeper one.
 
-The trees depend on timings, and so vary from run to run. The generated tokens do not.
+The trees depend on timings, and so vary from run to run. The generated tokens do not, except
+where kernels whose rounding depends on the batch break a tie the other way.
 """
 
 from collections import Counter

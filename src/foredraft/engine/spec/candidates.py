@@ -67,9 +67,9 @@ class CandidatePool:
         """
         return (
             self.drafter is not None
-            and node.ranked is None
+            and not node.is_expanded
             and node.depth != self.drafter.max_depth
-            and (parent is None or parent.ranked is not None)
+            and (parent is None or parent.is_expanded)
             and node.depth < self.requests[node.slot].max_draft_depth
             and self._scratch_left[node.slot] > 0
         )

@@ -56,7 +56,7 @@ class DynamicTree(TreePolicy):
         children = (
             (path_prob * child.prob, child)
             for path_prob, node in frontier
-            if node.ranked is not None  # it was expanded
+            if node.is_expanded
             for child in node.children.values()
         )
         return heapq.nlargest(self.size.width, children, key=lambda pair: pair[0])

@@ -64,9 +64,9 @@ class Proposer:
         """
         self.drafter = drafter
         self.policy = policy
-        self.scratch = scratch
+        self.num_lookahead_tokens = scratch
         self.aux_layers = drafter.aux_layers if drafter else ()
-        self.forks = drafter.forks if drafter else True  # whether prefix caching can be used
+        self.supports_prefix_caching = drafter.forks if drafter else True
         self._target = target
         self._lookup = lookup
         self._calibrates = calibrators is not None
@@ -92,7 +92,7 @@ class Proposer:
     def observe(self, request: Request, hidden_states: HiddenStates) -> None:
         """Record newly committed positions, which start at `request.num_computed_tokens`.
 
-        Call it once the token after each is in `request.tokens`, and before `length` is advanced.
+        Call it once the token after each is in `request.tokens`, and before that count advances.
         """
         state = self._slots.setdefault(request.slot, _SlotState())
         first_new_token = request.num_computed_tokens + 1
@@ -181,7 +181,7 @@ class Proposer:
             calibrators=self._calibrators,
             sync_drafter=self._sync_drafter,
             chains=not self._target.branches,
-            scratch=self.scratch,
+            scratch=self.num_lookahead_tokens,
             num_prefill_tokens=num_prefill_tokens,
         )
         for root in pool.roots:

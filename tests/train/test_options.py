@@ -116,7 +116,7 @@ def test_muon_is_pytorchs_within_its_rounding():
     generator = torch.Generator().manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(40, 12)) for _ in range(2))
     settings = {"lr": 0.1, "weight_decay": 0.1, "adjust_lr_fn": "match_rms_adamw"}
-    optimizers = Muon([ours], 0.1, half=False), torch.optim.Muon([theirs], **settings)
+    optimizers = Muon([ours], 0.1, bf16=False), torch.optim.Muon([theirs], **settings)
     optimizers[0].param_groups[0]["lr"] = 0.1
     for _ in range(4):
         ours.grad = torch.randn(40, 12, generator=generator)
@@ -229,6 +229,8 @@ def test_a_narrow_warm_start_has_the_loss_that_it_was_saved_with(target, target_
 def test_muon_keeps_to_the_precision_asked(precision, target_folder, tmp_path, monkeypatch):
     seen = set()
     monkeypatch.setattr(learner, "_fast_at_bf16", lambda *_: True)
-    monkeypatch.setattr(optimizers, "_orthogonal", lambda matrix: seen.add(matrix.dtype) or matrix)
+    monkeypatch.setattr(
+        optimizers, "_orthogonalize", lambda matrix: seen.add(matrix.dtype) or matrix
+    )
     train_drafter(target_folder, tmp_path, optimizer="muon", precision=precision, **QUICK)
     assert seen == {getattr(torch, precision)}

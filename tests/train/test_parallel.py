@@ -16,11 +16,11 @@ from foredraft import ForedraftError, collect_features, train_drafter
 from foredraft.core.stop import Stopped
 from foredraft.data.features.feature_set import FeatureSet, Manifest
 from foredraft.distributed.group import Group
+from foredraft.distributed.sharding import full_tensor
 from foredraft.nn.attention import unrolled
 from foredraft.nn.layers import LayerShape
 from foredraft.targets.native.tensor_parallel import Split
 from foredraft.train import learner
-from foredraft.train.optimizers import whole
 
 MODES = {
     "ddp": {},
@@ -59,7 +59,9 @@ def run(folder, out, name, stop_after=None, **options):
 
     def watched(self, *arguments):
         loss = gradients(self, *arguments)
-        steps.append((loss, {key: whole(p.grad).clone() for key, p in self.parameters.items()}))
+        steps.append(
+            (loss, {key: full_tensor(p.grad).clone() for key, p in self.parameters.items()})
+        )
         if len(steps) == stop_after and (not dist.is_initialized() or dist.get_rank() == 1):
             os.kill(os.getpid(), signal.SIGTERM)
         return loss
@@ -161,8 +163,8 @@ def test_ranks_count_a_cut_row_once(folder):
 def test_more_ranks_than_kv_heads_share_them():
     shape = LayerShape(width=8, mlp_width=9, heads=6, kv_heads=2, head_dim=2, eps=1)
     splits = [Split(shape, Group(rank, 4), "it") for rank in range(4)]
-    heads = [(s._outputs["q_proj"].start // 2, s.shape.heads) for s in splits]
+    heads = [(s._column_parallel["q_proj"].start // 2, s.shape.heads) for s in splits]
     assert heads == [(0, 1), (1, 2), (3, 1), (4, 2)]
-    assert [s._outputs["k_proj"].start // 2 for s in splits] == [0, 0, 1, 1]
+    assert [s._column_parallel["k_proj"].start // 2 for s in splits] == [0, 0, 1, 1]
     with pytest.raises(ForedraftError, match="cannot be split over 3"):
         Split(shape, Group(0, 3), "it")

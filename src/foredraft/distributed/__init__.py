@@ -1,7 +1,8 @@
 """Process groups and the device mesh, for runs under torchrun.
 
-`world.py` joins the ranks, `parallel_dims.py` lays them out on a device mesh, and `group.py` has
-the collectives. A single process is a group of one, so callers need no second code path.
+`world.py` joins the ranks, `parallel_dims.py` lays them out on a device mesh, `group.py` has the
+collectives, and `sharding.py` gathers and shards FSDP2's tensors. A single process is a group of
+one, so callers need no second code path.
 
 Each parallelism lives beside what it splits:
 

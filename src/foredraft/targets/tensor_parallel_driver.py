@@ -1,7 +1,7 @@
-"""A target that is split over a team, driven by one member.
+"""Decoding with a tensor-parallel target, driven by the first rank of its group.
 
-The leader alone drafts, schedules and samples, so the members agree by construction. The others
-repeat its calls on their own parts.
+That rank alone drafts, schedules and samples, so the ranks cannot disagree. The others repeat its
+calls to the target on their own shards.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,13 +14,22 @@ from foredraft.core.span import HiddenStates
 from foredraft.distributed.group import Group
 from foredraft.targets.interface import Media, Target
 
+_Call = tuple[str, tuple[Any, ...]]  # a method of `Target`, and its arguments
+
 
 class TensorParallelDriver:
+    """The `Target` of the group's first rank. It makes each call here and on the other ranks.
+
+    Calls that only change the KV cache are queued, and are sent along with the next forward pass.
+    """
+
     def __init__(self, target: Target, group: Group) -> None:
-        self._target, self._group = target, group
-        self._calls: list[tuple[str, tuple[Any, ...]]] = []  # they travel with the next pass
+        self._target = target
+        self._group = group
+        self._queued: list[_Call] = []
 
     def __getattr__(self, name: str) -> Any:
+        """The rest of `Target` needs no other rank."""
         return getattr(self._target, name)
 
     def forward(
@@ -30,7 +39,7 @@ class TensorParallelDriver:
         aux_layers: tuple[int, ...],
         media: Media | None = None,
     ) -> HiddenStates:
-        self._calls.append(("forward", (tokens, layout, aux_layers)))
+        self._queued.append(("forward", (tokens, layout, aux_layers)))
         self.flush()
         return self._target.forward(tokens, layout, aux_layers, media)
 
@@ -47,19 +56,22 @@ class TensorParallelDriver:
         self._call("reserve", blocks)
 
     def flush(self, last: bool = False) -> None:
-        """With `last`, the others stop following."""
-        calls, self._calls = self._calls, []
+        """Send the queued calls to the other ranks. With `last`, they then return from `follow`."""
+        calls = self._queued
+        self._queued = []
         self._group.broadcast((calls, last))
 
     def _call(self, name: str, *arguments: Any) -> None:
-        self._calls.append((name, arguments))
+        self._queued.append((name, arguments))
         getattr(self._target, name)(*arguments)
 
 
 @torch.inference_mode()
 def follow(target: Target, group: Group) -> None:
+    """On each other rank: repeat the driver's calls on this rank's shard, until its last flush."""
+    calls: list[_Call] = []
     last = False
     while not last:
-        calls, last = group.broadcast((list[Any](), False))
+        calls, last = group.broadcast((calls, last))
         for name, arguments in calls:
             getattr(target, name)(*arguments)

@@ -1,5 +1,6 @@
 """A training checkpoint: one safetensors file, which is replaced whole or not at all."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,18 +16,27 @@ from foredraft.train.learner import Learner
 
 FORMAT_VERSION = 1
 
-# What a checkpoint holds of a parameter: one that has had no gradient, AdamW's and Muon's.
-_STATES = ({"weight"}, {"weight", "step", "exp_avg", "exp_avg_sq"}, {"weight", "momentum"})
+# The kinds of tensor that a checkpoint may hold of one parameter.
+_COMPLETE_STATES = (
+    {"weight"},  # it has had no gradient yet
+    {"weight", "step", "exp_avg", "exp_avg_sq"},  # AdamW
+    {"weight", "momentum"},  # Muon
+)
 
 
 class _Versioned(BaseModel):
+    """The one field that can be read from a checkpoint of any release."""
+
     format_version: int = FORMAT_VERSION
 
 
 class Progress(_Versioned):
-    """All that a run needs besides tensors. Its randomness follows from the seed and the step."""
+    """The trainer's state besides tensors. It is stored as JSON in the checkpoint's metadata.
 
-    settings: dict[str, Any]
+    It has no generator state, since a run's randomness follows from the seed and the step.
+    """
+
+    settings: dict[str, Any]  # the options that decide the result
     inputs: dict[str, str] = {}  # digests of the target, the data and so on; none from 0.1.0
     batch_tokens: PositiveInt
     data: str = ""  # the conversations' digest
@@ -36,19 +46,21 @@ class Progress(_Versioned):
     step: NonNegativeInt = 0
     epoch: NonNegativeInt = 0
     cursor: NonNegativeInt = 0  # conversations used in this epoch
-    checked: float = -1.0  # how far the run had come at the last held-out check
-    best: float = 0.0
-    started: float = 0.0  # on the run's clock, as is the next
-    seconds: float = 0.0
+    checked: float = -1.0  # the share of the run that was done at the last evaluation, if any
+    best: float = 0.0  # the held-out acceptance length of the saved drafter
+    started: float = 0.0  # when training began, on the run's clock
+    seconds: float = 0.0  # when this was saved, on the run's clock
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
+        """The progress in the checkpoint at `path`, or None if there is no such file."""
         if not path.exists():
             return None
         try:
             with safe_open(path, "pt") as file:
                 text = file.metadata()["foredraft"]
-            if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
+            version = _Versioned.model_validate_json(text).format_version
+            if version > FORMAT_VERSION:
                 raise ForedraftError(
                     f"the checkpoint {path} has format version {version}, and this release reads "
                     f"up to {FORMAT_VERSION}; upgrade foredraft"
@@ -84,23 +96,31 @@ def save_checkpoint(path: Path, progress: Progress, tensors: dict[str, Tensor]) 
 def load_checkpoint(path: Path, progress: Progress, learner: Learner) -> None:
     """Restore the weights and the optimiser, once every tensor is known to fit."""
     with safe_open(path, "pt") as file:
-        names = list(file.keys())
-        if progress.tensors not in (None, len(names)):
-            raise _damaged(path, f"it has {len(names)} of its {progress.tensors} tensors")
-        kinds: dict[str, set[str]] = {name: set() for name in learner.parameters}
-        for key in names:
-            name, _, kind = key.partition("/")
-            shape = file.get_slice(key).get_shape()
-            if name not in kinds or (kind != "step" and shape != [*learner.parameters[name].shape]):
-                raise ForedraftError(
-                    f"{path} is of another drafter (it has {key} of shape {shape}); "
-                    "delete it to start again"
-                )
-            kinds[name].add(kind)
-        for name, held in kinds.items():
-            if held not in _STATES:
-                raise _damaged(path, f"it lacks tensors of {name}")
-        learner.restore(names, file.get_tensor)
+        keys = list(file.keys())
+        if progress.tensors not in (None, len(keys)):
+            raise _damaged(path, f"it has {len(keys)} of its {progress.tensors} tensors")
+        shapes = {key: file.get_slice(key).get_shape() for key in keys}
+        _check_shapes(path, shapes, learner.parameters)
+        learner.load_state(keys, file.get_tensor)
+
+
+def _check_shapes(
+    path: Path, shapes: Mapping[str, list[int]], parameters: Mapping[str, Tensor]
+) -> None:
+    """Each stored tensor must fit a parameter, and each parameter must have its whole state."""
+    stored_kinds: dict[str, set[str]] = {name: set() for name in parameters}
+    for key, shape in shapes.items():
+        name, _, kind = key.partition("/")
+        fits = name in parameters and (kind == "step" or shape == list(parameters[name].shape))
+        if not fits:
+            raise ForedraftError(
+                f"{path} is of another drafter (it has {key} of shape {shape}); "
+                "delete it to start again"
+            )
+        stored_kinds[name].add(kind)
+    for name, kinds in stored_kinds.items():
+        if kinds not in _COMPLETE_STATES:
+            raise _damaged(path, f"it lacks tensors of {name}")
 
 
 def _damaged(path: Path, cause: str) -> ForedraftError:

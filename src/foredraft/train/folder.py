@@ -24,19 +24,32 @@ from foredraft.methods.checkpoint.ownership import (
 )
 from foredraft.nn.weights import SINGLE
 from foredraft.train.checkpoint import Progress, is_checkpoint
+from foredraft.train.metrics import METRICS_FILE, PLOT_FILE
 from foredraft.train.record import FORMAT_VERSION, Figures, RunRecord, check_version
+from foredraft.train.sanity.check import REPORT_FILE
 
 log = logging.getLogger(__name__)
 
-_WORK, _DATA, _CHECKPOINT = "unfinished", "data", "checkpoint.safetensors"
+_WORK = "unfinished"
+_DATA = "data"
+_CHECKPOINT = "checkpoint.safetensors"
 _DRAFTER_NOTE = "drafter.json"  # which weights the run may replace: see `replacing_drafter`
 _RELEASED_TRASH = ".unfinished.partial"  # release 0.1.0 renamed `unfinished` to delete it
-_METRICS, _PLOT, _SANITY = "metrics.jsonl", "training.png", "hidden_state_sanity.json"
-_HEAD_BYTES = 4096  # enough for a first line of figures, and for a PNG's text chunks
+_HEAD_BYTES = 4096  # enough for a first line of metrics, and for a PNG's text chunks
 
 
 class RunFolder:
-    """`unfinished/` has the conversations and the checkpoint, and goes when the run ends."""
+    """The output folder of a training run.
+
+    config.json, model.safetensors   the best drafter so far
+    metrics.jsonl, training.png      its metrics
+    hidden_state_sanity.json         the report on hidden states that were made elsewhere
+    run.json                         the record, written when the run ends
+    unfinished/                      deleted when the run ends
+        data/                        the conversations, as a feature set
+        checkpoint.safetensors
+        drafter.json                 the digest of the weights that the run last saved
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,25 +69,9 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise ForedraftError(f"--out {self.path} is a file; give a new or empty folder")
-        Progress.read(self.checkpoint)  # it names a damaged one, and one from a later release
+        Progress.read(self.checkpoint)  # raises if it is damaged, or from a later release
         self._check_work()
-        is_ours: dict[str, Callable[[Path], bool]] = {
-            CONFIG: lambda _: has_our_config(self.path),
-            SINGLE: lambda _: has_our_config(self.path) or self._weights_are_recorded(),
-            RUN_RECORD: is_run_record,
-            _METRICS: _is_metrics,
-            _PLOT: self._is_plot,
-            _SANITY: lambda path: {"fault", "top1_agreement"} <= json_in(path).keys(),
-        }
-        others = []
-        for path in sorted(self.path.iterdir()):
-            if path.name in is_ours:
-                if not path.is_file() or not is_ours[path.name](path):
-                    raise holds_something_else(self.path, path)
-            elif path.name not in (_WORK, _RELEASED_TRASH) and not is_leftover(path, is_ours):
-                others.append(path)
-        if others and not (self.has_drafter or self.has_begun or self.record.exists()):
-            raise holds_something_else(self.path, others[0])
+        self._check_top_level()
         for path in (self.record, self._note):
             check_version(path, json_in(path))
 
@@ -89,8 +86,8 @@ class RunFolder:
         if self._note.exists() or self.checkpoint.exists() or (self.data / MANIFEST).exists():
             return True
         # Before its first checkpoint, a run of release 0.1.0 on a feature set left only these.
-        has_figures = (self.path / _METRICS).exists() or (self.path / _SANITY).exists()
-        return self.data.is_dir() and has_figures and not self.record.exists()
+        has_metrics = (self.path / METRICS_FILE).exists() or (self.path / REPORT_FILE).exists()
+        return self.data.is_dir() and has_metrics and not self.record.exists()
 
     def weights_were_swapped(self) -> bool:
         """Whether the drafter's weights are others than the unfinished run left here."""
@@ -100,7 +97,7 @@ class RunFolder:
         return note.get("weights") != digest_file(self._weights)
 
     def conversations(self) -> FeatureSet:
-        """Those that the run has finished writing."""
+        """The conversations that the run has finished writing."""
         manifest = Manifest.read(self.data)
         if manifest is None or not manifest.complete:
             raise ForedraftError(
@@ -111,18 +108,21 @@ class RunFolder:
 
     def begin(self) -> None:
         """Start from step 0. A drafter that is here stays until the run saves its own."""
-        with self._reporting():
+        with self._reporting_os_errors():
             self.checkpoint.unlink(missing_ok=True)
             if self.record.exists():  # any work here is that of a run that has finished
                 _remove_conversations(self.data)
             self._write_note(saving=False)
-            for name in (RUN_RECORD, _PLOT, _SANITY):
+            for name in (RUN_RECORD, PLOT_FILE, REPORT_FILE):
                 (self.path / name).unlink(missing_ok=True)
             self.data.mkdir(exist_ok=True)
 
     @contextmanager
     def replacing_drafter(self) -> Iterator[None]:
-        """Note the digest of the weights saved within. A kill leaves a note that allows any."""
+        """Save the drafter within this, so that a resumed run knows the weights for its own.
+
+        Their digest is noted afterwards. A kill in between leaves a note that allows any weights.
+        """
         self._write_note(saving=True)
         yield
         self._write_note(saving=False)
@@ -140,7 +140,7 @@ class RunFolder:
         for work in (self.work, self.path / _RELEASED_TRASH):
             if work.is_symlink() or not work.is_dir():
                 continue
-            with self._reporting():
+            with self._reporting_os_errors():
                 _remove_conversations(work / _DATA)
                 for path in filter(_is_work_file, sorted(work.iterdir())):
                     path.unlink(missing_ok=True)
@@ -148,35 +148,58 @@ class RunFolder:
             if work.exists():
                 log.warning("%s is kept, since it has files that the run did not write.", work)
 
+    def _check_top_level(self) -> None:
+        """Files with our names must be ours. Others may only lie beside work of ours."""
+        is_ours: dict[str, Callable[[Path], bool]] = {
+            CONFIG: lambda _: has_our_config(self.path),
+            SINGLE: lambda _: has_our_config(self.path) or self._weights_are_recorded(),
+            RUN_RECORD: is_run_record,
+            METRICS_FILE: _is_metrics,
+            PLOT_FILE: self._is_plot,
+            REPORT_FILE: lambda path: {"fault", "top1_agreement"} <= json_in(path).keys(),
+        }
+        others = []
+        for path in sorted(self.path.iterdir()):
+            if path.name in is_ours:
+                if not path.is_file() or not is_ours[path.name](path):
+                    raise holds_something_else(self.path, path)
+            elif path.name not in (_WORK, _RELEASED_TRASH) and not is_leftover(path, is_ours):
+                others.append(path)
+        if others and not (self.has_drafter or self.has_begun or self.record.exists()):
+            raise holds_something_else(self.path, others[0])
+
     def _check_work(self) -> None:
+        """Everything in `unfinished/` must be ours."""
         for folder in (self.work, self.data):
             if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
                 raise holds_something_else(self.path, folder)
-        Manifest.read(self.data)  # it names a damaged one
+        Manifest.read(self.data)  # raises if it is damaged
         ours = {self.data, *feature_folder.own_files(self.data)}
         for path in sorted([*self.work.glob("*"), *self.data.glob("*")]):
-            if path not in ours and not (path.parent == self.work and _is_work_file(path)):
+            is_work_file = path.parent == self.work and _is_work_file(path)
+            if path not in ours and not is_work_file:
                 raise holds_something_else(self.path, path)
 
     def _is_plot(self, path: Path) -> bool:
-        of_a_run = self.has_begun or self.record.exists() or (self.path / _METRICS).exists()
-        return of_a_run and b"Matplotlib" in _head(path)
+        beside_a_run = self.has_begun or self.record.exists() or (self.path / METRICS_FILE).exists()
+        return beside_a_run and b"Matplotlib" in _first_bytes(path)
 
     def _weights_are_recorded(self) -> bool:
         recorded = [json_in(self._note).get("weights")]
-        if isinstance(files := json_in(self.record).get("files"), dict):
+        files = json_in(self.record).get("files")
+        if isinstance(files, dict):
             recorded.append(files.get(SINGLE))
         return any(recorded) and digest_file(self._weights) in recorded
 
     def _write_note(self, saving: bool) -> None:
-        known = not saving and self._weights.exists()
-        weights = digest_file(self._weights) if known else None
-        write_json(
-            self._note, {"format_version": FORMAT_VERSION, "saving": saving, "weights": weights}
-        )
+        digest = None
+        if not saving and self._weights.exists():
+            digest = digest_file(self._weights)
+        note = {"format_version": FORMAT_VERSION, "saving": saving, "weights": digest}
+        write_json(self._note, note)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -202,18 +225,20 @@ def _is_work_file(path: Path) -> bool:
 
 
 def _is_metrics(path: Path) -> bool:
-    first, ended, _ = _head(path).partition(b"\n")
-    if not ended:  # it is empty, or a kill cut its first line
-        return not first or first.startswith(b'{"step": ')
+    """Whether the file's first line is one that a run logs."""
+    line, newline, _ = _first_bytes(path).partition(b"\n")
+    if not newline:  # it is empty, or a kill cut its first line
+        return not line or line.startswith(b'{"step": ')
     try:
-        figures = json.loads(first)
+        metrics = json.loads(line)
     except ValueError:
         return False
-    names = set(figures) if isinstance(figures, dict) else set()
-    return {"step", "seconds"} <= names and bool(names & {"tokens_per_second", "acceptance_length"})
+    if not isinstance(metrics, dict) or not {"step", "seconds"} <= metrics.keys():
+        return False
+    return "tokens_per_second" in metrics or "acceptance_length" in metrics
 
 
-def _head(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(_HEAD_BYTES)

@@ -1,4 +1,4 @@
-"""A run's figures: as JSON Lines, in any trackers asked for, and as a plot."""
+"""A run's metrics: as JSON Lines, in any trackers asked for, and as a plot."""
 
 import importlib.util
 import json
@@ -11,97 +11,123 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import atomic
 from foredraft.data.features.samples import key_of
 
-_POINTS = 2000  # of the loss, in the plot
+METRICS_FILE = "metrics.jsonl"
+PLOT_FILE = "training.png"
+_MAX_PLOTTED_LOSSES = 2000
 
-Record = Callable[[int, Mapping[str, float]], None]
+LogMetrics = Callable[[int, Mapping[str, float]], None]  # takes a step and its metrics
 
 
 def check_trackers(names: Sequence[str]) -> None:
-    for name in (name for name in names if importlib.util.find_spec(name) is None):
-        raise ForedraftError(f"--track {name} needs that package; run `pip install {name}`")
+    """Refuse a tracker whose package is not installed."""
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise ForedraftError(f"--track {name} needs that package; run `pip install {name}`")
 
 
 @contextmanager
-def recording(
-    folder: Path, trackers: Sequence[str], settings: Mapping[str, Any], step: int
-) -> Iterator[Record]:
-    """Figures of steps after `step` are dropped: they are from a run that was killed."""
-    path = folder / "metrics.jsonl"
+def metrics_logger(
+    folder: Path, trackers: Sequence[str], settings: Mapping[str, Any], start_step: int
+) -> Iterator[LogMetrics]:
+    """Yields a function that logs one step's metrics, for a run that goes on from `start_step`."""
+    path = folder / METRICS_FILE
+    _drop_metrics_after(path, start_step)
+    with ExitStack() as stack:
+        sinks = []
+        for name in trackers:
+            if name == "tensorboard":
+                sinks.append(stack.enter_context(_tensorboard(folder, start_step)))
+            else:
+                sinks.append(stack.enter_context(_wandb(folder, settings)))
 
-    def record(step: int, figures: Mapping[str, float]) -> None:
-        with _reporting_disk(path), path.open("a", encoding="utf-8") as file:
-            print(json.dumps({"step": step, **figures}), file=file)
-        for sink in sinks:
-            sink(step, figures)
-        if "acceptance_length" in figures:
-            with _reporting_disk(path):
-                _plot(path, folder / "training.png", step)
+        def log_metrics(step: int, metrics: Mapping[str, float]) -> None:
+            with _reporting_disk_errors(path), path.open("a", encoding="utf-8") as file:
+                print(json.dumps({"step": step, **metrics}), file=file)
+            for sink in sinks:
+                sink(step, metrics)
+            if "acceptance_length" in metrics:
+                with _reporting_disk_errors(path):
+                    _plot(path, folder / PLOT_FILE, step)
 
+        yield log_metrics
+
+
+def _drop_metrics_after(path: Path, step: int) -> None:
+    """Later steps are from a run that was killed after its checkpoint. At step 0, all are."""
     with (
-        _reporting_disk(path),
+        _reporting_disk_errors(path),
         atomic(path) as partial,
         partial.open("w", encoding="utf-8") as file,
     ):
-        file.writelines(json.dumps(row) + "\n" for row in _rows(path) if 0 < step >= row["step"])
-    with ExitStack() as stack:
-        sinks = [_tracker(name, folder, settings, step, stack) for name in trackers]
-        yield record
+        for record in _read_metrics(path):
+            if step > 0 and record["step"] <= step:
+                print(json.dumps(record), file=file)
 
 
-def _tracker(
-    name: str, folder: Path, settings: Mapping[str, Any], step: int, stack: ExitStack
-) -> Record:
-    if name == "tensorboard":
-        from torch.utils.tensorboard import SummaryWriter
+@contextmanager
+def _tensorboard(folder: Path, start_step: int) -> Iterator[LogMetrics]:
+    from torch.utils.tensorboard import SummaryWriter
 
-        writer = stack.enter_context(SummaryWriter(folder / name, purge_step=step + 1))
+    with SummaryWriter(folder / "tensorboard", purge_step=start_step + 1) as writer:
 
-        def add(step: int, figures: Mapping[str, float]) -> None:
-            for key, value in figures.items():
-                writer.add_scalar(key, value, step)
+        def log_metrics(step: int, metrics: Mapping[str, float]) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
 
-        return add
-    wandb = importlib.import_module(name)
-    identity = f"{key_of(str(folder.resolve()), settings):x}"
+        yield log_metrics
+
+
+@contextmanager
+def _wandb(folder: Path, settings: Mapping[str, Any]) -> Iterator[LogMetrics]:
+    wandb = importlib.import_module("wandb")
+    # A resumed run has the same id, and so goes on in the same W&B run.
+    run_id = f"{key_of(str(folder.resolve()), settings):x}"
     try:
-        run = wandb.init(dir=folder, name=folder.name, config=settings, id=identity, resume="allow")
+        run = wandb.init(dir=folder, name=folder.name, config=settings, id=run_id, resume="allow")
     except wandb.Error as error:
         raise ForedraftError(
             f"W&B did not start ({first_line(error):.150}); run `wandb login`"
         ) from None
-    stack.callback(run.finish)
-    run.define_metric("*", step_metric="step")
-    return lambda step, figures: run.log({"step": step, **figures})
+    try:
+        run.define_metric("*", step_metric="step")
+        yield lambda step, metrics: run.log({"step": step, **metrics})
+    finally:
+        run.finish()
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
+def _read_metrics(path: Path) -> Iterator[dict[str, Any]]:
     with suppress(FileNotFoundError), path.open(encoding="utf-8") as file:
         for line in file:
             with suppress(ValueError):  # a kill may cut the last line
                 yield json.loads(line)
 
 
-def _plot(metrics: Path, path: Path, steps: int) -> None:
+def _plot(metrics_path: Path, plot_path: Path, num_steps: int) -> None:
     from matplotlib.figure import Figure
 
-    curves: dict[str, list[tuple[int, float]]] = {"loss": [], "acceptance_length": []}
-    for row in _rows(metrics):
-        if "loss" not in row or row["step"] % (steps // _POINTS + 1) == 0:
-            name = "loss" if "loss" in row else "acceptance_length"
-            curves[name].append((row["step"], row[name]))
+    stride = num_steps // _MAX_PLOTTED_LOSSES + 1
+    losses = []
+    acceptance_lengths = []
+    for record in _read_metrics(metrics_path):
+        if "loss" not in record:
+            acceptance_lengths.append((record["step"], record["acceptance_length"]))
+        elif record["step"] % stride == 0:
+            losses.append((record["step"], record["loss"]))
+
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    titles = {"Training loss": "-", "Held-out acceptance length": "o-"}
-    for at, (points, (title, style)) in enumerate(
-        zip(curves.values(), titles.items(), strict=True)
-    ):
-        axes = figure.add_subplot(1, 2, at + 1, title=title, xlabel="step")
+    panels = [
+        ("Training loss", losses, "-"),
+        ("Held-out acceptance length", acceptance_lengths, "o-"),
+    ]
+    for column, (title, points, style) in enumerate(panels, start=1):
+        axes = figure.add_subplot(1, len(panels), column, title=title, xlabel="step")
         axes.plot([x for x, _ in points], [y for _, y in points], style, linewidth=1)
-    with atomic(path) as partial:
+    with atomic(plot_path) as partial:
         figure.savefig(partial, format="png")
 
 
 @contextmanager
-def _reporting_disk(path: Path) -> Iterator[None]:
+def _reporting_disk_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

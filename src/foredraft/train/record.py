@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 class Figures(BaseModel):
-    """The stored fields of `TrainResult`."""
+    """A finished run's result: the fields of `TrainResult` that are stored."""
 
     acceptance_length: float
     depth: int
@@ -28,7 +28,7 @@ class Figures(BaseModel):
 
 
 class RunRecord(BaseModel):
-    """Release 0.1.0 wrote only `settings` and `result`."""
+    """The contents of `run.json`. Release 0.1.0 wrote only `settings` and `result`."""
 
     format_version: PositiveInt = FORMAT_VERSION
     settings: dict[str, Any]

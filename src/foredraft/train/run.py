@@ -192,7 +192,7 @@ def _check_features(plan: Plan, feed: BatchLoader, folder: Path) -> None:
     if (
         plan.ranks.drafter_data_parallel.is_first_rank
     ):  # all of rank 0's team, which may fetch together
-        with closing(feed.batches(first, 4 * check.ROWS)) as batches:
+        with closing(feed.batches(first, 4 * check.MAX_JUDGED_TOKENS)) as batches:
             batch = next(batches, None)
 
     given = plan.ends, plan.aux_layers, folder, stops, rounded

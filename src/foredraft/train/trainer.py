@@ -17,7 +17,7 @@ from foredraft.train.checkpoint import Progress, save_checkpoint
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
 from foredraft.train.loader import BatchLoader, Step
-from foredraft.train.metrics import Record, recording
+from foredraft.train.metrics import LogMetrics, metrics_logger
 from foredraft.train.optimizers import learning_rate_scale
 from foredraft.train.options import TrainingConfig
 
@@ -45,7 +45,7 @@ class Trainer:
             self.options.eval_depth, self.trainable.max_depth or self.options.eval_depth
         )
         self._saving = SaveSchedule(longest=600)
-        self._record: Record = lambda *_: None
+        self._record: LogMetrics = lambda *_: None
         self._check_seconds = self._step_seconds = 0.0
         self._checked_step = -1
 
@@ -57,7 +57,7 @@ class Trainer:
             stop = stack.enter_context(deferred_signals())
             if world.is_first_rank:
                 arguments = self.folder.path, options.track, at.settings, at.step
-                self._record = stack.enter_context(recording(*arguments))
+                self._record = stack.enter_context(metrics_logger(*arguments))
             show = stack.enter_context(progress_bar("Training", world.is_first_rank))
             plan = self.seed, at.batch_tokens, options.accumulate, at.epoch, at.cursor
             steps = stack.enter_context(closing(self.feed.steps(*plan)))
@@ -101,7 +101,7 @@ class Trainer:
     def _step(self, steps: Iterator[Step], done: float) -> float:
         at, start = self.progress, self.clock.now()
         try:
-            with self.learner.range("features"):
+            with self.learner.nvtx_range("features"):
                 step = next(steps)
         except ForedraftError:
             if at.step and self.ranks.world.size == 1:  # other ranks would not come to save
@@ -125,7 +125,7 @@ class Trainer:
 
     def _check(self, done: float) -> None:
         at, start = self.progress, self.clock.now()
-        with self.learner.gathered():
+        with self.learner.unsharded():
             own = replay_acceptance(self.trainable, self.feed.held_out(), self.depth)
             tokens, passes = map(
                 sum, zip(*self.ranks.drafter_data_parallel.all_gather_object(own), strict=True)
@@ -144,7 +144,7 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         with self._saving:
-            self.progress.seconds, tensors = self.clock.now(), self.learner.state()
+            self.progress.seconds, tensors = self.clock.now(), self.learner.state_dict()
             self.ranks.run_on_first_rank(
                 lambda: save_checkpoint(self.folder.checkpoint, self.progress, tensors)
             )

@@ -1,7 +1,8 @@
-"""Our decoder split over a team, as Megatron splits one: tensor and sequence parallelism.
+"""The native decoder under Megatron's tensor and sequence parallelism.
 
-Each member holds some heads and some of each MLP's columns. Between those, it holds a share of the
-rows, so the residual stream and its norms are split too. The embedding and head are whole.
+Each rank holds some attention heads and some of each MLP's intermediate width. Between those
+blocks it holds a slice of the tokens, so the residual stream and its norms are split too. Every
+rank has the whole embedding and head.
 """
 
 from dataclasses import replace
@@ -18,58 +19,92 @@ from foredraft.nn.weights import Stored
 
 
 class Split:
+    """One rank's shard of the decoder's layers: their shape, their weights and the forward pass."""
+
     def __init__(self, shape: LayerShape, group: Group, name: str) -> None:
-        """Heads need not divide evenly. With too few KV heads, several members hold each."""
-        heads_per_kv, dim = shape.heads // shape.kv_heads, shape.head_dim
-        sharing = max(1, group.size // shape.kv_heads)
-        if group.size > shape.kv_heads and (group.size % shape.kv_heads or sharing > heads_per_kv):
-            raise ForedraftError(
-                f"the {shape.kv_heads} KV heads of {name} cannot be split over {group.size} ranks; "
-                f"set --tensor-parallel to at most {shape.kv_heads}, or to a multiple of that"
-            )
-        kv = Group(group.rank // sharing, group.size // sharing).shard_slice(shape.kv_heads)
-        within = Group(group.rank % sharing, sharing).shard_slice(
-            (kv.stop - kv.start) * heads_per_kv
-        )
-        first, last = (kv.start * heads_per_kv + edge for edge in (within.start, within.stop))
+        """`shape` is that of a whole layer, and `name` is the target's, for messages."""
+        heads, kv_heads = _shard_heads(shape, group, name)
         mlp = group.shard_slice(shape.mlp_width)
-        queries, keys = slice(first * dim, last * dim), slice(kv.start * dim, kv.stop * dim)
         self.group = group
         self.shape = replace(
-            shape, heads=last - first, kv_heads=kv.stop - kv.start, mlp_width=mlp.stop - mlp.start
+            shape, heads=_length(heads), kv_heads=_length(kv_heads), mlp_width=_length(mlp)
         )
-        self._outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self._outputs |= {"gate_proj": mlp, "up_proj": mlp}
-        self._inputs = {"o_proj": queries, "down_proj": mlp}
+        q_features = slice(heads.start * shape.head_dim, heads.stop * shape.head_dim)
+        kv_features = slice(kv_heads.start * shape.head_dim, kv_heads.stop * shape.head_dim)
+        # The output features that this rank computes.
+        self._column_parallel = {
+            "q_proj": q_features,
+            "k_proj": kv_features,
+            "v_proj": kv_features,
+            "gate_proj": mlp,
+            "up_proj": mlp,
+        }
+        # The input features that this rank reads. The ranks' outputs are summed.
+        self._row_parallel = {"o_proj": q_features, "down_proj": mlp}
 
     def part(self, key: str, stored: Stored) -> Stored:
-        *_, layer, kind = key.split(".")
-        if layer in self._outputs:
-            return stored.derived(lambda whole: whole[self._outputs[layer]])
-        if layer not in self._inputs:
+        """This rank's shard of the checkpoint's tensor `key`."""
+        module, kind = key.split(".")[-2:]
+        if module in self._column_parallel:
+            return stored.derived(lambda whole: whole[self._column_parallel[module]])
+        if module not in self._row_parallel:
             return stored
         if kind == "weight":
-            return stored.derived(lambda whole: whole[:, self._inputs[layer]].contiguous())
-        return (
-            stored if self.group.is_first_rank else stored.derived(torch.zeros_like)
-        )  # added only once
+            return stored.derived(lambda whole: whole[:, self._row_parallel[module]].contiguous())
+        # A row-parallel bias must enter the ranks' sum only once.
+        return stored if self.group.is_first_rank else stored.derived(torch.zeros_like)
 
     def run(
         self, decoder: Any, attend: Attend, x: Tensor, aux_layers: tuple[int, ...]
     ) -> tuple[Tensor, ...]:
-        """What the whole decoder's forward gives, on every member."""
-        group, total = self.group, len(x)
-        x = x[group.shard_slice(total)]
-        tapped = [x] if 0 in aux_layers else []
+        """The whole decoder's forward pass, from the embeddings `x`, [tokens, width].
 
-        def normed(norm: torch.nn.Module) -> Tensor:
-            return group.all_gather(norm(x) if len(x) else x, total)
+        Every rank gets the final hidden states and then each aux layer's, all [tokens, width].
+        """
+        group = self.group
+        num_tokens = len(x)
 
+        def norm_and_gather(norm: torch.nn.Module, shard: Tensor) -> Tensor:
+            # With fewer tokens than ranks, some shards are empty.
+            return group.all_gather(norm(shard) if len(shard) else shard, num_tokens)
+
+        residual = x[group.shard_slice(num_tokens)]  # [this rank's tokens, width]
+        aux_shards = [residual] if 0 in aux_layers else []
         for index, layer in enumerate(decoder.layers, start=1):
-            attended = layer.self_attn(normed(layer.input_layernorm), attend, None, None)
-            x = x + group.reduce_scatter(attended)
-            inner = layer.mlp.gate_up(normed(layer.post_attention_layernorm))
-            x = x + group.reduce_scatter(layer.mlp.down_proj(inner))
+            hidden = norm_and_gather(layer.input_layernorm, residual)
+            residual = residual + group.reduce_scatter(layer.self_attn(hidden, attend, None, None))
+            hidden = norm_and_gather(layer.post_attention_layernorm, residual)
+            intermediate = layer.mlp.gate_up(hidden)
+            residual = residual + group.reduce_scatter(layer.mlp.down_proj(intermediate))
             if index in aux_layers:
-                tapped.append(x)
-        return normed(decoder.norm), *(group.all_gather(t, total) for t in tapped)
+                aux_shards.append(residual)
+        final = norm_and_gather(decoder.norm, residual)
+        aux_states = [group.all_gather(shard, num_tokens) for shard in aux_shards]
+        return final, *aux_states
+
+
+def _shard_heads(shape: LayerShape, group: Group, name: str) -> tuple[slice, slice]:
+    """This rank's query heads and KV heads. They need not divide evenly over the ranks.
+
+    With more ranks than KV heads, each KV head is replicated on several ranks, which divide its
+    query heads among them.
+    """
+    heads_per_kv = shape.heads // shape.kv_heads
+    if group.size <= shape.kv_heads:
+        kv_heads = group.shard_slice(shape.kv_heads)
+        return slice(kv_heads.start * heads_per_kv, kv_heads.stop * heads_per_kv), kv_heads
+
+    num_replicas, leftover_ranks = divmod(group.size, shape.kv_heads)
+    if leftover_ranks or num_replicas > heads_per_kv:
+        raise ForedraftError(
+            f"the {shape.kv_heads} KV heads of {name} cannot be split over {group.size} ranks; "
+            f"set --tensor-parallel to at most {shape.kv_heads}, or to a multiple of that"
+        )
+    kv_head, replica = divmod(group.rank, num_replicas)
+    own = Group(rank=replica, size=num_replicas).shard_slice(heads_per_kv)
+    first_head = kv_head * heads_per_kv
+    return slice(first_head + own.start, first_head + own.stop), slice(kv_head, kv_head + 1)
+
+
+def _length(part: slice) -> int:
+    return part.stop - part.start

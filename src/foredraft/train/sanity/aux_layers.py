@@ -1,108 +1,129 @@
-"""Whether taps belong to their tokens and come in depth order, without running a layer.
+"""Whether aux hidden states belong to their tokens and come in depth order. No layer is run.
 
-Layers add to one residual stream. So a tap resembles its own token's embedding, final state and
-other taps more than a neighbour's, and with depth it grows and turns toward the final state.
+Layers add to one residual stream. So a token's aux hidden state resembles its own embedding, final
+state and other aux hidden states more than it does a neighbour's. With depth it grows, and turns
+from the embedding toward the final state.
+
+A plane is one layer's states for all tokens: [tokens, width].
 """
 
 import itertools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-_FEWEST = 32  # rows from which a missing resemblance means something
-_SIGMAS = 4.0
+from foredraft.train.sanity.fault import Fault
+from foredraft.train.sanity.similarity import (
+    FAR_SHIFT,
+    LARGE_MARGIN,
+    SMALL_MARGIN,
+    clearly_above,
+    cosines,
+    directions,
+)
 
-
-def clearly_above(a: Tensor, b: Tensor, margin: float) -> bool:
-    """On average over paired rows, by the margin and by more than luck."""
-    gaps = a - b
-    return len(gaps) > 3 and bool(
-        gaps.mean() > max(margin, _SIGMAS * gaps.std() / len(gaps) ** 0.5)
-    )
-
-
-def knows_tokens(states: Tensor, tokens: Tensor) -> bool:
-    """Whether rows of one token are more alike than others."""
-    order = tokens.argsort(stable=True)
-    states, twins = _directions(states, slice(None))[order], tokens[order].diff() == 0
-    alike = (states[1:] * states[:-1]).sum(1)[twins]
-    return clearly_above(alike, torch.zeros_like(alike), 0.05)
-
-
-def resemble(a: Tensor, b: Tensor, rows: Tensor) -> bool:
-    """Whether two planes are of the same tokens."""
-    a, b = (_directions(plane, rows)[rows] for plane in (a, b))
-    return clearly_above((a * b).sum(1), (a.roll(7, 0) * b).sum(1), 0.02)
+_MIN_TOKENS = 32  # with fewer, a missing resemblance means nothing
+_SHRUNK = 0.98  # a plane whose RMS is below this share of another's counts as smaller
 
 
 def check_aux_states(
     aux_layers: tuple[int, ...],
     planes: list[Tensor],
-    embedded: Tensor,
+    embeddings: Tensor,
     final: Tensor | None,
-    rows: Tensor,
-    record: dict[str, Any],
-) -> tuple[str, str] | None:
-    """`final` has had its norm's gain undone. Returns the fault's name and message."""
+    indices: Tensor,
+    report: dict[str, Any],
+) -> Fault | None:
+    """Judge the tokens at `indices`, and add the measurements to `report`.
+
+    `final` has had its norm's gain undone, and is None if the data has no final states.
+    """
     if not planes:
         return None
-    ends = [x for x in (embedded, final) if x is not None and x.shape == planes[0].shape]
-    ends = [_directions(end, rows)[rows] for end in ends]
-    turned = [_directions(plane, rows) for plane in planes]
-    sizes = [float(plane[rows].square().mean(1).sqrt().median()) for plane in planes]
-    ties = [[float((plane[rows] * end).sum(1).mean()) for end in ends] for plane in turned]
-    record["tap_rms"], record["tap_cosines"] = sizes, ties
-    if fault := _misplaced(aux_layers, turned, list(ends), rows) if ends else None:
-        return fault
-    for a, b in itertools.combinations(range(len(aux_layers)), 2):
-        if torch.equal(planes[a], planes[b]):
-            return (
+    # The two ends of the residual stream, where they are as wide as it is.
+    anchors = [
+        directions(states, indices)[indices]
+        for states in (embeddings, final)
+        if states is not None and states.shape == planes[0].shape
+    ]
+    unit_planes = [directions(plane, indices) for plane in planes]
+    rms = [float(plane[indices].square().mean(1).sqrt().median()) for plane in planes]
+    anchor_cosines = [
+        [float(cosines(plane[indices], anchor).mean()) for anchor in anchors]
+        for plane in unit_planes
+    ]
+    report["tap_rms"] = rms
+    report["tap_cosines"] = anchor_cosines
+
+    if anchors:
+        fault = _check_alignment(aux_layers, unit_planes, anchors, indices)
+        if fault:
+            return fault
+    for early, late in itertools.combinations(range(len(aux_layers)), 2):
+        if torch.equal(planes[early], planes[late]):
+            return Fault(
                 "taps_repeated",
-                f"taps {aux_layers[a]} and {aux_layers[b]} are one state; mend their producer",
+                f"taps {aux_layers[early]} and {aux_layers[late]} are one state; "
+                "mend their producer",
             )
-        # Either sign alone can fail on a healthy model.
-        turns_back = len(ends) == 2 and ties[b][1] - ties[b][0] < ties[a][1] - ties[a][0] - 0.02
-        turns_back |= final is None and bool(ends) and ties[b][0] > ties[a][0] + 0.02
-        if turns_back and sizes[b] < 0.98 * sizes[a]:
-            return "planes_swapped", (
-                f"the planes are swapped: plane {b} is from a shallower layer than plane {a}; "
-                "write the taps from shallow to deep"
+        # Either sign alone can appear in a healthy model.
+        turns_back = _turns_back(anchor_cosines[early], anchor_cosines[late], final is not None)
+        shrinks = rms[late] < _SHRUNK * rms[early]
+        if turns_back and shrinks:
+            return Fault(
+                "planes_swapped",
+                f"the planes are swapped: plane {late} is from a shallower layer than plane "
+                f"{early}; write the taps from shallow to deep",
             )
     return None
 
 
-def _misplaced(
-    aux_layers: tuple[int, ...], planes: list[Tensor], trusted: list[Tensor], rows: Tensor
-) -> tuple[str, str] | None:
-    """Trust spreads from the ends along the strongest ties, since a middle tap is far from both."""
-    left = dict(enumerate(planes))
-    while left:
-        ties = {
-            (index, anchor, shift): (plane[(rows + shift) % len(plane)] * other).sum(1)
-            for index, plane in left.items()
-            for anchor, other in enumerate(trusted)
+def _turns_back(early: list[float], late: list[float], has_final: bool) -> bool:
+    """Whether the later plane leans more toward the embedding than the earlier one does.
+
+    Each list has a plane's mean cosines with the anchors: the embedding, then the final state.
+    """
+    if len(early) == 2:
+        return late[1] - late[0] < early[1] - early[0] - SMALL_MARGIN
+    if len(early) == 1 and not has_final:
+        return late[0] > early[0] + SMALL_MARGIN
+    return False
+
+
+def _check_alignment(
+    aux_layers: tuple[int, ...], unit_planes: list[Tensor], anchors: list[Tensor], indices: Tensor
+) -> Fault | None:
+    """Find a plane that is shifted by a token, or is of other tokens.
+
+    A middle layer is far from both anchors. So the plane that most resembles a trusted one is
+    judged first, and if it passes it is trusted in turn.
+    """
+    trusted = list(anchors)  # each [len(indices), width]
+    unjudged = dict(enumerate(unit_planes))
+    while unjudged:
+        similarity = {
+            (number, reference, shift): cosines(plane[(indices + shift) % len(plane)], states)
+            for number, plane in unjudged.items()
+            for reference, states in enumerate(trusted)
             for shift in (0, -1, 1)
         }
-        index, anchor, shift = best = max(ties, key=lambda key: float(ties[key].mean()))
-        if shift and clearly_above(ties[best], ties[index, anchor, 0], 0.05):
-            return "taps_shifted", (
-                f"tap {aux_layers[index]} is shifted by a token: it comes one row "
-                f"{'late' if shift > 0 else 'early'}; write row t for token t"
+        closest = max(similarity, key=lambda key: float(similarity[key].mean()))
+        number, reference, shift = closest
+        plane = unjudged.pop(number)
+        unshifted = similarity[number, reference, 0]
+        if shift != 0 and clearly_above(similarity[closest], unshifted, LARGE_MARGIN):
+            return Fault(
+                "taps_shifted",
+                f"tap {aux_layers[number]} is shifted by a token: it comes one row "
+                f"{'late' if shift > 0 else 'early'}; write row t for token t",
             )
-        far = (left[index][rows.roll(7)] * trusted[anchor]).sum(1)
-        if len(rows) >= _FEWEST and not clearly_above(ties[index, anchor, 0], far, 0.02):
-            return "taps_unrelated", (
-                f"tap {aux_layers[index]} is of other tokens than the text, or of another target; "
-                "mend its producer"
+        unrelated = cosines(plane[indices.roll(FAR_SHIFT)], trusted[reference])
+        if len(indices) >= _MIN_TOKENS and not clearly_above(unshifted, unrelated, SMALL_MARGIN):
+            return Fault(
+                "taps_unrelated",
+                f"tap {aux_layers[number]} is of other tokens than the text, or of another target; "
+                "mend its producer",
             )
-        trusted.append(left.pop(index)[rows])
+        trusted.append(plane[indices])
     return None
-
-
-def _directions(states: Tensor, rows: Tensor | slice) -> Tensor:
-    """Unit rows, with each dimension standardised over `rows` so that no outlier rules them."""
-    states = F.normalize(states, dim=1)
-    spread, mean = torch.std_mean(states[rows], dim=0, correction=0)
-    return F.normalize((states - mean) / (spread + 1e-6), dim=1)

@@ -32,8 +32,10 @@ CHOICES = json.loads(Path(__file__).with_suffix(".json").read_text())
 
 def from_target_layer(trainable: Any, plan: Plan) -> None:
     """The last layer's weights, wherever the shapes agree."""
-    prefix = f"model.layers.{plan.source.spec.layers - 1}."
-    theirs = open_weights(plan.source.spec.name, "target", lambda key: key.startswith(prefix))
+    prefix = f"model.layers.{plan.target_source.spec.layers - 1}."
+    theirs = open_weights(
+        plan.target_source.spec.name, "target", lambda key: key.startswith(prefix)
+    )
     for name, tensor in checkpoint_tensors(trainable.model).items():
         if found := theirs.get(name.replace("layers.0.", prefix)):
             weight = found.read().float()
@@ -61,13 +63,15 @@ def acceptance(
     """Of a chain of three. `more` gives tokens that join a conversation's draft vocabulary."""
     manifest = Manifest.read(folder)
     assert manifest
-    stored, tokens, passes = FeatureSet(folder, manifest, plan.aux_layers), 0, 0
+    stored, tokens, passes = FeatureSet(folder, manifest, plan.drafter.aux_layers), 0, 0
     usual = trainable.vocabulary
     for sample in stored.fetch(map(stored.conversation, stored.held_out)):
         batch = pack([sample], torch.device("cpu"))
         if more:
             trainable.vocabulary = torch.cat([usual, more(batch)]).unique()
-            trainable.model.lm_head.weight.data = plan.ends.head(trainable.vocabulary).weight
+            trainable.model.lm_head.weight.data = plan.data.embedding_and_head.head(
+                trainable.vocabulary
+            ).weight
         counts = replay_acceptance(trainable, [batch], 3)
         tokens, passes = tokens + counts[0], passes + counts[1]
     return tokens / passes
@@ -79,8 +83,8 @@ def run(target: str, folder: Path, seconds: float, options: dict[str, Any]) -> d
     data, widen = folder / options.pop("data", "greedy"), options.pop("prompt_tokens", False)
     new_trainable, new_set = Plan.trainable, FeatureSet.__init__
 
-    def trainable(plan: Plan, counts: Tensor) -> Any:
-        made.extend([new_trainable(plan, counts), plan])
+    def trainable(plan: Plan, counts: Tensor, fits_engines: bool) -> Any:
+        made.extend([new_trainable(plan, counts, fits_engines), plan])
         if start:
             start(*made)
         return made[0]
@@ -89,9 +93,9 @@ def run(target: str, folder: Path, seconds: float, options: dict[str, Any]) -> d
         new_set(stored, *args)
         stored.training, stored.held_out = stored.training[:rows], stored.held_out[:1]
 
-    def timed(plan: Plan, counts: Tensor) -> Any:
+    def timed(plan: Plan, counts: Tensor, fits_engines: bool) -> Any:
         """Loading is left out."""
-        result, ticks.start = trainable(plan, counts), time.process_time()
+        result, ticks.start = trainable(plan, counts, fits_engines), time.process_time()
         return result
 
     ticks = SimpleNamespace(start=None)

@@ -17,7 +17,7 @@ from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.nn.attention import unrolled
 from foredraft.targets.source import DeviceConfig, TargetSource
 from foredraft.train import learner, optimizers
-from foredraft.train.dry_run import _kept_bytes
+from foredraft.train.dry_run import _peak_saved_bytes
 from foredraft.train.optimizers import Muon
 
 QUICK = {"steps": 4, "limit": 5, "answer_tokens": 12, "device": "cpu"}
@@ -190,7 +190,7 @@ def test_activations_grow_linearly(method, tmp_path, monkeypatch):
     for length in (1024, 4096):
         sample = tiny.sample_of(target, trainable.aux_layers, [5] * length, [True] * length)
         batch = pack([sample], torch.device("cpu"))
-        kept.append(_kept_bytes(lambda batch=batch: trainable.loss(batch, 1.0)))
+        kept.append(_peak_saved_bytes(lambda batch=batch: trainable.loss(batch, 1.0)))
     assert kept[1] < 4.2 * kept[0]
 
 

@@ -19,7 +19,7 @@ from foredraft.distributed.group import Group
 from foredraft.distributed.sharding import full_tensor
 from foredraft.nn.attention import unrolled
 from foredraft.nn.layers import LayerShape
-from foredraft.targets.native.tensor_parallel import Split
+from foredraft.targets.native.tensor_parallel import TensorParallelShard
 from foredraft.train import learner
 
 MODES = {
@@ -162,9 +162,9 @@ def test_ranks_count_a_cut_row_once(folder):
 
 def test_more_ranks_than_kv_heads_share_them():
     shape = LayerShape(width=8, mlp_width=9, heads=6, kv_heads=2, head_dim=2, eps=1)
-    splits = [Split(shape, Group(rank, 4), "it") for rank in range(4)]
-    heads = [(s._column_parallel["q_proj"].start // 2, s.shape.heads) for s in splits]
+    shards = [TensorParallelShard(shape, Group(rank, 4), "it") for rank in range(4)]
+    heads = [(s._column_parallel["q_proj"].start // 2, s.shape.heads) for s in shards]
     assert heads == [(0, 1), (1, 2), (3, 1), (4, 2)]
-    assert [s._column_parallel["k_proj"].start // 2 for s in splits] == [0, 0, 1, 1]
+    assert [s._column_parallel["k_proj"].start // 2 for s in shards] == [0, 0, 1, 1]
     with pytest.raises(ForedraftError, match="cannot be split over 3"):
-        Split(shape, Group(0, 3), "it")
+        TensorParallelShard(shape, Group(0, 3), "it")

@@ -1,10 +1,11 @@
-"""Which conversations make each step, and this rank's batches of them.
+"""Which conversations make each optimiser step, and this rank's micro-batches of them.
 
 A step's conversations follow from the seed and the step's size alone. Only their division depends
-on the number of ranks and passes.
+on the number of ranks and micro-batches.
 """
 
 import itertools
+import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,120 +15,149 @@ import numpy as np
 import torch
 
 from foredraft.core.sampling import derive_seed
-from foredraft.core.span import HiddenStates
 from foredraft.data.features.feature_set import FeatureSet
-from foredraft.data.features.samples import Conversation, FeatureSource, Sample, filler, pack
-from foredraft.datagen.answer_generator import reading_request
-from foredraft.distributed.group import Group
+from foredraft.data.features.samples import FeatureSource, Sample, filler, pack
 from foredraft.distributed.parallel_dims import ParallelDims
-from foredraft.engine.core import EngineCore, run_to_completion
 from foredraft.nn.batch import Batch
-from foredraft.targets.interface import Target
 
-_REPLAYED_ROWS = 2048
+_EVAL_BATCH_TOKENS = 2048
+
+
+class Position(NamedTuple):
+    """A place in the shuffled training data."""
+
+    epoch: int
+    cursor: int  # conversations used in this epoch
 
 
 class Step(NamedTuple):
+    """This rank's data for one optimiser step."""
+
     batches: list[Batch]
-    tokens: int  # over all ranks
-    epoch: int  # with the cursor, where the next step starts
-    cursor: int
+    num_tokens: int  # over all ranks
+    next_position: Position
 
 
-class Online:
-    """Features from the target, as they are needed."""
+class _Assignment(NamedTuple):
+    """A `Step` before its hidden states are fetched."""
 
-    def __init__(self, target: Target, aux_layers: tuple[int, ...]) -> None:
-        self._core = EngineCore.without_drafter(target, batch_size=1, aux_layers=aux_layers)
-
-    def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample, None, None]:
-        for conversation in wanted:
-            request = reading_request(conversation, None)
-            run_to_completion(self._core, [request])
-            assert request.hidden_states
-            yield Sample(conversation, HiddenStates.join(request.hidden_states))
-
-
-@dataclass
-class Shared:
-    """One member fetches for a team, so that a failure is the same for all."""
-
-    source: FeatureSource
-    group: Group
-
-    def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:
-        with closing(self.source.fetch(wanted)) as samples:
-            for sample in samples if self.group.is_first_rank else (None for _ in wanted):
-                yield self.group.broadcast(sample)
+    micro_batches: list[list[int]]  # each has the indices of its conversations
+    num_tokens: int
+    next_position: Position
 
 
 @dataclass
 class BatchLoader:
-    stored: FeatureSet
-    source: FeatureSource
-    aux_layers: int
-    ranks: ParallelDims
+    """Packs conversations and their hidden states into batches on `device`."""
+
+    conversations: FeatureSet
+    hidden_states: FeatureSource
+    num_aux_layers: int
+    parallel_dims: ParallelDims
     device: torch.device
 
     def steps(
-        self, seed: int, tokens: int, passes: int, epoch: int, cursor: int
+        self, seed: int, batch_tokens: int, accumulate: int, start: Position
     ) -> Generator[Step, None, None]:
-        replicas, context = self.ranks.drafter_data_parallel, self.ranks.context_parallel
+        """Steps without end, each of about `batch_tokens` over all ranks.
 
-        def divided() -> Iterator[tuple[list[list[int]], int, int, int]]:
-            for group, *place in self._groups(seed, tokens, epoch, cursor):
-                count = min(passes, -(-len(group) // replicas.size)) * replicas.size
-                own = self._divide(group, count)[replicas.rank :: replicas.size]
-                yield own, int(self.stored.lengths[group].sum()), place[0], place[1]
-
-        ahead, steps = itertools.tee(divided())
-        indices = (index for own, *_ in ahead for part in own for index in part)
-        with closing(self.source.fetch(map(self.stored.conversation, indices))) as samples:
-            for own, size, *place in steps:
-                parts = [self._padded(itertools.islice(samples, len(part))) for part in own]
-                noise = derive_seed(seed, place[0] * len(self.stored.training) + place[1])
-                yield Step([pack(p, self.device, noise, context) for p in parts], size, *place)
+        A step has up to `accumulate` micro-batches, and the same number on every rank.
+        """
+        # One fetch runs through all steps, so that the source can read ahead of the training.
+        assignments, ahead = itertools.tee(self._assign(seed, batch_tokens, accumulate, start))
+        indices = (
+            index
+            for assignment in ahead
+            for micro_batch in assignment.micro_batches
+            for index in micro_batch
+        )
+        context_parallel = self.parallel_dims.context_parallel
+        with closing(self._fetch(indices)) as samples:
+            for assignment in assignments:
+                epoch, cursor = assignment.next_position
+                step_seed = derive_seed(seed, epoch * len(self.conversations.training) + cursor)
+                batches = []
+                for micro_batch in assignment.micro_batches:
+                    fetched = self._padded(itertools.islice(samples, len(micro_batch)))
+                    batches.append(pack(fetched, self.device, step_seed, context_parallel))
+                yield Step(batches, assignment.num_tokens, assignment.next_position)
 
     def held_out(self) -> Iterator[Batch]:
-        """This replica's share, each batch whole."""
-        replicas = self.ranks.drafter_data_parallel
-        return self.batches(self.stored.held_out[replicas.rank :: replicas.size], _REPLAYED_ROWS)
+        """This data-parallel rank's share of the held-out conversations."""
+        group = self.parallel_dims.drafter_data_parallel
+        own = self.conversations.held_out[group.rank :: group.size]
+        return self.batches(own, _EVAL_BATCH_TOKENS)
 
-    def batches(self, indices: Iterable[int], rows: int) -> Generator[Batch, None, None]:
-        held: list[Sample] = []
-        with closing(self.source.fetch(map(self.stored.conversation, indices))) as samples:
-            for sample in filter(None, samples):
-                held.append(sample)
-                if sum(len(each.features) for each in held) >= rows:
-                    yield pack(held, self.device)
-                    held = []
-        if held:
-            yield pack(held, self.device)
+    def batches(self, indices: Iterable[int], batch_tokens: int) -> Generator[Batch, None, None]:
+        """These conversations in order, in batches that are not split over any ranks."""
+        pending: list[Sample] = []
+        with closing(self._fetch(indices)) as samples:
+            for sample in samples:
+                if sample is None:
+                    continue
+                pending.append(sample)
+                if _num_tokens(pending) >= batch_tokens:
+                    yield pack(pending, self.device)
+                    pending = []
+        if pending:
+            yield pack(pending, self.device)
 
-    def _groups(
-        self, seed: int, tokens: int, first_epoch: int, cursor: int
-    ) -> Iterator[tuple[list[int], int, int]]:
-        """A group is closed by the conversation that brings it to `tokens`."""
-        for epoch in itertools.count(first_epoch):
-            order = np.random.default_rng([seed, epoch]).permutation(self.stored.training)
-            rows = np.concatenate([[0], np.cumsum(self.stored.lengths[order] - 1, dtype=np.int64)])
+    def _fetch(self, indices: Iterable[int]) -> Generator[Sample | None, None, None]:
+        return self.hidden_states.fetch(map(self.conversations.conversation, indices))
+
+    def _assign(
+        self, seed: int, batch_tokens: int, accumulate: int, start: Position
+    ) -> Iterator[_Assignment]:
+        """Divide each step's conversations into micro-batches, and keep this rank's."""
+        group = self.parallel_dims.drafter_data_parallel
+        for indices, next_position in self._global_batches(seed, batch_tokens, start):
+            per_rank = min(accumulate, math.ceil(len(indices) / group.size))
+            micro_batches = self._balance(indices, per_rank * group.size)
+            yield _Assignment(
+                micro_batches=micro_batches[group.rank :: group.size],
+                num_tokens=int(self.conversations.lengths[indices].sum()),
+                next_position=next_position,
+            )
+
+    def _global_batches(
+        self, seed: int, batch_tokens: int, start: Position
+    ) -> Iterator[tuple[list[int], Position]]:
+        """Each step's conversations over all ranks, and where the next step starts.
+
+        A step ends with the conversation that brings it to `batch_tokens`, or with its epoch.
+        """
+        cursor = start.cursor
+        for epoch in itertools.count(start.epoch):
+            order = np.random.default_rng([seed, epoch]).permutation(self.conversations.training)
+            sizes = self.conversations.lengths[order] - 1  # a last token has no hidden states
+            offsets = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
             while cursor < len(order):
-                end = min(len(order), int(np.searchsorted(rows, rows[cursor] + tokens)))
-                group, cursor = order[cursor:end].tolist(), end
-                yield (group, epoch, cursor) if cursor < len(order) else (group, epoch + 1, 0)
+                end = int(np.searchsorted(offsets, offsets[cursor] + batch_tokens))
+                next_position = Position(epoch, end) if end < len(order) else Position(epoch + 1, 0)
+                yield order[cursor:end].tolist(), next_position
+                cursor = end
             cursor = 0
 
-    def _divide(self, group: Sequence[int], count: int) -> list[list[int]]:
-        """The longest first, each to the part that has least."""
-        parts, sizes = [list[int]() for _ in range(count)], [0] * count
-        for index in sorted(group, key=lambda index: -self.stored.lengths[index]):
-            least = sizes.index(min(sizes))
-            parts[least].append(index)
-            sizes[least] += int(self.stored.lengths[index])
+    def _balance(self, indices: Sequence[int], num_parts: int) -> list[list[int]]:
+        """Parts of about equal size: the longest conversation first, each to the smallest part."""
+        lengths = self.conversations.lengths
+        parts: list[list[int]] = [[] for _ in range(num_parts)]
+        sizes = [0] * num_parts
+        for index in sorted(indices, key=lambda index: -lengths[index]):
+            smallest = sizes.index(min(sizes))
+            parts[smallest].append(index)
+            sizes[smallest] += int(lengths[index])
         return parts
 
     def _padded(self, samples: Iterable[Sample | None]) -> list[Sample]:
-        """Every member of the context team needs a row."""
-        kept, (tap, final) = list(filter(None, samples)), self.stored.manifest.widths
-        missing = self.ranks.context_parallel.size - sum(len(each.features) for each in kept)
-        return [*kept, filler(missing, self.aux_layers * tap, final)] if missing > 0 else kept
+        """The fetched samples, with filler until each context-parallel rank has a token."""
+        fetched = [sample for sample in samples if sample is not None]
+        missing = self.parallel_dims.context_parallel.size - _num_tokens(fetched)
+        if missing > 0:
+            aux_width, final_width = self.conversations.manifest.widths
+            fetched.append(filler(missing, self.num_aux_layers * aux_width, final_width))
+        return fetched
+
+
+def _num_tokens(samples: Iterable[Sample]) -> int:
+    return sum(len(sample.features) for sample in samples)

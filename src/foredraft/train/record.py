@@ -64,3 +64,11 @@ def check_version(path: Path, raw: dict[str, Any]) -> None:
             f"{path} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade foredraft"
         )
+
+
+def drafter_lost_error(path: Path, what_happened: str) -> ForedraftError:
+    """For a file of a finished run's drafter that is no longer as the run left it."""
+    return ForedraftError(
+        f"{path} {what_happened} since its run finished; restore it, or pass --overwrite to train "
+        "again"
+    )

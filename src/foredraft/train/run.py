@@ -1,4 +1,4 @@
-"""From a target's name to a saved drafter."""
+"""A whole training run, from a target's name to a saved drafter."""
 
 import logging
 from contextlib import closing
@@ -18,24 +18,38 @@ from foredraft.datagen.options import with_recipe
 from foredraft.datagen.size import SizeEstimate, check_room
 from foredraft.datagen.storage.lock import claimed
 from foredraft.distributed.world import distributed_world
+from foredraft.methods.base import TrainableDrafter
 from foredraft.methods.checkpoint.provenance import Provenance
 from foredraft.methods.checkpoint.store import save_drafter
 from foredraft.train.checkpoint import Progress, load_checkpoint
+from foredraft.train.config import RunConfig
 from foredraft.train.dry_run import Needs, measure_needs
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
 from foredraft.train.loader import BatchLoader
-from foredraft.train.plan import Given, Plan
+from foredraft.train.plan import Plan
 from foredraft.train.record import Figures, RunRecord
-from foredraft.train.resume import check_released_vocabulary, find_start
-from foredraft.train.sanity import check
+from foredraft.train.released import check_released_vocabulary
+from foredraft.train.resume import find_start
+from foredraft.train.sanity.check import MAX_JUDGED_TOKENS, check_features
+from foredraft.train.sources.stored import StoredSource
 from foredraft.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+# The default peak learning rates. For a wider target than this, they fall in proportion.
+_NEW_DRAFTER_RATE = 1e-3
+_FINE_TUNING_RATE = 1e-4
+_FULL_RATE_WIDTH = 1024
+# More than the sanity check judges, since only answers' tokens are scored.
+_SANITY_BATCH_TOKENS = 4 * MAX_JUDGED_TOKENS
+_NOT_INPUTS_OF_CONVERSATIONS = ("warm_start", "draft_vocab")
+
 
 @dataclass(frozen=True)
 class TrainResult:
+    """Where `train_drafter` saved the drafter, how good it is, and what it was trained on."""
+
     folder: Path
     acceptance_length: float  # of the saved drafter, on held-out prompts
     depth: int  # of the chain that gave it
@@ -43,7 +57,7 @@ class TrainResult:
     conversations: int  # trained on
     answer_tokens: int  # in those
     held_out_conversations: int
-    skipped: dict[str, int]  # rows, by reason
+    skipped: dict[str, int]  # records, by reason
     seconds: float
     own_answers: bool = True  # whether the held-out answers are the target's, as in decoding
     needs: Needs | None = None  # for a dry run, which fills in nothing else
@@ -58,153 +72,210 @@ def train_drafter(
     `keywords` are the flags of `foredraft train`, such as `minutes=30` or `data="prompts.jsonl"`.
     Calling it again with the same ones goes on from the last checkpoint.
     """
-    clock, folder, given = Clock(), RunFolder(user_path(out)), Given.parse(with_recipe(keywords))
-    with distributed_world(given.device_config.device) as world:
-        plan, run = Plan(target, folder.path, given, world), given.training
-        start = plan.ranks.run_on_first_rank(lambda: find_start(plan, folder))
+    clock = Clock()
+    folder = RunFolder(user_path(out))
+    config = RunConfig.parse(str(target), with_recipe(keywords))
+    with distributed_world(config.device.device) as world:
+        plan = Plan(config, folder.path, world)
+        start = plan.parallel_dims.run_on_first_rank(lambda: find_start(plan, folder))
         if isinstance(start, RunRecord):
             log.info("This run has finished already; pass --overwrite to run it again.")
             return TrainResult(folder.path, **start.result.model_dump())
-        progress = None if run.dry_run else start
-        size = None
-        if not plan.manifest and not progress:
-            counting = run.dry_run or not run.seconds
-            size = plan.collector.size(plan.limit, counting, least=2)
-        if run.dry_run:
-            needs = measure_needs(plan, size, clock)
-            return TrainResult(folder.path, 0.0, 0, 0, 0, 0, 0, {}, clock.now(), needs=needs)
-        if size and not run.seconds:
-            needed, fix = size.bytes(plan.collector.manifest), "pass --features online"
-            plan.ranks.run_on_first_rank(
-                lambda: check_room(folder.data, needed, given.data.disk_gb, fix)
-            )
+        if config.training.dry_run:
+            return _dry_run(plan, folder, clock)
+        return _run(plan, folder, start, clock)
 
-        inputs = plan.ranks.run_on_first_rank(lambda: plan.inputs)
-        if progress:  # it may know inputs that are no longer at hand
-            inputs = progress.inputs | inputs
-        with claimed(folder.work, plan.ranks):
-            if not progress:
-                plan.ranks.run_on_first_rank(folder.begin)
-            stored = _conversations(plan, folder, inputs, size, clock)
-            clock.earlier = progress.seconds if progress else clock.earlier
-            result = _train(plan, inputs, stored, progress, folder, clock)
-            figures = Figures.model_validate(result, from_attributes=True)
-            plan.ranks.run_on_first_rank(lambda: folder.finish(plan.settings, inputs, figures))
-        plan.ranks.run_on_first_rank(folder.remove_work)
+
+def _dry_run(plan: Plan, folder: RunFolder, clock: Clock) -> TrainResult:
+    needs = measure_needs(plan, plan.data.estimate_size(counting=True), clock)
+    return TrainResult(
+        folder=folder.path,
+        acceptance_length=0.0,
+        depth=0,
+        steps=0,
+        conversations=0,
+        answer_tokens=0,
+        held_out_conversations=0,
+        skipped={},
+        seconds=clock.now(),
+        needs=needs,
+    )
+
+
+def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) -> TrainResult:
+    """Prepare the conversations, train on them, and record the result."""
+    on_first_rank = plan.parallel_dims.run_on_first_rank
+    size = None if resumed else _checked_size(plan, folder)
+    inputs = on_first_rank(lambda: plan.inputs)
+    with claimed(folder.work, plan.parallel_dims):
+        if resumed:
+            inputs = resumed.inputs | inputs  # it may know inputs that are no longer at hand
+            conversations = plan.data.open_conversations(folder)
+            clock.earlier = resumed.seconds
+        else:
+            assert size
+            on_first_rank(folder.begin)
+            digests = {
+                name: digest
+                for name, digest in inputs.items()
+                if name not in _NOT_INPUTS_OF_CONVERSATIONS
+            }
+            conversations = plan.data.prepare_conversations(folder, digests, size, clock)
+        result = _train(plan, inputs, conversations, resumed, folder, clock)
+        figures = Figures.model_validate(result, from_attributes=True)
+        on_first_rank(lambda: folder.finish(plan.settings, inputs, figures))
+    on_first_rank(folder.remove_work)
     return result
 
 
-def _conversations(
-    plan: Plan, folder: RunFolder, inputs: dict[str, str], size: SizeEstimate | None, clock: Clock
-) -> FeatureSet:
-    """`size` is None for a run that is past writing them."""
-    if plan.manifest:
-        return plan.feature_set
-    if size is None:
-        return folder.conversations()
-    run, collector, limit = plan.given.training, plan.collector, plan.limit
-    # Neither of these decides a conversation.
-    made_from = {k: v for k, v in inputs.items() if k not in ("warm_start", "draft_vocab")}
-    begun = plan.ranks.run_on_first_rank(
-        lambda: collector.resume(folder.data, made_from, limit, run.overwrite)
+def _checked_size(plan: Plan, folder: RunFolder) -> SizeEstimate:
+    """The size of the data. A run that is not timed writes all of it, so that must fit the disk."""
+    if plan.config.training.seconds:
+        return plan.data.estimate_size(counting=False)
+    size = plan.data.estimate_size(counting=True)
+    needed = plan.data.disk_bytes(size)
+    budget_gb = plan.config.data.disk_gb
+    plan.parallel_dims.run_on_first_rank(
+        lambda: check_room(folder.data, needed, budget_gb, "pass --features online")
     )
-    clock.earlier = begun.manifest.seconds
-
-    def until() -> float | None:
-        share, loading = plan.given.training.write_share, clock.now() - clock.earlier
-        return run.seconds and share * run.seconds + (1 - share) * loading
-
-    collector.fill(folder.data, begun, clock, limit, size.records, until)
-    return FeatureSet(folder.data, begun.manifest)
+    return size
 
 
 def _train(
     plan: Plan,
     inputs: dict[str, str],
-    stored: FeatureSet,
+    conversations: FeatureSet,
     resumed: Progress | None,
     folder: RunFolder,
     clock: Clock,
 ) -> TrainResult:
-    given, ranks, spec, fingerprint = plan.given, plan.ranks, plan.source.spec, plan.fingerprint
-    if not len(stored.training):
-        fix = (
-            "raise --minutes" if given.training.seconds and not plan.manifest else "give more rows"
-        )
-        raise ForedraftError(f"too few answers were written to hold one out and train; {fix}")
-    counts = stored.token_counts(spec.vocabulary)
-    _report(stored, int(counts.sum()))
-    device = plan.ends.kernels.device
-    feed = BatchLoader(stored, plan.features(stored), len(plan.aux_layers), ranks, device)
-    if plan.foreign:
-        _check_features(plan, feed, folder.path)
+    config = plan.config
+    _check_enough_conversations(plan, conversations)
+    provenance = _provenance(plan, conversations)
+    token_counts = conversations.token_counts(plan.target_source.spec.vocabulary)
+    answer_tokens = int(token_counts.sum())
+    _log_data(conversations, answer_tokens)
+    loader = _make_loader(plan, conversations, folder)
 
-    fits_engines = resumed.fits_engines if resumed else True
-    trainable = plan.trainable(counts, fits_engines)
+    progress = resumed or Progress(
+        settings={}, batch_tokens=plan.batch_tokens, data=conversations.digest, fits_engines=True
+    )
+    trainable = plan.trainable(token_counts, progress.fits_engines)
     if resumed and not resumed.inputs:
-        plan.ranks.run_on_first_rank(lambda: check_released_vocabulary(trainable, resumed, folder))
-    learner = Learner(trainable, given.training, ranks, given.parallelism.fsdp, device)
-    progress = resumed or Progress(settings={}, batch_tokens=plan.batch_tokens, data=stored.digest)
+        plan.parallel_dims.run_on_first_rank(
+            lambda: check_released_vocabulary(trainable, resumed, folder)
+        )
+    learner = Learner(
+        trainable, config.training, plan.parallel_dims, config.parallel.fsdp, loader.device
+    )
     progress.settings = plan.settings
     progress.inputs = inputs
-    progress.fits_engines = fits_engines
     if resumed:
         load_checkpoint(folder.checkpoint, resumed, learner)
         log.info("Going on from step %d, with %.1f minutes used.", resumed.step, clock.earlier / 60)
-    provenance = Provenance(
-        method=plan.method,
-        taps=plan.aux_layers,
-        target=spec.name,
-        target_fingerprint=fingerprint,
-        max_trained_length=int(stored.lengths[stored.training].max()),
-        chat_template_kwargs=stored.manifest.settings.get("chat_template_kwargs", {}),
-    )
 
     def save() -> None:
         with folder.replacing_drafter():
             save_drafter(folder.path, *trainable.export(), provenance)
 
-    usual = (1e-4 if trainable.pretrained else 1e-3) * min(1, 1024 / spec.shape.width)
-    rate, seed = given.training.learning_rate or usual, given.data.seed
-    fit = Trainer(
-        trainable, learner, feed, given.training, progress, rate, seed, folder, ranks, clock, save
+    trainer = Trainer(
+        trainable=trainable,
+        learner=learner,
+        loader=loader,
+        options=config.training,
+        progress=progress,
+        peak_learning_rate=_peak_learning_rate(plan, trainable),
+        seed=config.data.seed,
+        folder=folder,
+        parallel_dims=plan.parallel_dims,
+        clock=clock,
+        save_drafter=save,
     )
-    fit.run()
+    trainer.run()
     return TrainResult(
         folder=folder.path,
         acceptance_length=progress.best,
-        depth=fit.depth,
+        depth=trainer.eval_depth,
         steps=progress.step,
-        conversations=len(stored.training),
-        answer_tokens=int(counts.sum()),
-        held_out_conversations=len(stored.held_out),
-        skipped=stored.manifest.skipped,
+        conversations=len(conversations.training),
+        answer_tokens=answer_tokens,
+        held_out_conversations=len(conversations.held_out),
+        skipped=conversations.manifest.skipped,
         seconds=clock.now(),
-        own_answers=stored.manifest.own_held_out,
+        own_answers=conversations.manifest.own_held_out,
     )
 
 
-def _check_features(plan: Plan, feed: BatchLoader, folder: Path) -> None:
-    """On a first batch of its own, which is large enough to judge whatever the steps' size."""
-    stops, rounded = not plan.given.training.ignore_sanity, feed.stored.manifest.storage == "int8"
-    first = np.random.default_rng(plan.given.data.seed).permutation(feed.stored.training)
+def _check_enough_conversations(plan: Plan, conversations: FeatureSet) -> None:
+    if len(conversations.training):
+        return
+    ran_out_of_time = plan.config.training.seconds and not isinstance(plan.data, StoredSource)
+    fix = "raise --minutes" if ran_out_of_time else "give more rows"
+    raise ForedraftError(f"too few answers were written to hold one out and train; {fix}")
+
+
+def _provenance(plan: Plan, conversations: FeatureSet) -> Provenance:
+    return Provenance(
+        method=plan.drafter.method,
+        taps=plan.drafter.aux_layers,
+        target=plan.target_source.spec.name,
+        target_fingerprint=plan.data.target_fingerprint,
+        max_trained_length=int(conversations.lengths[conversations.training].max()),
+        chat_template_kwargs=conversations.manifest.settings.get("chat_template_kwargs", {}),
+    )
+
+
+def _make_loader(plan: Plan, conversations: FeatureSet, folder: RunFolder) -> BatchLoader:
+    """Hidden states that were made elsewhere must pass the sanity check first."""
+    loader = BatchLoader(
+        conversations=conversations,
+        hidden_states=plan.data.hidden_states(conversations, plan.drafter.needs_final_state),
+        num_aux_layers=len(plan.drafter.aux_layers),
+        parallel_dims=plan.parallel_dims,
+        device=plan.data.embedding_and_head.kernels.device,
+    )
+    if not plan.data.runs_target:
+        _check_hidden_states(plan, loader, folder)
+    return loader
+
+
+def _check_hidden_states(plan: Plan, loader: BatchLoader, folder: RunFolder) -> None:
+    """The check gets a batch of its own, which is large enough whatever the steps' size."""
+    conversations = loader.conversations
     batch = None
-    if (
-        plan.ranks.drafter_data_parallel.is_first_rank
-    ):  # all of rank 0's team, which may fetch together
-        with closing(feed.batches(first, 4 * check.MAX_JUDGED_TOKENS)) as batches:
+    # Rank 0's whole context-parallel group fetches, since a streamed fetch is a collective.
+    if plan.parallel_dims.drafter_data_parallel.is_first_rank:
+        order = np.random.default_rng(plan.config.data.seed).permutation(conversations.training)
+        with closing(loader.batches(order, _SANITY_BATCH_TOKENS)) as batches:
             batch = next(batches, None)
 
-    given = plan.ends, plan.aux_layers, folder, stops, rounded
-    if not plan.ranks.run_on_first_rank(
-        lambda: batch is not None and check.check_features(batch, *given)
-    ):
+    def check() -> bool:
+        return batch is not None and check_features(
+            batch,
+            plan.data.embedding_and_head,
+            plan.drafter.aux_layers,
+            folder.path,
+            raises=not plan.config.training.ignore_sanity,
+            quantized=conversations.manifest.storage == "int8",
+        )
+
+    if not plan.parallel_dims.run_on_first_rank(check):
         raise ForedraftError("no conversation's features could be fetched; check their source")
 
 
-def _report(stored: FeatureSet, answer_tokens: int) -> None:
-    skipped = ", ".join(f"{n} {why}" for why, n in stored.manifest.skipped.items()) or "none"
+def _peak_learning_rate(plan: Plan, trainable: TrainableDrafter) -> float:
+    if plan.config.training.learning_rate:
+        return plan.config.training.learning_rate
+    rate = _FINE_TUNING_RATE if trainable.pretrained else _NEW_DRAFTER_RATE
+    return rate * min(1, _FULL_RATE_WIDTH / plan.target_source.spec.shape.width)
+
+
+def _log_data(conversations: FeatureSet, answer_tokens: int) -> None:
+    skipped = [f"{count} {reason}" for reason, count in conversations.manifest.skipped.items()]
     log.info(
         "%d conversations (%d answer tokens) to train on and %d held out. Rows skipped: %s.",
-        *(len(stored.training), answer_tokens, len(stored.held_out), skipped),
+        len(conversations.training),
+        answer_tokens,
+        len(conversations.held_out),
+        ", ".join(skipped) or "none",
     )

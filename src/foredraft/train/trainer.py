@@ -1,10 +1,11 @@
-"""The optimisation loop. It keeps the weights that accept most on held-out answers."""
+"""The training loop. It keeps the weights with the best acceptance length on held-out answers."""
 
 import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
@@ -16,135 +17,201 @@ from foredraft.methods.training.replay import replay_acceptance
 from foredraft.train.checkpoint import Progress, save_checkpoint
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
-from foredraft.train.loader import BatchLoader, Step
+from foredraft.train.loader import BatchLoader, Position, Step
 from foredraft.train.metrics import LogMetrics, metrics_logger
 from foredraft.train.optimizers import learning_rate_scale
 from foredraft.train.options import TrainingConfig
 
 log = logging.getLogger(__name__)
 
-_CHECKS = (0.1, 0.4, 0.7, 0.9)  # held-out acceptance is measured at these points, and at the end
+_CHECKS = (0.1, 0.4, 0.7, 0.9)  # the drafter is evaluated at these shares of the run, and at 1
+# A timed run skips an evaluation unless it has trained this many times as long as one takes.
+_TRAINING_PER_EVALUATION = 20
+_MAX_SECONDS_BETWEEN_CHECKPOINTS = 600
+
+
+class _Status(NamedTuple):
+    """What the ranks must agree on before each step, since each has its own clock and signals."""
+
+    done: float  # the share of the run
+    checkpoint_is_due: bool
+    signal: int  # the number of one that asks the run to stop, or 0
 
 
 @dataclass
 class Trainer:
+    """Steps the learner, evaluates the drafter and saves checkpoints. Every rank runs one.
+
+    It advances `progress` in place. Throughout, `done` is the share of the run that is over.
+    """
+
     trainable: TrainableDrafter
     learner: Learner
-    feed: BatchLoader
+    loader: BatchLoader
     options: TrainingConfig
     progress: Progress
-    rate: float
+    peak_learning_rate: float
     seed: int
     folder: RunFolder
-    ranks: ParallelDims
+    parallel_dims: ParallelDims
     clock: Clock
-    save_drafter: Callable[[], None]
+    save_drafter: Callable[[], None]  # called on rank 0, whenever the drafter is the best so far
 
     def __post_init__(self) -> None:
-        self.depth = min(
-            self.options.eval_depth, self.trainable.max_depth or self.options.eval_depth
-        )
-        self._saving = SaveSchedule(longest=600)
-        self._record: LogMetrics = lambda *_: None
-        self._check_seconds = self._step_seconds = 0.0
-        self._checked_step = -1
+        self.eval_depth = self.options.eval_depth
+        if self.trainable.max_depth:
+            self.eval_depth = min(self.eval_depth, self.trainable.max_depth)
+        self._save_schedule = SaveSchedule(longest=_MAX_SECONDS_BETWEEN_CHECKPOINTS)
+        self._log_metrics: LogMetrics = lambda step, metrics: None  # only rank 0 logs
+        self._last_step_seconds = 0.0
+        self._last_eval_seconds = 0.0
+        self._last_eval_step: int | None = None
 
     def run(self) -> None:
-        """Train until the time is up, the last check included, or for the steps or epochs asked."""
-        options, at, world = self.options, self.progress, self.ranks.world
-        at.started = at.started if at.step else self.clock.now()
+        """Train for the steps or epochs asked, or so that the last evaluation ends on time."""
+        progress = self.progress
+        is_first_rank = self.parallel_dims.world.is_first_rank
+        if progress.step == 0:
+            progress.started = self.clock.now()
         with ExitStack() as stack:
             stop = stack.enter_context(deferred_signals())
-            if world.is_first_rank:
-                arguments = self.folder.path, options.track, at.settings, at.step
-                self._record = stack.enter_context(metrics_logger(*arguments))
-            show = stack.enter_context(progress_bar("Training", world.is_first_rank))
-            plan = self.seed, at.batch_tokens, options.accumulate, at.epoch, at.cursor
-            steps = stack.enter_context(closing(self.feed.steps(*plan)))
-            if self.trainable.pretrained and at.checked < 0:  # what is kept is then never worse
-                self._check(0.0)
+            if is_first_rank:
+                logger = metrics_logger(
+                    self.folder.path, self.options.track, progress.settings, progress.step
+                )
+                self._log_metrics = stack.enter_context(logger)
+            show = stack.enter_context(progress_bar("Training", is_first_rank))
+            start = Position(progress.epoch, progress.cursor)
+            steps = self.loader.steps(
+                self.seed, progress.batch_tokens, self.options.accumulate, start
+            )
+            stack.enter_context(closing(steps))
+
+            if self.trainable.pretrained and progress.checked < 0:
+                self._evaluate(0.0)  # so that the drafter that is kept is never worse than this one
             while True:
-                views = world.all_gather_object((self._done(), self._saving.due, stop.number))
-                (done, due, _), signal = views[0], max(view[2] for view in views)
-                every = options.save_steps
-                if at.step and (signal or (at.step % every == 0 if every else due)):
-                    self._checkpoint()
-                if signal:
-                    raise Stopped(signal)
-                if done >= 1:
+                status = self._agree_on_status(stop.number)
+                if progress.step > 0 and (status.checkpoint_is_due or status.signal):
+                    self._save_checkpoint()
+                if status.signal:
+                    raise Stopped(status.signal)
+                if status.done >= 1:
                     break
-                loss = self._step(steps, done)
-                if self._check_is_due(done):
-                    self._check(done)
-                show(done, f"step {at.step:,}, loss {loss:.2f}")
-            if self._checked_step != at.step:
-                self._check(1.0)
-            stop.number = 0  # what is left takes no time
+                loss = self._train_step(steps, status.done)
+                if self._evaluation_is_due(status.done):
+                    self._evaluate(status.done)
+                show(status.done, f"step {progress.step:,}, loss {loss:.2f}")
+            if self._last_eval_step != progress.step:
+                self._evaluate(1.0)
+            stop.number = 0  # a late signal is dropped, since what is left takes no time
 
-    def _done(self) -> float:
-        options, at = self.options, self.progress
+    def _agree_on_status(self, signal: int) -> _Status:
+        """Rank 0's clock decides, and a signal on any rank stops them all."""
+        own = _Status(self._share_done(), self._checkpoint_is_due(), signal)
+        statuses = self.parallel_dims.world.all_gather_object(own)
+        return statuses[0]._replace(signal=max(status.signal for status in statuses))
+
+    def _share_done(self) -> float:
+        options = self.options
+        progress = self.progress
         if options.steps:
-            return at.step / options.steps
+            return progress.step / options.steps
         if options.seconds is None:
-            return (at.epoch + at.cursor / len(self.feed.stored.training)) / (options.epochs or 1)
-        end = options.seconds - self._check_seconds - self._step_seconds
-        return (self.clock.now() - at.started) / max(end - at.started, 1e-9) if at.step else 0.0
+            epochs = progress.epoch + progress.cursor / len(self.loader.conversations.training)
+            return epochs / (options.epochs or 1)
+        if progress.step == 0:
+            return 0.0
+        # One more step and the last evaluation must still fit.
+        end = options.seconds - self._last_eval_seconds - self._last_step_seconds
+        return (self.clock.now() - progress.started) / max(end - progress.started, 1e-9)
 
-    def _check_is_due(self, done: float) -> bool:
-        options, at = self.options, self.progress
-        if options.eval_steps and at.step % options.eval_steps == 0:
+    def _checkpoint_is_due(self) -> bool:
+        if self.options.save_steps:
+            return self.progress.step % self.options.save_steps == 0
+        return self._save_schedule.due
+
+    def _evaluation_is_due(self, done: float) -> bool:
+        options = self.options
+        if options.eval_steps and self.progress.step % options.eval_steps == 0:
             return True
-        # A timed run skips a point unless it has trained twenty times as long as a check takes.
-        wait = 20 * self._check_seconds / options.seconds if options.seconds else 0.0
-        return any(at.checked + wait < point <= done for point in _CHECKS)
+        earliest = self.progress.checked
+        if options.seconds:
+            earliest += _TRAINING_PER_EVALUATION * self._last_eval_seconds / options.seconds
+        return any(earliest < point <= done for point in _CHECKS)
 
-    def _step(self, steps: Iterator[Step], done: float) -> float:
-        at, start = self.progress, self.clock.now()
-        try:
-            with self.learner.nvtx_range("features"):
-                step = next(steps)
-        except ForedraftError:
-            if at.step and self.ranks.world.size == 1:  # other ranks would not come to save
-                self._checkpoint()
-            raise
-        rate = self.rate * learning_rate_scale(self.options, at.step, done)
+    def _train_step(self, steps: Iterator[Step], done: float) -> float:
+        """One optimiser step. Returns its loss."""
+        progress = self.progress
+        start = self.clock.now()
+        step = self._fetch_step(steps)
+        rate = self.peak_learning_rate * learning_rate_scale(self.options, progress.step, done)
         loss = self.learner.gradients(step.batches, done)
-        norm = self.learner.update(rate)
-        if not math.isfinite(loss + norm):
-            kept = ", and the last good checkpoint is kept" * self.folder.checkpoint.exists()
+        gradient_norm = self.learner.update(rate)
+        if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
+            kept = (
+                ", and the last good checkpoint is kept" if self.folder.checkpoint.exists() else ""
+            )
             raise ForedraftError(
-                f"the loss or its gradient is not finite at step {at.step + 1}{kept}; "
+                f"the loss or its gradient is not finite at step {progress.step + 1}{kept}; "
                 "run it again with a lower --learning-rate"
             )
-        at.step, at.epoch, at.cursor = at.step + 1, step.epoch, step.cursor
+        progress.step += 1
+        progress.epoch, progress.cursor = step.next_position
+
         now = self.clock.now()
-        self._step_seconds = now - start
-        figures = {"loss": loss, "gradient_norm": norm, "learning_rate": rate, "seconds": now}
-        self._record(at.step, figures | {"tokens_per_second": step.tokens / max(now - start, 1e-9)})
+        self._last_step_seconds = now - start
+        metrics = {
+            "loss": loss,
+            "gradient_norm": gradient_norm,
+            "learning_rate": rate,
+            "seconds": now,
+            "tokens_per_second": step.num_tokens / max(self._last_step_seconds, 1e-9),
+        }
+        self._log_metrics(progress.step, metrics)
         return loss
 
-    def _check(self, done: float) -> None:
-        at, start = self.progress, self.clock.now()
-        with self.learner.unsharded():
-            own = replay_acceptance(self.trainable, self.feed.held_out(), self.depth)
-            tokens, passes = map(
-                sum, zip(*self.ranks.drafter_data_parallel.all_gather_object(own), strict=True)
-            )
-            acceptance, at.checked = self.ranks.world.broadcast(tokens / max(passes, 1)), done
-            log.info("step %d: held-out acceptance length %.3f", at.step, acceptance)
-            better = acceptance >= at.best
-            if better:
-                self.ranks.run_on_first_rank(self.save_drafter)
-                at.best = acceptance
-        self._record(at.step, {"acceptance_length": acceptance, "seconds": self.clock.now()})
-        if better and at.step and done < 1:  # or a resumed run might replace it with a worse one
-            self._checkpoint()
-        self._check_seconds = self.ranks.world.broadcast(self.clock.now() - start)
-        self._checked_step = at.step
+    def _fetch_step(self, steps: Iterator[Step]) -> Step:
+        """If the source of hidden states fails, the work so far is saved before the run stops."""
+        try:
+            with self.learner.nvtx_range("features"):
+                return next(steps)
+        except ForedraftError:
+            # Saving is a collective, which ranks that have not failed would not join.
+            if self.progress.step > 0 and self.parallel_dims.world.size == 1:
+                self._save_checkpoint()
+            raise
 
-    def _checkpoint(self) -> None:
-        with self._saving:
-            self.progress.seconds, tensors = self.clock.now(), self.learner.state_dict()
-            self.ranks.run_on_first_rank(
+    def _evaluate(self, done: float) -> None:
+        """Measure the held-out acceptance length, and save the drafter if it is the best yet."""
+        progress = self.progress
+        start = self.clock.now()
+        with self.learner.unsharded():
+            acceptance = self._held_out_acceptance_length()
+            progress.checked = done
+            log.info("step %d: held-out acceptance length %.3f", progress.step, acceptance)
+            is_best = acceptance >= progress.best
+            if is_best:
+                self.parallel_dims.run_on_first_rank(self.save_drafter)
+                progress.best = acceptance
+        metrics = {"acceptance_length": acceptance, "seconds": self.clock.now()}
+        self._log_metrics(progress.step, metrics)
+        # The checkpoint must know this score, or a resumed run might save a worse drafter over it.
+        if is_best and progress.step > 0 and done < 1:
+            self._save_checkpoint()
+        self._last_eval_seconds = self.parallel_dims.world.broadcast(self.clock.now() - start)
+        self._last_eval_step = progress.step
+
+    def _held_out_acceptance_length(self) -> float:
+        own = replay_acceptance(self.trainable, self.loader.held_out(), self.eval_depth)
+        counts = self.parallel_dims.drafter_data_parallel.all_gather_object(own)
+        num_tokens = sum(tokens for tokens, _ in counts)
+        num_passes = sum(passes for _, passes in counts)
+        return self.parallel_dims.world.broadcast(num_tokens / max(num_passes, 1))
+
+    def _save_checkpoint(self) -> None:
+        with self._save_schedule:
+            self.progress.seconds = self.clock.now()
+            tensors = self.learner.state_dict()
+            self.parallel_dims.run_on_first_rank(
                 lambda: save_checkpoint(self.folder.checkpoint, self.progress, tensors)
             )

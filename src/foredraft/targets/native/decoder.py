@@ -24,7 +24,7 @@ from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.interface import KVCacheMixin, Media, TargetSpec, UnsupportedModel
-from foredraft.targets.native.tensor_parallel import Split
+from foredraft.targets.native.tensor_parallel import TensorParallelShard
 
 _EMBEDDING = "embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -185,10 +185,11 @@ class NativeTarget(KVCacheMixin):
         self.exact = kernels.exact and group.size <= 2
         self._config = source.config
         stored = source.stored
-        self._split = Split(source.config.shape, group, spec.name) if group.size > 1 else None
-        if self._split:
-            self._config = replace(self._config, shape=self._split.shape)
-            stored = {key: self._split.part(key, tensor) for key, tensor in stored.items()}
+        self._shard = None
+        if group.size > 1:
+            self._shard = TensorParallelShard(source.config.shape, group, spec.name)
+            self._config = replace(self._config, shape=self._shard.shape)
+            stored = {key: self._shard.shard_tensor(key, tensor) for key, tensor in stored.items()}
         with torch.device("meta"):
             decoder = Decoder(self._config)
         weights.load(decoder, stored, kernels, dtype)
@@ -234,8 +235,8 @@ class NativeTarget(KVCacheMixin):
         return HiddenStates(joined, final.clone())
 
     def _build_stack(self, aux_layers: tuple[int, ...]) -> Stack:
-        if self._split:
-            return partial(self._split.run, self._decoder, aux_layers=aux_layers)
+        if self._shard:
+            return partial(self._shard.forward, self._decoder, aux_layers=aux_layers)
         return self.kernels.compile(partial(self._decoder, aux_layers=aux_layers))
 
     @property

@@ -18,7 +18,7 @@ from foredraft.nn.layers import LayerShape
 from foredraft.nn.weights import Stored
 
 
-class Split:
+class TensorParallelShard:
     """One rank's shard of the decoder's layers: their shape, their weights and the forward pass."""
 
     def __init__(self, shape: LayerShape, group: Group, name: str) -> None:
@@ -42,7 +42,7 @@ class Split:
         # The input features that this rank reads. The ranks' outputs are summed.
         self._row_parallel = {"o_proj": q_features, "down_proj": mlp}
 
-    def part(self, key: str, stored: Stored) -> Stored:
+    def shard_tensor(self, key: str, stored: Stored) -> Stored:
         """This rank's shard of the checkpoint's tensor `key`."""
         module, kind = key.split(".")[-2:]
         if module in self._column_parallel:
@@ -54,7 +54,7 @@ class Split:
         # A row-parallel bias must enter the ranks' sum only once.
         return stored if self.group.is_first_rank else stored.derived(torch.zeros_like)
 
-    def run(
+    def forward(
         self, decoder: Any, attend: Attend, x: Tensor, aux_layers: tuple[int, ...]
     ) -> tuple[Tensor, ...]:
         """The whole decoder's forward pass, from the embeddings `x`, [tokens, width].

@@ -29,8 +29,8 @@ def drafters(target_folder, drafter_folder, prompts_file, tmp_path_factory):
     options = {"data": prompts_file, "steps": 40, "answer_tokens": 16}
     kinds = {"mtp": {}, "vanilla": {"modules": 2}, "dflash": {"method": "dflash"}}
     for name, own in kinds.items():
-        found[name] = out = tmp_path_factory.mktemp(name)
-        tiny.overfit(target_folder, out, **{"method": "mtp", **options, **own})
+        found[name] = tmp_path_factory.mktemp(name)
+        tiny.overfit(target_folder, found[name], **{"method": "mtp", **options, **own})
     return found
 
 
@@ -97,7 +97,8 @@ def test_parallelism_without_ranks_is_refused(target_folder):
 def test_a_transferred_request_goes_on_as_one_that_stayed(name, target_folder, drafters):
     drafter = drafters.get(name, target_folder if name == "assistant" else name)
     first, second = (Engine.load(target_folder, drafter) for _ in range(2))
-    tree, accepted = TREE | ({"width": 1} if name == "suffix" else {"suffix": False}), 0
+    tree = TREE | ({"width": 1} if name == "suffix" else {"suffix": False})
+    accepted = 0
     for prompt in (*tiny.PROMPTS, [7]):
         for options in (tree, tree | {"temperature": 0.3, "seed": 4}, {"max_new_tokens": 1}):
             moved = second.resume(first.prefill(prompt, **options))

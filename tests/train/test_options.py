@@ -24,16 +24,17 @@ QUICK = {"steps": 4, "limit": 5, "answer_tokens": 12, "device": "cpu"}
 METHODS = {"eagle3": {}, "dflash": {"markov_rank": 4}, "medusa": {}, "mtp": {"modules": 2}}
 
 
-def figures(folder, name):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [row[name] for row in rows if name in row]
+def logged_values(folder, name):
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [record[name] for record in records if name in record]
 
 
 def test_flags_override_a_recipe(target_folder, tmp_path):
     lines = f"out: {tmp_path / 'out'}\nmethod: medusa\nminutes: 9\nlearning-rate: 1e-2\nlimit: 3\n"
-    (recipe := tmp_path / "recipe.yaml").write_text(lines + "warmup_steps: 1\nschedule: linear")
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(lines + "warmup_steps: 1\nschedule: linear")
     assert main(["train", str(target_folder), "--config", str(recipe), "--steps", "4"]) == 0
-    assert figures(tmp_path / "out", "learning_rate") == pytest.approx(
+    assert logged_values(tmp_path / "out", "learning_rate") == pytest.approx(
         [0.01, 0.0075, 0.005, 0.0025]
     )
     assert json.loads((tmp_path / "out" / "config.json").read_text())["model_type"] == "medusa"
@@ -47,11 +48,12 @@ def test_flags_override_a_recipe(target_folder, tmp_path):
             train_drafter(target_folder, tmp_path / "other", config=recipe)
 
 
-def test_bad_rows_are_named_and_too_many_stop_the_run(target_folder, tmp_path, caplog):
-    rows = [json.dumps({"prompt": f"q{n}", "response": "yes"}) for n in range(6)]
-    rows += ['{"prompt": "cut', '{"prompt": "unanswered"}']
-    rows += [json.dumps({"prompt": "x" * 99, "response": "after the cut"})]
-    (data := tmp_path / "rows.jsonl").write_text("\n".join(rows))
+def test_bad_records_are_named_and_too_many_stop_the_run(target_folder, tmp_path, caplog):
+    lines = [json.dumps({"prompt": f"q{n}", "response": "yes"}) for n in range(6)]
+    lines += ['{"prompt": "cut', '{"prompt": "unanswered"}']
+    lines += [json.dumps({"prompt": "x" * 99, "response": "after the cut"})]
+    data = tmp_path / "rows.jsonl"
+    data.write_text("\n".join(lines))
     options = {"data": data, "answers": "data", "epochs": 1, "max_length": 64}
     result = train_drafter(target_folder, tmp_path / "a", **options)
     assert result.skipped == {"unreadable": 1, "with no scored token": 2}
@@ -61,7 +63,7 @@ def test_bad_rows_are_named_and_too_many_stop_the_run(target_folder, tmp_path, c
         "9 has no token to score w",
     ):
         assert caplog.text.count(f"rows.jsonl, line {line}") == 1
-    data.write_text("\n".join(rows + rows[6:7] * 9))
+    data.write_text("\n".join(lines + lines[6:7] * 9))
     with pytest.raises(ForedraftError, match="12 of 18 rows are bad"):
         train_drafter(target_folder, tmp_path / "b", **options)
     assert train_drafter(target_folder, tmp_path / "b", max_bad_share=1, **options).steps == 1
@@ -69,12 +71,10 @@ def test_bad_rows_are_named_and_too_many_stop_the_run(target_folder, tmp_path, c
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_conversations_answers_cost_what_they_would_apart(method, target):
-    """An answer sees earlier turns as context, and no guess runs on into the next turn."""
+    """An answer sees earlier turns as context, and no draft runs on into the next turn."""
     options = METHODS[method] | ({"anchor_share": 1} if method == "dflash" else {})
-    trainable, (tokens, _) = (
-        tiny.make_trainable(target, method=method, **options),
-        tiny.conversations()[2],
-    )
+    trainable = tiny.make_trainable(target, method=method, **options)
+    tokens, _ = tiny.conversations()[2]
 
     def loss(*parts):
         masks = [(end, [at in scored for at in range(end)]) for end, scored in parts]
@@ -99,12 +99,15 @@ def test_a_warm_start_keeps_the_drafter_and_its_vocabulary(method, target, targe
         train_drafter(target_folder, tmp_path / "other", draft_vocab_size=9, **options)
     options |= {"learning_rate": 0.003, "steps": 12}
     train_drafter(target_folder, tmp_path / "other", **options)
-    assert figures(tmp_path / "other", "loss")[-1] < figures(tmp_path / "out", "loss")[0]
+    assert (
+        logged_values(tmp_path / "other", "loss")[-1] < logged_values(tmp_path / "out", "loss")[0]
+    )
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".npy", ".json"])
 def test_a_vocabulary_from_a_file(suffix, target_folder, tmp_path):
-    ids, path = torch.tensor([201, 7, 9, 33]), tmp_path / f"d2t{suffix}"
+    ids = torch.tensor([201, 7, 9, 33])
+    path = tmp_path / f"d2t{suffix}"
     save = {".pt": torch.save, ".npy": lambda t, p: np.save(p, t.numpy())}
     save[".json"] = lambda t, p: p.write_text(json.dumps(t.tolist()))
     save[suffix](ids - torch.arange(4), path)
@@ -131,12 +134,13 @@ def test_bf16_arithmetic_is_close_to_fp32(method, target_folder, tmp_path):
     for precision in ("float32", "bfloat16"):
         options = QUICK | METHODS[method] | {"method": method, "precision": precision}
         train_drafter(target_folder, tmp_path / precision, **options)
-    full, half = (figures(tmp_path / name, "loss") for name in ("float32", "bfloat16"))
+    full, half = (logged_values(tmp_path / name, "loss") for name in ("float32", "bfloat16"))
     assert half == pytest.approx(full, rel=0.02) and half != full
 
 
 def test_compiling_changes_no_loss_and_no_setting(target_folder, tmp_path, monkeypatch):
-    compile_, graphs = torch.compile, []
+    compile_ = torch.compile
+    graphs = []
 
     def backend(graph, _):
         graphs.append(graph)
@@ -151,7 +155,7 @@ def test_compiling_changes_no_loss_and_no_setting(target_folder, tmp_path, monke
     before = settings()
     for name in ("plain", "compiled"):
         train_drafter(target_folder, tmp_path / name, compile=name == "compiled", **QUICK)
-    assert figures(tmp_path / "compiled", "loss") == figures(tmp_path / "plain", "loss")
+    assert logged_values(tmp_path / "compiled", "loss") == logged_values(tmp_path / "plain", "loss")
     assert len(graphs) >= 2 and settings() == before
     torch._dynamo.reset()
     graphs *= 99
@@ -159,23 +163,22 @@ def test_compiling_changes_no_loss_and_no_setting(target_folder, tmp_path, monke
         train_drafter(target_folder, tmp_path / "broken", compile=True, **QUICK)
 
 
-def test_trackers_get_the_figures(target_folder, tmp_path, monkeypatch):
+def test_trackers_get_the_metrics(target_folder, tmp_path, monkeypatch):
     logged = []
     run = SimpleNamespace(log=logged.append, finish=lambda: None, define_metric=lambda *_, **k: 0)
     wandb = SimpleNamespace(init=lambda **_: run, __spec__=True)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     train_drafter(target_folder, tmp_path, track=["tensorboard", "wandb"], **QUICK)
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert [event.value for event in board] == pytest.approx(figures(tmp_path, "loss"))
-    assert [row["loss"] for row in logged if "loss" in row] == figures(tmp_path, "loss")
+    assert [event.value for event in board] == pytest.approx(logged_values(tmp_path, "loss"))
+    assert [step["loss"] for step in logged if "loss" in step] == logged_values(tmp_path, "loss")
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("budget", [["--steps", "50"], ["--minutes", "5"]])
 def test_a_dry_run_writes_nothing(budget, target_folder, tmp_path, capfd):
-    assert (
-        main(["train", str(target_folder), "--out", str(tmp_path / "o"), "--dry-run", *budget]) == 0
-    )
+    command = ["train", str(target_folder), "--out", str(tmp_path / "o"), "--dry-run", *budget]
+    assert main(command) == 0
     memory, disk, time = capfd.readouterr().out.splitlines()
     assert "activations" in memory and "features" in disk and "training" in time
     assert "--steps" in budget or time.startswith("Time: about 5 min")
@@ -186,7 +189,8 @@ def test_a_dry_run_writes_nothing(budget, target_folder, tmp_path, capfd):
 def test_activations_grow_linearly(method, tmp_path, monkeypatch):
     monkeypatch.setattr(unrolled, "_KEPT_CONTEXT", 64)
     target = tiny.load_target(tiny.make_target(tmp_path, max_position_embeddings=4096))
-    trainable, kept = tiny.make_trainable(target, method=method), []
+    trainable = tiny.make_trainable(target, method=method)
+    kept = []
     for length in (1024, 4096):
         sample = tiny.sample_of(target, trainable.aux_layers, [5] * length, [True] * length)
         batch = pack([sample], torch.device("cpu"))

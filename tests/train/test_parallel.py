@@ -54,8 +54,9 @@ COMMON = {"answers": "data", "device": "cpu", "answer_tokens": 8, "batch_tokens"
 
 
 def run(folder, out, name, stop_after=None, **options):
-    """Each step's loss and gradients."""
-    steps, gradients = [], learner.Learner.gradients
+    """Train, and return each step's loss and gradients. `stop_after` steps, a signal stops it."""
+    steps = []
+    gradients = learner.Learner.gradients
 
     def watched(self, *arguments):
         loss = gradients(self, *arguments)
@@ -72,7 +73,7 @@ def run(folder, out, name, stop_after=None, **options):
         mock.patch.multiple(unrolled, _QUERIES=8, _KEPT_CONTEXT=20),
         mock.patch("foredraft.train.metrics._plot"),
     ):
-        train_drafter(folder / "target", folder / out, data=folder / "rows.json", **options)
+        train_drafter(folder / "target", folder / out, data=folder / "records.json", **options)
     return steps
 
 
@@ -86,10 +87,10 @@ def on_each_rank(folder):
             run(folder, out, "eagle3", stop_after=3, **options)
     assert len(run(folder, "interrupted", "eagle3")) == 2
     for size in (1, 2):
-        rows = {"data": folder / "rows.json", "answer_tokens": 8, "tensor_parallel": size}
-        collect_features(folder / "target", folder / f"set-{size}", **rows)
+        options = {"data": folder / "records.json", "answer_tokens": 8, "tensor_parallel": size}
+        collect_features(folder / "target", folder / f"set-{size}", **options)
     train_drafter(folder / "target", folder / "offline", data=folder / "set-1", steps=1)
-    collect_features(folder / "target", folder / "cut", data=folder / "rows.json", **CUT)
+    collect_features(folder / "target", folder / "cut", data=folder / "records.json", **CUT)
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +104,8 @@ def folder(tmp_path_factory):
         return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
 
     # Of odd lengths, with several answers. The long prompt leaves one rank nothing scored.
-    rows = [chat(f"q{n}", "an answer" * (1 + n % 3), "more?" * n, "yes, so") for n in range(7)]
-    (folder / "rows.json").write_text(json.dumps([*rows, chat("long " * 30, "ok")]))
+    chats = [chat(f"q{n}", "an answer" * (1 + n % 3), "more?" * n, "yes, so") for n in range(7)]
+    (folder / "records.json").write_text(json.dumps([*chats, chat("long " * 30, "ok")]))
     with pytest.raises(Stopped):
         run(folder, "begun-by-one", "eagle3", stop_after=2)
     ranks.launch(on_each_rank, 2, folder)
@@ -131,20 +132,21 @@ def weights(folder):
 def test_a_checkpoint_resumes_on_another_number_of_ranks(folder, alone):
     steps = run(folder, "begun-by-two", "eagle3")
     torch.testing.assert_close(steps, alone["eagle3"][3:], atol=2e-4, rtol=1e-3)
-    rows = (folder / "begun-by-one" / "metrics.jsonl").read_text().splitlines()
-    losses = [row["loss"] for row in map(json.loads, rows) if "loss" in row]
+    lines = (folder / "begun-by-one" / "metrics.jsonl").read_text().splitlines()
+    losses = [record["loss"] for record in map(json.loads, lines) if "loss" in record]
     assert losses == pytest.approx([loss for loss, _ in alone["eagle3"]], rel=1e-4)
 
 
 def test_two_ranks_resume_bit_for_bit(folder):
-    resumed, straight = weights(folder / "interrupted"), weights(folder / "ddp-eagle3")
+    resumed = weights(folder / "interrupted")
+    straight = weights(folder / "ddp-eagle3")
     torch.testing.assert_close(resumed, straight, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_ranks_collect_what_one_would(folder, size):
     out = folder / f"one-{size}"
-    collect_features(folder / "target", out, data=folder / "rows.json", answer_tokens=8)
+    collect_features(folder / "target", out, data=folder / "records.json", answer_tokens=8)
     one, two = (FeatureSet(each, Manifest.read(each)) for each in (out, folder / f"set-{size}"))
     assert one.digest == two.digest and two.written == 8
     texts = [one.conversation(index) for index in range(8)]
@@ -154,8 +156,10 @@ def test_ranks_collect_what_one_would(folder, size):
     assert json.loads((folder / "offline" / "hidden_state_sanity.json").read_text())["ok"]
 
 
-def test_ranks_count_a_cut_row_once(folder):
-    one = collect_features(folder / "target", folder / "cut-one", data=folder / "rows.json", **CUT)
+def test_ranks_count_a_cut_record_once(folder):
+    one = collect_features(
+        folder / "target", folder / "cut-one", data=folder / "records.json", **CUT
+    )
     assert one.skipped["cut at --max-length, and kept"] > 0
     assert Manifest.read(folder / "cut").skipped == one.skipped
 

@@ -1,6 +1,7 @@
 """Runs that are killed, stopped or starved, and run again."""
 
 import errno
+import itertools
 import json
 import multiprocessing
 import os
@@ -31,64 +32,87 @@ def saving_always(function, target, out, options, ready):
 
 
 def killed(function, target, out, options, seconds=None):
-    """Whether it was still running after so long, and how long it ran."""
+    """Run it in a process for up to `seconds`. Returns whether it was killed, and its time."""
     context = multiprocessing.get_context("forkserver")
     loaded = ["foredraft", "transformers.models.llama.modeling_llama", "torch._dynamo"]
     context.set_forkserver_preload([*loaded, "transformers.models.auto.tokenization_auto"])
     ready = context.Event()
     work = f"import runpy; runpy.run_path({__file__!r})['saving_always'](*arguments)"
     given = {"arguments": (function, target, out, options, ready)}
-    (child := context.Process(target=exec, args=(work, given))).start()
+    child = context.Process(target=exec, args=(work, given))
+    child.start()
     assert ready.wait(200)
     start = time.monotonic()
     child.join(seconds)
-    child.kill(), child.join()
+    child.kill()
+    child.join()
     assert child.exitcode in (0, -signal.SIGKILL)
     return child.exitcode != 0, time.monotonic() - start
+
+
+def kill_until_it_finishes(function, target, out, options, generator, full_seconds):
+    """Start it again and again, and yield each time that a kill at a random moment has ended it."""
+    while True:
+        seconds = generator.uniform(0, 0.8) * full_seconds
+        was_killed, _ = killed(function, target, out, options, seconds)
+        if not was_killed:
+            return
+        yield
 
 
 def test_killed_at_any_moment_it_ends_with_the_same_bits(target_folder, tmp_path):
     _, seconds = killed(train_drafter, target_folder, tmp_path / "straight", RUN)
     expected = (tmp_path / "straight" / "model.safetensors").read_bytes()
-    generator, kills, resumed, number = random.Random(0), 0, set(), 0
+    generator = random.Random(0)
+    outs = (tmp_path / str(number) for number in itertools.count())
+    kills = 0
+    resumed_steps = set()
     while kills < 20:
-        out, step, number = tmp_path / str(number), 0, number + 1
-        while killed(train_drafter, target_folder, out, RUN, generator.uniform(0, 0.8) * seconds)[
-            0
-        ]:
+        out = next(outs)
+        step = 0
+        for _ in kill_until_it_finishes(train_drafter, target_folder, out, RUN, generator, seconds):
             kills += 1
-            if progress := Progress.read(out / "unfinished" / "checkpoint.safetensors"):
+            progress = Progress.read(out / "unfinished" / "checkpoint.safetensors")
+            if progress:
                 assert progress.step >= step, "it went back past its last checkpoint"
-                resumed.add(step := progress.step)
+                step = progress.step
+                resumed_steps.add(step)
         assert (out / "model.safetensors").read_bytes() == expected
-        rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-        assert [row["step"] for row in rows if "loss" in row] == list(range(1, 61))
-    assert len(resumed) >= 2
+        records = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+        assert [record["step"] for record in records if "loss" in record] == list(range(1, 61))
+    assert len(resumed_steps) >= 2
 
 
-def test_a_killed_collect_has_each_row_once(target_folder, tmp_path):
-    (data := tmp_path / "rows.txt").write_text("\n".join(f"row {n}" for n in range(200)))
+def test_a_killed_collect_has_each_record_once(target_folder, tmp_path):
+    data = tmp_path / "prompts.txt"
+    data.write_text("\n".join(f"row {n}" for n in range(200)))
     options = {"data": data, "answer_tokens": 12, "write_batch_size": 4, "device": "cpu"}
     _, seconds = killed(collect_features, target_folder, tmp_path / "straight", options)
-    generator, out, partial = random.Random(0), tmp_path / "killed", set()
-    while len(partial) < 3:
+    generator = random.Random(0)
+    partial_counts = set()
+    while len(partial_counts) < 3:
         out = tmp_path / f"killed-{generator.random()}"
-        while killed(
-            collect_features, target_folder, out, options, generator.uniform(0, 0.8) * seconds
-        )[0]:
+        for _ in kill_until_it_finishes(
+            collect_features, target_folder, out, options, generator, seconds
+        ):
             manifest = Manifest.read(out) if out.exists() else None
-            partial |= {FeatureSet(out, manifest).written} - {0, 200} if manifest else set()
+            if manifest:
+                partial_counts |= {FeatureSet(out, manifest).written} - {0, 200}
         ours, straight = (FeatureSet(x, Manifest.read(x)) for x in (out, tmp_path / "straight"))
         assert ours.written == straight.written >= 190 and ours.digest == straight.digest
         assert not list(out.glob(".*.partial"))
 
 
 def after_steps(monkeypatch, count, act):
-    taken, update = [], learner.Learner.update
+    """Call `act(learner)` just before update number `count`. Returns a list of the updates made."""
+    taken = []
+    update = learner.Learner.update
 
     def counted(self, rate):
         taken.append(rate)
-        return (len(taken) == count and act(self)) or update(self, rate)
+        if len(taken) == count:
+            act(self)
+        return update(self, rate)
 
     monkeypatch.setattr(learner.Learner, "update", counted)
     return taken

@@ -23,7 +23,7 @@ def test_the_reported_acceptance_length_is_what_decoding_gives(tmp_path, stored,
     options = {"steps": 150, "limit": 200, "eval_depth": depth, "answer_temperature": 0.3}
     result = train_drafter(folder, tmp_path / "out", **QUICK, **options)
 
-    held_out, training = ([tokens[:size] for tokens, size, _ in rows] for rows in stored)
+    held_out, training = ([tokens[:size] for tokens, size, _ in split] for split in stored)
     assert len(held_out) == result.held_out_conversations >= 5
     assert not any(prompt in training for prompt in held_out)
     decoded = Engine.load(folder, result.folder, device="cpu").generate_batch(
@@ -35,21 +35,22 @@ def test_the_reported_acceptance_length_is_what_decoding_gives(tmp_path, stored,
 
 def test_answers_and_features_are_the_targets_own(target_folder, prompts_file, tmp_path, stored):
     train_drafter(target_folder, tmp_path, data=prompts_file, epochs=1, taps=(1, 3), **QUICK)
-    model, rows = tiny.reference(target_folder), [row for rows in stored for row in rows]
-    assert len(rows) == 6
-    for tokens, size, features in rows:
+    model = tiny.reference(target_folder)
+    conversations = [conversation for split in stored for conversation in split]
+    assert len(conversations) == 6
+    for tokens, size, hidden_states in conversations:
         assert tokens[size:] == tiny.greedy(target_folder, tokens[:size], 24)
         states = model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         expected = torch.cat([states[1][0], states[3][0], states[4][0]], dim=1)
-        ours = torch.cat([features.aux_states, features.final], dim=1)
+        ours = torch.cat([hidden_states.aux_states, hidden_states.final], dim=1)
         torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
 
 
 def test_a_memorised_answer_is_accepted_whole(target_folder, tmp_path, stored, monkeypatch):
-    monkeypatch.setattr(
-        trainer, "_CHECKS", ()
-    )  # keep the last weights, whatever the held-out row says
-    (data := tmp_path / "two.txt").write_text("first\nsecond")
+    # Keep the last weights, whatever the held-out record says.
+    monkeypatch.setattr(trainer, "_CHECKS", ())
+    data = tmp_path / "two.txt"
+    data.write_text("first\nsecond")
     options = QUICK | {"steps": 200, "ttt_start": 0, "teacher_sharpness": 100, "feature_loss": 0}
     out = train_drafter(target_folder, tmp_path / "out", data=data, **options).folder
     ((tokens, size, _),) = list(stored)[1]
@@ -58,7 +59,8 @@ def test_a_memorised_answer_is_accepted_whole(target_folder, tmp_path, stored, m
 
 
 def test_the_best_checkpoint_is_kept(target_folder, prompts_file, tmp_path, monkeypatch):
-    scores, weights = [1.2, 1.9, 1.5, 1.4, 1.3], []
+    scores = [1.2, 1.9, 1.5, 1.4, 1.3]
+    weights = []
 
     def scripted(trainable, *_):
         weights.append(trainable.model.fc.weight.detach().clone())
@@ -99,7 +101,8 @@ def test_minutes_are_the_whole_budget(target_folder, tmp_path, monkeypatch):
 def test_a_timed_run_skips_checks_that_it_cannot_afford(
     seconds, checks, target_folder, tmp_path, monkeypatch
 ):
-    now, made = [0.0], []
+    now = [0.0]
+    made = []
 
     def clock():
         now[0] += 0.05
@@ -116,14 +119,15 @@ def test_a_timed_run_skips_checks_that_it_cannot_afford(
     assert len(made) == checks and 88 < result.seconds < 91
 
 
-def test_unusable_rows_are_skipped_and_counted(target_folder, tmp_path):
-    rows = ["a", "b", "c", "c", "x" * 250, "y" * 1000]
-    (data := tmp_path / "data.json").write_text(json.dumps(rows))
+def test_unusable_records_are_skipped_and_counted(target_folder, tmp_path):
+    records = ["a", "b", "c", "c", "x" * 250, "y" * 1000]
+    data = tmp_path / "data.json"
+    data.write_text(json.dumps(records))
     result = train_drafter(target_folder, tmp_path / "out", data=data, epochs=2, **QUICK)
     assert result.skipped == {"too long": 2, "repeated": 1}
     assert (result.conversations, result.held_out_conversations, result.steps) == (2, 1, 2)
 
-    data.write_text(json.dumps(rows[-2:]))
+    data.write_text(json.dumps(records[-2:]))
     with pytest.raises(ForedraftError, match="0 usable prompts"):
         train_drafter(target_folder, tmp_path / "none", data=data, **QUICK)
     assert not (tmp_path / "none").exists()
@@ -141,7 +145,8 @@ def test_a_drafter_is_replaced_only_on_request(target_folder, drafter_folder, co
 
 @pytest.mark.parametrize("name", ["unfinished/notes.txt", "unfinished/.lock"])
 def test_a_folder_that_only_looks_like_a_run_is_left_alone(name, target_folder, copy_of):
-    (folder := copy_of(target_folder)).joinpath("unfinished").mkdir()
+    folder = copy_of(target_folder)
+    (folder / "unfinished").mkdir()
     (folder / name).touch()
     with pytest.raises(ForedraftError, match="holds something else"):
         train_drafter(target_folder, folder, steps=1)
@@ -149,5 +154,5 @@ def test_a_folder_that_only_looks_like_a_run_is_left_alone(name, target_folder, 
 
 def test_the_last_step_is_checked_once(target_folder, tmp_path):
     train_drafter(target_folder, tmp_path, steps=4, eval_steps=2, limit=5, **QUICK)
-    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
-    assert [row["step"] for row in rows if "acceptance_length" in row].count(4) == 1
+    records = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert [record["step"] for record in records if "acceptance_length" in record].count(4) == 1

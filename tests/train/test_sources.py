@@ -29,8 +29,8 @@ ONE_STEP = {"steps": 1, "batch_tokens": 10**5, "taps": AUX_LAYERS, "ttt_start": 
 
 
 def losses(folder):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [row["loss"] for row in rows if "loss" in row]
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [record["loss"] for record in records if "loss" in record]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def server(target_folder, tmp_path, monkeypatch):
         yield state
 
 
-def write_rows(texts, path):
+def write_records(texts, path):
     rows = ({"input_ids": each.tokens, "loss_mask": each.mask} for each in texts)
     path.write_text("\n".join(map(json.dumps, rows)))
     return path
@@ -68,11 +68,14 @@ def write_rows(texts, path):
 
 @torch.no_grad()
 def dump(kind, model, texts, folder, change=lambda held, number: None):
-    """As each tool lays its files out."""
-    (states := folder / {"speculators": "hidden_states"}.get(kind, "rows_0-99")).mkdir(parents=True)
+    """Write the texts' hidden states as the tool `kind` lays its files out."""
+    states = folder / ("hidden_states" if kind == "speculators" else "rows_0-99")
+    states.mkdir(parents=True)
     for number, text in enumerate(texts):
-        planes, ids = vllm_like.planes_of(model, text.tokens, AUX_LAYERS), torch.tensor(text.tokens)
-        aux_layers, final = planes[:, :-1].flatten(1), model.model.norm(planes[:, -1])
+        ids = torch.tensor(text.tokens)
+        planes = vllm_like.planes_of(model, text.tokens, AUX_LAYERS)
+        aux_states = planes[:, :-1].flatten(1)
+        final = model.model.norm(planes[:, -1])
         held = {"input_ids": ids, "loss_mask": torch.tensor(text.mask).long()}
         if kind == "speculators":
             save_file(
@@ -81,7 +84,7 @@ def dump(kind, model, texts, folder, change=lambda held, number: None):
         elif kind.startswith("modelopt"):
             raw = kind == "modelopt-prenorm"
             held |= {
-                "aux_hidden_states": aux_layers,
+                "aux_hidden_states": aux_states,
                 "hidden_states": planes[:, -1] if raw else final,
             }
             held |= {"conversation_id": str(number), "hidden_states_prenorm": raw}
@@ -89,14 +92,15 @@ def dump(kind, model, texts, folder, change=lambda held, number: None):
             torch.save(held, states / f"{number}.pt")
         else:
             held |= {
-                "specforge": {"aux_hidden_state": aux_layers[None], "hidden_state": final[None]},
+                "specforge": {"aux_hidden_state": aux_states[None], "hidden_state": final[None]},
                 "specforge-dspark": {
-                    "hidden_states": aux_layers,
+                    "hidden_states": aux_states,
                     "target_last_hidden_states": final,
                 },
-                "specforge-dflash": {"hidden_states": aux_layers[None]},
+                "specforge-dflash": {"hidden_states": aux_states[None]},
             }[kind]
-            torch.save(held, data := io.BytesIO())
+            data = io.BytesIO()
+            torch.save(held, data)
             (states / f"data_{number}.ckpt.gz").write_bytes(gzip.compress(data.getvalue()))
     if kind == "speculators":
         rows = [{"input_ids": each.tokens, "loss_mask": each.mask} for each in texts]
@@ -106,7 +110,7 @@ def dump(kind, model, texts, folder, change=lambda held, number: None):
 
 @pytest.fixture
 def train_on_all(target_folder, tmp_path, monkeypatch):
-    """The first loss. Sources hold out different rows, so here all are trained on."""
+    """The first loss. Sources hold out different records, so here all are trained on."""
     index = FeatureSet.__init__
 
     def with_all(stored, *arguments):
@@ -127,13 +131,14 @@ def test_every_source_gives_the_same_loss(
 ):
     for name in {"medusa": ("taps", "ttt_start"), "mtp": ("taps",)}.get(method, ()):
         monkeypatch.delitem(ONE_STEP, name)
-    rows, given = collected.parent / "rows.txt", {"method": method}
+    rows = collected.parent / "rows.txt"
+    given = {"method": method}
     expected = train_on_all("online", data=rows, features="online", **DATA, **given)
     assert train_on_all("stored", data=rows, **DATA, **given) == expected
 
     monkeypatch.setattr(tiers.TierSelector, "select", None)  # from here on no layer may be loaded
     assert train_on_all("offline", data=collected, **given) == pytest.approx(expected, rel=1e-6)
-    rows = write_rows(texts, tmp_path / "ids.jsonl")
+    rows = write_records(texts, tmp_path / "ids.jsonl")
     streamed = train_on_all("streamed", data=server.url, prompts=rows, answers="data", **given)
     assert streamed == pytest.approx(expected, rel=1e-4)
     assert not list((tmp_path / "states").iterdir())
@@ -179,7 +184,8 @@ class Explosive:
 
 def test_a_dump_runs_no_code(target_folder, texts, model, tmp_path, caplog):
     def planted(held, number):
-        held |= {"extra": Explosive(str(tmp_path / "ran"))} if number == 3 else {}
+        if number == 3:
+            held["extra"] = Explosive(str(tmp_path / "ran"))
 
     folder = dump("modelopt", model, texts, tmp_path / "dump", planted)
     result = train_drafter(target_folder, tmp_path / "out", data=folder, **ONE_STEP)
@@ -210,14 +216,14 @@ FAULTS = {
 
 
 @torch.no_grad()
-def examine(model, target, texts, folder, change, stops=False):
+def examine(model, target, texts, folder, change, raises=False):
     samples = []
     for text in texts:
         planes = vllm_like.planes_of(model, text.tokens[:-1], AUX_LAYERS)
         normed = with_plane(planes, 3, model.model.norm(planes[:, 3]))
         planes = change(normed, model.model.norm, planes[:, 3])
         samples.append(Sample(text, HiddenStates(planes[:, :3].flatten(1), planes[:, 3])))
-    return check_features(pack(samples, torch.device("cpu")), target, AUX_LAYERS, folder, stops)
+    return check_features(pack(samples, torch.device("cpu")), target, AUX_LAYERS, folder, raises)
 
 
 @pytest.mark.parametrize(("fault", "change"), [(k, c) for k, each in FAULTS.items() for c in each])
@@ -233,7 +239,7 @@ def test_each_fault_is_named(fault, change, model, target, texts, tmp_path, caps
 def test_another_targets_features_are_named(target_folder, target, collected, texts, tmp_path):
     other = tiny.make_target(tmp_path / "other", seed=1)
     with pytest.raises(ForedraftError, match="another target's features"):
-        examine(tiny.reference(other), target, texts, tmp_path, FAULTS[None][0], stops=True)
+        examine(tiny.reference(other), target, texts, tmp_path, FAULTS[None][0], raises=True)
     with pytest.raises(ForedraftError, match="another target's features"):
         train_drafter(other, tmp_path / "out", data=collected, **ONE_STEP)
 
@@ -242,7 +248,8 @@ def test_the_check_waits_for_scored_tokens_and_ignores_the_rank_variable(
     model, target, texts, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("RANK", "3")
-    monkeypatch.setenv("SPECDEC_HIDDEN_STATE_SANITY_PATH", str(path := tmp_path / "a" / "b.json"))
+    path = tmp_path / "a" / "b.json"
+    monkeypatch.setenv("SPECDEC_HIDDEN_STATE_SANITY_PATH", str(path))
     unscored = [Conversation(0, texts[0].tokens, [False] * len(texts[0].tokens))]
     assert not examine(model, target, unscored, tmp_path, FAULTS[None][0])
     assert not path.exists()
@@ -252,18 +259,22 @@ def test_the_check_waits_for_scored_tokens_and_ignores_the_rank_variable(
 
 def test_a_stream_survives_some_failures_and_stops_at_many(target_folder, texts, server, tmp_path):
     def flaky(number, tensors):
-        tensors["token_ids"] += number == 5
-        time.sleep(1.5 * (number == 7))
+        if number == 5:
+            tensors["token_ids"] += 1
+        if number == 7:
+            time.sleep(1.5)
         return 503 if number % 9 == 0 else None
 
-    options = {"data": server.url, "prompts": write_rows(texts, tmp_path / "ids.jsonl")}
+    options = {"data": server.url, "prompts": write_records(texts, tmp_path / "ids.jsonl")}
     options |= {"answers": "data", "prefetch": 2, **ONE_STEP, "steps": 4}
     train_drafter(target_folder, tmp_path / "healthy", **options)
-    first, server.fault = len(server.asked), lambda n, tensors: flaky(n - first, tensors)
+    first = len(server.asked)
+    server.fault = lambda number, tensors: flaky(number - first, tensors)
     train_drafter(target_folder, tmp_path / "flaky", server_timeout=1, **options)
     assert losses(tmp_path / "flaky") == losses(tmp_path / "healthy")
 
-    first, server.fault = len(server.asked), lambda n, _: 500 * (n > first + 45)
+    first = len(server.asked)
+    server.fault = lambda number, _: 500 if number > first + 45 else None
     with pytest.raises(ForedraftError, match=r"5 requests in a row failed.*answered 500"):
         train_drafter(target_folder, tmp_path / "dying", **options)
     server.fault = lambda *_: None
@@ -273,12 +284,14 @@ def test_a_stream_survives_some_failures_and_stops_at_many(target_folder, texts,
 
 def test_a_server_writes_the_answers_resumably(target_folder, server, tmp_path):
     rows = [{"turns": [f"question {n}", "and then?"]} for n in range(12)]
-    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    data = tmp_path / "rows.json"
+    data.write_text(json.dumps(rows))
     options = {"data": data, "answers": server.url, "answer_tokens": 6, "write_batch_size": 1}
-    server.fault = lambda number, _: 500 * (number >= 10)
+    server.fault = lambda number, _: 500 if number >= 10 else None
     with pytest.raises(ForedraftError, match="in a row failed"):
         collect_features(target_folder, tmp_path / "set", **options)
-    server.fault, server.asked[:] = lambda *_: None, []
+    server.fault = lambda *_: None
+    server.asked.clear()
     data.write_text(json.dumps(rows[::-1]))
     result = collect_features(target_folder, tmp_path / "set", **options)
     assert result.conversations == 24 and len(server.asked) == 14
@@ -310,7 +323,8 @@ def test_the_estimate_matches_the_bytes_and_a_small_disk_is_refused(
     storage, target_folder, tmp_path, monkeypatch
 ):
     rows = [{"prompt": f"q{n}", "response": "word " * (4 + n % 9)} for n in range(300)]
-    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    data = tmp_path / "rows.json"
+    data.write_text(json.dumps(rows))
     options = {"data": data, "answers": "data", "storage": storage, "answer_tokens": 40}
     estimate = collect_features(target_folder, tmp_path / "set", dry_run=True, **options).bytes
     with monkeypatch.context() as patch:
@@ -323,7 +337,9 @@ def test_the_estimate_matches_the_bytes_and_a_small_disk_is_refused(
     assert result.bytes == pytest.approx(estimate, rel=0.05) and result.conversations == 300
 
 
-def test_a_set_serves_fewer_taps_and_refuses_others(target_folder, collected, copy_of, tmp_path):
+def test_a_set_serves_fewer_aux_layers_and_refuses_others(
+    target_folder, collected, copy_of, tmp_path
+):
     options = ONE_STEP | {"taps": (1, 3)}
     train_drafter(target_folder, tmp_path / "a", data=collected, **options)
     rows = {"data": collected.parent / "rows.txt", **DATA}
@@ -333,12 +349,13 @@ def test_a_set_serves_fewer_taps_and_refuses_others(target_folder, collected, co
         train_drafter(target_folder, tmp_path / "c", data=collected, **options | {"taps": (0, 3)})
     with pytest.raises(ForedraftError, match="made with `answer_tokens=40`"):
         collect_features(target_folder, collected, **rows | {"answer_tokens": 9}, taps=AUX_LAYERS)
-    tiny.edit_json((newer := copy_of(collected)) / "manifest.json", format_version=2)
+    newer = copy_of(collected)
+    tiny.edit_json(newer / "manifest.json", format_version=2)
     with pytest.raises(ForedraftError, match="upgrade foredraft"):
         train_drafter(target_folder, tmp_path / "c", data=newer, **options)
 
 
-def test_dumps_are_taken_to_have_their_tools_taps_and_not_ours(texts, tmp_path):
+def test_dumps_are_taken_to_have_their_tools_aux_layers_and_not_ours(texts, tmp_path):
     deep = tiny.make_target(tmp_path / "deep", num_hidden_layers=12)
     dumps = dump("modelopt", tiny.reference(deep), texts, tmp_path / "dumps")
     for name, data, aux_layers in (("theirs", dumps, [2, 6, 9]), ("ours", None, [6, 9, 11])):

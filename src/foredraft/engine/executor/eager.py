@@ -120,7 +120,7 @@ class EagerExecutor:
     def _commit_prefills(
         self, chunks: Sequence[PrefillChunk], states: HiddenStates, offset: int
     ) -> None:
-        """A chunk's keys and values are in place already. The drafter is next, unless it is idle."""
+        """A chunk's keys and values are in place. The drafter is next, unless it is idle."""
         for request, num_tokens in chunks:
             self.advance(request, states[offset : offset + num_tokens])
             offset += num_tokens

@@ -127,7 +127,7 @@ def test_other_weights_of_the_same_shape_need_consent(drafter_folder, tmp_path, 
     with pytest.raises(ForedraftError, match="`allow_other_target=True`"):
         Engine.load(other, drafter_folder)
     Engine.load(other, drafter_folder, allow_other_target=True)
-    assert "fewer guesses" in caplog.text
+    assert "fewer draft tokens" in caplog.text
 
 
 def test_a_failed_save_leaves_the_old_drafter(target, drafter_folder, copy_of, monkeypatch):

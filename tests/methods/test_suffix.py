@@ -41,7 +41,7 @@ def test_the_pool_is_bounded_and_no_match_crosses_its_texts():
 
     def after(*text):
         found = lookup.suggest(lookup.extend(0, text))
-        lookup._kv_manager.pop(0)  # without joining the pool
+        lookup._slots.pop(0)  # without joining the pool
         return found
 
     for text in ([1, 2, 3], [4, 5, 6], [7, 8, 9]):

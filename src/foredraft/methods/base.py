@@ -1,4 +1,8 @@
-"""What the engine and the trainer know of a drafting method."""
+"""The interfaces between a drafting method and the engine and the trainer.
+
+In the shapes of this package, B counts requests, T tokens and K draft steps. H is a hidden size,
+V the size of the target's vocabulary, and Vd that of the drafter's, which may be smaller.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,105 +24,136 @@ from foredraft.targets.source import TargetSource
 
 
 class PendingStates(NamedTuple):
-    """Each of B requests' last committed positions, padded to R rows."""
+    """Committed positions that the drafter has not seen yet, in the fixed shapes of a CUDA graph.
 
-    window: Window | None  # of the drafter's cache
-    starts: Tensor  # [B]
-    counts: Tensor  # [B]
-    features: HiddenStates  # [B * R]
-    next_tokens: Tensor  # [B, R]
+    Each of the B requests is padded on the right to T positions.
+    """
+
+    window: Window | None  # the requests' part of the drafter's KV cache, if it has one
+    starts: Tensor  # [B]: each request's first pending position
+    counts: Tensor  # [B]: how many of its T positions are not padding
+    features: HiddenStates  # [B * T]: the target's hidden states at those positions
+    next_tokens: Tensor  # [B, T]: the token that follows each position
 
     def last(self, rows: Tensor) -> Tensor:
-        """[B * R, ...] -> [B, ...]"""
-        batch, size = self.next_tokens.shape
-        return rows[torch.arange(batch, device=rows.device) * size + self.counts - 1]
+        """From `rows` [B * T, ...], the one at each request's last real position: [B, ...]."""
+        num_requests, padded_length = self.next_tokens.shape
+        firsts = torch.arange(num_requests, device=rows.device) * padded_length
+        return rows[firsts + self.counts - 1]
 
 
 class RootExpansion(NamedTuple):
-    logits: Tensor  # [B, Vd]
-    states: Tensor  # [B, any]: what each guess hands to its children
-    # (attend, depth, tokens [B * W], their parents' states) -> their own logits and states
+    """What `Drafter.begin` returns: the output at each tree's root, and a way to go deeper.
+
+    `extend(attend, depth, tokens, parent_states)` runs one level of W draft tokens a request. It
+    takes their ids [B * W] and their parents' states, and returns their own logits and states.
+    """
+
+    logits: Tensor  # [B, Vd]: for the first draft token
+    states: Tensor  # [B, any]: what each root passes on to its children
     extend: Callable[[Any, int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Drafter(Protocol):
-    """A network that guesses. It hears only of committed positions, so it needs no rollback."""
+    """A model that proposes draft tokens during decoding.
 
-    aux_layers: tuple[int, ...]
-    vocabulary: Tensor  # [Vd] int32: the target's id for each column of `expand`
-    max_depth: int | None = None  # of its guesses
+    In each step the engine calls `observe` with what was committed, and then `expand` once for
+    each level of the tree. A drafter's lasting state covers only committed positions, so rejected
+    draft tokens need no rollback.
+    """
+
+    aux_layers: tuple[int, ...]  # the target layers whose inputs it reads
+    vocabulary: Tensor  # [Vd] int32: the target's token id for each column of its logits
+    max_depth: int | None = None  # the deepest that it can draft, or None for no limit
     parallel: bool = False  # whether the root's pass does the work for every depth
     caches: Sequence[PagedKVCache] = ()
-    forks: bool = True  # whether a slot's caches are all that it needs to go on from a position
-    fixed: bool = False  # whether it has `begin`
+    # Whether its KV caches are all that a slot needs to continue from a position. Prefix caching
+    # depends on that.
+    forks: bool = True
+    fixed: bool = False  # whether it implements `begin`, and so can run in a CUDA graph
 
-    def reset(self, slot: int) -> None: ...
+    def reset(self, slot: int) -> None:
+        """Free everything that it holds for a slot."""
 
     def observe(self, spans: Mapping[int, Span]) -> None:
-        """Take in each slot's next committed positions. Every earlier guess is then void."""
+        """Take in each slot's newly committed positions. The slot's draft nodes become invalid."""
 
-    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
-        """Logits [guesses, Vd] for the token after each, and set each one's `state`.
+    def expand(self, nodes: Sequence[DraftNode], /) -> Tensor:
+        """Return logits [nodes, Vd] for the token after each node, and set each node's `state`.
 
-        Either all are roots, or all are children of guesses that were expanded before.
+        Either all nodes are roots, or all are children of nodes that were expanded before.
         """
 
-    def begin(self, heard: PendingStates) -> "RootExpansion":
-        """`observe`, and `expand` for the roots, in fixed shapes and with no host transfer."""
+    def begin(self, pending_states: PendingStates, /) -> RootExpansion:
+        """Do `observe`, and `expand` for the roots, in fixed shapes and with no host transfer."""
         raise TypeError("this drafter has no fixed step")
 
     def carried(self, slot: int) -> dict[int, Tensor]:
-        """What else a slot needs, if it does not fork."""
+        """A slot's state outside the KV caches, for KV transfer. It is empty if `forks` is true."""
         return {}
 
     def carry(self, slot: int, carried: Mapping[int, Tensor]) -> None:
-        """The inverse of `carried`."""
+        """Restore the state that `carried` returned."""
         assert not carried
 
 
 class Lookup(Protocol):
-    """Guesses from the text itself. A match is a place in the text that a path also leads to."""
+    """Proposes draft tokens with no model, by finding the latest tokens earlier in the text.
 
-    pools: bool  # whether it keeps the texts of finished requests
+    A match is a place where the end of a token sequence occurred before. Its type is the lookup's
+    own, and callers only pass it back.
+    """
 
-    def reset(self, slot: int) -> None: ...
+    pools: bool  # whether it also searches the texts of finished requests
+
+    def reset(self, slot: int) -> None:
+        """End the slot's text."""
 
     def extend(self, slot: int, tokens: Sequence[int]) -> Any:
-        """Add to the slot's text, and return the match at its end."""
+        """Append committed tokens to the slot's text, and return the match for its end."""
 
-    def advance(self, match: Any, token: int) -> Any: ...
+    def advance(self, match: Any, token: int) -> Any:
+        """The match after one more draft token. The slot's text does not change."""
 
     def suggest(self, match: Any) -> tuple[int, int] | None:
-        """The token that came next there, and how many tokens matched."""
+        """The token that followed the match and the match's length, or None for no proposal."""
 
 
 class SavedDrafter(Protocol):
-    """A drafter's files, already checked against a target's config."""
+    """A drafter on disk that was checked against a target's config, and is ready to load."""
 
     def load(self, target: Target) -> Drafter: ...
 
 
 class TrainableDrafter(Protocol):
-    """A drafter being trained."""
+    """A drafter as the trainer sees it: a module, its loss, and its files.
+
+    `progress` is the share of the run that is done, from 0 to 1.
+    """
 
     @property
     def model(self) -> nn.Module: ...
 
-    max_depth: int | None
-    pretrained: bool  # whether it starts from weights that draft already
+    max_depth: int | None  # the deepest that it can draft, or None for no limit
+    pretrained: bool  # whether it starts from the weights of a working drafter
 
     def counts(self, batch: Batch, progress: float) -> Tensor:
-        """How many guesses are scored at each depth. `progress` runs from 0 to 1 over the run."""
+        """[K]: how many draft tokens the loss scores at each depth."""
 
     def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
-        """Given the summed `counts` of a whole step, its batches' losses add up to its loss."""
+        """The batch's loss, averaged over `counts`, which by default are the batch's own.
 
-    def compile(self) -> None: ...
+        Given the summed counts of an optimizer step, its batches' losses add up to its loss.
+        """
+
+    def compile(self) -> None:
+        """Apply `torch.compile` to the parts that gain from it."""
 
     def replay(self, batch: Batch, depth: int) -> Tensor:
-        """[depth, scored rows]: each row's greedy chain, given that its earlier guesses were right.
+        """[depth, scored tokens]: the greedy draft chain from each scored token.
 
-        It uses the weights as `export` rounds them, so it equals what decoding would guess.
+        Each draft token assumes that those before it were right. The weights are rounded as
+        `export` rounds them, so the chains are those that decoding would draft.
         """
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -126,36 +161,40 @@ class TrainableDrafter(Protocol):
 
 
 class MethodConfig(Objective):
-    """A method's training options."""
+    """A method's options for training a new drafter. Each field is a flag of `foredraft train`."""
 
     def default_aux_layers(self, source: TargetSource) -> tuple[int, ...]:
-        """What `prepare` returns, with nothing else checked or said."""
+        """The aux layers that `prepare` returns, without its other checks and warnings."""
         return ()
 
     def for_unnamed_aux_layers(self, source: TargetSource) -> Self:
-        """These options, for features from another tool, which has default taps of its own."""
+        """These options, for hidden states that another tool stored without naming their layers.
+
+        Other tools have default aux layers of their own, which may differ from ours.
+        """
         return self
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
-        """Check the options against the target, and say which features to store."""
+        """Check the options against the target, and return the aux layers that training needs."""
         raise NotImplementedError
 
     def trainable(
         self, source: TargetSource, target: EmbeddingAndHead, token_counts: Tensor
     ) -> TrainableDrafter:
-        """A new drafter. `token_counts` [V] counts the tokens of the training answers."""
+        """Make an untrained drafter. `token_counts` [V] counts the tokens of the answers."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Method:
-    """The one object that a method's folder exposes."""
+    """A method's entry in the registry. Its folder exposes one, under the name `METHOD`."""
 
     name: str
-    recognizes: Callable[[DrafterFiles], bool]
-    # Also takes the values of `options`. A drafter that was trained gives a `DrafterCheckpoint`.
+    recognizes: Callable[[DrafterFiles], bool]  # whether these files are this method's
+    # Checks the files against a target. Its last argument is an instance of `options`. For a
+    # drafter that was trained, it returns a `DrafterCheckpoint`.
     open: Callable[[DrafterFiles, TargetSource, Any], SavedDrafter]
-    method_config: type[MethodConfig] | None = None  # None if it is not trained
-    options: type[Options] = Options  # for loading
-    # Its names in configs, by model type, if it stands alone as a transformers model.
+    method_config: type[MethodConfig] | None = None  # None if the method is not trained
+    options: type[Options] = Options  # the flags that apply when its drafters are loaded
+    # If it can stand alone as an HF model: its `architectures` in config.json, by `model_type`.
     architectures: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

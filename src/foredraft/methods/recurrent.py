@@ -1,7 +1,8 @@
-"""Decoding with a drafter that feeds on its own states, token by token.
+"""Decoding with a drafter that reads its own previous state, as EAGLE and MTP do.
 
-Draft cache entry t is built from the target's features at t and token t+1, and guesses token t+2.
-So the last committed entry already holds the root's guesses, and deeper guesses go to scratch.
+Entry t of the drafter's KV cache is built from the target's hidden states at position t and from
+token t+1, and it predicts token t+2. So the last committed entry already gives the logits at the
+root of the tree. Deeper draft tokens use the scratch entries past the committed ones.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,76 +19,115 @@ from foredraft.methods.base import Drafter, PendingStates, RootExpansion
 from foredraft.nn.kv_cache import PagedKVCache
 
 
-class _Expanded(NamedTuple):
-    row: TokenPosition  # what the guess's children see
-    state: Tensor  # [1, H]
+class _NodeState(NamedTuple):
+    """What an expanded draft node passes on to its children."""
+
+    position: TokenPosition  # the KV cache entries that they attend to
+    hidden: Tensor  # [1, H]: the drafter's output, which is their input
+
+
+class _Root(NamedTuple):
+    """The drafter's output at a slot's last committed position."""
+
+    state: _NodeState
+    head_input: Tensor  # [1, H]
 
 
 class RecurrentDrafter(Drafter):
+    """Keeps the KV cache and the tree for a model that drafts one token at a time.
+
+    A subclass supplies the model, through `_first_state`, `_run` and `_logits`.
+    """
+
     def __init__(self, cache: PagedKVCache) -> None:
-        self._cache, self.caches, self.fixed = cache, [cache], True
-        self._roots: dict[int, tuple[_Expanded, Tensor]] = {}  # with the head's input
-        self._scratch: dict[int, int] = {}  # each slot's next free entry
+        self.caches = [cache]
+        self.fixed = True
+        self._cache = cache
+        self._roots: dict[int, _Root] = {}  # by slot
+        self._next_scratch: dict[int, int] = {}  # by slot: its next free KV cache entry
 
     def reset(self, slot: int) -> None:
         self._cache.reset(slot)
         self._roots.pop(slot, None)
-        self._scratch.pop(slot, None)
+        self._next_scratch.pop(slot, None)
 
     def observe(self, spans: Mapping[int, Span]) -> None:
-        # This overwrites the accepted guesses' entries, which were built from fed-back states.
-        layout = [row for slot, s in spans.items() for row in causal_layout(slot, s.start, len(s))]
-        tokens = [token for span in spans.values() for token in span.next_tokens]
-        features = HiddenStates.join([span.features for span in spans.values()])
-        states, normed = self._run_tokens(layout, tokens, self._first_state(features))
+        # Accepted draft tokens are run again, on the target's hidden states. That overwrites the
+        # entries which were built from the drafter's own states.
+        layout: Layout = []
+        tokens: list[int] = []
+        for slot, span in spans.items():
+            layout += causal_layout(slot, span.start, len(span))
+            tokens += span.next_tokens
+        hidden_states = HiddenStates.join([span.features for span in spans.values()])
+        states, head_inputs = self._run_tokens(layout, tokens, self._first_state(hidden_states))
+
         end = 0
         for slot, span in spans.items():
             end += len(span)
-            self._scratch[slot] = length = span.start + len(span)
-            root = _Expanded(TokenPosition(slot, length, ()), states[end - 1 : end].clone())
-            self._roots[slot] = root, normed[end - 1 : end].clone()
+            last = slice(end - 1, end)
+            num_committed = span.start + len(span)
+            state = _NodeState(TokenPosition(slot, num_committed, ()), states[last].clone())
+            self._roots[slot] = _Root(state, head_inputs[last].clone())
+            self._next_scratch[slot] = num_committed
 
-    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
-        if guesses[0].depth == 0:
-            for guess in guesses:
-                guess.state = self._roots[guess.slot][0]
-            return self._logits(join([self._roots[guess.slot][1] for guess in guesses]))
+    def expand(self, nodes: Sequence[DraftNode]) -> Tensor:
+        if nodes[0].depth == 0:  # `observe` has run the roots already
+            for node in nodes:
+                node.state = self._roots[node.slot].state
+            return self._logits(_concatenate([self._roots[node.slot].head_input for node in nodes]))
 
         layout = []
-        for guess in guesses:
-            layout.append(guess.given.row.child(self._scratch[guess.slot]))
-            self._scratch[guess.slot] += 1
-        given = join([guess.given.state for guess in guesses])
-        states, normed = self._run_tokens(layout, [guess.token for guess in guesses], given)
-        states = states.clone()
-        for index, guess in enumerate(guesses):
-            guess.state = _Expanded(layout[index], states[index : index + 1])
-        return self._logits(normed)
+        for node in nodes:
+            layout.append(node.given.position.child(self._next_scratch[node.slot]))
+            self._next_scratch[node.slot] += 1
+        tokens = [node.token for node in nodes]
+        parent_states = _concatenate([node.given.hidden for node in nodes])
+        states, head_inputs = self._run_tokens(layout, tokens, parent_states)
+        states = states.clone()  # the next run may reuse their memory
+        for index, node in enumerate(nodes):
+            node.state = _NodeState(layout[index], states[index : index + 1])
+        return self._logits(head_inputs)
 
-    def begin(self, heard: PendingStates) -> RootExpansion:
-        def extend(attend: Attend, _: int, ids: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-            states, normed = self._run(attend, ids, given)
-            return self._logits(normed), states
+    def begin(self, pending_states: PendingStates) -> RootExpansion:
+        assert pending_states.window is not None
+        next_tokens = pending_states.next_tokens
+        attend = pending_states.window.run(pending_states.starts, next_tokens.shape[1])
+        first_states = self._first_state(pending_states.features)
+        states, head_inputs = self._run(attend, next_tokens.flatten(), first_states)
+        return RootExpansion(
+            logits=self._logits(pending_states.last(head_inputs)),
+            states=pending_states.last(states),
+            extend=self._run_level,
+        )
 
-        assert heard.window is not None
-        attend = heard.window.run(heard.starts, heard.next_tokens.shape[1])
-        first = self._first_state(heard.features)
-        states, normed = self._run(attend, heard.next_tokens.flatten(), first)
-        return RootExpansion(self._logits(heard.last(normed)), heard.last(states), extend)
+    def _run_level(
+        self, attend: Attend, depth: int, ids: Tensor, parent_states: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The logits and states for one level of a fixed-shape tree."""
+        states, head_inputs = self._run(attend, ids, parent_states)
+        return self._logits(head_inputs), states
 
     def _run_tokens(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
+        """Call `_run` on tokens that `layout` places in the paged KV cache."""
         return self._run(self._cache.attend(layout), torch.tensor(tokens), states)
 
-    def _first_state(self, features: HiddenStates) -> Tensor:
+    def _first_state(self, hidden_states: HiddenStates, /) -> Tensor:
+        """The model's input state [T, H] at committed positions, from the target's."""
         raise NotImplementedError
 
     def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
-        """The next states and the head's inputs, which last only until the next run."""
+        """Run the model on `ids` [T] and `states` [T, H].
+
+        Returns the next states and the head's inputs, both [T, H] and valid until the next run.
+        """
         raise NotImplementedError
 
-    def _logits(self, normed: Tensor) -> Tensor:
+    def _logits(self, head_inputs: Tensor, /) -> Tensor:
+        """Apply the head: [T, H] -> [T, Vd]."""
         raise NotImplementedError
 
 
-def join(rows: list[Tensor]) -> Tensor:
-    return rows[0] if len(rows) == 1 else torch.cat(rows)
+def _concatenate(tensors: list[Tensor]) -> Tensor:
+    """`torch.cat`, without its copy if there is only one tensor."""
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,7 +1,8 @@
-"""Finding the methods, and the choice among them."""
+"""The table of methods: those in this package, and those that plug-ins declare."""
 
 import importlib
 import pkgutil
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -16,63 +17,98 @@ from foredraft.methods.base import Method, MethodConfig
 from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
 
 
-def _found() -> Iterator[Method]:
-    """The `METHOD` of each folder here, then those that other packages declare."""
-    for folder in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
-        if folder.ispkg and hasattr(module := importlib.import_module(folder.name), "METHOD"):
+def _built_in_methods() -> Iterator[Method]:
+    """The `METHOD` of each folder in this package that has one."""
+    for found in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
+        if not found.ispkg:
+            continue
+        module = importlib.import_module(found.name)
+        if hasattr(module, "METHOD"):
             yield module.METHOD
-    for point in entry_points(group="foredraft.methods"):
+
+
+def _plug_in_methods() -> Iterator[Method]:
+    """The methods that installed packages declare as entry points."""
+    for entry_point in entry_points(group="foredraft.methods"):
         try:
-            if not isinstance(method := point.load(), Method):
+            method = entry_point.load()
+            if not isinstance(method, Method):
                 raise TypeError("it is no Method")
         except Exception as error:  # another package's code may raise anything
             raise ForedraftError(
-                f"the method {point.value} does not load ({first_line(error):.100}); "
+                f"the method {entry_point.value} does not load ({first_line(error):.100}); "
                 "mend or uninstall its package"
             ) from None
         yield method
 
 
-# Any model could be an assistant, so that method is asked last.
-METHODS = sorted(_found(), key=lambda each: (each is assistant.METHOD) - (each is eagle3.METHOD))
-for _name in (m.name for m in METHODS if sum(m.name == other.name for other in METHODS) > 1):
-    raise ForedraftError(f"two methods are named {_name}; uninstall the package of one")
+def _find_methods() -> list[Method]:
+    """All methods, in the order in which they are listed and asked to recognize files."""
+    methods = [*_built_in_methods(), *_plug_in_methods()]
+    for name, count in Counter(method.name for method in methods).items():
+        if count > 1:
+            raise ForedraftError(f"two methods are named {name}; uninstall the package of one")
+    # The default method comes first. Any model could be an assistant, so that one comes last.
+    others = [method for method in methods if method not in (eagle3.METHOD, assistant.METHOD)]
+    return [eagle3.METHOD, *others, assistant.METHOD]
+
+
+def _architectures_by_model_type(methods: list[Method]) -> dict[str, list[str]]:
+    architectures: dict[str, list[str]] = {}
+    for method in methods:
+        for model_type, names in method.architectures.items():
+            architectures.setdefault(model_type, []).extend(names)
+    return architectures
+
+
+def _merge_load_options(methods: list[Method]) -> type[Options]:
+    """One options class with `--set` and the fields of every method's `options`."""
+    # Two methods may share a class, and a class can be a base only once.
+    classes = [method.options for method in methods if method.options is not Options]
+    bases: tuple[type[Options], ...] = (*dict.fromkeys(classes), Overrides)
+    return create_model("MethodOptions", __base__=bases)
+
+
+METHODS = _find_methods()
 METHOD_CONFIGS = {method.name: method.method_config for method in METHODS if method.method_config}
-ARCHITECTURES = {
-    kind: [name for each in METHODS for name in each.architectures.get(kind, ())]
-    for method in METHODS
-    for kind in method.architectures
-}
+ARCHITECTURES = _architectures_by_model_type(METHODS)
 DEFAULT_METHOD = eagle3.METHOD.name
-LOOKUP_NAME, NATIVE_NAME, NATIVE_METHOD = "suffix", mtp.NATIVE, mtp.METHOD
+
+# `--drafter suffix` is the suffix automaton alone, which has no files.
+LOOKUP_NAME = "suffix"
+new_lookup = suffix.SuffixLookup
+new_pool = suffix.Pool
+
+# `--drafter native` is the MTP modules in the target's own checkpoint.
+NATIVE_NAME = mtp.NATIVE
+NATIVE_METHOD = mtp.METHOD
 open_native = mtp.open_native
-new_lookup, new_pool = suffix.SuffixLookup, suffix.Pool
 
-
-# What the methods take when a drafter is loaded: `--set`, and each method's own options.
-_OWN_OPTIONS = dict.fromkeys(method.options for method in METHODS if method.options is not Options)
-if TYPE_CHECKING:
+# The options for loading a drafter of any method.
+if TYPE_CHECKING:  # a type checker cannot follow a class that is made at run time
     MethodOptions = Overrides
 else:
-    MethodOptions = create_model("MethodOptions", __base__=(*_OWN_OPTIONS, Overrides))
+    MethodOptions = _merge_load_options(METHODS)
 
 
 def method_config_of(name: str, options: Mapping[str, Any]) -> MethodConfig:
+    """Parse a method's training options. The error for another method's option names its owner."""
     if name not in METHOD_CONFIGS:
         raise ForedraftError(
             f"there is no method {name!r}; choose from {', '.join(METHOD_CONFIGS)}"
         )
-    for option in options.keys() - METHOD_CONFIGS[name].model_fields.keys():
-        if owners := [
-            other
-            for other, method_config in METHOD_CONFIGS.items()
-            if option in method_config.model_fields
-        ]:
-            raise ForedraftError(f"{flag(option)} is for --method {owners[0]}, not {name}; drop it")
-    return METHOD_CONFIGS[name].parse(options)
+    config_class = METHOD_CONFIGS[name]
+    for option in options:
+        if option in config_class.model_fields:
+            continue
+        for owner, other_class in METHOD_CONFIGS.items():
+            if option in other_class.model_fields:
+                raise ForedraftError(f"{flag(option)} is for --method {owner}, not {name}; drop it")
+    return config_class.parse(options)
 
 
 def method_of(files: DrafterFiles) -> Method:
+    """The first method that recognizes these files."""
     for method in METHODS:
         if method.recognizes(files):
             return method
@@ -84,10 +120,17 @@ def method_of(files: DrafterFiles) -> Method:
 
 
 def options_for(method: Method | None, given: Options | None) -> Options:
-    """A method's own share of the options. One that it would ignore is refused."""
-    own = method.options if method else Options
-    names = MethodOptions.model_fields.keys() - (Overrides.model_fields if method else ())
+    """Pick a method's own load options out of `given`, and refuse any that it would ignore.
+
+    `method` is None where no drafter has files, and then none of the options applies.
+    """
+    names = set(MethodOptions.model_fields)
+    own_class = Options
+    if method is not None:
+        names -= set(Overrides.model_fields)  # `DrafterFiles` applies these, for every method
+        own_class = method.options
     values = (given or MethodOptions()).model_dump(include=names, exclude_defaults=True)
-    for option in values.keys() - own.model_fields.keys():
-        raise ForedraftError(f"{flag(option)} does not apply to this drafter; drop it")
-    return own.parse(values)
+    for option in values:
+        if option not in own_class.model_fields:
+            raise ForedraftError(f"{flag(option)} does not apply to this drafter; drop it")
+    return own_class.parse(values)

@@ -1,8 +1,8 @@
-"""A smaller language model with the same vocabulary, as the drafter."""
+"""Drafting with a smaller model of the same vocabulary, which vLLM calls a draft model."""
 
 from foredraft.methods.assistant.drafter import SavedAssistant, recognizes
 from foredraft.methods.base import Method
 
 __all__ = ["METHOD"]
 
-METHOD = Method("assistant", recognizes, SavedAssistant)
+METHOD = Method(name="assistant", recognizes=recognizes, open=SavedAssistant)

@@ -1,7 +1,8 @@
-"""Decoding with a smaller model. It reads the tokens alone, the pending one included."""
+"""Decoding with a smaller language model as the drafter."""
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,75 +18,106 @@ from foredraft.targets.source import TargetSource
 
 
 def recognizes(files: DrafterFiles) -> bool:
-    """Drafters often borrow a language model's type, but they say what else they are."""
+    """Whether the files are those of an ordinary language model.
+
+    A trained drafter often has a language model's `model_type`, but then some key or architecture
+    in its config shows what it is.
+    """
     config = files.raw
-    marks = re.search("draft|eagle|dspark|medusa|speculat", " ".join(config).lower())
-    names = re.search("Draft|Eagle|Spark|Medusa|Speculat", str(config.get("architectures")))
-    return "model_type" in config and not marks and not names
+    if re.search("draft|eagle|dspark|medusa|speculat", " ".join(config).lower()):
+        return False
+    if re.search("Draft|Eagle|Spark|Medusa|Speculat", str(config.get("architectures"))):
+        return False
+    return "model_type" in config
+
+
+class _Root(NamedTuple):
+    """The model's output at a slot's pending token."""
+
+    position: TokenPosition  # the KV cache entries that the root's children attend to
+    final: Tensor  # [H]: the final hidden state
 
 
 class AssistantDrafter(Drafter):
+    """Drafts by running a whole language model, through the same interface as a target.
+
+    It reads only tokens, the pending one included, and none of the target's hidden states. A
+    node's `state` is its `TokenPosition`.
+    """
+
     def __init__(self, model: Target, target: Target) -> None:
-        self._model, self._size = model, min(model.spec.vocabulary, target.spec.vocabulary)
-        self.aux_layers, self.caches = (), model.caches
-        self.vocabulary = torch.arange(self._size, dtype=torch.int32, device=target.kernels.device)
-        self._roots: dict[
-            int, tuple[TokenPosition, Tensor]
-        ] = {}  # what its children see; its final state
-        self._scratch: dict[int, int] = {}  # each slot's next free entry
+        self._model = model
+        self._vocab_size = min(model.spec.vocabulary, target.spec.vocabulary)
+        self._roots: dict[int, _Root] = {}  # by slot
+        self._next_scratch: dict[int, int] = {}  # by slot: its next free KV cache entry
+        self.aux_layers = ()
+        self.caches = model.caches
+        self.vocabulary = torch.arange(
+            self._vocab_size, dtype=torch.int32, device=target.kernels.device
+        )
 
     def reset(self, slot: int) -> None:
         self._model.reset(slot)
         self._roots.pop(slot, None)
 
     def observe(self, spans: Mapping[int, Span]) -> None:
-        layout, tokens, ends = [], [], {}
+        layout: Layout = []
+        tokens: list[int] = []
+        last_indices = {}
         for slot, span in spans.items():
-            skip = 1 if span.start else 0  # the last span ended with this token
-            layout += causal_layout(slot, span.start + skip, len(span.tokens) - skip)
-            tokens += span.tokens[skip:]
-            ends[slot], self._scratch[slot] = len(tokens), span.start + len(span.tokens)
+            # A later span starts with the token that ended the one before, which has been run.
+            num_seen = 1 if span.start else 0
+            layout += causal_layout(slot, span.start + num_seen, len(span.tokens) - num_seen)
+            tokens += span.tokens[num_seen:]
+            last_indices[slot] = len(tokens) - 1
+            self._next_scratch[slot] = span.start + len(span.tokens)
         final = self._run(layout, tokens)
-        for slot, end in ends.items():
-            self._roots[slot] = TokenPosition(slot, self._scratch[slot], ()), final[end - 1].clone()
+        for slot, index in last_indices.items():
+            position = TokenPosition(slot, self._next_scratch[slot], ())
+            self._roots[slot] = _Root(position, final[index].clone())
 
-    def expand(self, guesses: Sequence[DraftNode]) -> Tensor:
-        if guesses[0].depth == 0:
-            for guess in guesses:
-                guess.state = self._roots[guess.slot][0]
-            final = torch.stack([self._roots[guess.slot][1] for guess in guesses])
+    def expand(self, nodes: Sequence[DraftNode]) -> Tensor:
+        if nodes[0].depth == 0:  # `observe` has run the roots already
+            for node in nodes:
+                node.state = self._roots[node.slot].position
+            final = torch.stack([self._roots[node.slot].final for node in nodes])
         else:
-            for guess in guesses:
-                guess.state = guess.given.child(self._scratch[guess.slot])
-                self._scratch[guess.slot] += 1
-            final = self._run([g.state for g in guesses], [g.token for g in guesses])
-        return self._model.logits(final)[:, : self._size].contiguous()
+            for node in nodes:
+                node.state = node.given.child(self._next_scratch[node.slot])
+                self._next_scratch[node.slot] += 1
+            final = self._run([node.state for node in nodes], [node.token for node in nodes])
+        return self._model.logits(final)[:, : self._vocab_size].contiguous()
 
     def _run(self, layout: Layout, tokens: list[int]) -> Tensor:
-        """Final states. Past its own context it has no idea, which zeros say."""
+        """The final hidden states [T, H]. They are zero for tokens past the model's context."""
         model = self._model
-        final = model.kernels.place(torch.zeros(len(layout), model.spec.end_widths[1]))
-        if within := [at for at, row in enumerate(layout) if row.position < model.spec.context]:
-            # A target's padded or image tokens may lie outside this vocabulary.
-            ids = [min(tokens[at], self._size - 1) for at in within]
-            final[within] = model.forward(ids, [layout[at] for at in within], ()).final
+        _, final_width = model.spec.end_widths
+        final = model.kernels.place(torch.zeros(len(layout), final_width))
+        in_context = [
+            index for index, place in enumerate(layout) if place.position < model.spec.context
+        ]
+        if in_context:
+            # The target's padding and image tokens may lie outside this model's vocabulary.
+            ids = [min(tokens[index], self._vocab_size - 1) for index in in_context]
+            places = [layout[index] for index in in_context]
+            final[in_context] = model.forward(ids, places, ()).final
         return final
 
 
 class SavedAssistant:
-    def __init__(self, files: DrafterFiles, source: TargetSource, _: object) -> None:
-        name = files.name
-        self._source = source.beside(name)
-        ours, theirs = (
-            {index: token for token, index in each.tokenizer.get_vocab().items()}
-            for each in (self._source, source)
-        )
-        # One may add tokens at the end, as a chat model does to its base.
-        for index in sorted(ours.keys() & theirs.keys()):
-            if ours[index] != theirs[index]:
+    """A language model on disk whose token ids were checked against the target's."""
+
+    def __init__(self, files: DrafterFiles, source: TargetSource, options: object) -> None:
+        self._source = source.beside(files.name)
+        ours = _tokens_by_id(self._source)
+        theirs = _tokens_by_id(source)
+        # Either may have extra tokens at the end, as a chat model has over its base model.
+        for token_id in sorted(ours.keys() & theirs.keys()):
+            if ours[token_id] != theirs[token_id]:
                 raise ForedraftError(
-                    f"drafter {name} has another vocabulary than {source.spec.name} (token {index} "
-                    f"is {ours[index]!r}, not {theirs[index]!r}); use a model of the same family"
+                    f"drafter {files.name} has another vocabulary than {source.spec.name} "
+                    f"(token {token_id} is {ours[token_id]!r}, not {theirs[token_id]!r}); "
+                    "use a model of the same family"
                 )
 
     def load(self, target: Target) -> AssistantDrafter:
@@ -96,3 +128,7 @@ class SavedAssistant:
                 "several passes cheaply; use a trained drafter"
             )
         return AssistantDrafter(model, target)
+
+
+def _tokens_by_id(source: TargetSource) -> dict[int, str]:
+    return {token_id: token for token, token_id in source.tokenizer.get_vocab().items()}

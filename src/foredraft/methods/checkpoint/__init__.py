@@ -1,1 +1,1 @@
-"""Reading and writing a drafter's files: what all methods share."""
+"""The code that the methods share for reading, checking and writing a drafter's files."""

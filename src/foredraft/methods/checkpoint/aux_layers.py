@@ -1,4 +1,8 @@
-"""Choosing and checking the target layers whose inputs a drafter reads."""
+"""Choosing and checking aux layers: the target layers whose inputs a drafter reads.
+
+Aux layer k is the residual stream that enters layer k. In a target of L layers, aux layer L is the
+last layer's output, before the final norm. Flags and files call the aux layers `taps`.
+"""
 
 from collections.abc import Sequence
 
@@ -8,17 +12,24 @@ from foredraft.targets.interface import TargetSpec
 
 
 def aux_layers_fit(aux_layers: tuple[int, ...], target_layers: int) -> bool:
-    return bool(aux_layers) and list(aux_layers) == sorted(
-        set(aux_layers) & set(range(target_layers + 1))
-    )
+    """Whether there are any, and they are distinct, ascending and from 0 to `target_layers`."""
+    if not aux_layers:
+        return False
+    existing = set(aux_layers) & set(range(target_layers + 1))
+    return list(aux_layers) == sorted(existing)
 
 
 def late_aux_layers(target_layers: int) -> tuple[int, ...]:
-    """Late states are nearest to the next token, which a short run has no time to work out."""
+    """Three aux layers in the target's second half.
+
+    Late states are nearest to the next token. A short run has no time to learn that token from
+    earlier ones.
+    """
     return target_layers // 2, 3 * target_layers // 4, target_layers - 1
 
 
 def check_given_aux_layers(aux_layers: tuple[int, ...], spec: TargetSpec) -> tuple[int, ...]:
+    """Return the value of `--taps`, or refuse it if it does not fit the target."""
     if not aux_layers_fit(aux_layers, spec.layers):
         raise ForedraftError(
             f"--taps {list(aux_layers)} do not fit the {spec.layers} layers of {spec.name}; "
@@ -30,25 +41,28 @@ def check_given_aux_layers(aux_layers: tuple[int, ...], spec: TargetSpec) -> tup
 def aux_layers_from_outputs(
     files: DrafterFiles, key: str, listed: Sequence[int], spec: TargetSpec, notable: bool
 ) -> list[int]:
-    """The taps for a list that usually names the layers whose outputs are read.
+    """Convert a config's list of the layers whose outputs are read into aux layers.
 
-    No layer has the layer count as its index, so a list that holds it names inputs already.
+    No layer has the layer count as its index, so a list that holds that number names inputs
+    already. `key` names the list in the log, and `notable` makes the conversion a warning.
     """
     if max(listed) == spec.layers:
         reason = f"{key} {list(listed)} hold the layer count, so they are taken as the taps"
         files.assume(reason, notable=False)
         return list(listed)
     aux_layers = [layer + 1 for layer in listed]
-    files.assume(
-        f"{key} {list(listed)} are taken as outputs, so the taps are {aux_layers}", notable
-    )
+    reason = f"{key} {list(listed)} are taken as outputs, so the taps are {aux_layers}"
+    files.assume(reason, notable)
     return aux_layers
 
 
 def check_saved_aux_layers(
     files: DrafterFiles, aux_layers: Sequence[int], spec: TargetSpec
 ) -> tuple[int, ...]:
-    """The taps in ascending order. If they do not fit, `doctor` gets the nearest that do."""
+    """Check a saved drafter's aux layers against the target, and return them in ascending order.
+
+    If they do not fit and the files are not strict, `doctor` gets the nearest ones that do.
+    """
     ascending = tuple(sorted(aux_layers))
     if not aux_layers_fit(ascending, spec.layers):
         cause = (
@@ -64,18 +78,22 @@ def check_saved_aux_layers(
         files.complain("taps", f"{cause}, and was read with {list(nearest)}")
         return nearest
     if tuple(aux_layers) != ascending:
-        files.complain(
-            "tap_order", f"taps layers {list(aux_layers)}, which engines join in ascending order"
-        )
+        cause = f"taps layers {list(aux_layers)}, which engines join in ascending order"
+        files.complain("tap_order", cause)
     return ascending
 
 
 def _nearest_fitting(aux_layers: Sequence[int], target_layers: int) -> tuple[int, ...]:
-    """Distinct taps from 0 to `target_layers`, each as near to the listed one as is still free."""
+    """Distinct aux layers from 0 to `target_layers`, each the nearest free one to a listed one."""
     free = set(range(target_layers + 1))
-    for index, tap in enumerate(aux_layers):
-        # A negative number counts from the end, unless it starts the list and so is one too low.
-        wanted = tap + target_layers + 1 if tap < -1 or (tap == -1 and index > 0) else tap
+    chosen = []
+    for index, wanted in enumerate(aux_layers):
+        # A negative number counts from the end. The exception is -1 at the list's start, which is
+        # the embedding in a list that is numbered one too low.
+        is_embedding = index == 0 and wanted == -1
+        if wanted < 0 and not is_embedding:
+            wanted += target_layers + 1
         _, nearest = min((abs(layer - wanted), layer) for layer in free)
         free.remove(nearest)
-    return tuple(layer for layer in range(target_layers + 1) if layer not in free)
+        chosen.append(nearest)
+    return tuple(sorted(chosen))

@@ -1,4 +1,4 @@
-"""What the methods' files have in common: Llama's sizes, RoPE, windows and taps."""
+"""Reading and writing the fields of config.json that the methods share, most of them Llama's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,12 +16,17 @@ from foredraft.targets.source import TargetSource
 
 
 class Fields(BaseModel):
+    """The base of a schema for config.json. Keys that it does not name are ignored."""
+
     @classmethod
     def read(cls, raw: Mapping[str, Any]) -> Self:
+        """Validate a config, in which a null counts as an absent key."""
         return cls.model_validate({key: value for key, value in raw.items() if value is not None})
 
 
 class LlamaFields(Fields):
+    """The sizes of a stack of Llama layers, under transformers' names."""
+
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -35,7 +40,7 @@ class LlamaFields(Fields):
     draft_vocab_size: PositiveInt | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     sliding_window: PositiveInt | None = None
-    taps: list[int] | None = None  # in our numbering; only --set gives it
+    taps: list[int] | None = None  # the aux layers, in our numbering. Only --set gives this key
 
     @property
     def shape(self) -> LayerShape:
@@ -52,9 +57,21 @@ class LlamaFields(Fields):
         )
 
 
+# The keys that the speculators library keeps in `transformer_layer_config`.
+_SPECULATORS_LAYER_KEYS = (LlamaFields.model_fields.keys() - {"draft_vocab_size"}) | {
+    "max_position_embeddings",
+    "model_type",
+    "rope_parameters",
+    "rope_theta",
+    "tie_word_embeddings",
+    "use_sliding_window",
+}
+
+
 def write_sizes(
     shape: LayerShape, rope: Rope, layers: int, target: EmbeddingAndHead
 ) -> dict[str, Any]:
+    """The keys of config.json for a stack of Llama layers and their RoPE."""
     return {
         "hidden_size": shape.width,
         "intermediate_size": shape.mlp_width,
@@ -75,7 +92,7 @@ def write_sizes(
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Turns a complaint about a drafter's config into one line."""
+    """Turn a validation error in the config of drafter `name` into a one-line `ForedraftError`."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -87,7 +104,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def check_sizes(name: str, spec: TargetSpec, **sizes: tuple[int, int]) -> None:
-    """Each is (the drafter's, the target's)."""
+    """Refuse a drafter whose sizes differ from the target's. Each is (drafter's, target's)."""
     for what, (ours, theirs) in sizes.items():
         if ours != theirs:
             raise ForedraftError(
@@ -98,8 +115,9 @@ def check_sizes(name: str, spec: TargetSpec, **sizes: tuple[int, int]) -> None:
 
 
 def write_windows(windows: Sequence[int | None]) -> dict[str, Any]:
+    """The keys of config.json for each layer's sliding window, which is None for full attention."""
     return {
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in windows],
+        "layer_types": ["sliding_attention" if size else "full_attention" for size in windows],
         "sliding_window": max(filter(None, windows), default=None),
         "use_sliding_window": any(windows),
     }
@@ -108,21 +126,25 @@ def write_windows(windows: Sequence[int | None]) -> dict[str, Any]:
 def as_speculator(
     written: Mapping[str, Any], kind: str, depth: int, source: TargetSource, **own: Any
 ) -> dict[str, Any]:
-    """Our config in the layout of the speculators library. `own` are the method's settings."""
-    keys = {*LlamaFields.model_fields, "max_position_embeddings", "use_sliding_window"}
-    keys |= {"model_type", "tie_word_embeddings", "rope_parameters", "rope_theta"}
+    """Convert a config that we have `written` to the layout of the speculators library.
+
+    `kind` is that library's name for the method, and `own` are the method's top-level settings.
+    """
     proposal = {"proposal_type": "greedy", "speculative_tokens": depth}
-    verifier = {"name_or_path": located(source.spec.name)}
+    verifier = {
+        "name_or_path": located(source.spec.name),
+        "architectures": source.config.whole.architectures or [],
+    }
     return {
         "speculators_model_type": kind,
         "speculators_config": {
             "algorithm": kind,
             "default_proposal_method": "greedy",
             "proposal_methods": [proposal],
-            "verifier": verifier | {"architectures": source.config.whole.architectures or []},
+            "verifier": verifier,
         },
         "transformer_layer_config": {
-            key: value for key, value in written.items() if key in keys - {"draft_vocab_size"}
+            key: value for key, value in written.items() if key in _SPECULATORS_LAYER_KEYS
         },
         "draft_vocab_size": written.get("draft_vocab_size", written["vocab_size"]),
         "dtype": written["torch_dtype"],

@@ -1,4 +1,7 @@
-"""Which files in a drafter's folder are ours. Each is known by its content, not its name."""
+"""Telling the files that foredraft wrote in a folder from the user's, which it never deletes.
+
+Each file is recognized by its content, not by its name.
+"""
 
 import re
 from pathlib import Path
@@ -15,6 +18,7 @@ from foredraft.methods.checkpoint.serving import TRTLLM_FILE
 CARD = "README.md"
 RUN_RECORD = "run.json"
 
+# A model card ends with a seal: a comment with the digest of the text before it.
 _SEAL = "\n<!-- foredraft wrote this card: {} -->\n"
 _SEALED = re.compile("(.*)" + _SEAL.format("([0-9a-f]+)"), re.DOTALL)
 _CARD_TITLE = re.compile(r"^- foredraft$.*^# \S+ drafter for ", re.DOTALL | re.MULTILINE)
@@ -29,7 +33,7 @@ _RELEASED_CARD = re.compile(
 
 
 def json_in(path: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is none."""
+    """The JSON object in a file, or an empty one if the file is missing or holds none."""
     try:
         return read_json(path)
     except ForedraftError:
@@ -37,11 +41,13 @@ def json_in(path: Path) -> dict[str, Any]:
 
 
 def has_our_config(folder: Path) -> bool:
+    """Whether the folder's config.json has the section that foredraft adds."""
     section = json_in(folder / CONFIG).get("foredraft")
     return isinstance(section, dict) and {"format_version", "method"} <= section.keys()
 
 
 def is_run_record(path: Path) -> bool:
+    """Whether a file is the run.json that a finished training run leaves."""
     record = json_in(path)
     settings = record.get("settings")
     return isinstance(settings, dict) and "the target" in settings and "result" in record
@@ -58,7 +64,8 @@ def check_descriptions(folder: Path) -> None:
 
     They could be neither deleted, nor left to describe a drafter that is gone.
     """
-    card, settings = _text_in(folder / CARD), _text_in(folder / TRTLLM_FILE)
+    card = _text_in(folder / CARD)
+    settings = _text_in(folder / TRTLLM_FILE)
     edited = None
     if _CARD_TITLE.search(card) and not _is_our_card(card):
         edited = CARD
@@ -72,7 +79,7 @@ def check_descriptions(folder: Path) -> None:
 
 
 def remove_descriptions(folder: Path) -> None:
-    """Delete what we wrote about the folder's drafter."""
+    """Delete the model card, the engine settings and the run record, where they are ours."""
     if _is_our_card(_text_in(folder / CARD)):
         (folder / CARD).unlink()
     if _is_our_trtllm_file(_text_in(folder / TRTLLM_FILE)):
@@ -82,6 +89,7 @@ def remove_descriptions(folder: Path) -> None:
 
 
 def holds_something_else(folder: Path, path: Path) -> ForedraftError:
+    """The error for an output folder that holds a file of the user's."""
     return ForedraftError(
         f"--out {folder} holds something else ({path.relative_to(folder)}); "
         "move that away, or give a new or empty folder"
@@ -89,24 +97,28 @@ def holds_something_else(folder: Path, path: Path) -> ForedraftError:
 
 
 def holds_a_drafter(folder: Path, remark: str = "") -> ForedraftError:
+    """The error for an output folder that holds a drafter, without --overwrite."""
     return ForedraftError(
         f"--out {folder} already holds a drafter{remark}; give another folder, or pass --overwrite"
     )
 
 
 def _is_our_card(text: str) -> bool:
-    if sealed := _SEALED.fullmatch(text):
-        return digest_value(sealed[1]) == sealed[2]
+    """Whether foredraft wrote this model card, and nobody has edited it."""
+    sealed = _SEALED.fullmatch(text)
+    if sealed:
+        body, digest = sealed.groups()
+        return digest_value(body) == digest
     return _RELEASED_CARD.fullmatch(text) is not None
 
 
 def _is_our_trtllm_file(text: str) -> bool:
-    """Export writes one section, with no comment."""
+    """Whether the text is laid out as export writes it: one section, and no comment."""
     try:
         settings = yaml.safe_load(text)
     except yaml.YAMLError:
         return False
-    is_one_section = isinstance(settings, dict) and [*settings] == ["speculative_config"]
+    is_one_section = isinstance(settings, dict) and list(settings) == ["speculative_config"]
     return is_one_section and text == yaml.safe_dump(settings, sort_keys=False)
 
 

@@ -1,4 +1,4 @@
-"""The `foredraft` section of a drafter's config."""
+"""The `foredraft` section of a drafter's config.json, which says how the drafter was trained."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,56 +19,65 @@ FORMAT_VERSION = 1
 
 
 class Provenance(BaseModel):
+    """The section's schema. Each field is a stored key."""
+
     format_version: int = FORMAT_VERSION
     method: str
-    taps: tuple[int, ...]
+    taps: tuple[int, ...]  # the aux layers
     target: str
     target_fingerprint: str | None  # None if it was trained without the target's layers at hand
-    max_trained_length: int | None  # None if another tool trained it
+    max_trained_length: int | None  # in tokens. None if another tool trained it
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
-    """The one given, or else the one that the files name."""
-    made, raw = provenance_of(files), files.raw
-    named = given or (made and made.target)
-    with suppress(KeyError, TypeError):
-        named = named or raw["speculators_config"]["verifier"]["name_or_path"]
-    if not named:
-        raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
-    if not given and Path(named).is_absolute() and not Path(named).exists():
-        raise ForedraftError(
-            f"drafter {files.name} names the target {named}, which is not there; pass --target"
-        )
-    return named
-
-
-def provenance_for(checkpoint: DrafterCheckpoint) -> Provenance:
-    """For writing it again."""
-    made = provenance_of(checkpoint.files)
-    return Provenance(
-        method=(method_of(checkpoint.files) if checkpoint.files.raw else NATIVE_METHOD).name,
-        taps=checkpoint.aux_layers,
-        target=made.target if made else checkpoint.source.spec.name,
-        target_fingerprint=made.target_fingerprint if made else None,
-        max_trained_length=made.max_trained_length if made else None,
-        chat_template_kwargs=made.chat_template_kwargs if made else {},
-    )
-
-
 def provenance_of(files: DrafterFiles) -> Provenance | None:
+    """Read the section. None if there is none, as in another tool's drafter."""
     if "foredraft" not in files.raw:
         return None
-    name, section = files.name, files.raw["foredraft"]
+    section = files.raw["foredraft"]
     version = section.get("format_version") if isinstance(section, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ForedraftError(
-            f"drafter {name} has format version {version}, and this release reads up to "
+            f"drafter {files.name} has format version {version}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade foredraft"
         )
     try:
         return Provenance.model_validate(section)
     except ValidationError as error:
         raise ForedraftError(
-            f"drafter {name} has a damaged foredraft section ({describe(error)}); restore {CONFIG}"
+            f"drafter {files.name} has a damaged foredraft section ({describe(error)}); "
+            f"restore {CONFIG}"
         ) from None
+
+
+def provenance_for(checkpoint: DrafterCheckpoint) -> Provenance:
+    """The section to write when a checkpoint is saved again, as export and doctor do."""
+    saved = provenance_of(checkpoint.files)
+    # MTP modules that come from the target's own checkpoint have no config.
+    method = method_of(checkpoint.files) if checkpoint.files.raw else NATIVE_METHOD
+    return Provenance(
+        method=method.name,
+        taps=checkpoint.aux_layers,
+        target=saved.target if saved else checkpoint.source.spec.name,
+        target_fingerprint=saved.target_fingerprint if saved else None,
+        max_trained_length=saved.max_trained_length if saved else None,
+        chat_template_kwargs=saved.chat_template_kwargs if saved else {},
+    )
+
+
+def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
+    """The target that the user gave, or else the one that the drafter's config names."""
+    provenance = provenance_of(files)  # a damaged section is an error even if a target is given
+    if given:
+        return given
+    named = provenance.target if provenance else None
+    if not named:
+        with suppress(KeyError, TypeError):
+            named = files.raw["speculators_config"]["verifier"]["name_or_path"]
+    if not named:
+        raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
+    if Path(named).is_absolute() and not Path(named).exists():
+        raise ForedraftError(
+            f"drafter {files.name} names the target {named}, which is not there; pass --target"
+        )
+    return named

@@ -1,6 +1,6 @@
 """The RoPE in a drafter's config: as foredraft reads it, and as each engine does."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,32 +17,38 @@ _TARGET_ONLY_KEYS = ("llama_4_scaling_beta", "max_position_embeddings")
 
 
 def read_rope(files: DrafterFiles) -> Rope:
-    """A RoPE that we cannot compute is an error, except for `doctor`, which gets a plain one."""
+    """The drafter's RoPE.
+
+    One that we cannot compute is an error, except for `doctor`, which gets an unscaled one.
+    """
     try:
         sections = {key: _read_section(files, key) for key in _SECTIONS}
         rope = Rope.from_config(files.config | sections)
-        flat_base = float(files.config.get("rope_theta") or 0)
+        top_level_base = float(files.config.get("rope_theta") or 0)
     except (ValueError, TypeError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else first_line(error)
         files.complain("rope", f"has an unsupported RoPE ({cause})")
-        return next(iter(stated_bases(files)), Rope())
-    if not flat_base and not any(section.get("rope_theta") for section in sections.values()):
-        files.assume(f"it names no RoPE base, so that is taken to be {rope.rope_theta:.0f}")
-    elif flat_base and flat_base != rope.rope_theta:
-        cause = f"has two RoPE bases, {rope.rope_theta:.0f} (which is used) and {flat_base:.0f}"
+        unscaled = stated_bases(files)
+        return unscaled[0] if unscaled else Rope()
+
+    base = rope.rope_theta
+    has_nested_base = any(section.get("rope_theta") for section in sections.values())
+    if not top_level_base and not has_nested_base:
+        files.assume(f"it names no RoPE base, so that is taken to be {base:.0f}")
+    elif top_level_base and top_level_base != base:
+        cause = f"has two RoPE bases, {base:.0f} (which is used) and {top_level_base:.0f}"
         files.complain("rope", cause, fatal=False)
     return rope
 
 
 def stated_bases(files: DrafterFiles) -> list[Rope]:
-    """A plain RoPE for each valid `rope_theta` in the config, the nested ones first."""
-    sections = [files.config.get(key) for key in _SECTIONS]
-    places = [section for section in sections if isinstance(section, Mapping)]
-    places += [value for place in places for value in place.values() if isinstance(value, Mapping)]
+    """An unscaled RoPE for each valid `rope_theta` in the config, the nested ones first."""
+    sections = _mappings_among(files.config.get(key) for key in _SECTIONS)
+    by_layer_type = _mappings_among(value for section in sections for value in section.values())
     ropes = []
-    for place in (*places, files.config):
+    for section in (*sections, *by_layer_type, files.config):
         with suppress(KeyError, ValidationError):
-            ropes.append(Rope(rope_theta=place["rope_theta"]))
+            ropes.append(Rope(rope_theta=section["rope_theta"]))
     return ropes
 
 
@@ -61,18 +67,25 @@ def _read_section(files: DrafterFiles, key: str) -> dict[str, Any]:
         if section.pop(name, None) is not None:
             files.assume(f"{key}.{name} is ignored, as the engines ignore it", notable=False)
     # vLLM and SGLang take `rope_dim` as the rotated part of a head, over any factor.
-    rotated, head_dim = section.get("rope_dim"), config.get("head_dim")
+    # It becomes a factor here, provided that the factor rounds back to the same size.
+    rotated = section.get("rope_dim")
+    head_dim = config.get("head_dim")
     if rotated and head_dim and int(head_dim * (rotated / head_dim)) == rotated:
         section["partial_rotary_factor"] = section.pop("rope_dim") / head_dim
     return section
 
 
 def _for_own_layers(section: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Gemma's section holds a RoPE for each layer type. Picks that of the drafter's layers."""
+    """If a section has a RoPE for each layer type, as Gemma's does, pick the drafter's."""
     by_type = {kind: fields for kind, fields in section.items() if isinstance(fields, Mapping)}
     if not by_type:
         return section
-    used = [by_type.get(kind) for kind in config.get("layer_types") or ["full_attention"]]
+    layer_types = config.get("layer_types") or ["full_attention"]
+    used = [by_type.get(kind) for kind in layer_types]
     if used[0] is None or any(fields != used[0] for fields in used):
         raise ValueError("its layer types do not share one")
     return dict(used[0])
+
+
+def _mappings_among(values: Iterable[Any]) -> list[Mapping[str, Any]]:
+    return [value for value in values if isinstance(value, Mapping)]

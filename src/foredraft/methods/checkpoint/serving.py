@@ -1,7 +1,10 @@
-"""What each engine is told, to draft a chain with a method. Methods go by their names in vLLM."""
+"""The flags and settings that make each serving engine draft a chain with a drafter.
+
+`method` is a method's name in vLLM, and `depth` the chain's length. `drafter` is the drafter's
+path, or None for MTP modules inside the target.
+"""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -14,32 +17,56 @@ TRTLLM_NAMES = {"eagle3": "Eagle3", "dflash": "DFlash", "dspark": "DSpark", "mtp
 
 
 def trtllm_settings(files: DrafterFiles) -> dict[str, Any]:
-    """Those that an export left beside the files. That engine reads its taps only from there."""
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
+    """The TensorRT-LLM settings that an export left beside a drafter, if any.
+
+    That engine reads the aux layers only from there.
+    """
+    try:
         text = (user_path(files.name) / TRTLLM_FILE).read_bytes()
         return dict(yaml.safe_load(text)["speculative_config"])
-    return {}
+    except (OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        return {}
 
 
 def trtllm_config(method: str, depth: int, drafter: str | None) -> dict[str, Any]:
-    """`drafter` is None for modules inside the target."""
+    """TensorRT-LLM's `speculative_config`."""
     config = {"decoding_type": TRTLLM_NAMES[method], "max_draft_len": depth}
-    return config | ({"speculative_model": drafter} if drafter else {})
+    if drafter:
+        config["speculative_model"] = drafter
+    return config
 
 
 def engine_flags(engine: str, method: str, depth: int, drafter: str | None) -> list[str]:
+    """The command-line arguments for vLLM, llama.cpp or SGLang."""
     if engine == "vllm":
-        config = {"method": method, "num_speculative_tokens": depth}
-        return [
-            "--speculative-config",
-            json.dumps(config | ({"model": drafter} if drafter else {})),
-        ]
+        return _vllm_flags(method, depth, drafter)
     if engine == "llamacpp":
-        model = ["-md", "drafter.gguf"] if drafter else []
-        return [*model, "--spec-type", f"draft-{method}", "--spec-draft-n-max", str(depth)]
+        return _llamacpp_flags(method, depth, drafter)
     assert engine == "sglang"
-    flags: dict[str, Any] = {"algorithm": method.upper() if drafter else "NEXTN"}
-    flags |= {"draft-model-path": drafter} if drafter else {}
-    flags |= {"num-steps": depth, "eagle-topk": 1} if method in ("eagle3", "mtp") else {}
-    flags |= {} if method == "dspark" else {"num-draft-tokens": depth + 1}  # the root counts
-    return [word for name, value in flags.items() for word in (f"--speculative-{name}", str(value))]
+    return _sglang_flags(method, depth, drafter)
+
+
+def _vllm_flags(method: str, depth: int, drafter: str | None) -> list[str]:
+    config = {"method": method, "num_speculative_tokens": depth}
+    if drafter:
+        config["model"] = drafter
+    return ["--speculative-config", json.dumps(config)]
+
+
+def _llamacpp_flags(method: str, depth: int, drafter: str | None) -> list[str]:
+    flags = ["-md", "drafter.gguf"] if drafter else []
+    flags += ["--spec-type", f"draft-{method}"]
+    flags += ["--spec-draft-n-max", str(depth)]
+    return flags
+
+
+def _sglang_flags(method: str, depth: int, drafter: str | None) -> list[str]:
+    flags = ["--speculative-algorithm", method.upper() if drafter else "NEXTN"]
+    if drafter:
+        flags += ["--speculative-draft-model-path", drafter]
+    if method in ("eagle3", "mtp"):
+        flags += ["--speculative-num-steps", str(depth)]
+        flags += ["--speculative-eagle-topk", "1"]
+    if method != "dspark":
+        flags += ["--speculative-num-draft-tokens", str(depth + 1)]  # SGLang counts the root too
+    return flags

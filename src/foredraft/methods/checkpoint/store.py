@@ -1,9 +1,8 @@
-"""A drafter's folder, and the `foredraft` section of its config that every method shares."""
+"""Opening and saving a drafter's folder, for any method."""
 
 import json
 import logging
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,82 +45,102 @@ def open_drafter(
     options: Overrides | None = None,
     strict: bool = True,
 ) -> SavedDrafter:
-    """Check a drafter against the target, without reading either's weights.
+    """Open a drafter and check it against the target, without loading the weights of either.
 
-    With `allow_other_target` None, whose weights it was trained for is of no interest.
+    A drafter that was trained for other weights of the same shape is refused. If
+    `allow_other_target` is true it gets a warning, and if that is None it is not checked.
     """
     overrides = options.set if options else ()
     if name == NATIVE_NAME:
         return open_native(source, options_for(NATIVE_METHOD, options), overrides)
     files = DrafterFiles(name, overrides, strict)
-    made, method = provenance_of(files), method_of(files)
+    provenance = provenance_of(files)
+    method = method_of(files)
     saved = method.open(files, source, options_for(method, options))
     for pair in overrides:
-        _check_effect(pair, overrides, saved, method)
-    if made and strict and not overrides and isinstance(saved, DrafterCheckpoint):
-        _check_provenance(made, method, saved)
-    known = allow_other_target is not None and made and made.target_fingerprint
-    if made and known and known != source.fingerprint:
-        cause = f"drafter {name} was trained for {made.target}, whose weights differ from these"
-        if not allow_other_target:
-            raise ForedraftError(
-                f"{cause}; train one for {source.spec.name}, or pass --allow-other-target"
-            )
-        log.warning("The %s, so fewer guesses may be accepted.", cause)
+        _warn_if_no_effect(pair, overrides, saved, method)
+    if provenance is None:
+        return saved
+    if strict and not overrides and isinstance(saved, DrafterCheckpoint):
+        _check_provenance(provenance, method, saved)
+    if allow_other_target is not None:
+        _check_target_weights(name, provenance, source, allow_other_target)
     return saved
 
 
 def open_checkpoint(
     name: str | Path, source: TargetSource, options: Overrides, strict: bool = True
 ) -> DrafterCheckpoint:
-    """A drafter with weights of its own, for whichever target weights it was trained."""
-    saved = None if name == LOOKUP_NAME else open_drafter(name, source, None, options, strict)
-    if not isinstance(saved, DrafterCheckpoint):
-        raise ForedraftError(
-            f"{name} is not a trained drafter; give one of {', '.join(METHOD_CONFIGS)}"
-        )
-    return saved
+    """Open a drafter that must be a trained one, whichever target weights it was trained for."""
+    if name != LOOKUP_NAME:
+        saved = open_drafter(name, source, allow_other_target=None, options=options, strict=strict)
+        if isinstance(saved, DrafterCheckpoint):
+            return saved
+    raise ForedraftError(
+        f"{name} is not a trained drafter; give one of {', '.join(METHOD_CONFIGS)}"
+    )
 
 
 def identify(name: str | Path, options: Overrides) -> tuple[str, bool]:
-    """A drafter's method, and whether foredraft trained it."""
+    """The name of a drafter's method, and whether foredraft trained it."""
     if name == NATIVE_NAME:
         return NATIVE_METHOD.name, False
     files = DrafterFiles(name, options.set)
-    made = provenance_of(files)
-    return method_of(files).name, bool(made and made.max_trained_length is not None)
+    provenance = provenance_of(files)
+    trained_here = provenance is not None and provenance.max_trained_length is not None
+    return method_of(files).name, trained_here
 
 
-def _check_provenance(made: Provenance, method: Method, saved: DrafterCheckpoint) -> None:
-    """The foredraft section says how it was trained, and the rest of the config how it runs."""
-    if made.method != method.name:
+def _check_provenance(provenance: Provenance, method: Method, saved: DrafterCheckpoint) -> None:
+    """Check that how it was trained agrees with the rest of the config, which says how it runs."""
+    if provenance.method != method.name:
         raise ForedraftError(
-            f"drafter {saved.files.name} was trained as {made.method}, and its files are those of "
-            f"{method.name}; restore {CONFIG}"
+            f"drafter {saved.files.name} was trained as {provenance.method}, and its files are "
+            f"those of {method.name}; restore {CONFIG}"
         )
-    if made.taps != saved.aux_layers:
+    if provenance.taps != saved.aux_layers:
         cause = (
-            f"was trained on the taps {list(made.taps)}, and its config gives {[*saved.aux_layers]}"
+            f"was trained on the taps {list(provenance.taps)}, "
+            f"and its config gives {list(saved.aux_layers)}"
         )
         saved.files.complain("taps", cause, fatal=False)
 
 
-def _check_effect(pair: str, overrides: tuple[str, ...], saved: Any, method: Method) -> None:
-    """A misspelt key would otherwise pass for a change."""
+def _check_target_weights(
+    name: str | Path, provenance: Provenance, source: TargetSource, allow_other_target: bool
+) -> None:
+    """Refuse, or warn of, a target whose weights are not those that the drafter was trained for."""
+    if not provenance.target_fingerprint or provenance.target_fingerprint == source.fingerprint:
+        return
+    cause = f"drafter {name} was trained for {provenance.target}, whose weights differ from these"
+    if not allow_other_target:
+        raise ForedraftError(
+            f"{cause}; train one for {source.spec.name}, or pass --allow-other-target"
+        )
+    log.warning("The %s, so fewer draft tokens may be accepted.", cause)
+
+
+def _warn_if_no_effect(
+    pair: str, overrides: tuple[str, ...], saved: SavedDrafter, method: Method
+) -> None:
+    """Warn if the drafter opens the same without this `--set` pair, as with a misspelt key."""
     if not isinstance(saved, DrafterCheckpoint):
         raise ForedraftError(
             f"--set does not apply to a drafter of the type {method.name}; drop it"
         )
-    others = DrafterFiles(saved.files.name, [each for each in overrides if each != pair], False)
-    others.quiet = True
-    with suppress(ForedraftError):
-        without: Any = method.open(others, saved.source, method.options())
-        if without.config == saved.config and others.complaints == saved.files.complaints:
-            log.warning(
-                "--set %s changes nothing: the drafter has that value already, or "
-                "does not read that key.",
-                pair,
-            )
+    other_pairs = [other for other in overrides if other != pair]
+    files = DrafterFiles(saved.files.name, other_pairs, strict=False)
+    files.quiet = True
+    try:
+        without_pair: Any = method.open(files, saved.source, method.options())
+    except ForedraftError:  # it does not open without the pair
+        return
+    if without_pair.config == saved.config and files.complaints == saved.files.complaints:
+        log.warning(
+            "--set %s changes nothing: the drafter has that value already, or "
+            "does not read that key.",
+            pair,
+        )
 
 
 def check_output(folder: Path, overwrite: bool) -> None:
@@ -130,11 +149,11 @@ def check_output(folder: Path, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise ForedraftError(f"--out {folder} is a file; give a new or empty folder")
-    held = sorted(path for path in folder.iterdir() if not is_leftover(path, (CONFIG, SINGLE)))
-    if not held:
+    contents = sorted(path for path in folder.iterdir() if not is_leftover(path, (CONFIG, SINGLE)))
+    if not contents:
         return
     if not has_our_config(folder):
-        raise holds_something_else(folder, held[0])
+        raise holds_something_else(folder, contents[0])
     if not overwrite:
         raise holds_a_drafter(folder)
     check_descriptions(folder)
@@ -143,9 +162,9 @@ def check_output(folder: Path, overwrite: bool) -> None:
 def save_drafter(
     folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], provenance: Provenance
 ) -> None:
-    """Both files are written in full before either replaces what the folder held.
+    """Write config.json and model.safetensors, both in full before either replaces an old file.
 
-    What we wrote about a drafter that is replaced, such as its model card, goes with it.
+    What we wrote about a drafter that is replaced, such as its model card, is deleted with it.
     """
     text = json.dumps(config | {"foredraft": provenance.model_dump()}, indent=2) + "\n"
     try:

@@ -4,47 +4,65 @@ from typing import NamedTuple
 
 
 class Match(NamedTuple):
-    """The last `length` tokens of a path, which also occur in the text."""
+    """The last `length` tokens of some sequence, which also occur in the automaton's text."""
 
     automaton: "Automaton"
-    state: int
+    state: int  # the state that those tokens lead to
     length: int
 
 
 class Automaton:
-    """A state stands for the substrings that end at the same places. State 0 is the empty one."""
+    """The suffix automaton of a text that grows at its end.
+
+    A state stands for all substrings that end at the same set of positions, and is an index into
+    the three lists. State 0 is the empty string.
+    """
 
     def __init__(self) -> None:
-        # Each state's edges, ordered so that the last one is the most recently followed.
+        # Token -> next state. Each dict is ordered so that its last edge was followed last.
         self._edges: list[dict[int, int]] = [{}]
-        self._links = [-1]  # the state of its longest suffix that ends in more places
-        self._lengths = [0]  # of its longest substring
-        self._whole = 0  # the state of the whole text
+        # The suffix link: the state of the longest suffix that ends at more positions, or -1.
+        self._links = [-1]
+        self._lengths = [0]  # the length of the state's longest substring
+        self._last = 0  # the state of the whole text
 
     def append(self, token: int) -> None:
-        edges, links, lengths = self._edges, self._links, self._lengths
-        state, self._whole = self._whole, self._add({}, 0, lengths[self._whole] + 1)
+        """Add a token to the text, by the standard online construction."""
+        edges = self._edges
+        links = self._links
+        lengths = self._lengths
+        state = self._last
+        new_state = self._add_state({}, 0, lengths[state] + 1)
+        self._last = new_state
+
+        # Each suffix that this token has never followed gets an edge to the new state.
         while state >= 0 and token not in edges[state]:
-            edges[state][token] = self._whole
+            edges[state][token] = new_state
             state = links[state]
-        if state < 0:
+        if state < 0:  # the token is new to the text
             return
-        seen = edges[state][token] = edges[state].pop(token)
-        if lengths[seen] > lengths[state] + 1:
-            # Only the shorter substrings of `seen` end here too, so they split off.
-            shorter = self._add(dict(edges[seen]), links[seen], lengths[state] + 1)
-            while state >= 0 and edges[state].get(token) == seen:
-                edges[state][token] = shorter
-                state = links[state]
-            links[seen] = seen = shorter
-        links[self._whole] = seen
+
+        # It has followed this suffix before. Inserting the edge again makes it the latest.
+        successor = edges[state].pop(token)
+        edges[state][token] = successor
+        if lengths[successor] == lengths[state] + 1:
+            links[new_state] = successor
+            return
+
+        # Only the successor's shorter substrings also end here, so they move to a clone of it.
+        clone = self._add_state(dict(edges[successor]), links[successor], lengths[state] + 1)
+        while state >= 0 and edges[state].get(token) == successor:
+            edges[state][token] = clone
+            state = links[state]
+        links[successor] = clone
+        links[new_state] = clone
 
     def end(self) -> Match:
-        """The longest suffix of the text that occurred earlier."""
-        return self._continuable(self._whole, self._lengths[self._whole])
+        """The longest suffix of the text that also occurred earlier."""
+        return self._continuable(self._last, self._lengths[self._last])
 
     def advance(self, match: Match, token: int) -> Match:
-        """The longest match once `token` is added to the path. The text does not change."""
+        """The longest match once `token` follows the matched tokens. The text does not change."""
         _, state, length = match
         while token not in self._edges[state]:
             if state == 0:
@@ -58,13 +76,13 @@ class Automaton:
         return next(reversed(self._edges[match.state]))
 
     def _continuable(self, state: int, length: int) -> Match:
-        """Shorten a match that occurs only at the very end, where nothing follows it."""
-        if state and not self._edges[state]:
+        """Make a match. If it occurs only at the text's end, where nothing follows, shorten it."""
+        if state != 0 and not self._edges[state]:
             state = self._links[state]
             length = self._lengths[state]
         return Match(self, state, length)
 
-    def _add(self, edges: dict[int, int], link: int, length: int) -> int:
+    def _add_state(self, edges: dict[int, int], link: int, length: int) -> int:
         self._edges.append(edges)
         self._links.append(link)
         self._lengths.append(length)

@@ -1,4 +1,4 @@
-"""One automaton for each slot, over its prompt and output, and optionally a pool of others."""
+"""The lookup that drafts from a request's own text, and optionally from finished requests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,49 +6,73 @@ from dataclasses import dataclass, field
 from foredraft.methods.suffix.automaton import Automaton, Match
 from foredraft.methods.suffix.pool import END, Pool
 
-_REMATCHED = 64  # the last tokens of a text that are looked up again when the pool has changed
+# A change to the pool invalidates the matches in it. This many of a text's last tokens are then
+# matched again, which bounds the work for a long text.
+_REMATCHED_TOKENS = 64
 
-Matches = Sequence[Match]  # the slot's own, then the pool's
+Matches = Sequence[Match]  # one for each automaton: the slot's own first, then the pool's
 
 
 @dataclass
 class _Slot:
+    """One request's prompt and output. The last three fields are used only with a pool."""
+
     automaton: Automaton = field(default_factory=Automaton)
     text: list[int] = field(default_factory=list)
-    pooled: Matches = ()
-    version: int = 0
+    pool_matches: Matches = ()  # for the end of `text`
+    pool_version: int = 0  # the version of the pool that those matches belong to
 
 
 class SuffixLookup:
+    """A `Lookup` with a suffix automaton for each slot.
+
+    A match must be at least `threshold` tokens long to give a draft token.
+    """
+
     def __init__(self, threshold: int = 1, pool: Pool | None = None) -> None:
-        self._threshold, self._pool, self.pools = threshold, pool, pool is not None
-        self._kv_manager: dict[int, _Slot] = {}
+        self.pools = pool is not None
+        self._threshold = threshold
+        self._pool = pool
+        self._slots: dict[int, _Slot] = {}
 
     def reset(self, slot: int) -> None:
-        if (held := self._kv_manager.pop(slot, None)) and self._pool:
-            self._pool.add(held.text)
+        finished = self._slots.pop(slot, None)
+        if finished is not None and self._pool is not None:
+            self._pool.add(finished.text)
 
     def extend(self, slot: int, tokens: Sequence[int]) -> Matches:
-        held = self._kv_manager.get(slot) or self._kv_manager.setdefault(slot, _Slot())
+        if slot not in self._slots:
+            self._slots[slot] = _Slot()
+        state = self._slots[slot]
         for token in tokens:
-            held.automaton.append(token)
-        if self._pool:
-            held.text += tokens
-            if held.version != self._pool.version:
-                held.pooled = [Match(automaton, 0, 0) for automaton in self._pool.automata]
-                held.version, tokens = self._pool.version, held.text[-_REMATCHED:]
-            for token in tokens:
-                held.pooled = self.advance(held.pooled, token)
-        return held.automaton.end(), *held.pooled
+            state.automaton.append(token)
+        if self._pool is not None:
+            state.text += tokens
+            self._match_in_pool(state, self._pool, tokens)
+        return state.automaton.end(), *state.pool_matches
 
     def advance(self, matches: Matches, token: int) -> Matches:
         return [match.automaton.advance(match, token) for match in matches]
 
     def suggest(self, matches: Matches) -> tuple[int, int] | None:
-        """The longest match wins, and of equals the request's own."""
+        """The longest match wins. In a tie the earlier does, so the request's own text first."""
         best = None
+        min_length = self._threshold
         for match in matches:
-            if match.length >= (best[1] + 1 if best else self._threshold):
-                token = match.automaton.following(match)
-                best = best if token == END else (token, match.length)
+            if match.length < min_length:
+                continue
+            token = match.automaton.following(match)
+            if token != END:
+                best = token, match.length
+                min_length = match.length + 1
         return best
+
+    def _match_in_pool(self, state: _Slot, pool: Pool, new_tokens: Sequence[int]) -> None:
+        """Move the slot's matches in the pool on to the end of its text."""
+        unmatched = new_tokens
+        if state.pool_version != pool.version:
+            state.pool_matches = [Match(automaton, 0, 0) for automaton in pool.automata]
+            state.pool_version = pool.version
+            unmatched = state.text[-_REMATCHED_TOKENS:]
+        for token in unmatched:
+            state.pool_matches = self.advance(state.pool_matches, token)

@@ -1,1 +1,1 @@
-"""Training a drafter: what all methods share."""
+"""The training code that the methods share: losses, layer sizes and the draft vocabulary."""

@@ -1,4 +1,4 @@
-"""Acceptance length from features, without running the target."""
+"""Measuring acceptance length on stored hidden states, without running the target."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,31 +10,51 @@ from foredraft.nn.batch import Batch
 
 
 class Pass(NamedTuple):
-    position: int  # of the pending token
-    proposed: int
-    accepted: int
-    emitted: int
+    """One verification pass of the target."""
+
+    position: int  # of the pending token, in its conversation
+    proposed: int  # draft tokens
+    accepted: int  # draft tokens
+    emitted: int  # the accepted tokens, and the bonus token unless the answer has ended
 
 
-def replay_passes(batch: Batch, guesses: Tensor) -> Iterator[Pass]:
-    """Those of decoding these answers greedily. `guesses` [depth, scored rows] are the chains."""
-    chains, text = guesses.T.tolist(), batch.next_tokens[batch.scored].tolist()
-    starts = (batch.offsets[batch.scored] == 0).nonzero()[:, 0].tolist()
+def replay_passes(batch: Batch, draft_tokens: Tensor) -> Iterator[Pass]:
+    """The passes that greedy decoding would take to write the batch's answers.
+
+    `draft_tokens` [depth, scored tokens] holds the chain that is drafted from each scored token.
+    """
+    depth = len(draft_tokens)
+    chains = draft_tokens.T.tolist()
+    answer_tokens = batch.next_tokens[batch.scored].tolist()  # all answers, end to end
     positions = (batch.positions[batch.scored] + 1).tolist()
-    for pending, end in zip(starts, [*starts[1:], len(text)], strict=True):
+    starts = (batch.offsets[batch.scored] == 0).nonzero()[:, 0].tolist()
+    ends = [*starts[1:], len(answer_tokens)]
+    for start, end in zip(starts, ends, strict=True):
+        pending = start
         while pending < end - 1:
-            ahead = text[pending + 1 : min(end, pending + 1 + len(guesses))]
-            right = [a == b for a, b in zip(chains[pending], ahead, strict=False)]
-            accepted = [*right, False].index(False)
-            yield Pass(
-                positions[pending], len(ahead), accepted, min(accepted + 1, end - 1 - pending)
-            )
+            remaining = end - 1 - pending
+            proposed = min(depth, remaining)
+            expected = answer_tokens[pending + 1 : pending + 1 + proposed]
+            accepted = _common_prefix_length(chains[pending], expected)
+            yield Pass(positions[pending], proposed, accepted, emitted=min(accepted + 1, remaining))
             pending += accepted + 1
 
 
 def replay_acceptance(
     trainable: TrainableDrafter, batches: Iterable[Batch], depth: int
 ) -> tuple[int, int]:
-    """Tokens and passes, with a chain of `depth` guesses."""
-    passes = [p for batch in batches for p in replay_passes(batch, trainable.replay(batch, depth))]
-    return sum(each.emitted for each in passes), len(passes)
+    """The emitted tokens and the target passes, when chains of `depth` tokens are drafted."""
+    num_tokens = 0
+    num_passes = 0
+    for batch in batches:
+        for target_pass in replay_passes(batch, trainable.replay(batch, depth)):
+            num_tokens += target_pass.emitted
+            num_passes += 1
+    return num_tokens, num_passes
+
+
+def _common_prefix_length(chain: list[int], expected: list[int]) -> int:
+    for index, token in enumerate(expected):
+        if chain[index] != token:
+            return index
+    return len(expected)

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Sizing(Options):
+    """The options that size a new drafter's decoder layers."""
+
     num_attention_heads: int | None = Field(None, ge=1)
     """Default: the target's, lowered to a divisor of the drafter's width, as engines require."""
     num_key_value_heads: int | None = Field(None, ge=1)
@@ -33,7 +35,8 @@ class Sizing(Options):
     def copying_target_attention(self) -> Self:
         """These options, with the target's own head count and RoPE as the defaults.
 
-        Checkpoints that predate `Progress.fits_engines` hold weights that were trained so.
+        A run whose saved progress has no `fits_engines` was started with those defaults, and
+        needs them to resume.
         """
         options = self.model_copy()
         options._copies_target_attention = True
@@ -41,45 +44,56 @@ class Sizing(Options):
 
     def layer(self, spec: TargetSpec, width: int | None = None) -> tuple[LayerShape, Rope]:
         """The shape and RoPE of a layer of this width, which by default is the target's."""
-        like = spec.shape
-        width = width or like.width
-        heads, kv_heads = self._head_counts(like, width)
+        target_shape = spec.shape
+        width = width or target_shape.width
+        heads, kv_heads = self._head_counts(target_shape, width)
         try:
             shape = replace(
-                like,
+                target_shape,
                 width=width,
                 heads=heads,
                 kv_heads=kv_heads,
-                head_dim=self.head_dim or like.head_dim,
-                mlp_width=self.intermediate_size or like.mlp_width,
+                head_dim=self.head_dim or target_shape.head_dim,
+                mlp_width=self.intermediate_size or target_shape.mlp_width,
             )
         except ValueError as error:
             raise ForedraftError(f"{error}; set --num-key-value-heads to a divisor") from None
         return shape, self._rope(spec)
 
-    def _head_counts(self, like: LayerShape, width: int) -> tuple[int, int]:
-        """Query heads and KV heads.
+    def _head_counts(self, target_shape: LayerShape, width: int) -> tuple[int, int]:
+        """The numbers of query heads and of KV heads.
 
         Engines read a drafter through transformers' `LlamaConfig`, which rejects a head count that
         does not divide the width, even if `head_dim` is given.
         """
-        kv_heads = self.num_key_value_heads or like.kv_heads
-        if self.num_attention_heads or self._copies_target_attention or width % like.heads == 0:
-            return self.num_attention_heads or like.heads, kv_heads
-        divisors = [heads for heads in range(like.heads, 0, -1) if width % heads == 0]
+        kv_heads = self.num_key_value_heads or target_shape.kv_heads
+        if self.num_attention_heads:
+            return self.num_attention_heads, kv_heads
+        if self._copies_target_attention or width % target_shape.heads == 0:
+            return target_shape.heads, kv_heads
+
+        # Take the largest divisor of the width that splits evenly among the KV heads.
+        divisors = [heads for heads in range(target_shape.heads, 0, -1) if width % heads == 0]
         for heads in divisors:
             if heads % kv_heads == 0:
                 return heads, kv_heads
-        if self.num_key_value_heads:  # no divisor can share them, and the user's choice stands
-            return like.heads, kv_heads
+
+        # None does, so the KV heads must change too, unless the user chose their number.
+        if self.num_key_value_heads:
+            return target_shape.heads, kv_heads
         heads = divisors[0]
-        return heads, heads if kv_heads == like.heads else math.gcd(heads, kv_heads)
+        if kv_heads == target_shape.heads:  # multi-head attention stays multi-head
+            return heads, heads
+        return heads, math.gcd(heads, kv_heads)
 
     def _rope(self, spec: TargetSpec) -> Rope:
         if self.rope_parameters is not None:
-            config = {"rope_parameters": self.rope_parameters}
+            config = {
+                "rope_parameters": self.rope_parameters,
+                "max_position_embeddings": spec.context,
+            }
             try:
-                return Rope.from_config(config | {"max_position_embeddings": spec.context})
+                return Rope.from_config(config)
             except ValidationError as error:
                 raise ForedraftError(f"--rope-parameters: {describe(error)}; correct it") from None
         if self._copies_target_attention:
@@ -89,10 +103,11 @@ class Sizing(Options):
 
 
 def warn_if_engines_reject(shape: LayerShape) -> None:
-    """For a drafter that is saved as a Llama, before any time is spent on training it."""
+    """Warn before training if engines would refuse a drafter of this shape, saved as a Llama."""
     if shape.width % shape.heads:
         log.warning(
             "%d heads do not divide the width of %d, so no engine will load this drafter; "
             "for that, choose other --num-attention-heads and --num-key-value-heads.",
-            *(shape.heads, shape.width),
+            shape.heads,
+            shape.width,
         )

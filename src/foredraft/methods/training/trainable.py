@@ -1,7 +1,10 @@
-"""Training that the methods share: how guesses line up with the target, and what they cost.
+"""The base of every trainable drafter: it aligns draft steps with the target, and scores them.
 
-Step k of scored row t has seen the true tokens up to t+k+1 at most, and guesses token t+k+2. So it
-is taught the target's distribution at row t+k+1.
+Step k from scored position t has seen the true tokens up to t+k+1 at most, and predicts token
+t+k+2. So its label is the target's distribution at position t+k+1, its teacher position.
+
+A position is an index into the packed batch. Under context parallelism each rank runs only its
+own positions, `batch.own`.
 """
 
 import copy
@@ -20,8 +23,17 @@ from foredraft.nn.losses import chunked, compare, tiled_cross_entropy, wants_til
 from foredraft.nn.weights import checkpoint_tensors
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
+# The relative spacing of bfloat16 values. A saved copy of the target's weights is this close.
+_BFLOAT16_RTOL = 2**-7
+
 
 class TrainableDrafterBase:
+    """Implements `TrainableDrafter` for a subclass that defines `unroll`, `steps` and `export`.
+
+    The model has an `lm_head`, which is None if it uses the target's. `vocabulary` [Vd] is the
+    target's token id for each row of that head.
+    """
+
     max_depth: int | None = None
     pretrained = False
 
@@ -29,157 +41,227 @@ class TrainableDrafterBase:
         self, model: Any, vocabulary: Tensor, target: EmbeddingAndHead, objective: Objective
     ) -> None:
         device = target.kernels.device
-        self.model, self.vocabulary = model.to(device), vocabulary.to(device)
-        self._target, self._objective, self._compare = target, objective, compare
-        self._head = target.head(self.vocabulary)
+        self.model = model.to(device)
+        self.vocabulary = vocabulary.to(device)
+        self._target = target
+        self._objective = objective
+        self._compare = compare  # `compile` replaces it
+        self._head = target.head(self.vocabulary)  # the target's, cut to the draft vocabulary
+        # [V + 1]: the table behind `columns`. Its last entry serves all ids past the vocabulary.
         self._columns = torch.full((target.spec.vocabulary + 1,), -1, device=device)
         self._columns[self.vocabulary] = torch.arange(len(vocabulary), device=device)
 
     def unroll(self, model: Any, batch: Batch, steps: int) -> Tensor:
-        """The head's input at each step, [steps, own scored rows, H]."""
+        """Draft from each of this rank's scored positions, along the true text.
+
+        Returns the head's input at each step, [steps, positions, H].
+        """
         raise NotImplementedError
 
     def steps(self, progress: float) -> int:
+        """How many draft steps are trained once this share of the run is done."""
         raise NotImplementedError
 
     def project(self, model: Any, states: Tensor, previous: Tensor) -> Tensor:
-        """[K, R, H] -> [K, R, Vd]. `previous` [K, R] is the token before each one guessed."""
-        return self._head(states) if model.lm_head is None else model.lm_head(states)
+        """Apply the head to `states` [K, T, H], for logits [K, T, Vd].
+
+        `previous` [K, T] is the token before each predicted one, for heads that read it.
+        """
+        if model.lm_head is None:
+            return self._head(states)
+        return model.lm_head(states)
 
     def head_parameters(self) -> list[Tensor]:
-        """The trained ones that `project` reads."""
+        """The trained parameters that `project` reads."""
         head = self.model.lm_head
-        return [head.weight] if head is not None and head.weight.requires_grad else []
+        if head is None or not head.weight.requires_grad:
+            return []
+        return [head.weight]
 
     def resumed(self) -> Self:
-        """For a saved drafter's weights. What it has copied from the target stays frozen."""
-        head, table = (getattr(self.model, name, None) for name in ("lm_head", "embed_tokens"))
-        same = head is not None and head.weight.shape == self._head.weight.shape
-        if head is not None and same and head.weight.allclose(self._head.weight, rtol=2**-7):
+        """Prepare to train a saved drafter further. What it copied from the target stays frozen."""
+        head = getattr(self.model, "lm_head", None)
+        if head is not None and self._is_target_head(head.weight):
             head.requires_grad_(False)
-        if table is not None:
-            table.requires_grad_(False)
+        embedding = getattr(self.model, "embed_tokens", None)
+        if embedding is not None:
+            embedding.requires_grad_(False)
         self.pretrained = True
         return self
 
     def compile(self) -> None:
-        """The parts whose work is the same for any packing. Attention is one fused op already."""
+        """Compile the loss and the MLPs, whose work does not depend on how a batch is packed.
+
+        Attention is one fused op already.
+        """
         self._compare = torch.compile(compare, dynamic=True)
         for module in self.model.modules():
             if isinstance(module, MLP):
                 module.compile(dynamic=True)
 
     def logits(self, model: Any, batch: Batch, steps: int, rows: int = 256) -> Iterator[Tensor]:
-        """[steps, rows, Vd] at a time: what decoding would compute along the true text."""
+        """The logits that decoding would compute along the true text, from each scored position.
+
+        They come in chunks of [steps, rows, Vd], since all of them at once may not fit in memory.
+        """
         states = self.unroll(model, batch, steps)
         previous = torch.stack([batch.tokens_after(batch.scored, step) for step in range(steps)])
-        for chunk in zip(states.split(rows, 1), previous.split(rows, 1), strict=True):
-            yield self.project(model, *chunk)
+        chunks = zip(states.split(rows, dim=1), previous.split(rows, dim=1), strict=True)
+        for chunk_states, chunk_previous in chunks:
+            yield self.project(model, chunk_states, chunk_previous)
 
     def columns(self, tokens: Tensor) -> Tensor:
-        """Each token's place in the draft vocabulary, or -1."""
+        """Each token's index in the draft vocabulary, or -1 if it is not in it."""
         return self._columns[tokens.clamp(max=len(self._columns) - 1)]
 
     def counts(self, batch: Batch, progress: float) -> Tensor:
-        return (batch.offsets > torch.arange(self.steps(progress))[:, None]).sum(1)
+        # A position teaches step k if its answer has more than k positions before it.
+        steps = torch.arange(self.steps(progress))[:, None]
+        return (batch.offsets > steps).sum(1)
 
     def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
         outputs = self.unroll(self.model, batch, self.steps(progress))
-        counts = self.counts(batch, progress) if counts is None else counts
+        if counts is None:
+            counts = self.counts(batch, progress)
         return self._lined_up_loss(batch, outputs, counts)
 
     @torch.no_grad()
     def replay(self, batch: Batch, depth: int) -> Tensor:
         model = copy.deepcopy(self.model)
         for parameter in model.parameters():
-            parameter.copy_(parameter.to(self._target.dtype))
+            parameter.copy_(parameter.to(self._target.dtype))  # rounded as in the saved files
         columns = [logits.argmax(-1) for logits in self.logits(model, batch, depth)]
         return self.vocabulary[torch.cat(columns, dim=1)]
 
     def _lined_up_loss(
         self, batch: Batch, outputs: Tensor, counts: Tensor, ahead: bool = True
     ) -> Tensor:
-        """Without `ahead`, every step guesses the token that the first does."""
-        # Line the steps up under the teacher's rows, so that its logits are computed once.
-        step, own = torch.arange(len(outputs))[:, None], batch.own_of(batch.scored)
-        rows = (own + 1 + step * ahead).unique()
-        rows = rows[rows < len(batch)]
-        rows = rows[batch.offsets[rows] > 0]
-        sources = rows - 1 - step * ahead  # [K, R]: the row that each guess is drafted from
-        places = torch.searchsorted(own, sources).clamp(max=len(own) - 1)
-        valid = (own[places] == sources) & (batch.offsets[rows] > step)
-        weights = valid * self._objective.loss_decay**step / counts[:, None].clamp(min=1)
-        states, weights = outputs[step, places], weights.to(outputs.device)
-        final, head = batch.features.final[rows].float(), self._head.weight
+        """The loss of `outputs`, as `unroll` returns them.
+
+        They are first regrouped by teacher position, so that the target's logits are computed once
+        for all steps. Without `ahead`, every step predicts the same token as the first.
+        """
+        steps = torch.arange(len(outputs))[:, None]  # [K, 1]
+        teacher_positions, output_indices, valid = _align_with_teachers(batch, steps, ahead)
+        decay = torch.where(valid, self._objective.loss_decay**steps, 0)
+        weights = (decay / counts[:, None].clamp(min=1)).to(outputs.device)  # [K, T]
+        states = outputs[steps, output_indices]  # [K, T, H]
+        teacher_states = batch.features.final[teacher_positions].float()  # [T, H]
+
+        def weighted_sum(losses: Tensor, chunk: slice, *_: Tensor) -> Tensor:
+            return (losses * weights[:, chunk]).sum()
+
+        head = self._head.weight
         if self._shares_head(batch) and wants_tiles(len(head), head.device):
-            teacher = final * self._objective.teacher_sharpness
-            loss = tiled_cross_entropy(states, teacher, head, weights)
+            sharpened = teacher_states * self._objective.teacher_sharpness
+            loss = tiled_cross_entropy(states, sharpened, head, weights)
         else:
-            loss = self._distil(
-                states, batch, rows[None], lambda losses, at, *_: (losses * weights[:, at]).sum()
-            )
-        return loss + self._feature_loss(states, final, weights)
+            loss = self._distil(states, batch, teacher_positions[None], weighted_sum)
+        return loss + self._feature_loss(states, teacher_states, weights)
 
     def _shares_head(self, batch: Batch) -> bool:
-        """Whether the loss is a cross-entropy in which one plain matrix gives all logits."""
-        crossed = self._objective.loss == "kl" and batch.logits is None
-        return crossed and self._head.plain and not self.head_parameters()
+        """Whether the loss is a cross-entropy in which one frozen matrix gives all the logits."""
+        if self._objective.loss != "kl" or batch.logits is not None:
+            return False
+        return self._head.plain and not self.head_parameters()
 
     def _distil(
-        self, states: Tensor, batch: Batch, rows: Tensor, total: Callable[..., Tensor]
+        self, states: Tensor, batch: Batch, teacher_positions: Tensor, total: Callable[..., Tensor]
     ) -> Tensor:
-        """`states` [K, R, H] guess the next tokens of `rows`, which may have one plane for all K.
+        """The distillation loss of `states` [K, T, H], computed for a chunk of T at a time.
 
-        `total` sums a chunk, given its losses, its slice of R, its states, the log-probabilities,
-        the teacher's probabilities and the tokens' columns.
+        `teacher_positions` is [K, T], or [1, T] if all steps share them. `total` reduces one chunk
+        to a scalar. Its arguments are the chunk's losses, its slice of T, its states, the drafter's
+        log-probabilities, the target's probabilities, and the true tokens' `columns`.
         """
-        objective, previous = self._objective, batch.next_tokens[rows - 1].expand(len(states), -1)
-        labels = self.columns(batch.next_tokens[rows])
+        objective = self._objective
+        previous = batch.next_tokens[teacher_positions - 1].expand(len(states), -1)
+        labels = self.columns(batch.next_tokens[teacher_positions])
 
-        def loss_of(chunk: Tensor, at: slice) -> Tensor:
+        def chunk_loss(chunk_states: Tensor, chunk: slice) -> Tensor:
+            positions = teacher_positions[:, chunk]
             if batch.logits is None:
-                teacher = self._head(batch.features.final[rows[:, at]].float())
+                teacher_logits = self._head(batch.features.final[positions].float())
             else:
-                teacher = batch.logits[rows[:, at]].to(chunk.device)[..., self.vocabulary]
-            logits = self.project(self.model, chunk, previous[:, at])
-            losses, log_probs, wanted = self._compare(
-                objective.loss, logits, teacher, objective.teacher_sharpness, labels[:, at]
+                stored_logits = batch.logits[positions].to(chunk_states.device)
+                teacher_logits = stored_logits[..., self.vocabulary]
+            logits = self.project(self.model, chunk_states, previous[:, chunk])
+            chunk_labels = labels[:, chunk]
+            losses, log_probs, teacher_probs = self._compare(
+                objective.loss, logits, teacher_logits, objective.teacher_sharpness, chunk_labels
             )
-            return total(losses, at, chunk, log_probs, wanted, labels[:, at])
+            return total(losses, chunk, chunk_states, log_probs, teacher_probs, chunk_labels)
 
-        return chunked(loss_of, states, self.head_parameters(), len(self.vocabulary))
+        return chunked(chunk_loss, states, self.head_parameters(), len(self.vocabulary))
 
     def _feature_loss(self, states: Tensor, teacher: Tensor, weights: Tensor) -> Tensor | float:
+        """The smooth-L1 distance from `states` [K, T, H] to the target's final states, `teacher`.
+
+        Both are divided by the teacher's RMS, so the term does not depend on the target's scale.
+        """
         if not self._objective.feature_loss or teacher.shape[-1] != states.shape[-1]:
             return 0.0
         scale = (teacher.square().mean(-1, keepdim=True) + 1e-12).rsqrt()
-        wanted = (teacher * scale).expand_as(states)
-        errors = F.smooth_l1_loss(states * scale, wanted, reduction="none").mean(-1)
+        scaled_teacher = (teacher * scale).expand_as(states)
+        errors = F.smooth_l1_loss(states * scale, scaled_teacher, reduction="none").mean(-1)
         return self._objective.feature_loss * (errors * weights).sum()
 
+    def _is_target_head(self, weight: Tensor) -> bool:
+        if weight.shape != self._head.weight.shape:
+            return False
+        return weight.allclose(self._head.weight, rtol=_BFLOAT16_RTOL)
+
     def _borrow_head(self, head: nn.Module | None) -> None:
-        """With the target's own rows, frozen, there is no vocabulary matrix to learn."""
+        """Give `head` the target's own rows and freeze it, which leaves no head to learn."""
         if head is not None:
-            head.requires_grad_(False).get_parameter("weight").data = self._head.weight
+            head.requires_grad_(False)
+            head.get_parameter("weight").data = self._head.weight
 
     def _tensors(self) -> dict[str, Tensor]:
-        """The weights to save, in the target's precision. Buffers keep their own."""
-        buffers = {buffer.data_ptr() for buffer in self.model.buffers()}
-        return {
-            name: t.to("cpu", t.dtype if t.data_ptr() in buffers else self._target.dtype, copy=True)
-            for name, t in checkpoint_tensors(self.model).items()
-        }
+        """CPU copies of the weights to save, in the target's dtype. Buffers keep their own."""
+        buffer_addresses = {buffer.data_ptr() for buffer in self.model.buffers()}
+        tensors = {}
+        for name, tensor in checkpoint_tensors(self.model).items():
+            is_buffer = tensor.data_ptr() in buffer_addresses
+            dtype = tensor.dtype if is_buffer else self._target.dtype
+            tensors[name] = tensor.to("cpu", dtype, copy=True)
+        return tensors
+
+
+def _align_with_teachers(batch: Batch, steps: Tensor, ahead: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Find, for each teacher position and each of `steps` [K, 1], the output that it teaches.
+
+    Returns the teacher positions [T], each output's index among this rank's scored positions
+    [K, T], and a mask [K, T]. The mask is false where the step would have been drafted from before
+    the answer's start, or on another rank.
+    """
+    distances = 1 + (steps if ahead else torch.zeros_like(steps))  # from a step's origin
+    scored = batch.own_of(batch.scored)
+    teacher_positions = (scored + distances).unique()
+    teacher_positions = teacher_positions[teacher_positions < len(batch)]
+    teacher_positions = teacher_positions[batch.offsets[teacher_positions] > 0]
+
+    origins = teacher_positions - distances  # [K, T]: the position that each step is drafted from
+    output_indices = torch.searchsorted(scored, origins).clamp(max=len(scored) - 1)
+    valid = (scored[output_indices] == origins) & (batch.offsets[teacher_positions] > steps)
+    return teacher_positions, output_indices, valid
 
 
 @torch.no_grad()
 def norm_gain(target: EmbeddingAndHead) -> Tensor:
-    """What the final norm multiplies each dimension by, be it `w`, `1 + w` or a LayerNorm's."""
-    signs = (-1.0) ** torch.arange(target.spec.end_widths[1], device=target.kernels.device)
-    up, down = target.final_norm(torch.stack([signs, -signs])).float()
-    return (up - down) / 2 * signs
+    """[H]: what the target's final norm multiplies each dimension by.
+
+    It is measured, so that it holds for a weight `w`, for `1 + w` and for a LayerNorm. Alternating
+    signs are normalised already, and the difference between two outputs cancels a bias.
+    """
+    _, width = target.spec.end_widths
+    signs = (-1.0) ** torch.arange(width, device=target.kernels.device)
+    positive, negative = target.final_norm(torch.stack([signs, -signs])).float()
+    return (positive - negative) / 2 * signs
 
 
 def require_one_width(spec: TargetSpec, method: str) -> None:
+    """Refuse a target whose embedding or head has another width than its layers."""
     if set(spec.end_widths) != {spec.shape.width}:
         raise ForedraftError(
             f"the embedding or head of {spec.name} is not as wide as its layers, which {method} "

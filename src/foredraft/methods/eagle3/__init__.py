@@ -8,9 +8,9 @@ from foredraft.methods.eagle3.method_config import Eagle3MethodConfig
 __all__ = ["METHOD"]
 
 METHOD = Method(
-    "eagle3",
-    formats.recognizes,
-    Eagle3Checkpoint.open,
-    Eagle3MethodConfig,
+    name="eagle3",
+    recognizes=formats.recognizes,
+    open=Eagle3Checkpoint.open,
+    method_config=Eagle3MethodConfig,
     architectures=formats.ARCHITECTURES,
 )

@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from foredraft.methods.checkpoint import fields, hypotheses
 from foredraft.methods.checkpoint.drafter_checkpoint import (
@@ -21,15 +22,19 @@ from foredraft.methods.eagle3.model import Eagle3
 from foredraft.targets.interface import EmbeddingAndHead, Target
 from foredraft.targets.source import TargetSource
 
-_DEPTH = 3
+_EXPORT_DEPTH = 3  # the chain length that an export tells engines to draft
 
 
 class Eagle3Checkpoint(DrafterCheckpoint):
-    objective, engine_method = Eagle3Objective, "eagle3"
+    """An EAGLE-3 drafter's files, from foredraft or another trainer."""
+
+    objective = Eagle3Objective
+    engine_method = "eagle3"
 
     @classmethod
-    def open(cls, files: DrafterFiles, source: TargetSource, _: object) -> Self:
-        return cls(files, source, *formats.read(files, source.spec))
+    def open(cls, files: DrafterFiles, source: TargetSource, options: object) -> Self:
+        config, stored, vocabulary, borrowed = formats.read(files, source.spec)
+        return cls(files, source, config, stored, vocabulary, borrowed)
 
     def skeleton(self) -> Eagle3:
         with torch.device("meta"):
@@ -46,40 +51,58 @@ class Eagle3Checkpoint(DrafterCheckpoint):
 
     def package(self, engine: str, target: EmbeddingAndHead) -> Package:
         # speculators leaves a missing embedding unset, where the others take the target's.
-        whole = self.with_embedding(target) if engine == "speculators" else self
-        config, tensors = whole.write(target)
-        left = config["eagle_config"][AUX_LAYERS_KEY]
-        if (
-            engine == "sglang"
-            and engines.sglang_aux_layers(left, target.spec) != config[AUX_LAYERS_KEY]
-        ):
-            config["eagle_config"][AUX_LAYERS_KEY] = config[AUX_LAYERS_KEY]
-        if engine != "sglang" and not self.config.eh_proj_before_attn:
-            later = [f"layers.{n}.hidden_norm.weight" for n in range(1, self.config.layers)]
-            unread = [name.replace("hidden_norm", "input_layernorm") for name in later]
-            for name in unread if engine == "trtllm" else later:
-                del tensors[name]
+        checkpoint = self.with_embedding(target) if engine == "speculators" else self
+        config, tensors = checkpoint.write(target)
+        aux_layers = config[AUX_LAYERS_KEY]
+        output_layers = config["eagle_config"][AUX_LAYERS_KEY]  # each is one lower
+        if engine != "sglang":
+            self._drop_unread_norms(engine, tensors)
+        elif engines.sglang_aux_layers(output_layers, target.spec) != aux_layers:
+            config["eagle_config"][AUX_LAYERS_KEY] = aux_layers  # it adds no 1 for this target
+        contents = (config, tensors)
         if engine == "speculators":
-            ours = self.config
-            if ours.latent or ours.eh_proj_before_attn or ours.shape.width != ours.target_width:
-                raise self.unserved(engine, "it has no latent, eh_proj or narrow drafters")
-            own = {key: config[key] for key in (*FLAGS, AUX_LAYERS_KEY)}
-            own["architectures"] = ["Eagle3DraftModel"]
-            config = fields.as_speculator(config, "eagle3", _DEPTH, self.source, **own)
-            tensors = {key.replace("midlayer.", "layers.0."): t for key, t in tensors.items()}
-        return Package((config, tensors), _DEPTH, {"eagle3_layers_to_capture": left})
+            contents = self._in_speculators_layout(config, tensors)
+        return Package(contents, _EXPORT_DEPTH, trtllm={"eagle3_layers_to_capture": output_layers})
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
-        same = self.embedding_scale(target) == 1
-        return engines.as_read_by(engine, self.files, self.config, target.spec, same)
+        same_embedding = self.embedding_scale(target) == 1
+        return engines.as_read_by(engine, self.files, self.config, target.spec, same_embedding)
 
     def standalone(self, target: EmbeddingAndHead) -> Eagle3:
         return self.with_embedding(target).as_module(target)
 
     def hypotheses(self, target: EmbeddingAndHead) -> list[Hypothesis]:
-        left = (self.files.config.get("eagle_config") or {}).get(AUX_LAYERS_KEY) or []
-        listed = [layer + 1 for layer in left], left, engine_aux_layers(target.spec.layers)
-        if self.embedding_scale(target) not in (1, None):  # a norm follows, which hides it
+        eagle_config = self.files.config.get("eagle_config") or {}
+        listed = eagle_config.get(AUX_LAYERS_KEY) or []
+        other_aux_layers = (
+            [layer + 1 for layer in listed],
+            listed,
+            engine_aux_layers(target.spec.layers),
+        )
+        # A norm follows the embedding, so acceptance would not show a scaled one.
+        if self.embedding_scale(target) not in (1, None):
             self.files.complaints["embedding"] = "its embedding is the target's, scaled"
         flags = [hypotheses.flag(self, name) for name in FLAGS]
-        return [*flags, *hypotheses.shared_hypotheses(self, target, listed)]
+        return flags + hypotheses.shared_hypotheses(self, target, other_aux_layers)
+
+    def _drop_unread_norms(self, engine: str, tensors: dict[str, Tensor]) -> None:
+        """Our files have each later layer's first norm under two names. Keep the engine's."""
+        if self.config.eh_proj_before_attn:
+            return
+        unread = "input_layernorm" if engine == "trtllm" else "hidden_norm"
+        for layer in range(1, self.config.layers):
+            del tensors[f"layers.{layer}.{unread}.weight"]
+
+    def _in_speculators_layout(
+        self, config: dict[str, Any], tensors: dict[str, Tensor]
+    ) -> Contents:
+        is_narrow = self.config.shape.width != self.config.target_width
+        if self.config.latent or self.config.eh_proj_before_attn or is_narrow:
+            raise self.unserved("speculators", "it has no latent, eh_proj or narrow drafters")
+        settings = {key: config[key] for key in (*FLAGS, AUX_LAYERS_KEY)}
+        settings["architectures"] = ["Eagle3DraftModel"]
+        config = fields.as_speculator(config, "eagle3", _EXPORT_DEPTH, self.source, **settings)
+        tensors = {
+            name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()
+        }
+        return config, tensors

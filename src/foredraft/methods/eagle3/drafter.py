@@ -12,21 +12,30 @@ from foredraft.targets.interface import Target
 
 
 class Eagle3Drafter(RecurrentDrafter):
-    def __init__(self, model: Eagle3, vocabulary: Tensor, target: Target) -> None:
-        config, kernels = model.config, target.kernels
-        sizes = config.layers, config.shape.kv_heads, config.shape.head_dim
-        super().__init__(PagedKVCache(kernels, *sizes, config.head_rope))
-        self.aux_layers, self.vocabulary = config.taps, vocabulary.to(kernels.device, torch.int32)
-        self._model, self._embed = model, model.embedding(target.embed)
-        # These two variants rearrange tensors in PyTorch, which a recording cannot hold.
-        plain = not (config.latent or config.eh_proj_before_attn)
-        self._stack = kernels.compile(model) if plain else model
+    """Drafts with an `Eagle3` model, which has a KV cache of its own."""
 
-    def _first_state(self, features: HiddenStates) -> Tensor:
-        return self._model.mix(features.aux_states)
+    def __init__(self, model: Eagle3, vocabulary: Tensor, target: Target) -> None:
+        config = model.config
+        kernels = target.kernels
+        shape = config.shape
+        cache = PagedKVCache(
+            kernels, config.layers, shape.kv_heads, shape.head_dim, config.head_rope
+        )
+        super().__init__(cache)
+        self.aux_layers = config.taps
+        self.vocabulary = vocabulary.to(kernels.device, torch.int32)
+        self._model = model
+        self._embed = model.embedding(target.embed)
+        # `kernels.compile` records only kernel calls. These two variants also rearrange tensors in
+        # PyTorch, so they run uncompiled.
+        can_compile = not config.latent and not config.eh_proj_before_attn
+        self._forward = kernels.compile(model) if can_compile else model
+
+    def _first_state(self, hidden_states: HiddenStates) -> Tensor:
+        return self._model.mix(hidden_states.aux_states)
 
     def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
-        return self._stack(attend, self._embed(ids), states)
+        return self._forward(attend, self._embed(ids), states)
 
-    def _logits(self, normed: Tensor) -> Tensor:
-        return self._model.lm_head(normed)
+    def _logits(self, head_inputs: Tensor) -> Tensor:
+        return self._model.lm_head(head_inputs)

@@ -19,13 +19,14 @@ from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.training.sizing import Sizing, warn_if_engines_reject
 from foredraft.methods.training.vocabulary import Vocabulary
 from foredraft.nn.attention.latent import Latent
+from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 from foredraft.targets.source import TargetSource
 
 
 class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
-    """EAGLE-3."""
+    """A new EAGLE-3 drafter."""
 
     layers: int = Field(1, ge=1, le=16)
     """Decoder layers, each the size of one of the target's."""
@@ -44,16 +45,16 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
     sliding_window: int | None = Field(None, ge=2)
     """How many positions back it sees. Of the engines, only vLLM honours it."""
     fc_norm: bool = True
-    """Norm each tap before mixing them (EAGLE-3.1)."""
+    """Norm each aux hidden state before mixing them (EAGLE-3.1)."""
     norm_output: bool = False
     """Feed back the state after the final norm (EAGLE-3.1)."""
     norm_before_fc: bool = False
-    """One norm across all taps. Needs --no-fc-norm."""
+    """One norm across all aux hidden states. Needs --no-fc-norm."""
     norm_before_residual: bool = False
     """Carry the normed state along the residual path. SGLang and TensorRT-LLM ignore this."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.fc_norm and self.norm_before_fc:
             raise ValueError("--norm-before-fc replaces the norm of each tap; add --no-fc-norm")
         if self.eh_proj_before_attn and self.norm_before_residual:
@@ -62,7 +63,8 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
             raise ValueError("mla has a key for each head; drop --num-key-value-heads")
         if self.decoder_type == "mla" and self.sliding_window:
             raise ValueError("mla has no --sliding-window; drop one")
-        if self.decoder_type != "mla" and (self.q_lora_rank, self.kv_lora_rank) != (None, None):
+        has_lora_rank = self.q_lora_rank is not None or self.kv_lora_rank is not None
+        if self.decoder_type != "mla" and has_lora_rank:
             raise ValueError("--q-lora-rank and --kv-lora-rank need --decoder-type mla; add it")
         return self
 
@@ -70,12 +72,13 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
         return self._aux_layers(source.spec)
 
     def for_unnamed_aux_layers(self, source: TargetSource) -> Self:
-        usual = _or_ends(engine_aux_layers(source.spec.layers), source.spec.layers)
-        return self.model_copy(update={"taps": self.taps or usual})
+        target_layers = source.spec.layers
+        engine_default = _fit_to_depth(engine_aux_layers(target_layers), target_layers)
+        return self.model_copy(update={"taps": self.taps or engine_default})
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
-        config = self._config(source.spec, draft_vocabulary=1)
+        config = self._config(source.spec, draft_vocabulary=1)  # no check depends on its size
         if not config.latent:
             warn_if_engines_reject(config.shape)
         return config.taps
@@ -85,22 +88,26 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
     ) -> TrainableEagle3:
         ids = self.vocabulary(target.spec, token_counts)
         config = self._config(target.spec, len(ids))
-        if self._copies_target_attention and not config.latent:  # `prepare` saw another shape
+        # A resumed run may switch to the target's head count after `prepare` has checked its own.
+        if self._copies_target_attention and not config.latent:
             warn_if_engines_reject(config.shape)
         return TrainableEagle3(Eagle3(config), ids, target, self).start_anew()
 
     def _config(self, spec: TargetSpec, draft_vocabulary: int) -> Eagle3Config:
-        widest = spec.end_widths[0]
-        if (self.hidden_size or 0) > widest:
-            raise ForedraftError(f"--hidden-size exceeds the target's; give at most {widest}")
-        shape, rope = self.layer(spec, width=self.hidden_size or widest)
+        """The architecture that these options give for a target."""
+        embedding_width, _ = spec.end_widths
+        width = self.hidden_size or embedding_width
+        if width > embedding_width:
+            raise ForedraftError(
+                f"--hidden-size exceeds the target's; give at most {embedding_width}"
+            )
+        shape, rope = self.layer(spec, width)
         latent = None
-        if self.decoder_type == "mla":  # DeepSeek-V3's proportions
-            dim, usual = shape.head_dim, min(12 * shape.head_dim, shape.width)
-            q_rank = usual if self.q_lora_rank is None else self.q_lora_rank or None
-            latent = Latent(q_rank, self.kv_lora_rank or 4 * dim, dim, max(2, dim // 4 * 2), dim)
+        if self.decoder_type == "mla":
+            latent = self._latent(shape)
             shape = replace(shape, head_dim=latent.dim, kv_heads=shape.heads)
-            rope = rope if self.rope_parameters else Rope(rope_theta=rope.rope_theta)
+            if not self.rope_parameters:
+                rope = Rope(rope_theta=rope.rope_theta)
         return Eagle3Config(
             shape=shape,
             rope=rope,
@@ -109,7 +116,7 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
             target_width=spec.shape.width,
             vocabulary=spec.vocabulary,
             draft_vocabulary=draft_vocabulary,
-            own_embedding=shape.width != widest,
+            own_embedding=shape.width != embedding_width,
             latent=latent,
             windows=(self.sliding_window,) * self.layers,
             eh_proj_before_attn=self.eh_proj_before_attn,
@@ -119,16 +126,30 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
             norm_output=self.norm_output,
         )
 
+    def _latent(self, shape: LayerShape) -> Latent:
+        """The sizes of MLA. By default they have DeepSeek-V3's proportions to a head."""
+        head_dim = shape.head_dim
+        q_lora_rank: int | None = self.q_lora_rank
+        if q_lora_rank is None:
+            q_lora_rank = min(12 * head_dim, shape.width)
+        elif q_lora_rank == 0:
+            q_lora_rank = None  # the queries are projected directly
+        return Latent(
+            q_lora_rank=q_lora_rank,
+            kv_lora_rank=self.kv_lora_rank or 4 * head_dim,
+            qk_nope_head_dim=head_dim,
+            qk_rope_head_dim=max(2, head_dim // 4 * 2),  # half a head, rounded down to even
+            v_head_dim=head_dim,
+        )
+
     def _aux_layers(self, spec: TargetSpec) -> tuple[int, ...]:
         if self.taps is not None:
             return check_given_aux_layers(self.taps, spec)
-        return _or_ends(late_aux_layers(spec.layers), spec.layers)
+        return _fit_to_depth(late_aux_layers(spec.layers), spec.layers)
 
 
-def _or_ends(aux_layers: tuple[int, ...], layers: int) -> tuple[int, ...]:
-    """A target too shallow for `taps` gives its first, middle and last states."""
-    return (
-        aux_layers
-        if aux_layers_fit(aux_layers, layers)
-        else tuple(sorted({0, layers // 2, layers}))
-    )
+def _fit_to_depth(aux_layers: tuple[int, ...], target_layers: int) -> tuple[int, ...]:
+    """`aux_layers`, or if the target is too shallow for them, its first, middle and last states."""
+    if aux_layers_fit(aux_layers, target_layers):
+        return aux_layers
+    return tuple(sorted({0, target_layers // 2, target_layers}))

@@ -1,4 +1,4 @@
-"""`mix_hidden_states`: training on the drafter's own states without keeping a draft cache."""
+"""`mix_hidden_states`: training on the drafter's own states with no KV cache between steps."""
 
 import torch
 from torch import Tensor
@@ -7,17 +7,22 @@ from foredraft.nn.batch import Batch
 
 
 def mix_states(inputs: Tensor, outputs: Tensor, batch: Batch, step: int) -> Tensor:
-    """`inputs` [own rows, H] with some rows replaced by the row of `outputs` before them.
+    """Replace `inputs` at random positions with `outputs` from the position before.
 
-    Of a conversation's n rows, max(1, n // (2^step + 1)) are, and never its first.
+    Both are [this rank's positions, H]. In a conversation of n positions, max(1, n // (2^step + 1))
+    are replaced, and never the first.
     """
-    positions, conversations = batch.positions, batch.conversations
-    keys = batch.noise(step)
-    keys[positions == 0] = 1.5
-    # Sorting keeps conversations apart, so a row's place in the order is its rank in its own.
-    order = (2 * conversations + keys).argsort()
+    positions = batch.positions
+    conversations = batch.conversations
+    # Rank each conversation's positions at random. The noise is below 1, so the first comes last.
+    sort_keys = batch.noise(step)
+    sort_keys[positions == 0] = 1.5
+    # The sort keeps each conversation in its own range, so `positions` numbers the ranks in it.
+    order = (2 * conversations + sort_keys).argsort()
     ranks = torch.empty_like(positions).scatter_(0, order, positions)
-    counts = (torch.tensor(batch.lengths) // (2**step + 1)).clamp(min=1)
-    chosen = (ranks < counts[conversations]) & (positions > 0)
-    before = batch.group.all_gather(outputs, len(batch)).roll(1, 0)[batch.own]
-    return torch.where(chosen[batch.own, None].to(inputs.device), before, inputs)
+
+    num_replaced = (torch.tensor(batch.lengths) // (2**step + 1)).clamp(min=1)
+    is_replaced = (ranks < num_replaced[conversations]) & (positions > 0)
+    all_outputs = batch.group.all_gather(outputs, len(batch))
+    previous_outputs = all_outputs.roll(1, 0)[batch.own]
+    return torch.where(is_replaced[batch.own, None].to(inputs.device), previous_outputs, inputs)

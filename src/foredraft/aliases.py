@@ -1,16 +1,19 @@
 """The names that release 0.1.0 gave to plug-ins. Nothing in foredraft itself uses them.
 
-Its modules are made here when they are imported. Their classes are today's, with the old names of
-their members added.
+An import hook builds each of that release's modules from today's, when a plug-in imports it. Only
+then are the old names of members added, so a process with no such plug-in is unaffected.
 """
 
 import importlib
+import inspect
 import sys
+from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# In each table the released name comes first, and then today's.
 _MODULES = {
     "foredraft.methods.interface": "foredraft.methods.base",
     "foredraft.methods.network": "foredraft.methods.checkpoint.drafter_checkpoint",
@@ -18,9 +21,13 @@ _MODULES = {
     "foredraft.methods.vocabulary": "foredraft.methods.training.vocabulary",
 }
 _CLASSES = {
+    "Cache": "PagedKVCache",
     "Doubt": "Hypothesis",
     "Drafter": "Drafter",
+    "Ends": "EmbeddingAndHead",
+    "Features": "HiddenStates",
     "Growth": "RootExpansion",
+    "Guess": "DraftNode",
     "Heard": "PendingStates",
     "Network": "DrafterCheckpoint",
     "Recipe": "MethodConfig",
@@ -39,8 +46,10 @@ _MEMBERS = {
 }
 # For the objects that a plug-in is handed: (module, class, old attribute, new attribute).
 _ATTRIBUTES = (
+    ("foredraft.core.draft_node", "DraftNode", "chance", "prob"),
     ("foredraft.core.span", "HiddenStates", "taps", "aux_states"),
     ("foredraft.nn.batch", "Batch", "team", "group"),
+    ("foredraft.distributed.group", "Group", "group", "process_group"),
     ("foredraft.distributed.group", "Group", "leads", "is_first_rank"),
     ("foredraft.distributed.group", "Group", "share", "shard_slice"),
     ("foredraft.distributed.group", "Group", "agree", "broadcast"),
@@ -48,56 +57,86 @@ _ATTRIBUTES = (
     ("foredraft.distributed.group", "Group", "sum", "all_reduce"),
     ("foredraft.distributed.group", "Group", "gather_rows", "all_gather"),
     ("foredraft.distributed.group", "Group", "scatter_sum", "reduce_scatter"),
+    ("foredraft.targets.source", "TargetSource", "load_ends", "load_embedding_and_head"),
     ("foredraft.methods.base", "Method", "recipe", "method_config"),
 )
 
 
 def install() -> None:
+    """Make the released modules importable."""
     sys.meta_path.append(_ReleasedModules())
 
 
 class _ReleasedModules(MetaPathFinder, Loader):
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+    """The import hook for the modules in `_MODULES`."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in _MODULES else None
 
     def exec_module(self, module: ModuleType) -> None:
-        names = vars(importlib.import_module(_MODULES[module.__name__]))
-        vars(module).update({name: names[name] for name in names if not name.startswith("_")})
+        current = vars(importlib.import_module(_MODULES[module.__name__]))
+        released = vars(module)
+        for name, value in current.items():
+            if not name.startswith("_"):
+                released[name] = value
         for old, new in _CLASSES.items():
-            if new in names:
-                setattr(module, old, _with_old_members(old, names[new]))
-        if "Method" in names:
-            vars(module)["Method"] = _with_recipe_keyword(names["Method"])
-        for home, owner, old, new in _ATTRIBUTES:
-            setattr(getattr(importlib.import_module(home), owner), old, _forwarded(new))
+            if new in current:
+                released[old] = _with_old_members(old, current[new])
+        if "Method" in current:
+            released["Method"] = _with_recipe_keyword(current["Method"])
+        _add_old_attributes()
 
 
-def _with_old_members(name: str, base: Any) -> Any:
-    if name not in _MEMBERS:
+def _add_old_attributes() -> None:
+    for module_name, class_name, old, new in _ATTRIBUTES:
+        owner = getattr(importlib.import_module(module_name), class_name)
+        setattr(owner, old, _forwarded_to(new))
+
+
+def _with_old_members(old_class_name: str, base: Any) -> Any:
+    """A subclass of `base` whose own subclasses may define and call members by their old names."""
+    renamed = _MEMBERS.get(old_class_name)
+    if renamed is None:
         return base
 
-    def adopt(cls: type, **keywords: Any) -> None:
-        super(released, cls).__init_subclass__(**keywords)
-        for old, new in _MEMBERS[name].items():
-            if old in vars(cls):
-                setattr(cls, new, _forwarded(old))
+    # An old name gives the base's own member, so that a plug-in can reach it through super(). An
+    # instance attribute has no such member, and is stored under its new name.
+    inherited = {old: getattr(base, new, _forwarded_to(new)) for old, new in renamed.items()}
 
-    # An old name gives the base's own member, so that a plug-in can reach it through super().
-    members = {old: getattr(base, new, _forwarded(new)) for old, new in _MEMBERS[name].items()}
-    namespace = {"__module__": __name__, "__init_subclass__": adopt, **members}
-    released: Any = type(base)(name, (base,), namespace)
+    def __init_subclass__(cls: type, **keywords: Any) -> None:
+        """Where the plug-in or one of its mixins overrides an old name, the new name follows it."""
+        super(released, cls).__init_subclass__(**keywords)
+        for old, new in renamed.items():
+            if inspect.getattr_static(cls, old) is not inherited[old]:
+                setattr(cls, new, _forwarded_to(old))
+
+    namespace = {"__module__": __name__, "__init_subclass__": __init_subclass__, **inherited}
+    metaclass = type(base)
+    released: Any = metaclass(old_class_name, (base,), namespace)
     return released
 
 
 def _with_recipe_keyword(base: Any) -> Any:
+    """A `Method` that also takes its `method_config` as `recipe=`."""
+
     class Method(base):
-        def __init__(self, *values: Any, **named: Any) -> None:
-            if "recipe" in named:
-                named["method_config"] = named.pop("recipe")
-            super().__init__(*values, **named)
+        def __init__(self, *args: Any, **keywords: Any) -> None:
+            if "recipe" in keywords:
+                keywords["method_config"] = keywords.pop("recipe")
+            super().__init__(*args, **keywords)
 
     return Method
 
 
-def _forwarded(name: str) -> property:
-    return property(lambda self: getattr(self, name), lambda self, new: setattr(self, name, new))
+def _forwarded_to(name: str) -> property:
+    """A property that reads and writes the attribute `name` of the same object."""
+
+    def read(instance: object) -> Any:
+        return getattr(instance, name)
+
+    def write(instance: object, value: Any) -> None:
+        setattr(instance, name, value)
+
+    return property(read, write)

@@ -13,7 +13,7 @@ CHAIN = {"depth": 4, "width": 1, "suffix": False, "max_new_tokens": 21}
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0}])
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_model_guesses_its_own_every_token(name, sampling, tmp_path):
+def test_a_model_as_its_own_drafter_has_every_token_accepted(name, sampling, tmp_path):
     folder, prompts = families.make(name, tmp_path), [[9], list(range(10, 50))]
     tiny.remove_end_tokens(folder)
     engine, options = Engine.load(folder, folder), CHAIN | sampling | {"batch_size": 2}

@@ -26,7 +26,7 @@ VARIANTS = {
 }
 
 
-def paper_logits(folder, model, tokens, row, depth):
+def paper_logits(folder, model, tokens, position, depth):
     """EAGLE-3 from its equations and the files alone: no cache, no packing, none of our code."""
     config = json.loads((folder / "config.json").read_text())
     w = load_file(folder / "model.safetensors")
@@ -46,7 +46,7 @@ def paper_logits(folder, model, tokens, row, depth):
             x = torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
         return x.repeat_interleave(config["num_attention_heads"] // len(x), dim=0)
 
-    def checkpoint(x, embeds):
+    def drafter_layers(x, embeds):
         if joined := "eh_proj" in w:
             x = torch.cat([norm(embeds, "enorm"), x], dim=1) @ w["eh_proj"].T
         for index in range(config["num_hidden_layers"]):
@@ -69,21 +69,20 @@ def paper_logits(folder, model, tokens, row, depth):
         layer.register_forward_hook(lambda _, __, out, index=index: outputs.update({index: out[0]}))
         for index, layer in layers.items()
     ]
-    model(torch.tensor([tokens[: row + 1]]))
+    model(torch.tensor([tokens[: position + 1]]))
     for hook in hooks:
         hook.remove()
-    aux_layers = [
-        outputs[index] for index in config["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
-    ]
+    listed = config["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+    by_layer = [outputs[index] for index in listed]
     if config["fc_norm"]:
-        aux_layers = [norm(tap, f"fc_norm.{index}") for index, tap in enumerate(aux_layers)]
-    aux_layers = torch.cat(aux_layers, dim=1)
-    states = (norm(aux_layers, "input_norm") if config["norm_before_fc"] else aux_layers) @ w[
-        "fc"
-    ].T
+        by_layer = [norm(state, f"fc_norm.{index}") for index, state in enumerate(by_layer)]
+    aux_states = torch.cat(by_layer, dim=1)
+    if config["norm_before_fc"]:
+        aux_states = norm(aux_states, "input_norm")
+    states = aux_states @ w["fc"].T
     table = w.get("embed_tokens", model.model.embed_tokens.weight)
     for _ in range(depth + 1):
-        last = checkpoint(states, table[tokens[1 : len(states) + 1]])
+        last = drafter_layers(states, table[tokens[1 : len(states) + 1]])
         states = torch.cat([states, norm(last, "norm") if config["norm_output"] else last])
     return (norm(last, "norm") @ w["lm_head"].T)[0]
 
@@ -116,24 +115,24 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
 ):
     options = {"loss_decay": 0.5, "teacher_sharpness": 1, "feature_loss": 0, "ttt_steps": steps}
     trainable, model = tiny.make_trainable(target, **options), tiny.reference(target_folder)
-    folder, batch = (
-        tiny.save_trainable(trainable, target, tmp_path),
-        tiny.packed(target, trainable.aux_layers),
-    )
+    folder = tiny.save_trainable(trainable, target, tmp_path)
+    batch = tiny.packed(target, trainable.aux_layers)
 
-    def cross_entropy(tokens, row, step):
-        teacher = model(torch.tensor([tokens[: row + step + 2]])).logits[
+    def cross_entropy(tokens, position, step):
+        teacher = model(torch.tensor([tokens[: position + step + 2]])).logits[
             0, -1, trainable.vocabulary
         ]
-        return F.cross_entropy(paper_logits(folder, model, tokens, row, step), teacher.softmax(0))
+        return F.cross_entropy(
+            paper_logits(folder, model, tokens, position, step), teacher.softmax(0)
+        )
 
     with torch.no_grad():
         by_step = [
             torch.stack(
                 [
-                    cross_entropy(tokens, row, step)
+                    cross_entropy(tokens, position, step)
                     for tokens, prompt in tiny.conversations()
-                    for row in range(prompt - 1, len(tokens) - 2 - step)
+                    for position in range(prompt - 1, len(tokens) - 2 - step)
                 ]
             ).mean()
             for step in range(steps)
@@ -146,7 +145,7 @@ def test_the_loss_is_decayed_soft_cross_entropy_on_answer_tokens(
 
 
 @pytest.mark.parametrize("step", range(4))
-def test_mixing_replaces_the_stated_rows_within_each_conversation(step):
+def test_mixing_replaces_the_stated_positions_within_each_conversation(step):
     lengths = [1, 2, 7, 40, 3]
     rows = torch.arange(53.0)[:, None]
     inputs, outputs, kept = rows.clone(), 1000 + rows, rows.clone()
@@ -202,21 +201,17 @@ def test_with_nothing_mixed_in_every_step_is_scored_on_the_same_tokens(
 @pytest.mark.parametrize("variant", ["default", "narrow"])
 @torch.no_grad()
 def test_embeddings_in_place_of_ids(target, target_folder, tmp_path, variant):
-    trainable, (tokens, _) = (
-        tiny.make_trainable(target, **VARIANTS[variant]),
-        tiny.conversations()[0],
-    )
+    trainable = tiny.make_trainable(target, **VARIANTS[variant])
+    tokens, _ = tiny.conversations()[0]
     model, ids = trainable.model, torch.tensor(tokens[1:])
-    aux_layers, embeds = (
-        tiny.features_of(target, tokens, trainable.aux_layers).aux_states,
-        model.embedding(target.embed)(ids),
-    )
+    aux_states = tiny.features_of(target, tokens, trainable.aux_layers).aux_states
+    embeds = model.embedding(target.embed)(ids)
     folder = tiny.save_trainable(trainable, target, tmp_path)
     standalone = DrafterModel.from_pretrained(folder)
-    by_ids = standalone(ids[None], aux_layers[None]).logits[0]
+    by_ids = standalone(ids[None], aux_states[None]).logits[0]
     expected = paper_logits(folder, tiny.reference(target_folder), tokens, 20, 0)
     torch.testing.assert_close(by_ids[20], expected, atol=5e-4, rtol=1e-4)
     embeds[10] = 1  # no token's
-    by_embeds = standalone(hidden_states=aux_layers[None], inputs_embeds=embeds[None]).logits[0]
+    by_embeds = standalone(hidden_states=aux_states[None], inputs_embeds=embeds[None]).logits[0]
     changed = (by_embeds - by_ids).abs().amax(1) > 1e-4
     assert not changed[:10].any() and changed[10]

@@ -82,9 +82,8 @@ def memorised(request, target_folder, tmp_path_factory):
     options |= {"ttt_start": 0} if name.startswith("eagle3") or name == "mtp" else {}
     options |= {"anchor_share": 1} if name.startswith("dflash") else {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            trainer, "_CHECKS", ()
-        )  # keep the last weights, whatever the held-out row says
+        # Keep the last weights, whatever the held-out record says.
+        patch.setattr(trainer, "_CHECKS", ())
         stored = tiny.watch_writing(patch)
         options |= VARIANTS[name] | {"method": name.split("-")[0]}
         result = train_drafter(target_folder, folder / "out", data=data, **options)
@@ -92,7 +91,7 @@ def memorised(request, target_folder, tmp_path_factory):
     return Engine.load(target_folder, result.folder, device="cpu"), learnt, held_out, result
 
 
-def test_every_guess_on_a_memorised_answer_is_accepted(memorised):
+def test_every_draft_token_on_a_memorised_answer_is_accepted(memorised):
     engine, learnt, held_out, result = memorised
     chain = {"depth": DEPTH, "width": 1, "suffix": False}
     assert engine.generate(learnt, max_new_tokens=21, **chain).target_passes == 5

@@ -25,7 +25,7 @@ DOCTOR = {"prompts": tiny.PROMPTS[:4], "max_new_tokens": 8, "device": "cpu"}
 
 
 def foreign(target, folder, changes, drop=(), **options):
-    """A student, saved as if by another trainer, with these changes to its config."""
+    """A trainable drafter, saved as if by another trainer, with these changes to its config."""
     trainable = tiny.make_trainable(target, **options)
     tiny.save_trainable(trainable, target, folder)
     tiny.edit_json(folder / "config.json", drop=["foredraft", *drop])
@@ -98,7 +98,7 @@ def test_an_unknown_key_is_named_and_not_called_a_typo(target, tmp_path):
         ("dflash", {AUX_LAYERS: [1, 2, 4]}),
     ],
 )
-def test_spellings_of_the_taps_give_the_trained_logits(method, changes, target, tmp_path):
+def test_spellings_of_the_aux_layers_give_the_trained_logits(method, changes, target, tmp_path):
     keys = [AUX_LAYERS, "eagle_config", "dflash_config", "target_layer_ids"]
     trainable = foreign(target, tmp_path, changes, keys, method=method, taps=(1, 2, 4))
     checkpoint = opened(target, tmp_path)
@@ -106,7 +106,7 @@ def test_spellings_of_the_taps_give_the_trained_logits(method, changes, target, 
     tiny.assert_decodes_as_trained(trainable, checkpoint.load(target), target)
 
 
-def test_a_dflash_whose_two_lists_of_taps_disagree_warns(target, tmp_path, caplog):
+def test_a_dflash_whose_two_lists_of_aux_layers_disagree_warns(target, tmp_path, caplog):
     foreign(target, tmp_path, {AUX_LAYERS: [0, 2]}, method="dflash", taps=(1, 3))
     assert opened(target, tmp_path).aux_layers == (1, 3)
     assert "[1, 3] (which is used) and [0, 2]" in caplog.text
@@ -127,7 +127,7 @@ def test_sglang_takes_a_list_with_the_layer_count_as_it_stands_only_for_gpt_oss(
     ],
 )
 def test_doctor_opens_and_mends_what_loading_refuses(method, setting, changes, target, tmp_path):
-    foreign(target, tmp_path / "d", changes, method=method, **_three_taps(method))
+    foreign(target, tmp_path / "d", changes, method=method, **_three_aux_layers(method))
     with pytest.raises(ForedraftError, match="foredraft doctor"):
         opened(target, tmp_path / "d")
     report = diagnose(target.spec.name, tmp_path / "d", fix=tmp_path / "fixed", **DOCTOR)
@@ -135,7 +135,7 @@ def test_doctor_opens_and_mends_what_loading_refuses(method, setting, changes, t
     assert opened(target, tmp_path / "fixed").files.complaints == {}
 
 
-def _three_taps(method):
+def _three_aux_layers(method):
     return {} if method == "mtp" else {"taps": (1, 2, 3)}
 
 
@@ -147,9 +147,9 @@ def scaled_block_logits(model, folder, ids, scale):
     qwen = Qwen3Model(Qwen3Config(**raw, attn_implementation="eager"))
     qwen.load_state_dict(weights, strict=False)
     states = model(ids[:, :-1], output_hidden_states=True).hidden_states
-    aux_layers = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
+    aux_states = torch.cat([states[layer + 1][0] for layer in raw["target_layer_ids"]], dim=1)
     context = torch.nn.functional.rms_norm(
-        aux_layers @ weights["fc.weight"].T,
+        aux_states @ weights["fc.weight"].T,
         [56],
         weights["hidden_norm.weight"],
         raw["rms_norm_eps"],

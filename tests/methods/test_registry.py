@@ -28,14 +28,18 @@ print(json.dumps(foredraft.benchmark(target, out, prompts, **options)))
 
 
 def run_with(folder, source, *arguments):
+    """Run Python with `source` installed in `folder` as the package stepper."""
     (folder / "stepper").mkdir()
     (folder / "stepper" / "__init__.py").write_text(source)
-    (info := folder / "stepper-1.dist-info").mkdir()
+    info = folder / "stepper-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Name: stepper\nVersion: 1\n")
     group, point = re.search(r'entry-points\."(.*)"\]\n(.*)', PAGE).groups()
     (info / "entry_points.txt").write_text(f"[{group}]\n" + point.replace('"', ""))
-    command, paths = [sys.executable, *map(str, arguments)], {"PYTHONPATH": str(folder)}
-    return subprocess.run(command, env=os.environ | paths, capture_output=True, text=True)
+    command = [sys.executable, *map(str, arguments)]
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("source", [EXAMPLE, RELEASED_EXAMPLE], ids=["today's", "released"])

@@ -117,9 +117,8 @@ def test_other_spellings_draft_alike(target_folder, drafter_folder, copy_of):
         for each in (drafter_folder, folder)
     )
     assert ours == theirs
-    assert (
-        sum(len(each.token_ids) - 1 - each.target_passes for each in ours) > 20
-    )  # accepted guesses
+    num_accepted = sum(len(each.token_ids) - 1 - each.target_passes for each in ours)
+    assert num_accepted > 20
 
 
 def test_other_weights_of_the_same_shape_need_consent(drafter_folder, tmp_path, caplog):

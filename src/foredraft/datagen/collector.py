@@ -103,11 +103,13 @@ class Collector:
 
     def size(self, limit: int | None, counting: bool, least: int) -> SizeEstimate:
         """See `size.estimate`. Every rank must call it."""
+        return self.ranks.run_on_first_rank(lambda: self.size_alone(limit, counting, least))
+
+    def size_alone(self, limit: int | None, counting: bool, least: int) -> SizeEstimate:
+        """The same with no collective, so that one rank may ask while the others wait."""
         if self.data is None and self.options.answers == "data":
             raise ForedraftError("--answers data needs rows; give them, or drop it")
-        return self.ranks.run_on_first_rank(
-            lambda: estimate(self.tasks(SINGLE_RANK), limit, counting, least)
-        )
+        return estimate(self.tasks(SINGLE_RANK), limit, counting, least)
 
     def tasks(self, group: Group) -> Tasks:
         """A new pass over the data, which the ranks of `group` divide."""

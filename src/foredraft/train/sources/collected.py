@@ -42,7 +42,7 @@ class CollectedSource(DataSource):
         if not training.steps:
             return self.collector.limit
         if data.answers == "data":  # these cost nothing to generate, so each is used once
-            size = self.collector.size(None, counting=False, least=_MIN_RECORDS)
+            size = self.collector.size_alone(None, counting=False, least=_MIN_RECORDS)
             trained_per_record = round(size.tokens_per_record)
         else:
             trained_per_record = _EPOCHS_FOR_STEPS * data.answer_tokens

@@ -22,6 +22,12 @@ from foredraft.train.checkpoint import Progress
 RUN = {"steps": 60, "limit": 40, "answer_tokens": 12, "write_batch_size": 4, "device": "cpu"}
 RUN |= {"batch_tokens": 64, "mix_hidden_states": True, "ttt_start": 0.2}
 
+# By the fork server, so that no child spends its short life on imports.
+IMPORTED_ONCE = [
+    *("pytest", "foredraft.cli.train", "foredraft.datagen.collect", "torch._dynamo"),
+    *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
+]
+
 
 def saving_always(function, target, out, options, ready):
     torch.set_num_threads(1)
@@ -34,8 +40,7 @@ def saving_always(function, target, out, options, ready):
 def killed(function, target, out, options, seconds=None):
     """Run it in a process for up to `seconds`. Returns whether it was killed, and its time."""
     context = multiprocessing.get_context("forkserver")
-    loaded = ["foredraft", "transformers.models.llama.modeling_llama", "torch._dynamo"]
-    context.set_forkserver_preload([*loaded, "transformers.models.auto.tokenization_auto"])
+    context.set_forkserver_preload(IMPORTED_ONCE)
     ready = context.Event()
     work = f"import runpy; runpy.run_path({__file__!r})['saving_always'](*arguments)"
     given = {"arguments": (function, target, out, options, ready)}

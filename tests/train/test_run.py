@@ -92,7 +92,7 @@ def test_without_data_a_seed_fixes_the_drafter(tmp_path, template):
 def test_minutes_are_the_whole_budget(target_folder, tmp_path, monkeypatch):
     ticks = iter(range(10**6))  # a clock that gains a tenth of a second at each look
     monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 10)
-    result = train_drafter(target_folder, tmp_path, minutes=1, **QUICK)
+    result = train_drafter(target_folder, tmp_path, minutes=1, batch_tokens=32, **QUICK)
     assert 58 < result.seconds <= 60.5
     assert result.conversations > 5 and result.steps > 50
 
@@ -115,7 +115,7 @@ def test_a_timed_run_skips_checks_that_it_cannot_afford(
 
     monkeypatch.setattr(time, "monotonic", clock)
     monkeypatch.setattr(trainer, "replay_acceptance", slow_check)
-    result = train_drafter(target_folder, tmp_path, minutes=1.5, limit=5, **QUICK)
+    result = train_drafter(target_folder, tmp_path, minutes=1.5, limit=5, batch_tokens=8, **QUICK)
     assert len(made) == checks and 88 < result.seconds < 91
 
 

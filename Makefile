@@ -59,7 +59,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest
 gpu-wheels:
 	rm -f '$(WHEELS)'/*.whl
 	$(DOWNLOAD) pydantic pytest httpx ijson python-dateutil
-	$(DOWNLOAD) --no-deps accelerate peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
+	$(DOWNLOAD) --no-deps accelerate gguf peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	du -sh '$(WHEELS)'
 
 # Needs an x86 machine with AVX2, and Debian's gcc-aarch64-linux-gnu and qemu-user.

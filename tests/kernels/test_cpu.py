@@ -71,7 +71,7 @@ def in_groups(x, scale_dtype):
 
 
 def test_8_bit_linear_is_the_product_of_rounded_operands_and_ignores_other_rows(native):
-    rng, rounding = random.Random(0), native.in_8_bits()
+    rng, rounding = random.Random(0), native.quantizing(8)
     for rows in [*range(1, 15), 130]:
         inputs, outputs = rng.choice([1, 7, 64, 200, 1030]), rng.choice([1, 17, 32, 100])
         gated = rng.random() < 0.5
@@ -98,7 +98,7 @@ def test_8_bit_linear_is_the_product_of_rounded_operands_and_ignores_other_rows(
 
 def test_8_bit_gather_returns_the_rounded_rows(native):
     weight, ids = torch.randn(70, 150) * torch.logspace(-3, 3, 70)[:, None], torch.randperm(70)
-    packed = native.in_8_bits().pack(weight, None, False)
+    packed = native.quantizing(8).pack(weight, None, False)
     assert torch.equal(native.gather(packed, ids), in_groups(weight, torch.bfloat16)[ids])
 
 

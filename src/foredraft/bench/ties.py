@@ -33,7 +33,7 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     if plain.penalties:
         logits = plain.penalties.apply(logits, start, plain.prompt_length)
     # A last place can tip an activation to the next 8-bit level.
-    coarsest = torch.bfloat16 if target.kernels.int8 else target.kernels.dtype
+    coarsest = torch.bfloat16 if target.kernels.bits else target.kernels.dtype
     rounding = _LAST_PLACES * torch.finfo(coarsest).eps * float(logits.abs().max())
     rounding = max(rounding, _LEAST_ROUNDING)
 

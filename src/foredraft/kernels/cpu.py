@@ -20,6 +20,8 @@ from foredraft.kernels import _cpu
 from foredraft.kernels.memory import Arena, untouched_zeros
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 from foredraft.kernels.packing import Packed, pack
+from foredraft.kernels.quantized import Weight, widen
+from foredraft.kernels.rounding import can_round_to_4_bits, round_to_4_bits
 from foredraft.kernels.torch_ops import Kernels, Stack
 
 LEVELS = ("portable", "AVX2", "AVX-512", "AVX-512 with VNNI")  # instruction sets
@@ -34,6 +36,7 @@ class CpuKernels(Kernels):
     """The C kernels for the instruction set `LEVELS[level]`."""
 
     exact = True
+    reads_blocks = True
 
     def __init__(self, level: int) -> None:
         name = f"native {LEVELS[level]}"
@@ -42,15 +45,18 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), torch.float32, name)
         self._level = level
         self._arena = Arena()
-        # The tape being recorded, if any. It is in a list so that `in_8_bits` copies share it.
+        # The tape being recorded, if any. It is in a list so that `quantizing` copies share it.
         self._recording: list[_Tape] = []
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Packed:
-        return pack(weight, bias, gated, self.int8, self._arena)
+    def pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> Packed:
+        if self.bits == 4 and isinstance(weight, Tensor) and can_round_to_4_bits(weight):
+            weight = round_to_4_bits(weight)
+        rounds = self.bits is not None and isinstance(weight, Tensor)
+        return pack(widen(weight), bias, gated, rounds, self._arena)
 
-    def in_8_bits(self) -> Kernels:
+    def quantizing(self, bits: int) -> Kernels:
         other = copy.copy(self)
-        other.int8 = True
+        other.bits = bits
         other._arena = Arena()
         return other
 

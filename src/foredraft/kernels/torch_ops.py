@@ -13,6 +13,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout
 from foredraft.core.sampling import SamplingOps
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
+from foredraft.kernels.quantized import Weight, widen
 
 # A stack of layers: (attend, *inputs) -> outputs, where every tensor has one row for each token.
 Stack = Callable[..., tuple[Tensor, ...]]
@@ -29,19 +30,20 @@ class Kernels(SamplingOps):
     """
 
     exact = False  # batch invariance: whether a token's result is bit-identical in any batch
-    int8 = False  # whether `pack` quantises
+    reads_blocks = False  # whether `pack` keeps GGUF's `NATIVE_TYPES` as they are
+    bits: int | None = None  # what `pack` quantises floating-point weights to, if it does
 
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str = "PyTorch") -> None:
         self.device = device
         self.dtype = dtype
         self.name = name
 
-    def pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Any:
+    def pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> Any:
         """A matrix [outputs, inputs] and its bias, in the form that `linear` and `gather` read."""
-        return self.place(weight), None if bias is None else self.place(bias), gated
+        return self.place(widen(weight)), None if bias is None else self.place(bias), gated
 
-    def in_8_bits(self) -> "Kernels":
-        """The same ops, but `pack` quantises weights to 8 bits, and `linear` their inputs."""
+    def quantizing(self, bits: int) -> "Kernels":
+        """The same ops, but `pack` rounds floating-point weights to 4 or 8 bits."""
         raise ForedraftError(
             "--quantize needs the native CPU kernels; drop it, or give a quantised checkpoint"
         )

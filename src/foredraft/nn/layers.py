@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from foredraft.kernels.operands import Attend, Heads
+from foredraft.kernels.quantized import Weight
 from foredraft.kernels.torch_ops import Kernels
 
 # What a layer runs on until `install`: differentiable torch ops, on their inputs' device.
@@ -87,7 +88,7 @@ class Linear(nn.Module):
         self.kernels = _AUTOGRAD
         self._packed: Any = None
 
-    def install(self, kernels: Kernels, weight: Tensor, bias: Tensor | None = None) -> None:
+    def install(self, kernels: Kernels, weight: Weight, bias: Tensor | None = None) -> None:
         """Switch to decoding on `kernels`: the parameters are replaced by a packed weight."""
         del self.weight, self.bias
         self._packed = kernels.pack(weight, bias, self.gated)

@@ -136,7 +136,7 @@ class TargetSource:
         """
         kernels = self._kernels_for(self.dtype)
         selector = TierSelector(
-            quantized_kernels=kernels.in_8_bits() if self.quantize == "all" else None,
+            quantized_kernels=kernels.quantizing(8) if self.quantize == "all" else None,
             config=self.config,
             spec=self.spec,
             checkpoint=self.checkpoint,

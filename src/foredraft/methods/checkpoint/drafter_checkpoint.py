@@ -225,7 +225,7 @@ class DrafterCheckpoint:
         """The model, with its weights packed for the target's kernels and quantized if asked."""
         kernels = target.kernels
         if self.source.quantize != "none":
-            kernels = kernels.in_8_bits()
+            kernels = kernels.quantizing(8)
         model = self.skeleton()
         weights.load(model, self.filled(target), kernels)
         return model

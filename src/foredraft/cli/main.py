@@ -65,7 +65,9 @@ def _run(arguments: dict[str, Any], log: logging.Logger) -> None:
     import torch
 
     from foredraft.cli.flags import is_first_rank
+    from foredraft.core.threads import limit_default_threads
 
+    limit_default_threads()
     log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
     try:
         arguments.pop("run")(**arguments)

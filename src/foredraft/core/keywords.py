@@ -13,6 +13,7 @@ class DeviceKeywords(TypedDict, total=False):
     """Where and how the target runs."""
 
     device: str
+    threads: int | None
     dtype: Literal["auto", "bfloat16", "float16", "float32"]
     kernels: Literal["auto", "avx2", "portable", "torch"]
     tier: str
@@ -100,6 +101,7 @@ class ExportKeywords(OverrideKeywords, total=False):
     yarn_factor: float | None
     yarn_original_length: int | None
     prompts: str | Path | None
+    threads: int | None
     trust_remote_code: bool
 
 

@@ -13,6 +13,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import check_new_folder, user_path
 from foredraft.core.keywords import ExportKeywords
 from foredraft.core.python_api import python_api
+from foredraft.core.threads import MAX_THREADS, set_threads
 from foredraft.export.card import BENCHMARK_DEPTH, write_card
 from foredraft.export.commands import serving_command
 from foredraft.export.in_target import write_target
@@ -46,6 +47,8 @@ class ExportConfig(Overrides):
     """The length that is stretched. Default: the longest that it was trained on."""
     prompts: str | Path | None = None
     """Measure it on these for the model card, which loads the whole target."""
+    threads: int | None = Field(None, ge=1, le=MAX_THREADS)
+    """CPU threads. Default: OMP_NUM_THREADS, or one for each physical core."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the target."""
 
@@ -77,6 +80,7 @@ def export_drafter(
 
 
 def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportResult:
+    set_threads(config.threads)
     check_new_folder(folder, "--out", [drafter])
     target_name = target_of(DrafterFiles(drafter, config.set), config.target)
     source = _open_target(target_name, config)

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pydantic import Field
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, read_json
 from foredraft.core.options import Options
+from foredraft.core.threads import MAX_THREADS, set_threads
 from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.kernels.choose import choose_devices, choose_kernels
 from foredraft.kernels.torch_ops import Kernels
@@ -37,6 +39,8 @@ class DeviceConfig(Options):
 
     device: str = "auto"
     """A torch device; auto is CUDA if present. all, or cuda:0,cuda:1, spreads it over GPUs."""
+    threads: int | None = Field(None, ge=1, le=MAX_THREADS)
+    """CPU threads, on each rank. Default: OMP_NUM_THREADS, or one for each physical core."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Precision of the target's weights. auto keeps the checkpoint's."""
     kernels: Literal["auto", "avx2", "portable", "torch"] = "auto"
@@ -66,6 +70,7 @@ class TargetSource:
         self.quantize = quantize
         self.trusted = device_config.trust_remote_code
         self._device_config = device_config
+        set_threads(device_config.threads)
         self._devices = choose_devices(device_config.device)
         if device_config.hub_kernels:
             check_hub_kernels_usable()

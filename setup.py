@@ -8,7 +8,7 @@ from setuptools.errors import CCompilerError, ExecError
 
 
 class BuildKernels(build_ext):
-    """Tries OpenMP, then one thread. If both fail, `optional` lets the install go on."""
+    """Tries OpenMP, then our own threads. If both fail, `optional` lets the install go on."""
 
     def build_extension(self, ext: Extension) -> None:
         flags = ext.extra_compile_args
@@ -16,8 +16,8 @@ class BuildKernels(build_ext):
             ext.extra_compile_args, ext.extra_link_args = [*flags, "-fopenmp"], ["-fopenmp"]
             super().build_extension(ext)
         except (CCompilerError, ExecError):
-            self.warn("the kernels did not build with OpenMP; trying without threads")
-            ext.extra_compile_args, ext.extra_link_args = flags, []
+            self.warn("the kernels did not build with OpenMP; trying with POSIX threads")
+            ext.extra_compile_args, ext.extra_link_args = [*flags, "-pthread"], ["-pthread"]
             super().build_extension(ext)
 
 

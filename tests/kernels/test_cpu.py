@@ -8,24 +8,13 @@ import torch
 
 from foredraft.core.layout import causal_layout
 from foredraft.core.tree import Tree
-from foredraft.kernels import _cpu
 from foredraft.kernels.choose import choose_kernels
-from foredraft.kernels.cpu import LEVELS, CpuKernels
 from foredraft.kernels.operands import Heads
 from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.nn.rope import Rope
 
 CPU = torch.device("cpu")
 TORCH_OPS = choose_kernels(CPU, torch.float32, "torch")
-
-
-@pytest.fixture(params=LEVELS[: _cpu.best_level() + 1])
-def native(request):
-    kernels = CpuKernels(LEVELS.index(request.param))
-    torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    yield kernels
-    torch.set_num_threads(threads)
 
 
 def new_norm(width):

@@ -33,7 +33,8 @@ def test_16_bit_matrices_stay_packed_and_give_fp32_logits(name, tmp_path):
     layer = target._hf_model.parts.layers[-1]
     matrices = [m for w in layer.parameters() if w.shape[-2:].numel() > 1000 for m in w._matrices]
     assert len(matrices) > 3
-    assert all(m.packed.planes.dtype == torch.bfloat16 and m.wide is None for m in matrices)
+    assert all(m.wide is None for m in matrices)
+    assert all(m.packed.parts[0].storage[0].dtype == torch.bfloat16 for m in matrices)
 
 
 def test_fp32_tensors_in_a_16_bit_checkpoint_keep_their_precision(tmp_path):

@@ -10,7 +10,7 @@ from foredraft.kernels.torch_ops import Kernels
 
 log = logging.getLogger(__name__)
 
-_FORCED_LEVELS = {"portable": 0, "avx2": 1}  # indices into `cpu.LEVELS`
+_FORCED_LEVELS = {"portable": "portable", "avx2": "AVX2"}  # their names in `cpu.LEVELS`
 
 
 def choose_devices(names: str) -> list[torch.device]:
@@ -54,8 +54,9 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
         return Kernels(device, torch.float32, "PyTorch (weights widened to fp32)")
 
     # torch is loaded by now, so the extension binds to its OpenMP runtime and shares its threads.
-    from foredraft.kernels import _cpu, cpu
+    from foredraft.kernels import cpu
 
-    if wanted == "avx2" and not _cpu.best_level():
-        raise ForedraftError("this processor has no AVX2; drop --kernels")
-    return cpu.CpuKernels(_FORCED_LEVELS.get(wanted, _cpu.best_level()))
+    level = _FORCED_LEVELS.get(wanted, cpu.LEVELS[-1])
+    if level not in cpu.LEVELS:
+        raise ForedraftError(f"this processor has no {level}; drop --kernels")
+    return cpu.CpuKernels(cpu.LEVELS.index(level))

@@ -20,11 +20,10 @@ from foredraft.kernels import _cpu
 from foredraft.kernels.memory import Arena, untouched_zeros
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 from foredraft.kernels.packing import Packed, pack
-from foredraft.kernels.quantized import Weight, widen
-from foredraft.kernels.rounding import can_round_to_4_bits, round_to_4_bits
+from foredraft.kernels.quantized import Weight
 from foredraft.kernels.torch_ops import Kernels, Stack
 
-LEVELS = ("portable", "AVX2", "AVX-512", "AVX-512 with VNNI")  # instruction sets
+LEVELS = _cpu.instruction_sets()  # those that this processor runs, slowest first
 # The most tokens for which a recorded pass is replayed. With more, Python's share of the time is
 # too small to matter.
 _TAPE_ROWS = 32
@@ -39,20 +38,14 @@ class CpuKernels(Kernels):
     reads_blocks = True
 
     def __init__(self, level: int) -> None:
-        name = f"native {LEVELS[level]}"
-        if not _cpu.has_threads():
-            name += " (one thread: built without OpenMP)"
-        super().__init__(torch.device("cpu"), torch.float32, name)
+        super().__init__(torch.device("cpu"), torch.float32, f"native {LEVELS[level]}")
         self._level = level
         self._arena = Arena()
         # The tape being recorded, if any. It is in a list so that `quantizing` copies share it.
         self._recording: list[_Tape] = []
 
     def pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> Packed:
-        if self.bits == 4 and isinstance(weight, Tensor) and can_round_to_4_bits(weight):
-            weight = round_to_4_bits(weight)
-        rounds = self.bits is not None and isinstance(weight, Tensor)
-        return pack(widen(weight), bias, gated, rounds, self._arena)
+        return pack(weight, bias, gated, self.bits, self._arena)
 
     def quantizing(self, bits: int) -> Kernels:
         other = copy.copy(self)
@@ -65,27 +58,35 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         rows = x.shape[0]
         out = self._new(rows, matrix.outputs)
-        op = _cpu.linear(
-            matrix.fields,
-            _address(x, rows, matrix.inputs),
-            _norm_address(norm, matrix.inputs),
-            0 if matrix.bias is None else matrix.bias.data_ptr(),
-            _address(residual, rows, matrix.outputs),
-            out.data_ptr(),
-            matrix.outputs,
-            matrix.gated,
-            norm.eps if norm else 0.0,
-        )
-        self._launch(op, rows)
+        inputs = _address(x, rows, matrix.inputs)
+        residuals = _address(residual, rows, matrix.outputs)
+        ops = b""
+        for part in matrix.parts:
+            offset = _FLOAT_BYTES * part.column
+            adds_residual = residual is not None and part.is_final
+            ops += _cpu.linear(
+                part.fields,
+                inputs,
+                _norm_address(norm, matrix.inputs),
+                0 if part.bias is None else part.bias.data_ptr(),
+                residuals + offset if adds_residual else 0,
+                out.data_ptr() + offset,
+                part.outputs,
+                part.gate,
+                matrix.outputs,
+                norm.eps if norm else 0.0,
+            )
+        self._launch(ops, rows)
         return out
 
     def gather(self, matrix: Packed, ids: Tensor) -> Tensor:
+        (part,) = matrix.parts  # an embedding is of one type
         listed = ids.tolist()
         if not 0 <= min(listed) <= max(listed) < matrix.outputs:
             raise IndexError(f"a token id is outside the {matrix.outputs} rows of the embedding")
         ids = ids.long().contiguous()
         out = torch.empty(len(listed), matrix.inputs, dtype=torch.float32)
-        self._run(_cpu.gather(matrix.fields, ids.data_ptr(), out.data_ptr()), len(listed))
+        self._run(_cpu.gather(part.fields, ids.data_ptr(), out.data_ptr()), len(listed))
         return out
 
     def norm(self, parts: Sequence[tuple[Tensor, Norm]]) -> Tensor:

@@ -1,4 +1,8 @@
-#define TARGET "avx512f,avx512bw,avx512dq,avx512vl,fma,prfchw"
+#include "ops.h"
+
+#ifdef HAVE_X86
+#define TARGET "avx512f,avx512bw,avx512dq,avx512vl,fma,f16c,prfchw"
 #define USE_AVX512
 #define RUN run_avx512
-#include "x86.h"
+#include "target.h"
+#endif

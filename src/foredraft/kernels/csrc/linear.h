@@ -1,6 +1,6 @@
 /* Matmul with the norm before it and the bias, SwiGLU and residual after it. */
 #pragma once
-#include "int8.h"
+#include "block_strip.h"
 #include "rowwise.h"
 
 enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower */
@@ -15,7 +15,7 @@ INLINE int sweep_rows(const Linear *op) {
 
 /* The rows of the nth of `tiles`, which are as even as they can be. */
 INLINE Range tile_range(int rows, int tiles, int n) {
-    return (Range){rows * n / tiles, rows * (n + 1) / tiles};
+    return (Range){(int64_t)rows * n / tiles, (int64_t)rows * (n + 1) / tiles};
 }
 
 /* Floats that a row takes up once it is prepared. */
@@ -23,10 +23,19 @@ INLINE int row_floats(const Matrix *w) {
     return w->dtype == I8 ? groups_of(w) * GROUP_FLOATS : round_up(w->inputs, PHASES);
 }
 
+/* The same for block-quantised weights, whose sums must also stay in L1. */
+enum { MOST_BLOCK_ROWS = 64 };
+INLINE int block_sweep_rows(const Matrix *w) {
+    return min(MOST_BLOCK_ROWS, max(32, 262144 / w->inputs));
+}
+
 /* One padded row, then a sweep's prepared rows. */
 static size_t linear_scratch(const Linear *op, int rows) {
     const Matrix *w = &op->weight;
-    return groups_of(w) * GROUP + (size_t)min(rows, sweep_rows(op)) * row_floats(w);
+    const size_t row = groups_of(w) * GROUP;
+    if (!is_blocked(w->dtype)) return row + (size_t)min(rows, sweep_rows(op)) * row_floats(w);
+    const size_t subs = (size_t)min(rows, block_sweep_rows(w)) * (w->inputs / SUB);
+    return row + subs * sizeof(SubInputs) / sizeof(float);
 }
 
 /* One tile's rows: normed, then laid out or rounded for the weights' type. `row` is scratch.
@@ -51,26 +60,34 @@ INLINE vec silu(vec x) {
     return choose(negative, x * e, x) / (1 + e);
 }
 
+/* The outputs that one strip gives. */
+INLINE int strip_outputs(const Linear *op) { return op->gate == GATE_IN_PANEL ? PANEL : STRIP; }
+
 /* Another core read these outputs last, so ask for their cache lines before the sums are ready. */
 INLINE void claim_row(const Linear *op, ptrdiff_t row, int index) {
-    const float *out = op->out + row * op->outputs + index * (op->gated ? PANEL : STRIP);
+    const float *out = op->out + row * op->stride + index * strip_outputs(op);
     __builtin_prefetch(out, 1);
-    if (!op->gated) __builtin_prefetch(out + PANEL, 1);
+    if (op->gate != GATE_IN_PANEL) __builtin_prefetch(out + PANEL, 1);
 }
 
 INLINE void finish_row(const Linear *op, float *sums, ptrdiff_t row, int index) {
+    const int width = strip_outputs(op);
+    const int columns = min(width, op->outputs - index * width);
+    const ptrdiff_t at = row * op->stride + index * width;
+    const float *residual = op->residual;
+    float *out = op->out + at;
+
     if (op->bias)
         UNROLL for (int c = 0; c < STRIP; c += LANES)
             store(sums + c, load(sums + c) + load(op->bias + index * STRIP + c));
-    if (op->gated)
+    if (op->gate == GATE_IN_PANEL) {
         UNROLL for (int c = 0; c < PANEL; c += LANES)
             store(sums + c, silu(load(sums + c)) * load(sums + PANEL + c));
-
-    const int width = op->gated ? PANEL : STRIP;
-    const int columns = min(width, op->outputs - index * width);
-    const ptrdiff_t at = row * op->outputs + index * width;
-    const float *residual = op->residual;
-    float *out = op->out + at;
+    } else if (op->gate == GATE_IN_OUT) {
+        float gate[STRIP] = {0};
+        memcpy(gate, out, columns * sizeof(float));
+        for (int c = 0; c < STRIP; c += LANES) store(sums + c, silu(load(gate + c)) * load(sums + c));
+    }
     int c = 0;
     for (; c + LANES <= columns; c += LANES)
         store(out + c, residual ? load(sums + c) + load(residual + at + c) : load(sums + c));
@@ -79,10 +96,47 @@ INLINE void finish_row(const Linear *op, float *sums, ptrdiff_t row, int index) 
 
 /* Start on the first bytes of each plane, so that memory keeps streaming through a barrier. */
 static void fetch_start(const Matrix *w, const Worker *me) {
-    const char *start = w->data + share(me, w->strips).start * strip_bytes(w);
+    const ptrdiff_t first = share(me, w->strips).start;
+    if (is_blocked(w->dtype)) {
+        const char *start = w->data + first * blocks_of(w) * block_bytes(w->dtype);
+        for (int at = 0; at < BLOCK_LEAD; at += 64) __builtin_prefetch(start + at);
+        return;
+    }
+    const char *start = w->data + first * strip_bytes(w);
     for (int at = 0; at < LEAD; at += 64)
         for (int plane = 0; plane < 2 * PHASES; plane++)
             __builtin_prefetch(start + plane * w->plane_bytes + at);
+}
+
+/* From this many rows on, threads round a share each, since that saves more than a barrier costs. */
+enum { ROWS_TO_SHARE = 12 };
+
+static void run_block_linear(const Linear *op, int rows, Worker *me) {
+    const Matrix *w = &op->weight;
+    const Range mine = share(me, w->strips);
+    const int shared = rows >= ROWS_TO_SHARE;
+    const int sweeps = (rows + block_sweep_rows(w) - 1) / block_sweep_rows(w);
+    float *normed = me->scratch;
+    SubInputs *x = (SubInputs *)((shared ? me->shared : me->scratch) + groups_of(w) * GROUP);
+    float sums[MOST_BLOCK_ROWS][STRIP] __attribute__((aligned(64)));
+
+    for (int sweep = 0; sweep < sweeps; sweep++) {
+        const Range part = tile_range(rows, sweeps, sweep);
+        const int count = part.end - part.start;
+        const Range to_round = shared ? share(me, count) : (Range){0, count};
+        if (shared && sweep) barrier(me);
+        for (int r = to_round.start; r < to_round.end; r++) {
+            const float *row = op->x + (ptrdiff_t)(part.start + r) * w->inputs;
+            if (op->norm) rms_norm(row, op->norm, op->eps, w->inputs, normed);
+            round_subs(w, op->norm ? normed : row, x + r, count);
+        }
+        if (shared) barrier(me);
+        for (int index = mine.start; index < mine.end; index++) {
+            for (int r = 0; r < count; r++) claim_row(op, part.start + r, index);
+            block_strip(w, index, x, count, sums[0]);
+            for (int r = 0; r < count; r++) finish_row(op, sums[r], part.start + r, index);
+        }
+    }
 }
 
 static void run_linear(const Linear *op, int rows, const Worker *me) {

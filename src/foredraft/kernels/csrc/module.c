@@ -1,6 +1,6 @@
 /* The Python face: functions that encode ops as bytes, and one that runs them.
  *
- * Tensors arrive as addresses, so nothing links against libtorch. native.py checks their shapes.
+ * Tensors arrive as addresses, so nothing links against libtorch. cpu.py checks their shapes.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -9,6 +9,9 @@
 
 #ifdef HAVE_X86
 #include <cpuid.h>
+#endif
+#ifdef HAVE_DOTPROD
+#include <sys/auxv.h>
 #endif
 
 static int address(PyObject *number, void *out) {
@@ -26,8 +29,8 @@ static int address(PyObject *number, void *out) {
 static PyObject *linear(PyObject *self, PyObject *args) {
     Op op = {LINEAR};
     Linear *o = &op.linear;
-    ENCODE(op, "(O&iiinO&)O&O&O&O&O&ipf", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
-           AT(o->residual), AT(o->out), &o->outputs, &o->gated, &o->eps);
+    ENCODE(op, "(O&iiinO&)O&O&O&O&O&iiif", MATRIX(o->weight), AT(o->x), AT(o->norm), AT(o->bias),
+           AT(o->residual), AT(o->out), &o->outputs, &o->gate, &o->stride, &o->eps);
 }
 
 static PyObject *norm(PyObject *self, PyObject *args) {
@@ -63,6 +66,49 @@ static PyObject *noise(PyObject *self, PyObject *args) {
     ENCODE(op, "O&O&II", AT(o->ids), AT(o->out), &o->first, &o->second);
 }
 
+/* The instruction sets that this processor runs, slowest first. A level is an index into them. */
+static struct {
+    const char *name;
+    int (*run)(const Op *, int, const Pass *);
+} sets[5];
+static int set_count;
+
+static void add_set(const char *name, int (*kernels)(const Op *, int, const Pass *)) {
+    sets[set_count].name = name;
+    sets[set_count++].run = kernels;
+}
+
+static void find_sets(void) {
+    set_count = 0;
+    add_set("portable", run_portable);
+#ifdef HAVE_DOTPROD
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) add_set("NEON with the dot product", run_dotprod);
+#endif
+#ifdef HAVE_X86
+    unsigned a, b, c, d;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_F16C)) return;
+    add_set("AVX2", run_avx2);
+#ifdef HAVE_AVX_VNNI
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI))
+        add_set("AVX2 with VNNI", run_avx_vnni);
+#endif
+    if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq")) return;
+    if (!__builtin_cpu_supports("avx512vl")) return;
+    add_set("AVX-512", run_avx512);
+    if (__builtin_cpu_supports("avx512vnni")) add_set("AVX-512 with VNNI", run_vnni);
+#endif
+}
+
+static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
+    PyObject *names = PyTuple_New(set_count);
+    for (int i = 0; names && i < set_count; i++) {
+        PyObject *name = PyUnicode_FromString(sets[i].name);
+        if (!name || PyTuple_SetItem(names, i, name)) Py_CLEAR(names);
+    }
+    return names;
+}
+
 /* run(level, ops, rows, threads[, the rest of a Pass]) */
 static PyObject *run(PyObject *self, PyObject *args) {
     Pass p = {0};
@@ -73,48 +119,25 @@ static PyObject *run(PyObject *self, PyObject *args) {
                           AT(p.layout), AT(p.branches), AT(p.tables), AT(p.rope), AT(p.keys),
                           AT(p.values), &p.table_stride, &p.blocks, &p.extent, &p.rotary))
         return NULL;
-    int (*kernels)(const Op *, int, const Pass *) = run_portable;
-#ifdef HAVE_X86
-    if (level) kernels = level == 1 ? run_avx2 : level == 2 ? run_avx512 : run_vnni;
-#endif
+    if (level < 0 || level >= set_count) return PyErr_Format(PyExc_ValueError, "no level %d", level);
     Py_BEGIN_ALLOW_THREADS
-    status = kernels((const Op *)bytes, (int)(size / sizeof(Op)), &p);
+    status = sets[level].run((const Op *)bytes, (int)(size / sizeof(Op)), &p);
     Py_END_ALLOW_THREADS
     if (status) return PyErr_NoMemory();
     Py_RETURN_NONE;
-}
-
-/* The best that this processor runs: an index into LEVELS in native.py. */
-static PyObject *best_level(PyObject *self, PyObject *unused) {
-#ifdef HAVE_X86
-    unsigned a, b, c, d;
-    const int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                     __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    const int avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                       __builtin_cpu_supports("avx512vl");
-    return PyLong_FromLong(!avx2 ? 0 : !avx512 ? 1 : !__builtin_cpu_supports("avx512vnni") ? 2 : 3);
-#else
-    return PyLong_FromLong(0);
-#endif
-}
-
-static PyObject *has_threads(PyObject *self, PyObject *unused) {
-#ifdef _OPENMP
-    Py_RETURN_TRUE;
-#else
-    Py_RETURN_FALSE;
-#endif
 }
 
 static PyMethodDef functions[] = {
     {"linear", linear, METH_VARARGS},       {"norm", norm, METH_VARARGS},
     {"attention", attention, METH_VARARGS}, {"top_k", top_k, METH_VARARGS},
     {"gather", gather, METH_VARARGS},       {"run", run, METH_VARARGS},
-    {"noise", noise, METH_VARARGS},         {"best_level", best_level, METH_NOARGS},
-    {"has_threads", has_threads, METH_NOARGS},
+    {"noise", noise, METH_VARARGS},         {"instruction_sets", instruction_sets, METH_NOARGS},
     {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", NULL, 0, functions};
 
-PyMODINIT_FUNC PyInit__cpu(void) { return PyModule_Create(&module); }
+PyMODINIT_FUNC PyInit__cpu(void) {
+    find_sets();
+    return PyModule_Create(&module);
+}

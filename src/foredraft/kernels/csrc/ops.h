@@ -16,13 +16,14 @@ enum {
     GROUP = 64,        /* 8-bit inputs that share a scale */
 };
 
-typedef enum { F32, BF16, F16, I8 } Dtype;
+typedef enum { F32, BF16, F16, I8, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K } Dtype;
 
 /* [2 panels, PHASES, strips, inputs / PHASES, PANEL], zero-padded: input k of a panel lies in plane
  * k % PHASES. A core reads several streams about 1.5 times as fast as one, since the hardware
  * prefetcher runs ahead in each. A bf16 panel stores columns j and j + 8 in the low and high half
  * of one word. The two panels of a gated matrix are gate and up.
- * In an 8-bit matrix, a quad of inputs takes the place of one, and inputs are padded to groups. */
+ * In an 8-bit matrix, a quad of inputs takes the place of one, and inputs are padded to groups.
+ * GGUF's types are in one plane, as [strips, blocks]; blocks.h describes a block. */
 typedef struct {
     const char *data;
     int dtype, inputs, strips;
@@ -30,12 +31,16 @@ typedef struct {
     const char *scales; /* for I8: [strips, groups, 2 panels, PANEL], each panel as in bf16 */
 } Matrix;
 
+/* Where SwiGLU finds its gate. `out` holds it if gate and up differ in type, and so are two ops. */
+typedef enum { NO_GATE, GATE_IN_PANEL, GATE_IN_OUT } Gate;
+
 /* out = residual + gate(norm(x) @ weight + bias); norm, bias and residual may be NULL. */
 typedef struct {
     Matrix weight;
     const float *x, *norm, *bias, *residual;
     float *out;
-    int outputs, gated;
+    int outputs, gate;
+    int stride; /* of out and residual, which are wider than `outputs` for a part of a matrix */
     float eps;
 } Linear;
 
@@ -120,4 +125,15 @@ int run_portable(const Op *ops, int count, const Pass *pass);
 int run_avx2(const Op *ops, int count, const Pass *pass);
 int run_avx512(const Op *ops, int count, const Pass *pass);
 int run_vnni(const Op *ops, int count, const Pass *pass);
+#if __GNUC__ >= 11 || __clang_major__ >= 13
+#define HAVE_AVX_VNNI 1
+int run_avx_vnni(const Op *ops, int count, const Pass *pass);
+#endif
+#endif
+
+/* Where the compiler assumes the dot product, as Apple's does, the portable kernels have it. */
+#if defined(__aarch64__) && defined(__linux__) && !defined(__ARM_FEATURE_DOTPROD) && \
+    (__GNUC__ >= 9 || __clang_major__ >= 16)
+#define HAVE_DOTPROD 1
+int run_dotprod(const Op *ops, int count, const Pass *pass);
 #endif

@@ -1,5 +1,6 @@
 /* Ops in which one thread takes whole rows: norm, top k and embedding lookup. */
 #pragma once
+#include "blocks.h"
 #include "team.h"
 
 static void rms_norm(const float *x, const float *weight, float eps, int width, float *out) {
@@ -69,6 +70,10 @@ static void run_gather(const Gather *op, int rows, const Worker *me) {
     const ptrdiff_t stride = PANEL * dtype_size(w->dtype);
     const Range mine = share(me, rows);
     for (ptrdiff_t r = mine.start; r < mine.end; r++) {
+        if (is_blocked(w->dtype)) {
+            widen_blocks(w, op->ids[r], op->out + r * w->inputs);
+            continue;
+        }
         const ptrdiff_t strip = op->ids[r] / STRIP, half = op->ids[r] / PANEL % 2;
         const char *panel = w->data + strip * strip_bytes(w) + half * PHASES * w->plane_bytes;
         const int column = op->ids[r] % PANEL;

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "noise.h"
+#include "threads.h"
 
 static size_t scratch_floats(const Op *ops, int count, const Pass *pass) {
     size_t most = 0;
@@ -19,7 +20,10 @@ static void work(const Op *ops, int count, const Pass *pass, Worker *me) {
         if (op->kind == LINEAR) fetch_start(&op->linear.weight, me);
         if (op > ops) barrier(me);
         switch (op->kind) {
-        case LINEAR: run_linear(&op->linear, pass->rows, me); break;
+        case LINEAR:
+            if (is_blocked(op->linear.weight.dtype)) run_block_linear(&op->linear, pass->rows, me);
+            else run_linear(&op->linear, pass->rows, me);
+            break;
         case NORM: run_norm(&op->norm, pass->rows, me); break;
         case ATTENTION: run_attention(&op->attention, pass, me); break;
         case TOP_K: run_top_k(&op->top_k, pass->rows, me); break;
@@ -29,21 +33,26 @@ static void work(const Op *ops, int count, const Pass *pass, Worker *me) {
     }
 }
 
-int RUN(const Op *ops, int count, const Pass *pass) {
-    const size_t floats = scratch_floats(ops, count, pass);
+typedef struct {
+    const Op *ops;
+    int count;
+    const Pass *pass;
     float *scratch;
-    if (posix_memalign((void **)&scratch, 64, pass->threads * floats * sizeof(float))) return -1;
-    int arrivals __attribute__((aligned(64))) = 0;
-#ifdef _OPENMP
-#pragma omp parallel num_threads(pass->threads)
-    {
-        const int index = omp_get_thread_num();
-        Worker me = {index, omp_get_num_threads(), scratch + index * floats, &arrivals, 0};
-        work(ops, count, pass, &me);
-    }
-#else
-    work(ops, count, pass, &(Worker){0, 1, scratch, &arrivals, 0});
-#endif
-    free(scratch);
+    size_t floats; /* of scratch, for each thread */
+    int arrivals __attribute__((aligned(64)));
+} Job;
+
+static void start_worker(void *argument, int index, int threads) {
+    Job *job = argument;
+    Worker me = {index, threads, job->scratch + index * job->floats, job->scratch, &job->arrivals};
+    work(job->ops, job->count, job->pass, &me);
+}
+
+int RUN(const Op *ops, int count, const Pass *pass) {
+    Job job = {ops, count, pass, .floats = scratch_floats(ops, count, pass)};
+    const size_t bytes = pass->threads * job.floats * sizeof(float);
+    if (posix_memalign((void **)&job.scratch, 64, bytes)) return -1;
+    run_on_threads(start_worker, &job, pass->threads);
+    free(job.scratch);
     return 0;
 }

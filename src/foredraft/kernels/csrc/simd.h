@@ -37,7 +37,15 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
-INLINE vec vmax(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec vmax(vec a, vec b) {
+#if defined(USE_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(USE_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 /* Fusing is spelled out, and turned off in the compiler, so that every tile rounds alike. */
 INLINE vec madd(vec a, vec b, vec c) {
@@ -106,10 +114,32 @@ INLINE float sum_lanes(vec v) {
     return sum;
 }
 
+/* Unlike a sum of floats, these two are the same in any order, so each set takes its fastest. */
 INLINE float max_lane(vec v) {
+#if defined(USE_AVX512)
+    return _mm512_reduce_max_ps(v);
+#elif defined(USE_AVX2)
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
+#else
     float best = v[0];
     UNROLL for (int i = 1; i < LANES; i++) best = v[i] > best ? v[i] : best;
     return best;
+#endif
+}
+
+INLINE int32_t sum_int_lanes(ivec v) {
+#if defined(USE_AVX512)
+    return _mm512_reduce_add_epi32((__m512i)v);
+#elif defined(USE_AVX2)
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128((__m256i)v),
+                                 _mm256_extracti128_si256((__m256i)v, 1));
+    half = _mm_add_epi32(half, _mm_unpackhi_epi64(half, half));
+    return _mm_cvtsi128_si32(half) + _mm_extract_epi32(half, 1);
+#else
+    return v[0] + v[1] + v[2] + v[3];
+#endif
 }
 
 /* e^x for x <= 0, and exactly 0 below -87, so that a masked key adds nothing to any sum. */

@@ -1,10 +1,12 @@
 /* One thread's view of a run: its share of each op, its scratch memory and the barrier. */
 #pragma once
 #include "simd.h"
+#include "threads.h"
 
 typedef struct {
     int index, threads;
     float *scratch;
+    float *shared; /* the first thread's scratch */
     int *arrivals; /* shared; counts every thread's arrival at every barrier */
     int barriers;  /* how many this thread has reached */
 } Worker;
@@ -28,8 +30,6 @@ static void barrier(Worker *me) {
             continue;
         }
         spins++;
-#ifdef __x86_64__
-        __asm__ volatile("pause");
-#endif
+        relax();
     }
 }

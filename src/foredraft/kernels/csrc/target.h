@@ -1,8 +1,5 @@
 /* The kernels for the extensions in TARGET, as RUN. module.c calls them only on a processor that
  * has those, so one build runs anywhere. */
-#include "ops.h"
-
-#ifdef HAVE_X86
 #include "system.h"
 
 #define PRAGMA(text) _Pragma(#text)
@@ -18,5 +15,4 @@ EXPANDED_PRAGMA(GCC target(TARGET))
 
 #ifdef __clang__
 #pragma clang attribute pop
-#endif
 #endif

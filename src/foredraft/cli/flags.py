@@ -27,7 +27,11 @@ def with_ranks(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help="a model's folder or hub id")
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        help="a model's folder or hub id, FILE.gguf, or OWNER/REPO:Q4_K_M",
+    )
 
 
 def add_options(
@@ -64,7 +68,7 @@ def _settings(kind: Any) -> dict[str, Any]:
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(kind) is Literal:
-        return {"choices": get_args(kind)}
+        return {"choices": get_args(kind), "type": type(get_args(kind)[0])}
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]
         metavar = "TEXT" if str in (item, *get_args(item)) else "N"

@@ -26,8 +26,17 @@ def user_path(name: str | Path) -> Path:
 
 def located(name: str | None) -> str | None:
     """The absolute path of a local file or folder. Any other name is returned unchanged."""
-    if name and user_path(name).exists():
-        return str(user_path(name).resolve())
+    if not name:
+        return name
+    path = user_path(name)
+    if path.is_file() and path.suffix.lower() == ".gguf":
+        # In the hub's cache it is a link, and its other shards are found by the link's name.
+        return str(path.parent.resolve() / path.name)
+    if path.exists():
+        return str(path.resolve())
+    folder, _, tag = name.rpartition(":")  # a folder of GGUF files, and the type of one
+    if folder and user_path(folder).is_dir():
+        return f"{user_path(folder).resolve()}:{tag}"
     return name
 
 
@@ -47,7 +56,7 @@ def locate(
 
 
 def _download(name: str | Path, patterns: Sequence[str], what: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import are_progress_bars_disabled, tqdm
 
     class SlowDownloadsOnly(tqdm):
@@ -58,7 +67,7 @@ def _download(name: str | Path, patterns: Sequence[str], what: str, revision: st
             kwargs.update(delay=2, leave=False, disable=hidden)
             super().__init__(*args, **kwargs)
 
-    try:
+    with _hub_errors(name, what):
         return Path(
             snapshot_download(
                 str(name),
@@ -67,6 +76,40 @@ def _download(name: str | Path, patterns: Sequence[str], what: str, revision: st
                 tqdm_class=SlowDownloadsOnly,
             )
         )
+
+
+def hub_files(repo: str, what: str) -> list[str]:
+    """The names of a hub repository's files, or those in the cache if the hub does not answer."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        with _hub_errors(repo, what):
+            return list_repo_files(repo)
+    except ForedraftError:
+        if cached := cached_files(repo):
+            return cached
+        raise
+
+
+def cached_files(repo: str) -> list[str]:
+    """The names of the files that the hub's cache has of a repository's main branch."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
+    try:
+        snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
+    except OSError:
+        return []
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+
+
+@contextmanager
+def _hub_errors(name: str | Path, what: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError:
         raise ForedraftError(
             f"{what} {name} is gated; accept its terms on the hub and run `hf auth login`"

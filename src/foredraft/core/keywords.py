@@ -34,6 +34,7 @@ class LoadKeywords(DeviceKeywords, OverrideKeywords, total=False):
     mtp_mode: Literal["auto", "vanilla", "eagle"]
     allow_other_target: bool
     quantize: Literal["none", "drafter", "all"]
+    bits: Literal[4, 8]
     cache_gb: float | None
     graphs: Literal["auto", "on", "off"]
     compile: bool

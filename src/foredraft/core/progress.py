@@ -15,11 +15,15 @@ ReportProgress = Callable[[float, str], None]  # takes the fraction done and a n
 _SECONDS_BETWEEN_LINES = 60
 
 
+def ignore_progress(done: float, note: str) -> None:
+    """The `ReportProgress` of a job that nobody watches."""
+
+
 @contextmanager
 def progress_bar(title: str, shown: bool = True) -> Iterator[ReportProgress]:
     """Yield the function through which a job reports. Unless `shown`, it does nothing."""
     if not shown:
-        yield lambda done, note: None
+        yield ignore_progress
         return
     console = Console(stderr=True)
     if not console.is_terminal:

@@ -45,7 +45,8 @@ class Runner:
         self.kv_manager = KVCacheManager(self.target, self.drafter)
         config = setup.engine_config
         if config.quantize == "all":
-            log.warning("8-bit weights are lossy: the text may differ from the original target's.")
+            lossy = "%d-bit weights are lossy: the text may differ from the original target's."
+            log.warning(lossy, config.bits)
         self._proposers = ProposerFactory(self.target, self.drafter, self.kv_manager)
         self._graphs = self._new_graph_cache()
         if config.cache_gb:

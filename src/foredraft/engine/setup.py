@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Chat
@@ -19,7 +19,7 @@ from foredraft.methods.base import SavedDrafter
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, options_for
-from foredraft.targets.source import DeviceConfig, Quantize, TargetSource
+from foredraft.targets.source import Bits, DeviceConfig, Quantize, TargetSource
 
 
 class PromptTooLong(ForedraftError):
@@ -32,7 +32,9 @@ class EngineConfig(DeviceConfig, MethodOptions):
     allow_other_target: bool = False
     """Use a drafter that was trained for other weights of the same shape, such as a fine-tune."""
     quantize: Quantize = "none"
-    """8-bit weights on a CPU: the drafter's, which changes no text, or all, which is lossy."""
+    """Round weights on a CPU: the drafter's, which changes no text, or all, which is lossy."""
+    bits: Bits = 8
+    """What --quantize rounds to. At 4, a model's embedding and head keep 8."""
     cache_gb: float | None = Field(None, gt=0)
     """The most that keys and values may take, on each rank. Default: no bound, except in serve."""
     graphs: Literal["auto", "on", "off"] = "auto"
@@ -43,6 +45,12 @@ class EngineConfig(DeviceConfig, MethodOptions):
     """Under torchrun: ranks that share one copy of the target. Default: all that are left."""
     data_parallel: int | None = Field(None, ge=1)
     """Under torchrun: copies of the target, each with requests of its own."""
+
+    @model_validator(mode="after")
+    def _bits_need_quantize(self) -> Self:
+        if "bits" in self.model_fields_set and self.quantize == "none":
+            raise ValueError("--bits is for --quantize; add --quantize drafter or --quantize all")
+        return self
 
 
 class Setup:
@@ -59,7 +67,9 @@ class Setup:
         self.parallel_dims = init_parallel_dims(
             engine_config.device, engine_config.tensor_parallel, engine_config.data_parallel
         )
-        self.source = TargetSource(target, engine_config, engine_config.quantize)
+        self.source = TargetSource(
+            target, engine_config, engine_config.quantize, engine_config.bits
+        )
         self.chat = Chat(self.source)
         self.capacity: int | None = None  # the KV cache's size in tokens, once it has a budget
 
@@ -78,7 +88,7 @@ class Setup:
         """Fingerprints of both models. KV transfer needs them to be the same in both engines."""
         target = self.source.fingerprint
         if self.engine_config.quantize == "all":
-            target += " in 8 bits"
+            target += f" in {self.engine_config.bits} bits"
         return {"target": target, "drafter": self._drafter_identity}
 
     def lossy(self, options: DecodingConfig) -> bool:

@@ -35,9 +35,13 @@ def _checked_device(name: str) -> torch.device:
         ) from None
 
 
+def native_kernels_built() -> bool:
+    return importlib.util.find_spec("foredraft.kernels._cpu") is not None
+
+
 def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto") -> Kernels:
     """The fastest ops for weights of `dtype`, unless `wanted` is "avx2", "portable" or "torch"."""
-    built = importlib.util.find_spec("foredraft.kernels._cpu") is not None
+    built = native_kernels_built()
     if wanted in _FORCED_LEVELS and not (built and device.type == "cpu"):
         raise ForedraftError(
             f"--kernels {wanted} needs --device cpu and an install made with a C compiler"

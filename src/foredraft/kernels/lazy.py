@@ -4,7 +4,7 @@ It poses as fp32, and is packed in its own precision when it is first multiplied
 kernels lack widens it to a real fp32 tensor for good, so the result is right whatever the caller.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from foredraft.kernels.quantized import Weight
 from foredraft.kernels.torch_ops import Kernels
 
 # Properties and methods that read no values, and so need no widening.
@@ -36,11 +37,15 @@ _METADATA = {
 class _Matrix:
     """A matrix's values, held in exactly one form: `stored`, then `packed`, or finally `wide`."""
 
-    def __init__(self, stored: Tensor, kernels: Kernels) -> None:
+    def __init__(self, weight: Weight, kernels: Kernels) -> None:
         self.kernels = kernels
-        self.shape = stored.shape
-        self.stored: Tensor | None = stored  # as the checkpoint has it
+        self.shape = weight.shape
+        self.stored: Tensor | None = None  # as the checkpoint has it
         self.packed: Any = None
+        if isinstance(weight, Tensor):
+            self.stored = weight
+        else:  # quantised blocks run along rows, so there is only one way to pack them
+            self.packed = kernels.pack(weight, None, False)
         self.packed_transposed = False
         self.wide: Tensor | None = None  # in fp32
         # All of a layer's experts, this one included. They are packed together, at load.
@@ -102,6 +107,13 @@ class LazyWeight(Tensor):
         for expert in experts:
             expert.siblings = experts
         return _wrap(experts, stored.shape)
+
+    @staticmethod
+    def packed(
+        matrices: Iterable[Weight], shape: tuple[int, ...], kernels: Kernels, transposed: bool
+    ) -> "LazyWeight":
+        """A quantised matrix or its transpose, or a stack of them, packed one at a time."""
+        return _wrap([_Matrix(matrix, kernels) for matrix in matrices], shape, transposed)
 
     @classmethod
     def __torch_function__(

@@ -86,10 +86,10 @@ class Rope(BaseModel):
     def table(self, dim: int, positions: Tensor) -> Tensor:
         """[positions, rotary] fp32 on the CPU: cosines, then sines, for a head of size `dim`."""
         # fp32 angles match transformers'. The fp64 cosine rounds alike however it is vectorised.
-        angles = (positions.cpu().float()[:, None] * self._frequencies(dim)).double()
+        angles = (positions.cpu().float()[:, None] * self.frequencies(dim)).double()
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude()).float()
 
-    def _frequencies(self, head_dim: int) -> Tensor:
+    def frequencies(self, head_dim: int) -> Tensor:
         """Radians per position for each pair of dimensions: transformers' `inv_freq`."""
         # A partial factor narrows RoPE to a head's first dimensions.
         rotary_dim = int(head_dim * (self.partial_rotary_factor or 1))

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import locate, read_json
+from foredraft.core.progress import ReportProgress, ignore_progress
+from foredraft.kernels.quantized import Blocks, stack
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.layers import Foreign, Linear, RMSNorm
 
@@ -67,6 +69,11 @@ class Stored:
         # Opened for each tensor, so that the file's pages leave our memory along with it.
         with safe_open(self.file, "pt") as file:
             return file.get_slice(self.name)[rows]
+
+    def read_weight(self, dtype: torch.dtype | None) -> Tensor | Blocks:
+        """What `Kernels.pack` should get: the tensor in `dtype`, or a GGUF file's own blocks."""
+        tensor = self.read()
+        return tensor.to(dtype or tensor.dtype)
 
 
 def has_weights(name: str | Path, what: str) -> bool:
@@ -179,21 +186,29 @@ def load(
     stored: Mapping[str, Stored],
     kernels: Kernels,
     dtype: torch.dtype | None = None,
+    embedding_and_head: Collection[nn.Module] = (),
+    report: ReportProgress = ignore_progress,
 ) -> None:
     """Fill a checked meta-device model for decoding, holding one layer's tensors at a time."""
 
-    def read_fused(parts: Mapping[str, int], kind: str) -> Tensor:
+    def read_fused(parts: Mapping[str, int], kind: str) -> Any:
         """`kind` is "weight" or "bias"."""
-        tensors = [stored[f"{part}.{kind}"].read() for part in parts]
-        tensor = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-        return tensor.to(dtype or tensor.dtype)
+        return stack([stored[f"{part}.{kind}"].read_weight(dtype) for part in parts])
 
-    for layer, parts in _weighted_layers(model):
+    layers = list(_weighted_layers(model))
+    for index, (layer, parts) in enumerate(layers):
         kinds = [kind for kind, _ in layer.named_parameters()]
-        layer.install(kernels, **{kind: read_fused(parts, kind) for kind in kinds})
+        own_kernels = at_least_8_bits(kernels) if layer in embedding_and_head else kernels
+        layer.install(own_kernels, **{kind: read_fused(parts, kind) for kind in kinds})
+        report((index + 1) / len(layers), "")
     for path, foreign in _foreign_layers(model):
         names = foreign.layer.state_dict()
         foreign.install(kernels, {name: stored[f"{path}.{name}"].read() for name in names})
+
+
+def at_least_8_bits(kernels: Kernels) -> Kernels:
+    """The kernels for an embedding or a head, where rounding to 4 bits costs the most accuracy."""
+    return kernels.quantizing(8) if kernels.bits == 4 else kernels
 
 
 def fill(model: nn.Module, stored: Mapping[str, Stored], device: torch.device) -> Any:

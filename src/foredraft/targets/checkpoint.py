@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from foredraft.nn.weights import Stored, open_file, open_weights
+from foredraft.nn.weights import Stored, open_file
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -20,12 +20,15 @@ _SAMPLED_ROWS = 64
 
 
 class Checkpoint:
-    """The tensors of a target and of its LoRA adapter. Making one fetches them, and reads none."""
+    """The tensors of a target and of its LoRA adapter. Making one reads none of them."""
 
-    def __init__(self, name: str, adapter: Path | None) -> None:
-        self.stored = open_weights(name, "target")
+    def __init__(
+        self, stored: dict[str, Stored], adapter: Path | None, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` stands for the weights' where they have none, as quantised blocks do not."""
+        self.stored = stored
         self._adapter_tensors = open_file(adapter / ADAPTER_WEIGHTS) if adapter else []
-        self.dtype = _dtype_of_largest(self.stored.values())
+        self.dtype = dtype or _dtype_of_largest(self.stored.values())
 
     def fingerprint(self) -> str:
         """A hash of the signs of a sample of the weights.

@@ -3,13 +3,16 @@
 import copy
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_json
 from foredraft.targets.end_tokens import read_end_tokens
+from foredraft.targets.gguf.config import read_config
+from foredraft.targets.gguf.file import GgufFile
+from foredraft.targets.gguf.header import damaged
 from foredraft.targets.hf.hub_kernels import hub_kernel_policy
 from foredraft.targets.hf.parts import find_parts
 from foredraft.targets.interface import TargetSpec, UnsupportedModel
@@ -36,20 +39,28 @@ _UNAPPLIED_SETTINGS = {
 
 
 class ModelConfig:
-    """transformers' reading of a folder's config.json, which fills in each family's defaults.
+    """transformers' reading of a config.json or a GGUF file, with each family's defaults.
 
     Attributes:
+        stored: What config.json holds, or the same for a GGUF file.
+        gguf: The GGUF file, if the model is one.
         whole: The top-level transformers config.
         text: Its language model's part, which is `whole` itself for a text-only model.
         trusted: Whether the user allows the code that comes with the model to run.
         remote: Whether that code is what defines the model.
         hub_kernels: Whether the user allows transformers to download kernels from the Hub.
-        quantised: Whether the checkpoint is pre-quantised.
+        quantised: Whether the checkpoint is pre-quantised, for one of transformers' quantisers.
+        rounds_activations: Whether its matmuls may, as those of quantised weights do.
         auto_class: The `AutoModelFor...` class that loads it.
     """
 
     def __init__(
-        self, name: str, folder: Path, trust_remote_code: bool, hub_kernels: bool = False
+        self,
+        name: str,
+        folder: Path,
+        trust_remote_code: bool,
+        hub_kernels: bool = False,
+        gguf: GgufFile | None = None,
     ) -> None:
         import transformers
 
@@ -57,21 +68,29 @@ class ModelConfig:
         self.folder = folder
         self.trusted = trust_remote_code
         self.hub_kernels = hub_kernels
-        stored = read_json(folder / "config.json")
+        self.gguf = gguf
+        stored = read_config(gguf) if gguf else read_json(folder / "config.json")
+        self.stored = stored
         if "draft_vocab_size" in stored:
             raise ForedraftError(f"{name} is a drafter; name its target, and pass it as --drafter")
         self.remote = _runs_remote_code(name, stored, trust_remote_code)
         try:
             with quiet():
-                self.whole = transformers.AutoConfig.from_pretrained(
-                    folder, trust_remote_code=trust_remote_code
-                )
+                if gguf:
+                    self.whole = transformers.AutoConfig.for_model(**copy.deepcopy(stored))
+                else:
+                    self.whole = transformers.AutoConfig.from_pretrained(
+                        folder, trust_remote_code=trust_remote_code
+                    )
                 self.text = self.whole.get_text_config(decoder=True)
         except Exception as error:  # its validators raise many types
+            if gguf:
+                raise damaged(name, f"transformers rejects its sizes: {summary(error)}") from None
             raise ForedraftError(
                 f"transformers rejects the config of {name} ({summary(error)}); restore config.json"
             ) from None
         self.quantised = bool(stored.get("quantization_config"))
+        self.rounds_activations = self.quantised or bool(gguf and gguf.is_quantised)
         self.sees_images = self._loads_as_vision_model(stored)
         if self.sees_images:
             self.auto_class = transformers.AutoModelForImageTextToText
@@ -82,7 +101,17 @@ class ModelConfig:
         """The context in which transformers may build, load or first run this model."""
         return hub_kernel_policy(self.name, allowed=self.hub_kernels)
 
-    def skeleton(self) -> Any:
+    def cut_down(self, **sizes: int) -> Self:
+        """The config of the same text-only model, with these fields lowered to at most these."""
+        smaller = copy.copy(self)
+        smaller.whole = smaller.text = copy.deepcopy(self.whole)
+        for name, size in sizes.items():
+            setattr(smaller.whole, name, min(size, getattr(self.whole, name)))
+        if self.layer_kinds:
+            smaller.whole.layer_types = self.layer_kinds[: smaller.whole.num_hidden_layers]
+        return smaller
+
+    def skeleton(self, **options: Any) -> Any:
         """The HF model on the meta device, where it takes no memory."""
         with self.hub_kernel_policy():  # some models' constructors download kernels
             try:
@@ -91,10 +120,11 @@ class ModelConfig:
                         copy.deepcopy(self.whole),
                         dtype=torch.float32,
                         trust_remote_code=self.trusted,
+                        **options,
                     )
                     return model.eval()
             except Exception as error:  # a model's constructor may raise anything
-                fix = fix_for(error, "check its config.json")
+                fix = fix_for(error, "restore it" if self.gguf else "check its config.json")
                 raise ForedraftError(
                     f"transformers cannot build {self.name} ({summary(error)}); {fix}"
                 ) from None
@@ -209,14 +239,13 @@ class ModelConfig:
 
     def _generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
-        return read_json(path) if path.exists() else {}
+        return read_json(path) if path.exists() and not self.gguf else {}
 
     def _end_tokens(self) -> tuple[int, ...]:
         family_default = getattr(self.whole, "eos_token_id", None)
         if family_default is None:
             family_default = getattr(self.text, "eos_token_id", None)
-        stored = read_json(self.folder / "config.json")
-        return read_end_tokens(self.name, stored, self._generation_config(), family_default)
+        return read_end_tokens(self.name, self.stored, self._generation_config(), family_default)
 
 
 def _runs_remote_code(name: str, stored: dict[str, Any], trusted: bool) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 from foredraft.core.digest import digest_file, digest_large_files, digest_value
 from foredraft.core.files import read_json
 from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from foredraft.targets.config import ModelConfig
 from foredraft.targets.source import TargetSource
 
 _TOKENIZER_FILES = (
@@ -38,17 +39,37 @@ def target_digests(source: TargetSource, with_weights: bool) -> dict[str, str]:
 
     Without `with_weights`, the last is left out, and no weight file is fetched or read.
     """
-    *adapters, base = source.folders
-    digests = {
-        "config": _config_digest(base),
-        "adapter": digest_value([_adapter_digest(folder) for folder in adapters]),
-    }
-    if tokenizer_files := _tokenizer_files(source.folders):
-        digests["tokenizer"] = digest_value([digest_file(path) for path in tokenizer_files])
+    digests = _gguf_digests(source.config) if source.is_gguf else _folder_digests(source.folders)
     if with_weights:
         shards = sorted({tensor.file for tensor in source.checkpoint.stored.values()})
         digests["weights"] = digest_value([source.fingerprint, digest_large_files(shards)])
     return digests
+
+
+def _folder_digests(folders: Sequence[Path]) -> dict[str, str]:
+    *adapters, base = folders
+    digests = {
+        "config": _config_digest(base),
+        "adapter": digest_value([_adapter_digest(folder) for folder in adapters]),
+    }
+    if tokenizer_files := _tokenizer_files(folders):
+        digests["tokenizer"] = digest_value([digest_file(path) for path in tokenizer_files])
+    return digests
+
+
+def _gguf_digests(config: ModelConfig) -> dict[str, str]:
+    """Of the file's own keys, which stay the same however a later release reads them."""
+    file = config.gguf
+    assert file is not None
+
+    def section(prefix: str) -> dict[str, object]:
+        return {key: value for key, value in file.metadata.items() if key.startswith(prefix)}
+
+    return {
+        "config": digest_value(section(f"{file.architecture}.")),
+        "adapter": digest_value([]),
+        "tokenizer": digest_value(section("tokenizer.")),
+    }
 
 
 def _config_digest(folder: Path) -> str:

@@ -32,7 +32,9 @@ class Probe:
     def __init__(self, hf_model: HFModel) -> None:
         # In 16 bits, rounding can send one token to another expert, so a target gets a second try
         # on other tokens. A real fault shows on any tokens.
-        low_precision = hf_model.kernels.dtype != torch.float32 or hf_model.config.quantised
+        low_precision = (
+            hf_model.kernels.dtype != torch.float32 or hf_model.config.rounds_activations
+        )
         num_trials = 2 if low_precision else 1
         self._trials = [_Trial(hf_model, seed) for seed in range(num_trials)]
 
@@ -149,8 +151,7 @@ def _relative_error(logits: Tensor, expected: Tensor) -> float:
 @contextmanager
 def _rounding_noise(hf_model: HFModel) -> Iterator[None]:
     """Disturb each layer's output about as much as another order of summation would."""
-    # A quantised model may round its activations too.
-    dtype = torch.bfloat16 if hf_model.config.quantised else hf_model.kernels.dtype
+    dtype = torch.bfloat16 if hf_model.config.rounds_activations else hf_model.kernels.dtype
     # Long fp32 sums drift by many units in the last place.
     ulps = 8 if dtype == torch.float32 else 0.5
     relative_size = torch.finfo(dtype).eps * ulps

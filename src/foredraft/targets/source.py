@@ -1,6 +1,8 @@
 """Opening a target in stages, so that mistakes are caught before the slow ones."""
 
 import logging
+import math
+import sys
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +14,20 @@ from pydantic import Field
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, read_json
 from foredraft.core.options import Options
+from foredraft.core.progress import progress_bar
 from foredraft.core.threads import MAX_THREADS, set_threads
 from foredraft.distributed.group import SINGLE_RANK, Group
-from foredraft.kernels.choose import choose_devices, choose_kernels
+from foredraft.kernels.choose import choose_devices, choose_kernels, native_kernels_built
 from foredraft.kernels.torch_ops import Kernels
-from foredraft.nn.weights import all_present, open_file
+from foredraft.nn.weights import all_present, open_file, open_weights
 from foredraft.targets.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from foredraft.targets.config import ModelConfig
-from foredraft.targets.hf.head_only import load_embedding_and_head
+from foredraft.targets.gguf import widening
+from foredraft.targets.gguf.file import FLOAT_TYPES, GgufFile
+from foredraft.targets.gguf.find import find_gguf
+from foredraft.targets.gguf.tokenizer import build_tokenizer
+from foredraft.targets.gguf.weights import open_tensors
+from foredraft.targets.hf.head_only import load_embedding_and_head, load_gguf_embedding_and_head
 from foredraft.targets.hf.hub_kernels import check_hub_kernels_usable
 from foredraft.targets.interface import EmbeddingAndHead, Target
 from foredraft.targets.native.decoder import NativeTarget
@@ -32,6 +40,10 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # configs and tokenizers
 
 Quantize = Literal["none", "drafter", "all"]
+Bits = Literal[4, 8]
+
+# The bits that a weight takes once it is rounded to 4 or 8, with its share of a scale.
+_STORED_BITS = {4: 4.5, 8: 8.25}
 
 
 class DeviceConfig(Options):
@@ -61,38 +73,99 @@ class DeviceConfig(Options):
 class TargetSource:
     """A target that is not loaded yet: its config, tokenizer and weight files.
 
-    Making one reads the config, `fingerprint` fetches the weights, and `load` reads them.
+    Making one reads the config, `fingerprint` fetches the weights, and `load` reads them. A GGUF
+    file holds all three, so it is fetched at once.
     """
 
     def __init__(
-        self, name: str | Path, device_config: DeviceConfig, quantize: Quantize = "none"
+        self,
+        name: str | Path,
+        device_config: DeviceConfig,
+        quantize: Quantize = "none",
+        bits: Bits = 8,
+        what: str = "target",
     ) -> None:
+        """`what` is the model's part, for messages."""
         self.quantize = quantize
+        self.bits = bits  # what `quantize` rounds to
         self.trusted = device_config.trust_remote_code
         self._device_config = device_config
         set_threads(device_config.threads)
         self._devices = choose_devices(device_config.device)
+        self._base_name = str(name)
+        self._adapter: Path | None = None
+        # Where to look for the tokenizer. A fine-tune may bring its own, with a new chat template.
+        self.folders: list[Path] = []
+
+        gguf_path = find_gguf(name, what)
+        self.config = self._open_gguf(name, gguf_path) if gguf_path else self._open_folder(name)
+        if gguf_path:
+            _ = self.checkpoint  # its sizes are checked against its tensors before they are used
+        self.spec = self.config.spec()
+        if quantize == "all" and (self.config.quantised or self.has_blocks):
+            raise ForedraftError(
+                f"{name} is quantised already; drop --quantize, or use --quantize drafter"
+            )
+
+    def _open_gguf(self, name: str | Path, path: Path) -> ModelConfig:
+        file = GgufFile(path)
+        if self._device_config.adapter is not None:
+            raise ForedraftError(
+                f"--adapter does not apply to the GGUF file {name}; give the model's safetensors"
+            )
+        if self._device_config.hub_kernels:
+            raise ForedraftError(f"--hub-kernels does not apply to the GGUF file {name}; drop it")
+        if len(self._devices) > 1:
+            raise ForedraftError(
+                f"the GGUF file {name} cannot be spread over GPUs; give one with --device, or use "
+                "--tensor-parallel"
+            )
+        return ModelConfig(str(name), path.parent, trust_remote_code=False, gguf=file)
+
+    def _open_folder(self, name: str | Path) -> ModelConfig:
+        device_config = self._device_config
         if device_config.hub_kernels:
             check_hub_kernels_usable()
-
         patterns = list(_SMALL_FILES)
         if self.trusted:
             patterns.append("*.py")
         folder = locate(name, patterns, "target")
-        self._base_name = str(name)
         adapter = device_config.adapter
         if _holds_only_an_adapter(folder):
             self._base_name = _base_of(name, folder, other_adapter=adapter)
             adapter = name
             folder = locate(self._base_name, patterns, f"the base model of {name},")
         self._adapter = None if adapter is None else _open_adapter(adapter)
-        # Where to look for the tokenizer. A fine-tune may bring its own, with a new chat template.
         self.folders = [folder] if self._adapter is None else [self._adapter, folder]
+        return ModelConfig(str(name), folder, self.trusted, device_config.hub_kernels)
 
-        self.config = ModelConfig(str(name), folder, self.trusted, device_config.hub_kernels)
-        self.spec = self.config.spec()
-        if quantize == "all" and self.config.quantised:
-            raise ForedraftError(f"{name} is quantised already; drop --quantize")
+    @property
+    def is_gguf(self) -> bool:
+        return self.config.gguf is not None
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it is a GGUF file with quantised weights, unlike one in F16."""
+        return self.config.gguf is not None and self.config.gguf.is_quantised
+
+    @property
+    def weight_bytes(self) -> int:
+        """About how much memory the weights take once loaded. Asking for it fetches them."""
+        tensors = self.checkpoint.stored.values()
+        widened_to = self._widened_to
+        if self.quantize == "all":
+            num_weights = sum(math.prod(tensor.shape) for tensor in tensors)
+            ends = self.spec.vocabulary * sum(self.spec.end_widths)
+            if self.config.text.tie_word_embeddings:
+                ends //= 2
+            in_bits = ends * _STORED_BITS[8] + (num_weights - ends) * _STORED_BITS[self.bits]
+            return int(in_bits / 8)
+        if self.config.gguf:
+            return widening.loaded_bytes(self.config.gguf, widened_to)
+        if self.config.quantised:
+            return sum(path.stat().st_size for path in {tensor.file for tensor in tensors})
+        num_weights = sum(math.prod(tensor.shape) for tensor in tensors)
+        return num_weights * (widened_to or self.dtype).itemsize
 
     @property
     def device(self) -> torch.device:
@@ -110,18 +183,31 @@ class TargetSource:
 
     def beside(self, name: str | Path) -> "TargetSource":
         """The source of a smaller model that drafts for this one, on this one's first device."""
-        overrides = {"device": str(self.device), "tier": "auto", "adapter": None}
+        overrides: dict[str, Any] = {"device": str(self.device), "tier": "auto", "adapter": None}
+        if find_gguf(name, "drafter"):  # these are for the target, and it keeps its own types
+            overrides |= {"dtype": "auto", "hub_kernels": False}
         device_config = self._device_config.model_copy(update=overrides)
-        # That model is all drafter, so `--quantize drafter` rounds it too.
-        return TargetSource(name, device_config, "none" if self.quantize == "none" else "all")
+        source = TargetSource(name, device_config, bits=self.bits, what="drafter")
+        if self.quantize != "none" and (source.has_blocks or source.config.quantised):
+            log.info("Drafter %s is quantised already, so --quantize leaves it as it is.", name)
+        elif self.quantize != "none":
+            source.quantize = "all"  # that model is all drafter
+        return source
 
     @cached_property
     def tokenizer(self) -> Any:
+        if self.config.gguf:
+            return build_tokenizer(self.config.gguf)
         return load_tokenizer(self.spec, self.folders, self.trusted)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._base_name, self._adapter)
+        file = self.config.gguf
+        if file is None:
+            return Checkpoint(open_weights(self._base_name, "target"), self._adapter)
+        stored = open_tensors(file, self.config.skeleton(), cast=self._requested_dtype)
+        # bf16 has the range that every family's activations need.
+        return Checkpoint(stored, None, FLOAT_TYPES.get(file.main_type, torch.bfloat16))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -131,7 +217,7 @@ class TargetSource:
     @property
     def has_weights(self) -> bool:
         """Whether every weight file is here, so that `fingerprint` would fetch nothing."""
-        return all_present(self.folders[-1])
+        return self.is_gguf or all_present(self.folders[-1])
 
     def load(self, group: Group = SINGLE_RANK) -> Target:
         """Load the target on the fastest tier that gives transformers' logits.
@@ -140,8 +226,9 @@ class TargetSource:
         must make the same calls.
         """
         kernels = self._kernels_for(self.dtype)
+        self._log_widening(group)
         selector = TierSelector(
-            quantized_kernels=kernels.quantizing(8) if self.quantize == "all" else None,
+            quantized_kernels=kernels.quantizing(self.bits) if self.quantize == "all" else None,
             config=self.config,
             spec=self.spec,
             checkpoint=self.checkpoint,
@@ -151,7 +238,16 @@ class TargetSource:
             adapter=self._adapter,
             group=group,
         )
-        with quiet(), self.hub_kernel_policy(), torch.no_grad():
+        shown = sys.stderr.isatty() and group.is_first_rank
+        with (
+            progress_bar("Loading", shown) as report,
+            quiet(),
+            self.hub_kernel_policy(),
+            torch.no_grad(),
+        ):
+            short_name = Path(self.spec.name).name
+            selector.progress = lambda done, note: report(done, short_name)
+            report(0, short_name)
             target, choice = selector.select(Tier.from_flag(self._device_config.tier))
         log.info(
             "%s (%s, %s weights on %s, kernels: %s): %s",
@@ -170,6 +266,12 @@ class TargetSource:
         if self._adapter:
             _check_adapts_only_layers(self._adapter)
         with quiet(), self.hub_kernel_policy():
+            if self.is_gguf:
+                kernels = self._kernels_for(self.dtype)
+                stored = self.checkpoint.stored
+                return load_gguf_embedding_and_head(
+                    self.config, self.spec, stored, self.dtype, kernels
+                )
             return load_embedding_and_head(
                 self.config, self.spec, self._base_name, self._requested_dtype, self._kernels_for
             )
@@ -182,9 +284,40 @@ class TargetSource:
     def _kernels_for(self, dtype: torch.dtype) -> Kernels:
         return choose_kernels(self.device, dtype, self._device_config.kernels)
 
+    @property
+    def _widened_to(self) -> torch.dtype | None:
+        """The dtype that all weights take. None if the C kernels hold them as they are stored."""
+        if self.device.type != "cpu":
+            return self.dtype
+        if self._device_config.kernels == "torch" or not native_kernels_built():
+            return torch.float32
+        return self._requested_dtype
+
+    def _log_widening(self, group: Group) -> None:
+        """Say so if any of a GGUF file's quantised weights are widened, and what that costs."""
+        file = self.config.gguf
+        if file is None or not file.is_quantised:
+            return
+        if self.device.type != "cpu":
+            reason = "only the CPU has kernels for its types"
+        elif self._device_config.kernels == "torch":
+            reason = "--kernels torch was given"
+        elif not native_kernels_built():
+            reason = "the native kernels were not built"
+        elif self._requested_dtype:
+            reason = "--dtype was given"
+        elif group.size > 1:
+            reason = "its blocks cannot be split over ranks"
+        else:
+            widening.log_foreign_types(file)
+            return
+        widening.log_all_widened(file, self._widened_to or self.dtype, reason)
+
     def _describe_weights(self) -> str:
         if self.quantize == "all":
-            return "8-bit"
+            return f"{self.bits}-bit"
+        if self.config.gguf:
+            return f"GGUF {self.config.gguf.type_name}"
         if self.config.quantised:
             return "quantised"
         return str(self.dtype).removeprefix("torch.")

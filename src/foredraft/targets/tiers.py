@@ -11,10 +11,12 @@ from typing import Self
 import torch
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.progress import ReportProgress, ignore_progress
 from foredraft.distributed.group import Group
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.targets.checkpoint import Checkpoint
 from foredraft.targets.config import ModelConfig
+from foredraft.targets.gguf.weights import top_left_corners
 from foredraft.targets.hf.loading import load_model
 from foredraft.targets.hf.model import HFModel
 from foredraft.targets.hf.paged import HFPagedTarget
@@ -27,6 +29,9 @@ from foredraft.targets.quiet import summary
 # The native tier's layers are all alike, so its first few stand for the rest in the probe. The HF
 # model that they are compared with then need not be loaded whole.
 _PROBED_NATIVE_LAYERS = 2
+# A GGUF model is probed in full precision, for which it must be widened. To keep that cheap, its
+# vocabulary and its MLPs are cut down too. Neither size changes what the layers do.
+_PROBED_GGUF_SIZES = {"vocab_size": 1024, "intermediate_size": 256}
 
 
 class Tier(Enum):
@@ -62,6 +67,7 @@ class TierSelector:
     group: Group  # the tensor-parallel group
     # If given, the target runs on these. It is still probed on `kernels`, in full precision.
     quantized_kernels: Kernels | None
+    progress: ReportProgress = ignore_progress
 
     def select(self, forced: Tier | None) -> tuple[Target, str]:
         """The target, and a few words for the log on which tier it is and why."""
@@ -111,11 +117,14 @@ class TierSelector:
         if len(self.devices) > 1:
             raise UnsupportedModel("it is spread over several GPUs")
         weights = NativeWeights(config, self.checkpoint.stored, self.spec.name)
+        kernels = self.quantized_kernels or self.kernels
+        if self.config.gguf:
+            self._probe_cut_down_gguf()
+            return NativeTarget(self.spec, weights, kernels, self.dtype, self.group, self.progress)
         num_probed = min(_PROBED_NATIVE_LAYERS, self.spec.layers)
         # The reference model is freed here, before the target takes its memory.
         probe = self._make_probe(self._load_hf_model(self.kernels, num_probed))
-        kernels = self.quantized_kernels or self.kernels
-        target = NativeTarget(self.spec, weights, kernels, self.dtype, self.group)
+        target = NativeTarget(self.spec, weights, kernels, self.dtype, self.group, self.progress)
         if self.quantized_kernels:
             # Load the first layers again, in full precision. `windows` has an entry for each layer.
             weights.config = replace(weights.config, windows=config.windows[:num_probed])
@@ -123,6 +132,23 @@ class TierSelector:
         else:
             probe.check(target.first_layers(num_probed))
         return target
+
+    def _probe_cut_down_gguf(self) -> None:
+        """Probe our decoder on a widened corner of the model, before the target takes memory."""
+        config = self.config.cut_down(num_hidden_layers=_PROBED_NATIVE_LAYERS, **_PROBED_GGUF_SIZES)
+        config.rounds_activations = False
+        spec = config.spec()
+        stored = top_left_corners(self.checkpoint.stored, config.skeleton())
+        small = replace(
+            self,
+            config=config,
+            spec=spec,
+            checkpoint=Checkpoint(stored, None),
+            progress=ignore_progress,
+        )
+        probe = small._make_probe(small._load_hf_model(self.kernels))
+        weights = NativeWeights(NativeConfig.read(config, spec), stored, spec.name)
+        probe.check(NativeTarget(spec, weights, self.kernels, torch.float32))
 
     def _load_hf_paged(self) -> Target:
         hf_model, probe = self._hf_model_and_probe
@@ -170,6 +196,7 @@ class TierSelector:
             num_layers=num_layers,
             # A model with fewer layers is only the reference for the native tier.
             hub_kernels=self.config.hub_kernels and num_layers is None,
+            progress=self.progress if num_layers is None else ignore_progress,
         )
         with self._refuse_on_error():
             return HFModel(model, self.config, self.spec, kernels, self.dtype)

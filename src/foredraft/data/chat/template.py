@@ -281,7 +281,7 @@ class Chat:
     @cached_property
     def _processor(self) -> Processor:
         source = self._source
-        folder = first_with(source.folders, ["*processor_config.json"]) or source.folders[-1]
+        folder = first_with(source.folders, ["*processor_config.json"]) or source.config.folder
         return Processor(self._spec.name, folder, source.trusted)
 
     @cached_property

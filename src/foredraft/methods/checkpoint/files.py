@@ -19,10 +19,13 @@ from foredraft.core.files import locate, read_json, user_path
 from foredraft.core.options import Options
 from foredraft.nn import weights
 from foredraft.nn.weights import Stored
+from foredraft.targets.gguf.find import find_gguf
 
 log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
+# A GGUF drafter is an ordinary language model, which is opened as a target is.
+_GGUF_CONFIG = {"model_type": "gguf"}
 
 # Trainers save a drafter from inside modules of these names, which then prefix its tensors' names.
 _WRAPPER_PREFIX = re.compile(r"^((model|draft_model|(eagle|dflash)_module)\.)+")
@@ -64,9 +67,9 @@ class Overrides(Options):
 class DrafterFiles:
     """A drafter's config and the headers of its tensors, and the faults found in reading them.
 
-    `name` is a folder, a hub id or a config file. `overrides` are the KEY=VALUE pairs of `--set`.
-    `raw` is a config to use in place of the file's. `doctor` turns `strict` off, and then faults
-    that an engine would load anyway raise no error, and are only kept in `complaints`.
+    `name` is a folder, a hub id, a config file or a GGUF model. `overrides` are the KEY=VALUE pairs
+    of `--set`. `raw` is a config to use in place of the file's. `doctor` turns `strict` off, and
+    then faults that an engine would load anyway raise no error, and are only kept in `complaints`.
     """
 
     def __init__(
@@ -126,12 +129,12 @@ class DrafterFiles:
         path = user_path(self.name)
         if path.is_dir():
             return list(path.iterdir()) == [path / CONFIG]
-        return path.is_file()
+        return path.is_file() and self.raw != _GGUF_CONFIG
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
         """The tensors by name, without the prefix of any module that wrapped the drafter."""
-        if self.config_only:
+        if self.config_only or self.raw == _GGUF_CONFIG:
             return {}
         tensors = self._open_weights()
         if any(_MEGATRON_TENSOR.search(name) for name in tensors):
@@ -170,6 +173,8 @@ class DrafterFiles:
         path = user_path(self.name)
         if path.is_file() and path.suffix.lower() == ".json":
             return read_json(path)
+        if find_gguf(self.name, "drafter"):
+            return dict(_GGUF_CONFIG)
         folder = locate(self.name, [CONFIG, _MEGATRON_TRACKER], "drafter")
         for pattern in _MEGATRON_FILES:
             if any(folder.glob(pattern)):

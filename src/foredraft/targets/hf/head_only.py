@@ -3,7 +3,7 @@
 They are put into the HF model's skeleton. No decoder layer is fetched or allocated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.weights import Stored, open_weights
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.embedding_and_head import HFEmbeddingAndHead
+from foredraft.targets.hf.from_gguf import assign_parameters
 from foredraft.targets.hf.loading import compute_in_fp32, key_renamer
 from foredraft.targets.hf.parts import Parts, find_parts
 from foredraft.targets.interface import TargetSpec, UnsupportedModel
@@ -46,6 +47,29 @@ def load_embedding_and_head(
         dtype = weights[parts.embedding, "weight"].dtype
     kernels = kernels_for(dtype)
     _assign_weights(weights, kernels.device, dtype)
+    return _wrap(model, parts, spec, kernels, dtype)
+
+
+def load_gguf_embedding_and_head(
+    config: ModelConfig,
+    spec: TargetSpec,
+    stored: Mapping[str, Stored],
+    dtype: torch.dtype,
+    kernels: Kernels,
+) -> HFEmbeddingAndHead:
+    """Load from a GGUF file's tensors. Quantised ones stay so, where the kernels allow."""
+    model = config.skeleton()
+    parts = find_parts(model)
+    prefixes = _prefixes(model, parts)
+    wanted = {name: tensor for name, tensor in stored.items() if name.startswith(prefixes)}
+    assign_parameters(model, wanted, kernels)
+    return _wrap(model, parts, spec, kernels, dtype)
+
+
+def _wrap(
+    model: Any, parts: Parts, spec: TargetSpec, kernels: Kernels, dtype: torch.dtype
+) -> HFEmbeddingAndHead:
+    """The head-only target on a skeleton in which those parts have their weights."""
     if kernels.device.type == "cpu":
         compute_in_fp32(model, kernels)
 
@@ -87,17 +111,26 @@ def _assign_weights(weights: _Weights, device: torch.device, dtype: torch.dtype)
         setattr(module, name, parameters[id(tensor)])
 
 
+def _wanted_modules(parts: Parts) -> list[nn.Module]:
+    return [part for part in (parts.embedding, parts.norm, parts.head) if part is not None]
+
+
+def _prefixes(model: Any, parts: Parts) -> tuple[str, ...]:
+    """What the names of those modules' parameters start with."""
+    paths = {module: path for path, module in model.named_modules()}
+    return tuple(f"{paths[part]}." for part in _wanted_modules(parts))
+
+
 def _read_weights(model: Any, parts: Parts, name: str, source: str) -> _Weights:
     """Read the parameters of the embedding, final norm and head, fetching only their shards."""
     paths = {module: path for path, module in model.named_modules()}
-    wanted = [part for part in (parts.embedding, parts.norm, parts.head) if part is not None]
-    prefixes = tuple(f"{paths[part]}." for part in wanted)
+    prefixes = _prefixes(model, parts)
     rename = key_renamer(model)
     found = open_weights(source, "target", lambda key: rename(key).startswith(prefixes))
     stored = {rename(key): tensor for key, tensor in found.items()}
 
     read = cache(Stored.read)  # one copy of a tied matrix
-    modules = [module for part in wanted for module in part.modules()]
+    modules = [module for part in _wanted_modules(parts) for module in part.modules()]
     weights: _Weights = {}
     for module in modules:
         for parameter_name, parameter in module.named_parameters(recurse=False):

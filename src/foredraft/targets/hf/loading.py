@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.progress import ReportProgress, ignore_progress
 from foredraft.kernels.lazy import LazyWeight
 from foredraft.kernels.torch_ops import Kernels
-from foredraft.nn.weights import MISMATCH
+from foredraft.nn.weights import MISMATCH, at_least_8_bits
 from foredraft.targets.checkpoint import Checkpoint
 from foredraft.targets.config import ModelConfig
+from foredraft.targets.hf.from_gguf import assign_parameters, compute_buffers
+from foredraft.targets.hf.parts import find_parts
 from foredraft.targets.quiet import fix_for, summary
 
 log = logging.getLogger(__name__)
@@ -35,11 +38,14 @@ def load_model(
     adapter: Path | None = None,
     num_layers: int | None = None,
     hub_kernels: bool = False,
+    progress: ReportProgress = ignore_progress,
 ) -> Any:
     """The HF model, ready for inference, or a cut-down one with only its first `num_layers`.
 
     With `hub_kernels`, transformers swaps layers for kernels that it downloads from the Hub.
     """
+    if config.gguf:
+        return _load_gguf(config, checkpoint, kernels, progress)
     options = _loading_options(config, kernels, dtype, devices, hub_kernels)
     try:
         model, report = config.auto_class.from_pretrained(
@@ -77,6 +83,17 @@ def load_model(
     return model
 
 
+def _load_gguf(
+    config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, progress: ReportProgress
+) -> Any:
+    model = config.skeleton(**_implementations(config, kernels))
+    compute_buffers(model, kernels.device)
+    assign_parameters(model, checkpoint.stored, kernels, progress)
+    if kernels.device.type == "cpu":
+        compute_in_fp32(model, kernels)
+    return model
+
+
 def compute_in_fp32(model: nn.Module, kernels: Kernels) -> None:
     """Make a model on a CPU compute in fp32, in place.
 
@@ -84,21 +101,30 @@ def compute_in_fp32(model: nn.Module, kernels: Kernels) -> None:
     their matmuls to those kernels. Everything else is converted.
     """
     converted: dict[Tensor, Any] = {}  # so that tied weights stay tied
+    ends = _embedding_and_head(model) if kernels.bits else []
     for module in model.modules():
         may_pack = kernels.exact and not isinstance(module, nn.modules.conv._ConvNd)
+        own_kernels = at_least_8_bits(kernels) if module in ends else kernels
         for name, weight in module._parameters.items():
             if weight is None or weight.is_meta or not weight.is_floating_point():
+                continue
+            if isinstance(weight, LazyWeight):  # a GGUF file's, which is packed already
                 continue
             if weight not in converted:
                 is_matrix = weight.ndim in (2, 3) and weight.numel() > 0  # or a stack of experts
                 if may_pack and is_matrix:
-                    converted[weight] = LazyWeight.of(weight.detach(), kernels)
+                    converted[weight] = LazyWeight.of(weight.detach(), own_kernels)
                 else:
                     converted[weight] = nn.Parameter(weight.float(), requires_grad=False)
             module._parameters[name] = converted[weight]
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.is_floating_point():
                 module._buffers[name] = buffer.float()
+
+
+def _embedding_and_head(model: nn.Module) -> list[nn.Module]:
+    parts = find_parts(model)
+    return [*parts.embedding.modules(), *parts.head.modules()]
 
 
 def key_renamer(model: Any) -> Callable[[str], str]:
@@ -142,15 +168,24 @@ def _loading_options(
     # Always passed, since transformers' default differs between versions. On a GPU a quantiser
     # brings its own kernels, and with this option transformers 5.17 would dequantise MXFP4.
     options["use_kernels"] = hub_kernels and (on_cpu or not config.quantised)
-    if getattr(config.text, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # the fused kernel has no soft cap
+    options |= _implementations(config, kernels)
     if on_cpu and not config.quantised:
-        options["experts_implementation"] = "eager"  # one matmul for each expert
-    elif len(devices) == 1:
+        return options
+    if len(devices) == 1:
         options["device_map"] = {"": kernels.device}
     else:
         options["device_map"] = "balanced"
         options["max_memory"] = {device.index: _weight_budget(device) for device in devices}
+    return options
+
+
+def _implementations(config: ModelConfig, kernels: Kernels) -> dict[str, str]:
+    """Where transformers' default attention or experts would not do."""
+    options = {}
+    if getattr(config.text, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # the fused kernel has no soft cap
+    if kernels.device.type == "cpu" and not config.quantised:
+        options["experts_implementation"] = "eager"  # one matmul for each expert
     return options
 
 

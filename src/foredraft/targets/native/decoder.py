@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from foredraft.core.layout import Layout
 from foredraft.core.options import describe
+from foredraft.core.progress import ReportProgress, ignore_progress
 from foredraft.core.span import HiddenStates
 from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.kernels.operands import Attend
@@ -176,6 +177,7 @@ class NativeTarget(KVCacheMixin):
         kernels: Kernels,
         dtype: torch.dtype,
         group: Group = SINGLE_RANK,
+        report: ReportProgress = ignore_progress,
     ) -> None:
         self.spec = spec
         self.kernels = kernels
@@ -192,7 +194,8 @@ class NativeTarget(KVCacheMixin):
             stored = {key: self._shard.shard_tensor(key, tensor) for key, tensor in stored.items()}
         with torch.device("meta"):
             decoder = Decoder(self._config)
-        weights.load(decoder, stored, kernels, dtype)
+        ends = (decoder.embed_tokens, decoder.lm_head)
+        weights.load(decoder, stored, kernels, dtype, ends, report)
         self._set_decoder(decoder)
 
     def first_layers(self, count: int) -> Self:

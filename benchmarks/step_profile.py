@@ -20,7 +20,7 @@ from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.kernels.choose import choose_kernels
-from foredraft.kernels.operands import Heads
+from foredraft.kernels.operands import BLOCK, Heads
 from foredraft.nn.layers import Linear
 
 
@@ -49,9 +49,10 @@ class Machine:
 
 def sizes(model: torch.nn.Module) -> tuple[int, int]:
     """The bytes of its matrices, and their FLOPs for one row."""
-    packed = [layer._packed for layer in model.modules() if isinstance(layer, Linear)]
-    weights = sum(m.inputs * m.outputs * (1 + m.gated) for m in packed)
-    return weights * packed[0].planes.itemsize, 2 * weights
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    weights = sum(each._packed.inputs * each._packed.outputs * (1 + each.gated) for each in layers)
+    parts = [part for layer in layers for part in layer._packed.parts]
+    return sum(tensor.nbytes for part in parts for tensor in part.storage), 2 * weights
 
 
 def watch(owner: Any, name: str, calls: list[tuple[float, Any]]) -> None:
@@ -75,7 +76,7 @@ def profile(runner: Runner, rows: Any, options: DecodingConfig, machine: Machine
     watch(target, "logits", calls["head"])
     for name in ("observe", "expand") if runner.drafter else ():
         watch(runner.drafter, name, calls["drafter"])
-    entry = layers * 2 * shape.kv_heads * shape.head_dim * 4  # bytes of one position's cache
+    entry = cache.block_bytes // BLOCK  # bytes of one position's cache
     heads = [Heads(n, shape.heads, shape.kv_heads, shape.head_dim) for n in range(layers)]
     attention = target.kernels.compile(lambda attend, qkv: [attend(h, qkv) for h in heads][-1:])
 

@@ -15,7 +15,7 @@ FP16_FIELDS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q4_1": (0, 2)}
 
 
 def random_blocks(type_name, outputs, inputs):
-    """Random bytes. Some rows have every weight at an extreme, where a narrow sum would overflow."""
+    """Random bytes. Some rows are all extremes, for which a narrow sum would overflow."""
     size, num_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
     data = torch.randint(256, (outputs, inputs // size, num_bytes), dtype=torch.uint8)
     data[1::5] = 255

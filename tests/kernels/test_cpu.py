@@ -119,7 +119,13 @@ def test_top_k_matches_torch(native, width, k):
 @pytest.mark.parametrize("window", [None, 1, 3, 40])
 @pytest.mark.parametrize(("queries", "kv", "dim"), [(3, 3, 6), (9, 3, 64), (7, 1, 80)])
 @pytest.mark.parametrize("plain", [True, False])
-def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queries, kv, dim, plain):
+@pytest.mark.parametrize("in_16_bits", [False, True])
+def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(
+    native, window, queries, kv, dim, plain, in_16_bits
+):
+    if in_16_bits:
+        native = native.with_16_bit_cache()
+    tolerance = 3e-3 if in_16_bits else 2e-5
     rng = random.Random(window)
     heads = Heads(1, queries, kv, dim, window, new_norm(dim), new_norm(dim))
     rope = Rope(partial_rotary_factor=None if plain else 0.5)
@@ -134,7 +140,7 @@ def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queri
         )
         out = cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
         expected = torch_cache.attend(layout)(heads, torch.cat([other, prompt, nodes]))
-        torch.testing.assert_close(out, expected, atol=2e-5, rtol=1e-4)
+        torch.testing.assert_close(out, expected, atol=tolerance, rtol=1e-4)
 
         path = [19]
         while path[0]:
@@ -142,3 +148,18 @@ def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(native, window, queri
         for depth, node in enumerate(path):
             alone = cache.attend(causal_layout(0, length + depth, 1))(heads, nodes[node][None])
             assert torch.equal(alone[0], out[5 + length + node])
+
+
+def test_a_16_bit_cache_holds_the_nearest_finite_fp16_in_half_the_space(native):
+    heads, tokens = Heads(0, 1, 1, 40), 70
+    qkv = torch.randn(tokens, 3 * 40) * torch.logspace(-9, 6, tokens)[:, None]
+    qkv[0, 40:44] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25])  # ties
+    cache = PagedKVCache(native.with_16_bit_cache(), 1, 1, 40, None)
+    out = cache.attend(causal_layout(0, 0, tokens))(heads, qkv)
+
+    rounded = qkv[:, 40:].clamp(-65504, 65504).half().float()
+    assert torch.equal(cache.read(0, tokens)[:, 0, 0], torch.stack(rounded.chunk(2, dim=1)))
+    wide = PagedKVCache(native, 1, 1, 40, None)
+    expected = wide.attend(causal_layout(0, 0, tokens))(heads, torch.cat([qkv[:, :40], rounded], 1))
+    assert torch.equal(out, expected)
+    assert 2 * cache.block_bytes == wide.block_bytes

@@ -19,7 +19,7 @@ from foredraft.core.layout import Layout
 from foredraft.kernels import _cpu
 from foredraft.kernels.memory import Arena, untouched_zeros
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
-from foredraft.kernels.packing import Packed, pack
+from foredraft.kernels.packing import DTYPE_CODES, Packed, pack
 from foredraft.kernels.quantized import Weight
 from foredraft.kernels.torch_ops import Kernels, Stack
 
@@ -41,7 +41,7 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), torch.float32, f"native {LEVELS[level]}")
         self._level = level
         self._arena = Arena()
-        # The tape being recorded, if any. It is in a list so that `quantizing` copies share it.
+        # The tape being recorded, if any. It is in a list so that copies of these kernels share it.
         self._recording: list[_Tape] = []
 
     def pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> Packed:
@@ -51,6 +51,11 @@ class CpuKernels(Kernels):
         other = copy.copy(self)
         other.bits = bits
         other._arena = Arena()
+        return other
+
+    def with_16_bit_cache(self) -> Kernels:
+        other = copy.copy(self)
+        other.cache_dtype = torch.float16
         return other
 
     def linear(
@@ -137,11 +142,10 @@ class CpuKernels(Kernels):
         return indices
 
     def new_blocks(self, layers: int, heads: int, blocks: int, dim: int) -> tuple[Tensor, Tensor]:
-        # Keys are stored transposed and values padded, so that the matmul's inner loop reads both
-        # as it does a strip of a weight.
+        # Keys are stored transposed and values padded, so that one inner loop reads both.
         padded_dim = dim + -dim % BLOCK
-        keys = untouched_zeros(layers, heads, blocks, dim, BLOCK)
-        values = untouched_zeros(layers, heads, blocks, BLOCK, padded_dim)
+        keys = untouched_zeros((layers, heads, blocks, dim, BLOCK), self.cache_dtype)
+        values = untouched_zeros((layers, heads, blocks, BLOCK, padded_dim), self.cache_dtype)
         return keys.transpose(3, 4), values[..., :dim]
 
     def attend(self, pages: Pages, layout: Layout) -> Attend:
@@ -254,6 +258,7 @@ class _CpuAttend:
             num_blocks,
             extent,
             pages.rope.shape[1],
+            DTYPE_CODES[pages.keys.dtype],
         )
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:

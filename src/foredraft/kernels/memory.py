@@ -42,13 +42,13 @@ def _map_huge_pages(size: int) -> Tensor:
     return memory[-memory.data_ptr() % _HUGE_PAGE :]
 
 
-def untouched_zeros(*shape: int) -> Tensor:
-    """fp32 zeros that take no memory until they are written, for a KV cache.
+def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written, for a KV cache.
 
     They must be zeros: attention gives an unwritten entry no weight, but zero times NaN is NaN.
     """
     count = math.prod(shape)
     if not count:  # a map cannot be empty
-        return torch.zeros(shape, dtype=torch.float32)
-    region = mmap.mmap(-1, count * torch.float32.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(region, dtype=torch.float32).view(shape)
+        return torch.zeros(shape, dtype=dtype)
+    region = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(region, dtype=dtype).view(shape)

@@ -19,7 +19,7 @@ PHASES = 4  # input k of a panel is stored in plane k % PHASES
 GROUP = 64  # 8-bit weights that share a scale
 
 # Dtype in csrc/ops.h. An int32 holds four 8-bit weights.
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
 _QUANTIZED_AT_ONCE = 1 << 20  # weights, which bounds the fp32 temporaries
 _PAGE_BYTES = 4096
 # Planes start an eighth of a page apart, or their streams would fight over the CPU's cache sets.
@@ -134,7 +134,7 @@ def _pack_tensor(
     strips = _in_strips(weight, gated)
     planes = _in_planes(strips, arena)
     plane_bytes = planes.shape[2] * planes.itemsize
-    fields = (planes.data_ptr(), _DTYPE_CODES[planes.dtype], inputs, len(strips), plane_bytes)
+    fields = (planes.data_ptr(), DTYPE_CODES[planes.dtype], inputs, len(strips), plane_bytes)
     if scales is None:
         return (*fields, 0), (planes,)
     return (*fields, scales.data_ptr()), (planes, scales)

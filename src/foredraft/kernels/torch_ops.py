@@ -26,7 +26,7 @@ _MAX_PADDED_TOKENS = 65
 class Kernels(SamplingOps):
     """The kernel interface, and its implementation in torch ops. `CpuKernels` overrides it in C.
 
-    `dtype` is that of the activations and the KV cache.
+    `dtype` is that of the activations.
     """
 
     exact = False  # batch invariance: whether a token's result is bit-identical in any batch
@@ -37,6 +37,7 @@ class Kernels(SamplingOps):
         self.device = device
         self.dtype = dtype
         self.name = name
+        self.cache_dtype = dtype  # of the KV cache
 
     def pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> Any:
         """A matrix [outputs, inputs] and its bias, in the form that `linear` and `gather` read."""
@@ -46,6 +47,15 @@ class Kernels(SamplingOps):
         """The same ops, but `pack` rounds floating-point weights to 4 or 8 bits."""
         raise ForedraftError(
             "--quantize needs the native CPU kernels; drop it, or give a quantised checkpoint"
+        )
+
+    def with_16_bit_cache(self) -> "Kernels":
+        """The same ops, but keys and values are stored in 16 bits."""
+        if self.dtype.itemsize == 2:
+            return self
+        raise ForedraftError(
+            "--kv-cache-dtype float16 needs the native CPU kernels, or a 16-bit model on a GPU; "
+            "drop it"
         )
 
     def place(self, tensor: Tensor) -> Tensor:

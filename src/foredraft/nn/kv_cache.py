@@ -96,7 +96,7 @@ class PagedKVCache:
         blocks, offsets = self._locate(slot, entries)
         keys = self._pages.keys[:, :, blocks, offsets].cpu()
         values = self._pages.values[:, :, blocks, offsets].cpu()
-        return torch.stack([keys, values])
+        return torch.stack([keys, values]).to(self._kernels.dtype)
 
     def write(self, slot: int, entries: Tensor) -> None:
         """The inverse of `read`."""

@@ -1,12 +1,12 @@
-/* Tree attention over a paged fp32 cache.
+/* Tree attention over a paged KV cache in fp32 or fp16.
  *
  * A branch lies in the cache in position order, with other branches' entries in between. Those
  * get a weight of exactly zero, which changes no sum, so a row's result is bit for bit what it
  * would be with its ancestors committed.
  */
 #pragma once
+#include "cache_strip.h"
 #include "rowwise.h"
-#include "strip.h"
 
 INLINE int position(const Row *row) { return row->prefix + row->branch_size - 1; }
 
@@ -29,12 +29,22 @@ INLINE ptrdiff_t block_at(const Attention *op, const Pass *pass, int kv_head, in
            pass->tables[(ptrdiff_t)slot * pass->table_stride + n];
 }
 
+INLINE char *keys_of(const Attention *op, const Pass *pass, ptrdiff_t block) {
+    return pass->keys + block * op->dim * STRIP * dtype_size(pass->cache_dtype);
+}
+
+INLINE char *values_of(const Attention *op, const Pass *pass, ptrdiff_t block) {
+    return pass->values + block * STRIP * round_up(op->dim, STRIP) * dtype_size(pass->cache_dtype);
+}
+
 INLINE const float *head_of(const Attention *op, ptrdiff_t row, int head) {
     return op->qkv + (row * (op->heads + 2 * op->kv_heads) + head) * op->dim;
 }
 
+/* One head, and then a tile's queries, outputs and scores. */
 static size_t attention_scratch(const Attention *op, const Pass *pass) {
-    return (size_t)TILE * (2 * round_up(op->dim, STRIP) + round_up(pass->extent, STRIP));
+    const size_t padded = round_up(op->dim, STRIP);
+    return padded + TALL_TILE * (2 * padded + round_up(pass->extent, STRIP));
 }
 
 static void norm_and_rotate(const Attention *op, const Pass *pass, int row, int head,
@@ -51,14 +61,29 @@ static void norm_and_rotate(const Attention *op, const Pass *pass, int row, int 
     }
 }
 
-static void write_entry(const Attention *op, const Pass *pass, int r, int kv_head, float *key) {
+/* Store a head, which is padded to whole vectors, with its numbers `stride` apart. */
+INLINE void store_head(int dtype, const float *head, int dim, char *to, int stride) {
+    if (dtype == F32) {
+        for (int d = 0; d < dim; d++) ((float *)to)[d * stride] = head[d];
+        return;
+    }
+    uint16_t halves[round_up(dim, LANES)];
+    for (int d = 0; d < dim; d += LANES) {
+        const hvec part = narrow_to_f16(load(head + d));
+        memcpy(halves + d, &part, sizeof part);
+    }
+    for (int d = 0; d < dim; d++) ((uint16_t *)to)[d * stride] = halves[d];
+}
+
+static void write_entry(const Attention *op, const Pass *pass, int r, int kv_head, float *head) {
     const Row *row = &pass->layout[r];
-    const int entry = own_entry(pass, row), offset = entry % STRIP;
+    const int entry = own_entry(pass, row), dtype = pass->cache_dtype;
+    const int offset = entry % STRIP * dtype_size(dtype);
     const ptrdiff_t block = block_at(op, pass, kv_head, row->slot, entry / STRIP);
-    norm_and_rotate(op, pass, r, op->heads + kv_head, op->k_norm, key);
-    for (int d = 0; d < op->dim; d++) pass->keys[(block * op->dim + d) * STRIP + offset] = key[d];
-    memcpy(pass->values + (block * STRIP + offset) * round_up(op->dim, STRIP),
-           head_of(op, r, op->heads + op->kv_heads + kv_head), op->dim * sizeof(float));
+    norm_and_rotate(op, pass, r, op->heads + kv_head, op->k_norm, head);
+    store_head(dtype, head, op->dim, keys_of(op, pass, block) + offset, STRIP);
+    memcpy(head, head_of(op, r, op->heads + op->kv_heads + kv_head), op->dim * sizeof(float));
+    store_head(dtype, head, op->dim, values_of(op, pass, block) + offset * round_up(op->dim, STRIP), 1);
 }
 
 INLINE vec soft_cap(vec x, float cap) {
@@ -67,101 +92,129 @@ INLINE vec soft_cap(vec x, float cap) {
     return choose(negative, e - 1, 1 - e) / (1 + e) * cap;
 }
 
-/* Turn scores[start, end) into unnormalised weights, zero where unseen, and return their sum. */
+/* Turn one row's scores from `start` to `end` into unnormalised weights, zero where unseen, and
+ * return their sum. The row is one of `count`, which are striped. */
 static float softmax(const Attention *op, const Pass *pass, const Row *row, int head,
-                     float *scores, int start, int end) {
+                     float *scores, int count, int start, int end) {
+#define SCORE(i) (scores + striped(i, count))
     const int32_t *branch = pass->branches + row->branch_start;
     const int first = horizon(op, row), own = own_entry(pass, row);
     const float scale = op->cap ? 1 : op->scale;
     if (op->cap)
         for (int i = start; i < end; i += LANES)
-            store(scores + i, soft_cap(load(scores + i) * op->scale, op->cap));
-    for (int i = start; i < min(first, row->prefix); i++) scores[i] = -INFINITY;
+            store(SCORE(i), soft_cap(load(SCORE(i)) * op->scale, op->cap));
+    for (int i = start; i < min(first, row->prefix); i++) *SCORE(i) = -INFINITY;
     for (int i = max(start, row->prefix), b = max(0, first - row->prefix); i < end; i++) {
         if (b < row->branch_size && branch[b] == i) b++;
-        else if (i < own || i > own + ahead(op, row)) scores[i] = -INFINITY;
+        else if (i < own || i > own + ahead(op, row)) *SCORE(i) = -INFINITY;
     }
 
     vec peaks = splat(-INFINITY);
-    for (int i = start; i < end; i += LANES) peaks = vmax(load(scores + i), peaks);
+    for (int i = start; i < end; i += LANES) peaks = vmax(load(SCORE(i)), peaks);
     const float peak = max_lane(peaks);
-    for (int i = start; i < end; i += LANES)
-        store(scores + i, exp_nonpositive((load(scores + i) - peak) * scale));
+
+    vec whole = splat(0);
+    const int whole_end = max(start, row->prefix / LANES * LANES);
+    for (int i = start; i < end; i += LANES) {
+        const vec weights = exp_nonpositive((load(SCORE(i)) - peak) * scale);
+        store(SCORE(i), weights);
+        if (i < whole_end) whole += weights;
+    }
 
     /* A key's lane follows from its position, not from where it lies in the cache. */
-    vec sums = splat(0);
-    int i = start;
-    for (; i + LANES <= row->prefix; i += LANES) sums += load(scores + i);
-    for (; i < row->prefix; i++) sums[i % LANES] += scores[i];
+    float sums[LANES];
+    store(sums, whole);
+    for (int i = whole_end; i < row->prefix; i++) sums[i % LANES] += *SCORE(i);
     for (int b = max(0, first - row->prefix); b < row->branch_size; b++)
-        sums[(row->prefix + b) % LANES] += scores[branch[b]];
-    for (int a = 1; a <= ahead(op, row); a++)
-        sums[(position(row) + a) % LANES] += scores[own + a];
+        sums[(row->prefix + b) % LANES] += *SCORE(branch[b]);
+    for (int a = 1; a <= ahead(op, row); a++) sums[(position(row) + a) % LANES] += *SCORE(own + a);
     /* A sink far above the peak overflows to infinity, which rightly leaves the values no weight. */
-    return sum_lanes(sums) + (op->sinks ? expf(op->sinks[head] - peak * scale) : 0);
+    return sum_lanes(load(sums)) + (op->sinks ? expf(op->sinks[head] - peak * scale) : 0);
+#undef SCORE
 }
 
-/* Keys and values are plain row-major matrices of `width` floats a row. */
-INLINE Strip cache_strip(int width) {
-    const ptrdiff_t row = width * sizeof(float);
-    return (Strip){.phase_stride = row, .step = PHASES * row, .panel_stride = PANEL * sizeof(float)};
+/* The blocks of the cache that a tile of queries reads. */
+typedef struct {
+    int kv_head, slot, first, count;
+} Reading;
+
+#ifndef BLOCKS_AHEAD
+#define BLOCKS_AHEAD 1
+#endif
+
+/* The nth block in the order that they are read: all keys, all values, and then the next head's
+ * keys, which are most likely what this thread wants next. */
+INLINE const char *nth_read(const Attention *op, const Pass *pass, const Reading *reading, int n) {
+    const int is_values = n >= reading->count && n < 2 * reading->count;
+    const int kv_head = reading->kv_head + (n >= 2 * reading->count);
+    while (n >= reading->count) n -= reading->count;
+    const ptrdiff_t block =
+        block_at(op, pass, min(kv_head, op->kv_heads - 1), reading->slot, reading->first + n);
+    return is_values ? values_of(op, pass, block) : keys_of(op, pass, block);
 }
 
-/* Attend for `count` <= TILE queries of one slot and KV head, numbered row * group + member. */
+/* Attend for `count` <= TALL_TILE queries of one slot and KV head, numbered row * group + member. */
 static void attend(const Attention *op, const Pass *pass, int kv_head, int query, int count,
                    float *scratch) {
     const int group = op->heads / op->kv_heads, dim = op->dim, padded = round_up(dim, STRIP);
-    const int stride = round_up(pass->extent, STRIP), slot = pass->layout[query / group].slot;
-    float *queries = scratch, *mixed = queries + TILE * padded, *scores = mixed + TILE * padded;
+    const int dtype = pass->cache_dtype, size = dtype_size(dtype);
+    float *head = scratch, *queries = head + padded, *mixed = queries + TALL_TILE * padded;
+    float *scores = mixed + TALL_TILE * padded;
 
     int start = pass->extent, end = 0;
     for (int q = 0; q < count; q++) {
-        const int r = (query + q) / group, head = kv_head * group + (query + q) % group;
-        norm_and_rotate(op, pass, r, head, op->q_norm, queries + q * padded);
+        const int r = (query + q) / group;
+        norm_and_rotate(op, pass, r, kv_head * group + (query + q) % group, op->q_norm, head);
+        for (int d = 0; d < padded; d += STRIP)
+            memcpy(queries + d * count + q * STRIP, head + d, STRIP * sizeof(float));
         start = min(start, horizon(op, &pass->layout[r]) / STRIP * STRIP);
         end = max(end, own_entry(pass, &pass->layout[r]) + ahead(op, &pass->layout[r]) + 1);
     }
+    const Reading reading = {kv_head, pass->layout[query / group].slot, start / STRIP,
+                             (round_up(end, STRIP) - start) / STRIP};
 
-    /* Each block of keys fetches its values; entries past `end` are masked, then never read. */
-    Strip s = cache_strip(STRIP);
-    s.x = queries, s.x_stride = padded, s.sums_stride = stride, s.depth = dim;
-    s.ahead_step = s.step;
-    for (int at = start; at < end; at += STRIP) {
-        const ptrdiff_t block = block_at(op, pass, kv_head, slot, at / STRIP);
-        s.w = (const char *)(pass->keys + block * dim * STRIP);
-        s.ahead = (const char *)(pass->values + block * STRIP * padded);
-        s.sums = scores + at;
-        strip(&s, F32, count);
+    /* Entries past `end` are masked, and their values never read. */
+    CacheStrip s = {.x = queries, .step = STRIP * size, .depth = dim};
+    for (int n = 0; n < reading.count; n++) {
+        s.w = nth_read(op, pass, &reading, n);
+        s.ahead = nth_read(op, pass, &reading, n + BLOCKS_AHEAD);
+        s.sums = scores + striped(start + n * STRIP, count);
+        cache_strip(&s, dtype, count);
     }
 
-    float totals[TILE];
+    float totals[TALL_TILE];
     for (int q = 0; q < count; q++)
         totals[q] = softmax(op, pass, &pass->layout[(query + q) / group],
-                            kv_head * group + (query + q) % group, scores + q * stride, start,
+                            kv_head * group + (query + q) % group, scores + q * STRIP, count, start,
                             round_up(end, STRIP));
 
-    s = cache_strip(padded);
-    s.x_stride = stride, s.sums_stride = padded, s.ahead = (const char *)pass->values;
-    for (int at = start; at < end; at += STRIP) {
-        const ptrdiff_t block = block_at(op, pass, kv_head, slot, at / STRIP);
-        s.x = scores + at;
+    s.step = padded * size;
+    for (int n = 0; n < reading.count; n++) {
+        const int at = start + n * STRIP;
+        const char *values = nth_read(op, pass, &reading, reading.count + n);
+        const char *next = nth_read(op, pass, &reading, reading.count + n + BLOCKS_AHEAD);
+        s.x = scores + striped(at, count);
         s.depth = min(STRIP, end - at);
-        s.accumulate = at > start;
+        s.accumulate = n > 0;
         for (int d = 0; d < padded; d += STRIP) {
-            s.w = (const char *)(pass->values + block * STRIP * padded + d);
-            s.sums = mixed + d;
-            strip(&s, F32, count);
+            s.w = values + d * size;
+            s.ahead = next + d * STRIP * size;
+            s.sums = mixed + striped(d, count);
+            cache_strip(&s, dtype, count);
         }
     }
 
     for (int q = 0; q < count; q++) {
-        const ptrdiff_t r = (query + q) / group, head = kv_head * group + (query + q) % group;
-        float *out = op->out + (r * op->heads + head) * dim;
-        for (int d = 0; d < dim; d++) out[d] = mixed[q * padded + d] / totals[q];
+        const ptrdiff_t r = (query + q) / group;
+        for (int d = 0; d < padded; d += LANES)
+            store(head + d, load(mixed + q * STRIP + striped(d, count)) / totals[q]);
+        float *out = op->out + (r * op->heads + kv_head * group + (query + q) % group) * dim;
+        memcpy(out, head, dim * sizeof(float));
     }
 }
 
 static void run_attention(const Attention *op, const Pass *pass, Worker *me) {
+    memset(me->scratch, 0, round_up(op->dim, STRIP) * sizeof(float)); /* a head's padding */
     /* Work is dealt head by head, so that threads mostly keep to different parts of the cache. */
     const Range entries = share(me, op->kv_heads * pass->rows);
     for (int i = entries.start; i < entries.end; i++)
@@ -172,7 +225,7 @@ static void run_attention(const Attention *op, const Pass *pass, Worker *me) {
     const Range mine = share(me, op->kv_heads * queries);
     for (int i = mine.start; i < mine.end;) {
         const int query = i % queries, slot = pass->layout[query / group].slot;
-        const int limit = min(TILE, min(mine.end - i, queries - query));
+        const int limit = min(TALL_TILE, min(mine.end - i, queries - query));
         int count = 1;
         while (count < limit && pass->layout[(query + count) / group].slot == slot) count++;
         attend(op, pass, i / queries, query, count, me->scratch);

@@ -144,7 +144,7 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
     const Range mine = share(me, w->strips);
     const ptrdiff_t bytes = strip_bytes(w);
     float sums[TALL_TILE][STRIP] __attribute__((aligned(64)));
-    Strip s = {.sums = sums[0], .sums_stride = STRIP, .x_stride = row_floats(w),
+    Strip s = {.sums = sums[0], .x_stride = row_floats(w),
                .depth = w->dtype == I8 ? groups_of(w) : w->inputs,
                .phase_stride = w->plane_bytes, .panel_stride = PHASES * w->plane_bytes,
                .step = PANEL * dtype_size(w->dtype)};

@@ -115,9 +115,10 @@ static PyObject *run(PyObject *self, PyObject *args) {
     const char *bytes;
     Py_ssize_t size;
     int level, status;
-    if (!PyArg_ParseTuple(args, "iy#ii|O&O&O&O&O&O&iiii", &level, &bytes, &size, &p.rows, &p.threads,
+    if (!PyArg_ParseTuple(args, "iy#ii|O&O&O&O&O&O&iiiii", &level, &bytes, &size, &p.rows, &p.threads,
                           AT(p.layout), AT(p.branches), AT(p.tables), AT(p.rope), AT(p.keys),
-                          AT(p.values), &p.table_stride, &p.blocks, &p.extent, &p.rotary))
+                          AT(p.values), &p.table_stride, &p.blocks, &p.extent, &p.rotary,
+                          &p.cache_dtype))
         return NULL;
     if (level < 0 || level >= set_count) return PyErr_Format(PyExc_ValueError, "no level %d", level);
     Py_BEGIN_ALLOW_THREADS

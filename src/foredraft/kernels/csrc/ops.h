@@ -110,11 +110,12 @@ typedef struct {
     const int32_t *branches;
     const int32_t *tables; /* [slots, table_stride]: a slot's blocks, in order */
     const float *rope;     /* [positions, rotary]: cosines, then sines */
-    float *keys;           /* [layers, kv_heads, blocks, dim, STRIP] */
-    float *values;         /* [layers, kv_heads, blocks, STRIP, dim padded to whole strips] */
+    char *keys;            /* [layers, kv_heads, blocks, dim, STRIP] */
+    char *values;          /* [layers, kv_heads, blocks, STRIP, dim padded to whole strips] */
     int table_stride, blocks;
     int extent; /* one past the highest cache entry of any row */
     int rotary; /* how many of a head's first dimensions RoPE turns */
+    int cache_dtype; /* F32 or F16 */
 } Pass;
 
 /* Each returns 0, or -1 if it could not allocate its scratch memory. */

@@ -77,6 +77,27 @@ INLINE vec load_f16(const char *from) {
 #endif
 }
 
+/* Rounds to the nearest fp16, or to the largest: an infinite key or value would spoil every sum. */
+INLINE hvec narrow_to_f16(vec x) {
+    const vec largest = splat(65504);
+    x = choose(x > largest, largest, choose(x < -largest, -largest, x));
+#if defined(USE_AVX512)
+    return (hvec)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(USE_AVX2)
+    return (hvec)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (hvec)vcvt_f16_f32(x);
+#else
+    const uvec sign = (uvec)x >> 16 & 0x8000;
+    const vec magnitude = (vec)((uvec)x & 0x7fffffff);
+    /* Adding 2^13 times its power of two leaves just the bits that fp16 has. Scaling then rebiases
+     * the exponent, subnormals included. */
+    const vec rounder = (vec)((uvec)vmax(magnitude, splat(0x1p-14f)) & 0x7f800000) * 0x1p13f;
+    const vec rounded = magnitude + rounder - rounder;
+    return __builtin_convertvector((uvec)(rounded * 0x1p-112f) >> 13 | sign, hvec);
+#endif
+}
+
 /* The bytes that a column takes at each step along a plane. */
 INLINE int dtype_size(int dtype) { return dtype == F32 || dtype == I8 ? 4 : 2; }
 

@@ -1,4 +1,4 @@
-/* The inner loop of matmul and of both halves of attention: a tile of rows by STRIP columns. */
+/* The inner loop of matmul for floating-point weights: a tile of rows by STRIP columns. */
 #pragma once
 #include "simd.h"
 
@@ -9,17 +9,17 @@ enum { TALL_TILE = 2 * TILE };
 enum { TALL_TILE = TILE };
 #endif
 
-/* sums[r, c] (+)= sum over k < depth of x[r, k] * w[k, c], for k in ascending order.
+/* sums[r, c] = sum over k < depth of x[r, k] * w[k, c], for k in ascending order.
  * For 16-bit weights x is interleaved, as [depth / PHASES, rows, PHASES], so that one pointer and
  * constant offsets reach every row. */
 typedef struct {
     const float *x;
     const char *w;
-    float *sums;
-    ptrdiff_t x_stride, sums_stride; /* floats from one row to the next */
+    float *sums; /* [rows, STRIP] */
+    ptrdiff_t x_stride; /* floats from one row to the next */
     /* Bytes from k to k + 1, from k to k + PHASES, and from the first panel to the second. */
     ptrdiff_t phase_stride, step, panel_stride;
-    int depth, accumulate;
+    int depth;
     /* Memory to fetch while the arithmetic runs. It is laid out as w is, but has its own step. */
     const char *ahead;
     ptrdiff_t ahead_step;
@@ -87,8 +87,7 @@ INLINE void tile(const Strip *s, int dtype, int rows, int first_panel, int panel
 
     Sums sums;
     EACH(r, rows, TALL_TILE)
-        EACH(v, vecs, 2 * PANEL_VECS)
-            sums[r][v] = s->accumulate ? load(out + r * s->sums_stride + v * LANES) : splat(0);
+        EACH(v, vecs, 2 * PANEL_VECS) sums[r][v] = splat(0);
 
     for (; x[0] < whole; x[0] += x_step, x[1] += x_step, w += step, lead += lead_step) {
         const char *plane[2] = {w, w + panel_stride};
@@ -107,15 +106,17 @@ INLINE void tile(const Strip *s, int dtype, int rows, int first_panel, int panel
 
     EACH(r, rows, TALL_TILE)
         EACH(v, vecs, 2 * PANEL_VECS)
-            store(out + r * s->sums_stride + v * LANES, sums[r][v]);
+            store(out + r * STRIP + v * LANES, sums[r][v]);
 }
 
 /* Few rows take both panels at once, to have enough independent sums to hide FMA latency, and
- * with AVX-512 all rows have the registers to.
- * Each shape is a function of its own, so that it has the registers to itself. */
+ * with AVX-512 all rows have the registers to. */
+#define takes_both_panels(rows) ((rows) <= TILE / 2 || PANEL_VECS == 1)
+
+/* Each shape is a function of its own, so that it has the registers to itself. */
 #define SHAPE(dtype, rows)                                                   \
     static __attribute__((noinline)) void dtype##_##rows(const Strip *s) {   \
-        if (rows <= TILE / 2 || PANEL_VECS == 1) tile(s, dtype, rows, 0, 2); \
+        if (takes_both_panels(rows)) tile(s, dtype, rows, 0, 2);             \
         else for (int p = 0; p < 2; p++) tile(s, dtype, rows, p, 1);         \
     }
 #define NAME(dtype, rows) dtype##_##rows,

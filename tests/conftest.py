@@ -5,6 +5,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import json
 import shutil
+import uuid
 
 import pytest
 import tiny
@@ -12,6 +13,14 @@ import tiny
 import foredraft
 
 pytest_plugins = ["gpu_plugin", "pytester"]
+
+
+@pytest.fixture(autouse=True)
+def user_cache(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's own cache of drafters."""
+    folder = tmp_path_factory.getbasetemp() / f"cache-{uuid.uuid4().hex}"
+    monkeypatch.setenv("FOREDRAFT_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -131,3 +131,19 @@ def make_llava(folder, **more):
         chat_template=VISION_TEMPLATE,
     ).save_pretrained(folder)
     return folder
+
+
+def make_with_mtp(folder, count):
+    """A Qwen3 MoE with `count` MTP modules, whose layers are copies of its own."""
+    parts = {"pre_fc_norm_embedding": (56,), "pre_fc_norm_hidden": (56,), "norm": (56,)}
+
+    def add(tensors):
+        for key, tensor in list(tensors.items()):
+            for module in range(count):
+                if name := key.partition(f".layers.{module}.")[2]:
+                    tensors[f"mtp.layers.{module}.{name}"] = tensor.clone()
+        tensors.update({f"mtp.{name}.weight": torch.ones(shape) for name, shape in parts.items()})
+        tensors["mtp.fc.weight"] = 0.3 * torch.randn(56, 112)
+
+    tiny.edit_tensors(make("qwen3-moe", folder), add)
+    return folder

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import contextlib
+import io
 import json
 import os
 import re
@@ -118,6 +119,9 @@ def run_command(words):
     elif words[:2] == ["foredraft", "serve"]:
         with served.running(*words[2:]) as server:
             assert "requests_running" in served.metrics(server.url)
+    elif words[:2] == ["foredraft", "chat"]:
+        with mock.patch("sys.stdin", io.StringIO("Hello\n")):
+            assert main([*words[1:], "--max-new-tokens", "8"]) == 0, words
     elif words[0] == "foredraft":
         assert main(words[1:]) == 0, words
     elif words[0] == "make":

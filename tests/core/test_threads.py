@@ -24,6 +24,7 @@ def eight_cpus(monkeypatch, tmp_path):
     "command",
     [
         "generate {missing} --prompt hi",
+        "chat {missing}",
         "bench {missing} --drafter suffix",
         "doctor {missing} --drafter native",
         "serve {missing}",

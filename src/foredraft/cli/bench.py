@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         action="append",
         metavar="D",
-        help="a drafter's folder or hub id, suffix or native; repeat it to compare several",
+        help="a drafter's folder or hub id, auto, suffix or native; repeat it to compare several",
     )
     parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
     parser.add_argument(

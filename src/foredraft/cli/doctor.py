@@ -13,7 +13,7 @@ from foredraft.targets.source import DeviceConfig
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
     parser.add_argument(
-        "--drafter", required=True, metavar="D", help="a folder or hub id, or native"
+        "--drafter", required=True, metavar="D", help="a folder or hub id, auto or native"
     )
     parser.add_argument("--prompts", metavar="FILE", help="(default: a dozen built-in prompts)")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one object")

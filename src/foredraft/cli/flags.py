@@ -13,6 +13,8 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.options import Options, flag
 from foredraft.distributed.world import launched_by_torchrun
 
+DRAFTER_HELP = "a drafter's folder or hub id, auto, suffix, native or none"
+
 
 def is_first_rank() -> bool:
     """Whether this process is the one that prints."""
@@ -54,11 +56,14 @@ def add_flag(group: argparse._ArgumentGroup, options: type[Options], name: str) 
         kind = get_args(kind)[0]  # the other member is None
     if get_origin(kind) is Annotated:
         kind = get_args(kind)[0]
+    settings = _settings(kind)
+    if isinstance(field.json_schema_extra, dict):  # a field may name its own metavar there
+        settings |= field.json_schema_extra
     text = (field.description or "").replace("%", "%%")
     if isinstance(field.default, int | float | str):
         text += f" (default: {field.default})"
     try:
-        group.add_argument(flag(name), help=text, **_settings(kind))
+        group.add_argument(flag(name), help=text, **settings)
     except argparse.ArgumentError:  # another package's method
         raise ForedraftError(f"{flag(name)} is taken; rename it in {options.__name__}") from None
 

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import logging
 from dataclasses import asdict
 from typing import Any
 
-from foredraft.cli.flags import add_options, add_target, with_ranks
+from foredraft.cli.flags import DRAFTER_HELP, add_options, add_target, with_ranks
+from foredraft.cli.speed import Speed
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.images import with_images
 from foredraft.data.readers.examples import Example
@@ -16,12 +18,12 @@ from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
+log = logging.getLogger(__name__)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
-    parser.add_argument(
-        "--drafter", metavar="D", help="a drafter's folder or hub id, suffix or native"
-    )
+    parser.add_argument("--drafter", metavar="D", help=DRAFTER_HELP)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one user turn")
     source.add_argument("--prompts", metavar="FILE", help='records such as {"prompt": "..."}')
@@ -74,7 +76,7 @@ def run(
             shown = _coloured(request, start, start + len(piece)) if colour else piece
             print(shown, end="", flush=True)
             start += len(piece)
-        print()
+        print(flush=True)
 
     def each() -> None:
         for example, request in zip(examples, runner.run(requests, decoding), strict=True):
@@ -89,6 +91,10 @@ def run(
             print(json.dumps(fields) if as_json else f"--- {title}\n{text}", flush=True)
 
     runner.run_on_driver(stream if len(requests) == 1 and not as_json else each)
+    speed = Speed()
+    for request in requests:
+        speed.add(request)
+    log.info("%s", speed)  # only the first rank's log shows it
 
 
 def _coloured(request: Request, start: int = 0, end: int | None = None) -> str:

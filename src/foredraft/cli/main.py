@@ -19,6 +19,7 @@ _COMMANDS = {
     "train": "Train a drafter for a model.",
     "collect": "Store a model's features, to train on without running it again.",
     "generate": "Generate text, with a drafter or without.",
+    "chat": "Chat with a model in the terminal.",
     "bench": "Measure a drafter's speed-up, and check that the output is unchanged.",
     "export": "Write a drafter for another engine, and print the command that serves it.",
     "doctor": "Find out why a drafter's tokens are not accepted, and repair it.",
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         words = list(sys.argv[1:] if argv is None else argv)
-        _run(vars(_parser(words[:1]).parse_args(words)), log)
+        status = _run(vars(_parser(words[:1]).parse_args(words)), log)
         sys.stdout.flush()
     except ForedraftError as error:
         return _fail(error.for_command_line, 2)
@@ -58,10 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-    return 0
+    return status
 
 
-def _run(arguments: dict[str, Any], log: logging.Logger) -> None:
+def _run(arguments: dict[str, Any], log: logging.Logger) -> int:
     import torch
 
     from foredraft.cli.flags import is_first_rank
@@ -70,7 +71,7 @@ def _run(arguments: dict[str, Any], log: logging.Logger) -> None:
     limit_default_threads()
     log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
     try:
-        arguments.pop("run")(**arguments)
+        return arguments.pop("run")(**arguments) or 0
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise ForedraftError(f"out of memory ({first_line(error):.100}); {_LESS_MEMORY}") from None
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from foredraft.cli.flags import add_options, add_target, with_ranks
+from foredraft.cli.flags import DRAFTER_HELP, add_options, add_target, with_ranks
 from foredraft.engine.config import DECODING_GROUPS
 from foredraft.engine.setup import EngineConfig
 from foredraft.serve.options import ServerConfig
@@ -12,15 +12,13 @@ from foredraft.serve.run import BATCH_SIZE, serve
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
-    parser.add_argument(
-        "--drafter", metavar="D", help="a drafter's folder or hub id, suffix or native"
-    )
+    parser.add_argument("--drafter", metavar="D", help=DRAFTER_HELP)
     parser.add_argument(
         "--batch-size", metavar="N", help=f"requests at once (default: {BATCH_SIZE})"
     )
     parser.add_argument("--max-new-tokens", metavar="N", help="for requests that give no limit")
     add_options(parser, ServerConfig)
-    own = {"batch_size", "max_new_tokens", "seed"}
+    own = {"batch_size", "max_new_tokens", "seed", "system"}
     for options in DECODING_GROUPS:
         add_options(parser, options, only=options.model_fields.keys() - own)
     add_options(parser, EngineConfig)

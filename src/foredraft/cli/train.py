@@ -39,19 +39,22 @@ _GROUPS = {
 }
 
 
-def add_common(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_common(parser: argparse.ArgumentParser, needs_out: bool = True) -> argparse._ArgumentGroup:
     """The arguments that `train` and `collect` share. Returns the group of main options."""
-    parser.usage = "%(prog)s TARGET --out DIR [options]"
+    parser.usage = f"%(prog)s TARGET {'--out DIR' if needs_out else '[--out DIR]'} [options]"
     add_target(parser)
     main = parser.add_argument_group("main options")
-    main.add_argument("--out", metavar="DIR", help="a new or empty folder, or a run to resume")
+    out_help = "a new or empty folder, or a run to resume"
+    if not needs_out:
+        out_help += " (default: your cache, where --drafter auto finds it)"
+    main.add_argument("--out", metavar="DIR", help=out_help)
     main.add_argument("--method", choices=METHOD_CONFIGS, help=f"(default: {DEFAULT_METHOD})")
     parser.add_argument("--config", metavar="FILE", help="YAML options, which flags override")
     return main
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    main = add_common(parser)
+    main = add_common(parser, needs_out=False)
     main.description = "With no --minutes, --steps or --epochs, a run takes 10 minutes."
     general = (TrainingConfig, DataConfig, DeviceConfig, ParallelConfig)
     unlisted = {name: options for options in general for name in options.model_fields}
@@ -92,16 +95,22 @@ def output_of(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 
 def run(target: str, **given: Any) -> None:
-    out, options = output_of(given)
+    options = with_recipe(given)
+    out = None
+    if "out" in options:
+        out, options = output_of(options)
     result = train_drafter(target, out, **options)
     if not is_first_rank():
         return
     if result.needs:
         print(result.needs)
         return
+    drafter = out or str(result.folder)
     basis = "" if result.own_answers else " on the data's answers (decoding will differ)"
     print(
-        f"Saved in {out} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
+        f"Saved in {drafter} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
         f"for a chain of {result.depth}{basis}: {result.acceptance_length:.3f}\n"
-        f"Measure it with: {shlex.join(['foredraft', 'bench', target, '--drafter', out])}"
+        f"Measure it with: {shlex.join(['foredraft', 'bench', target, '--drafter', drafter])}"
     )
+    if out is None:
+        print(f"Chat with it: {shlex.join(['foredraft', 'chat', target])}")

@@ -55,6 +55,7 @@ class GenerateKeywords(TypedDict, total=False):
     frequency_penalty: float
     seed: int
     stop: str | Sequence[str]
+    system: str | None
     chat_template_kwargs: Mapping[str, Any]
     # Scheduling
     batch_size: int

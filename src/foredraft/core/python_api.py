@@ -86,7 +86,7 @@ def _choices(name: str, kind: Any) -> tuple[str, ...]:
     open_ended = {
         "answers": ("target", "data"),
         "device": ("cpu", "cuda", "all"),
-        "drafter": ("suffix", "native"),
+        "drafter": ("auto", "suffix", "native", "none"),
         "tier": ("dense", "hooked", "opaque"),
         "method": ("eagle3", "dflash", "medusa", "mtp"),
     }

@@ -20,6 +20,7 @@ from foredraft.doctor.evidence import Evidence
 from foredraft.doctor.report import Finding
 from foredraft.doctor.search import Choices, Search
 from foredraft.doctor.thinking import thinking_mode_finding
+from foredraft.engine.auto_drafter import choose_drafter
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.setup import EngineConfig, Setup
@@ -27,6 +28,7 @@ from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterChec
 from foredraft.methods.checkpoint.files import Overrides
 from foredraft.methods.checkpoint.provenance import provenance_for, provenance_of
 from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
+from foredraft.methods.registry import LOOKUP_NAME
 from foredraft.targets.interface import Target
 from foredraft.targets.source import DeviceConfig, TargetSource
 
@@ -66,7 +68,12 @@ def diagnose(
         check_new_folder(user_path(config.fix), "--fix", [drafter, target])
     examples = select_prompts(prompts, config.limit, config.field)
     setup = Setup(target, None, EngineConfig(**dict(device_config)))
-    return _diagnose(drafter, setup, examples, config)
+    choice = choose_drafter(drafter, setup.source, device_config.adapter)
+    if choice.name is None or (choice.announcement and choice.name == LOOKUP_NAME):
+        raise ForedraftError(f"--drafter {drafter} gives no trained drafter here; name a folder")
+    if choice.announcement:
+        log.info("%s", choice.announcement)
+    return _diagnose(choice.name, setup, examples, config)
 
 
 def _diagnose(

@@ -41,6 +41,8 @@ class SamplingParams(Options):
     """The same seed gives the same text, with any drafter or none."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """End the text before the first of these strings."""
+    system: str | None = Field(None, json_schema_extra={"metavar": "TEXT"})
+    """The system message, for each prompt that has none of its own."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """JSON options for the chat template, such as {"enable_thinking": false}."""
 

@@ -73,7 +73,7 @@ class Engine:
         drafter: str | Path | LoadedDrafter | None = None,
         **options: Unpack[LoadKeywords],
     ) -> Self:
-        """Each name is a folder or a hub id, and `drafter` may also be "suffix" or "native".
+        """Each name is a folder or a hub id, and `drafter` may be "auto", "suffix" or "native".
 
         It may be a `DrafterModel` too. The engine takes a copy of its weights as they are now.
         With `tensor_parallel` or `data_parallel`, every rank makes the same calls and gets the

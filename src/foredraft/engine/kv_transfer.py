@@ -41,7 +41,8 @@ def prefill(runner: Runner, request: Request, options: DecodingConfig) -> bytes:
         run_to_completion(core, [request])
     header = _Header(
         engine=runner.setup.identity,
-        options=options.model_dump(mode="json", exclude_unset=True),
+        # The prompt's tokens have the system message already.
+        options=options.model_dump(mode="json", exclude_unset=True, exclude={"system"}),
         prompt=request.tokens[:-1],
         pending=request.tokens[-1],
     )

@@ -41,6 +41,8 @@ class Runner:
     def __init__(self, setup: Setup) -> None:
         """Read the weights."""
         self.setup = setup
+        if setup.announcement:
+            log.info("%s", setup.announcement)
         self.target, self.drafter = _load_models(setup)
         self.kv_manager = KVCacheManager(self.target, self.drafter)
         config = setup.engine_config
@@ -85,8 +87,9 @@ class Runner:
         options: DecodingConfig,
         drafting: bool = True,
         max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
+        for_chat: bool = False,
     ) -> EngineCore:
-        """An engine core on this replica alone."""
+        """An engine core on this replica alone. `Scheduler` says what `for_chat` changes."""
         proposer = None
         if drafting and self.setup.drafts and options.nodes != 0:
             proposer = self._proposers.new_proposer(options)
@@ -97,6 +100,7 @@ class Runner:
             batch_size=options.batch_size,
             prefix_caching=options.share_prefixes,
             max_cached_prefixes=max_cached_prefixes,
+            for_chat=for_chat,
         )
         eager = EagerExecutor(self.target, proposer)
         executor: Executor = eager

@@ -20,6 +20,7 @@ DEFAULT_CACHED_PREFIXES = 2
 # Prefill tokens in one step, which keeps activations small and decoding from stalling for long.
 _PREFILL_BUDGET_ON_CPU = 512
 _PREFILL_BUDGET_ON_ACCELERATOR = 2048
+_PREFILL_BUDGET_IN_CHAT = 128  # on a CPU, since Ctrl-C waits for the step to end
 # Sharing a prefix copies its last, partial block, which is not worth it for fewer tokens.
 _MIN_TOKENS_TO_SHARE = 4
 # A request waits for a running one to prefill their common prefix, if that saves this many tokens.
@@ -65,19 +66,28 @@ class Scheduler:
         batch_size: int,
         prefix_caching: bool = True,
         max_cached_prefixes: int = DEFAULT_CACHED_PREFIXES,
+        for_chat: bool = False,
     ) -> None:
-        """Up to `batch_size` requests run, and `max_cached_prefixes` finished ones keep a slot."""
+        """Up to `batch_size` requests run, and `max_cached_prefixes` finished ones keep a slot.
+
+        `for_chat` is for one conversation, whose requests come one at a time. Prefill then has
+        short steps, and where no prefix can be shared, a request may take over the last one's slot.
+        """
         self._target = target
         self._kv_manager = kv_manager
         self._proposer = proposer
         self._batch_size = batch_size
         can_share = bool(target.caches) and (proposer is None or proposer.supports_prefix_caching)
         self._prefix_caching = prefix_caching and can_share
-        self._max_cached_prefixes = max_cached_prefixes if self._prefix_caching else 0
+        self._takes_over_slots = for_chat and prefix_caching and not can_share
+        keeps_slots = self._prefix_caching or self._takes_over_slots
+        self._max_cached_prefixes = max_cached_prefixes if keeps_slots else 0
         # Room in the KV cache, past a request's tokens, for the draft tokens of one step.
         self._num_lookahead_tokens = proposer.num_lookahead_tokens if proposer else 0
         on_cpu = target.kernels.device.type == "cpu"
         self._prefill_budget = _PREFILL_BUDGET_ON_CPU if on_cpu else _PREFILL_BUDGET_ON_ACCELERATOR
+        if for_chat and on_cpu and target.caches:  # other tiers may rerun the text for each chunk
+            self._prefill_budget = _PREFILL_BUDGET_IN_CHAT
 
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # the oldest first
@@ -171,6 +181,9 @@ class Scheduler:
     def _admit_next(self) -> bool:
         """Start the first waiting request, from any cached prefix. False if it has to wait."""
         request = self._waiting[0]
+        if self._takes_over_slots and self._take_over_slot(request):
+            self._running.append(self._waiting.popleft())
+            return True
         while True:
             hit = self._find_prefix(request)  # again after each eviction, which may have taken it
             if hit.worth_waiting:
@@ -246,6 +259,23 @@ class Scheduler:
         if source in self._prefix_cache:  # it is now the most recently used
             self._prefix_cache.remove(source)
             self._prefix_cache.append(source)
+
+    def _take_over_slot(self, request: Request) -> bool:
+        """Go on in the last request's slot, if this one begins with all that was computed there.
+
+        A recurrent state can be neither shared nor cut back, but it can be continued.
+        """
+        if not self._prefix_cache:
+            return False
+        last = self._prefix_cache.pop()
+        num_tokens = last.num_computed_tokens
+        if not _can_share(last, request) or _common_prefix_length(last, request) < num_tokens:
+            self._free_slot(last)
+            return False
+        request.slot = last.slot
+        request.num_computed_tokens = num_tokens
+        request.num_cached_tokens = num_tokens
+        return True
 
     def _retire(self, request: Request) -> None:
         """Move a finished or aborted request from the running ones to the prefix cache."""

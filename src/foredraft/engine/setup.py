@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Chat
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.prompts import encode_prompt
+from foredraft.data.readers.prompts import encode_prompt, with_system
+from foredraft.engine.auto_drafter import choose_drafter
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.driver import init_parallel_dims
 from foredraft.engine.request import Request
@@ -61,7 +62,11 @@ class Setup:
     """
 
     def __init__(
-        self, target: str | Path, drafter: str | Path | None, engine_config: EngineConfig
+        self,
+        target: str | Path,
+        drafter: str | Path | None,
+        engine_config: EngineConfig,
+        needs_template: bool = False,
     ) -> None:
         self.engine_config = engine_config
         self.parallel_dims = init_parallel_dims(
@@ -71,8 +76,15 @@ class Setup:
             target, engine_config, engine_config.quantize, engine_config.bits
         )
         self.chat = Chat(self.source)
+        if needs_template and not self.chat.has_template:  # before a drafter fetches the weights
+            raise ForedraftError(
+                f"{target} has no chat template; chat with an instruction-tuned model, or "
+                "continue a text with `foredraft generate`"
+            )
         self.capacity: int | None = None  # the KV cache's size in tokens, once it has a budget
 
+        # `Runner` logs the announcement, so that a refusal before then is the only line.
+        drafter, self.announcement = choose_drafter(drafter, self.source, engine_config.adapter)
         self.drafter_name = None if drafter is None else str(drafter)
         self.drafts = drafter is not None
         self._lookup_only = drafter == LOOKUP_NAME
@@ -111,7 +123,10 @@ class Setup:
 
         requests = []
         for index, example in enumerate(examples):
-            tokens, media = encode_prompt(example, self.chat, options.chat_template_kwargs)
+            template_options = options.chat_template_kwargs
+            if options.system is not None:
+                example = with_system(example, options.system, self.chat, template_options)
+            tokens, media = encode_prompt(example, self.chat, template_options)
             if len(tokens) >= context:
                 raise self._too_long(example, len(tokens), context)
             relaxed = None

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from foredraft.data.chat.reply_parser import Part, ReplyParser
 from foredraft.data.chat.template import Chat
 from foredraft.engine.request import Request
-from foredraft.serve.reply_parser import Part, ReplyParser
 from foredraft.serve.worker import ChoiceUpdate
 
 Json = dict[str, Any]

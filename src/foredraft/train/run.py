@@ -9,7 +9,6 @@ from typing import Unpack
 import numpy as np
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import user_path
 from foredraft.core.keywords import TrainKeywords
 from foredraft.core.python_api import python_api
 from foredraft.data.features.feature_set import FeatureSet
@@ -27,6 +26,7 @@ from foredraft.train.dry_run import Needs, measure_needs
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
 from foredraft.train.loader import BatchLoader
+from foredraft.train.output import output_folder
 from foredraft.train.plan import Plan
 from foredraft.train.record import Figures, RunRecord
 from foredraft.train.released import check_released_vocabulary
@@ -65,17 +65,18 @@ class TrainResult:
 
 @python_api
 def train_drafter(
-    target: str | Path, out: str | Path, **keywords: Unpack[TrainKeywords]
+    target: str | Path, out: str | Path | None = None, **keywords: Unpack[TrainKeywords]
 ) -> TrainResult:
     """Train a drafter for `target`, a folder or a hub id, and save it in the folder `out`.
 
+    Without `out`, it goes to the user's cache, where `drafter="auto"` finds it.
     `keywords` are the flags of `foredraft train`, such as `minutes=30` or `data="prompts.jsonl"`.
     Calling it again with the same ones goes on from the last checkpoint.
     """
     clock = Clock()
-    folder = RunFolder(user_path(out))
     config = RunConfig.parse(str(target), with_recipe(keywords))
     with distributed_world(config.device.device) as world:
+        folder = RunFolder(output_folder(out, config))
         plan = Plan(config, folder.path, world)
         start = plan.parallel_dims.run_on_first_rank(lambda: find_start(plan, folder))
         if isinstance(start, RunRecord):

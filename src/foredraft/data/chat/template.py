@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -63,6 +65,39 @@ class Chat:
             )
         return Encoded(ids)
 
+    def encode_literally(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+    ) -> list[int]:
+        """As `encode`, but a special token's spelling in a message is tokenized as ordinary text.
+
+        So only the template can end a turn or open one. Every field of a message is a string.
+        """
+        spellings: dict[str, str] = {}  # by the mark that stands for each while it is rendered
+        stem = f"FOREDRAFT{secrets.token_hex(8)}N"
+
+        def hide(spelling: re.Match[str]) -> str:
+            mark = f"{stem}{len(spellings)}X"
+            spellings[mark] = spelling[0]
+            return mark
+
+        marked = [
+            {key: self._special_spellings.sub(hide, value) for key, value in message.items()}
+            for message in messages
+        ]
+        rendered = self.render(marked, options)
+        tokens: list[int] = []
+        unmarked = ""  # the text since the last marked part, to be tokenized as usual
+        for part in self._special_spellings.split(rendered):
+            if stem not in part:
+                unmarked += part
+                continue
+            tokens += self.tokenize(unmarked, False) if tokens else self.tokenize_rendered(unmarked)
+            unmarked = ""
+            text = re.sub(rf"{stem}\d+X", lambda mark: spellings[mark[0]], part)
+            tokens += self.continuation(text, literal=True)
+        tokens += self.tokenize(unmarked, False) if tokens else self.tokenize_rendered(unmarked)
+        return tokens
+
     def encode_images(self, messages: Any, options: Mapping[str, Any], answer: str = "") -> Encoded:
         """Encode a conversation that has images, through the target's processor.
 
@@ -116,13 +151,17 @@ class Chat:
             "check the messages and --chat-template-kwargs"
         )
 
-    def tokenize(self, text: str, special: bool) -> list[int]:
-        """With `special`, the tokenizer adds its own special tokens, such as BOS."""
+    def tokenize(self, text: str, special: bool, literal: bool = False) -> list[int]:
+        """With `special`, the tokenizer adds its own special tokens, such as BOS.
+
+        With `literal`, it takes no part of the text for a special token.
+        """
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ForedraftError("the prompt is not valid Unicode; pass it as UTF-8") from None
-        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        splitting = {"split_special_tokens": True} if literal else {}
+        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False, **splitting)
 
     def tokenize_rendered(self, text: str) -> list[int]:
         """Tokenize what the chat template wrote.
@@ -133,13 +172,13 @@ class Chat:
         has_bos = bool(bos) and text.startswith(bos)
         return self.tokenize(text, special=self._spec.sees_images and not has_bos)
 
-    def continuation(self, text: str) -> list[int]:
+    def continuation(self, text: str, literal: bool = False) -> list[int]:
         """The tokens of text that follows other text, so with no space added before it."""
         newline = self.tokenize("\n", special=False)
-        after_newline = self.tokenize("\n" + text, special=False)
+        after_newline = self.tokenize("\n" + text, special=False, literal=literal)
         if after_newline[: len(newline)] == newline:
             return after_newline[len(newline) :]
-        return self.tokenize(text, special=False)
+        return self.tokenize(text, special=False, literal=literal)
 
     def token_id(self, token: str) -> int | None:
         """The id of a text that is exactly one token, or None."""
@@ -274,9 +313,29 @@ class Chat:
             options["tools"] = tools
         return options
 
+    def check_takes_system(self, options: Mapping[str, Any]) -> None:
+        """Refuse a template that rejects a system message, or leaves it out."""
+        question = {"role": "user", "content": "q"}
+        self.render([question], options)  # any other fault of the template keeps its own message
+        with suppress(ForedraftError):
+            if _PROBE in self.render([{"role": "system", "content": _PROBE}, question], options):
+                return
+        raise ForedraftError(
+            f"the chat template of {self._spec.name} takes no system message; drop --system"
+        )
+
     def template_source(self, options: Mapping[str, Any]) -> str:
         """The Jinja source of the template that these options select."""
         return self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+
+    @cached_property
+    def _special_spellings(self) -> re.Pattern[str]:
+        """Matches any special token, the longest first, as one group."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        spellings = {token.content for token in added if token.special}
+        spellings.update(self._tokenizer.all_special_tokens)
+        longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @cached_property
     def _processor(self) -> Processor:

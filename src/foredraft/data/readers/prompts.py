@@ -1,5 +1,6 @@
 """Prompts for decoding. They come through the same reader as training data."""
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,6 +28,26 @@ def read_prompts(
     if not examples:
         raise ForedraftError(f'{source} holds no prompts; write rows such as {{"prompt": "..."}}')
     return examples
+
+
+def with_system(
+    example: Example, text: str, chat: Chat, template_options: Mapping[str, Any]
+) -> Example:
+    """The example with this system message first, unless it has one of its own."""
+    if not chat.has_template:
+        raise ForedraftError("the model has no chat template to place --system; drop it")
+    if not example.prompt or not isinstance(example.prompt, str | list | tuple):
+        return example  # `encode_prompt` says what is wrong with it
+    messages = example.messages
+    if example.verbatim or not all(isinstance(message, Mapping) for message in messages):
+        raise ForedraftError(
+            f"{example.where} is raw text or token ids, with no place for --system; "
+            "drop it, or give messages"
+        )
+    if any(message.get("role") in ("system", "developer") for message in messages):
+        return example
+    chat.check_takes_system(template_options)
+    return dataclasses.replace(example, prompt=[{"role": "system", "content": text}, *messages])
 
 
 def encode_prompt(example: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:

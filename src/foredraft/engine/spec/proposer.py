@@ -153,6 +153,8 @@ class Proposer:
         """The slot's request has ended. The drafter's state stays, for the prefix cache."""
         if self._lookup:
             self._lookup.reset(slot)
+            if slot in self._slots:  # a chat's next request may go on in this slot
+                self._slots[slot].num_lookup_tokens = 0
 
     def reset(self, slot: int) -> None:
         """Forget the slot, so that another request can take it."""

@@ -1,0 +1,112 @@
+"""`foredraft chat`."""
+
+import argparse
+import logging
+import signal
+import sys
+from contextlib import closing, nullcontext
+from typing import Any
+
+from foredraft.cli.flags import DRAFTER_HELP, add_options, add_target
+from foredraft.cli.speed import Speed
+from foredraft.cli.terminal import AnswerPrinter, piped_messages, print_aside, typed_messages
+from foredraft.core.errors import ForedraftError
+from foredraft.core.stop import on_signals
+from foredraft.distributed.world import launched_by_torchrun
+from foredraft.engine.auto_drafter import AUTO
+from foredraft.engine.chat_session import ChatSession, check_can_chat
+from foredraft.engine.config import DECODING_GROUPS, DecodingConfig
+from foredraft.engine.request import Request
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import EngineConfig, Setup
+
+log = logging.getLogger(__name__)
+
+# Room for a long thought and its answer. A small model that repeats itself still ends.
+_MAX_NEW_TOKENS = 4096
+_NOT_FOR_ONE_USER = {"batch_size", "tensor_parallel", "data_parallel"}
+_HELP = """\
+/clear     start a new conversation
+/exit      leave, as Ctrl-D does
+Ctrl-C     stop an answer, or discard the line
+Alt-Enter  start a new line of the message
+Up, Down   recall earlier messages; Ctrl-R searches them"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target(parser)
+    parser.add_argument("--drafter", metavar="D", help=f"{DRAFTER_HELP} (default: {AUTO})")
+    parser.add_argument(
+        "--max-new-tokens", metavar="N", help=f"in each answer (default: {_MAX_NEW_TOKENS})"
+    )
+    left_out = {"max_new_tokens", *_NOT_FOR_ONE_USER}
+    for options in (*DECODING_GROUPS, EngineConfig):
+        add_options(parser, options, only=options.model_fields.keys() - left_out)
+
+
+def run(target: str, drafter: str = AUTO, **options: Any) -> int:
+    if launched_by_torchrun():
+        raise ForedraftError("chat runs in one process; drop torchrun, or use `foredraft serve`")
+    if sys.stdin is None:
+        raise ForedraftError("standard input is closed; give chat a terminal or a pipe")
+    engine_config = EngineConfig.take(options)
+    decoding = DecodingConfig.parse({"max_new_tokens": _MAX_NEW_TOKENS} | options)
+    setup = Setup(target, drafter, engine_config, needs_template=True)
+    check_can_chat(setup, decoding)
+    with closing(ChatSession(Runner(setup), decoding)) as session:
+        return _converse(session, decoding, interactive=sys.stdin.isatty())
+
+
+def _converse(session: ChatSession, decoding: DecodingConfig, interactive: bool) -> int:
+    """Answer each message. The exit status tells a script if one of its messages was refused."""
+    if interactive:
+        print_aside("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.")
+    total = Speed()
+    status = 0
+    for text in typed_messages() if interactive else piped_messages():
+        # Any other text that starts with a slash, such as a path, is a message.
+        command = text.strip()
+        if command in ("/exit", "/quit"):
+            break
+        if command == "/help":
+            print_aside(_HELP)
+        elif command == "/clear":
+            session.clear()
+            print_aside("The conversation is cleared.")
+        elif command:
+            try:
+                request = _answer(session, text, interactive)
+            except ForedraftError as error:
+                log.error("foredraft: %s", error.for_command_line)
+                status = 0 if interactive else 2
+            else:
+                total.add(request)
+                _report(request, decoding, interactive)
+    print_aside(f"In all: {total}")
+    return status
+
+
+def _answer(session: ChatSession, text: str, interactive: bool) -> Request:
+    """On a terminal, Ctrl-C stops the answer. In a pipe it ends the program, as for any filter."""
+    printer = AnswerPrinter()
+    signals: list[int] = []
+    with on_signals(signals.append) if interactive else nullcontext():
+        request = session.answer(text, printer.show, should_stop=lambda: bool(signals))
+        printer.end()
+    if signal.SIGTERM in signals:
+        signal.raise_signal(signal.SIGTERM)
+    return request
+
+
+def _report(request: Request, decoding: DecodingConfig, interactive: bool) -> None:
+    """Say why an answer ended early, and on a terminal how fast it came."""
+    if request.finish_reason is None:
+        print_aside("Stopped.")
+    elif request.finish_reason == "length":
+        at_limit = request.num_new_tokens == decoding.max_new_tokens
+        limit = "--max-new-tokens" if at_limit else "the end of the context"
+        print_aside(f"The answer was cut at {limit}.")
+    if interactive and request.num_new_tokens:
+        speed = Speed()
+        speed.add(request)
+        print_aside(f"{speed}\n")

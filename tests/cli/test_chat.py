@@ -136,6 +136,13 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(typed, monkeypatch, capsys):
         return step(core)
 
     monkeypatch.setattr(EngineCore, "step", interrupted)
+    end = terminal.AnswerPrinter.end
+
+    def pressed_again(printer):
+        end(printer)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(terminal.AnswerPrinter, "end", pressed_again)
     first, second = typed("hi\rSo?\r\x04")
     assert second[:3] == [*first, "So?"]
     err = capsys.readouterr().err

@@ -2,16 +2,14 @@
 
 import argparse
 import logging
-import signal
 import sys
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from typing import Any
 
 from foredraft.cli.flags import DRAFTER_HELP, add_options, add_target
 from foredraft.cli.speed import Speed
-from foredraft.cli.terminal import AnswerPrinter, piped_messages, print_aside, typed_messages
+from foredraft.cli.terminal import AnswerPrinter, CtrlC, piped_messages, print_aside, typed_messages
 from foredraft.core.errors import ForedraftError
-from foredraft.core.stop import on_signals
 from foredraft.distributed.world import launched_by_torchrun
 from foredraft.engine.auto_drafter import AUTO
 from foredraft.engine.chat_session import ChatSession, check_can_chat
@@ -53,14 +51,22 @@ def run(target: str, drafter: str = AUTO, **options: Any) -> int:
     decoding = DecodingConfig.parse({"max_new_tokens": _MAX_NEW_TOKENS} | options)
     setup = Setup(target, drafter, engine_config, needs_template=True)
     check_can_chat(setup, decoding)
-    with closing(ChatSession(Runner(setup), decoding)) as session:
-        return _converse(session, decoding, interactive=sys.stdin.isatty())
+    interactive = sys.stdin.isatty()
+    ctrl_c = CtrlC()
+    with ExitStack() as stack:
+        session = stack.enter_context(closing(ChatSession(Runner(setup), decoding)))
+        # On a terminal, Ctrl-C never ends the chat, not even just after an answer. In a pipe it
+        # ends the program, as for any filter.
+        if interactive:
+            stack.enter_context(ctrl_c.noted())
+            print_aside("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.")
+        return _converse(session, decoding, ctrl_c, interactive)
 
 
-def _converse(session: ChatSession, decoding: DecodingConfig, interactive: bool) -> int:
+def _converse(
+    session: ChatSession, decoding: DecodingConfig, ctrl_c: CtrlC, interactive: bool
+) -> int:
     """Answer each message. The exit status tells a script if one of its messages was refused."""
-    if interactive:
-        print_aside("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the rest.")
     total = Speed()
     status = 0
     for text in typed_messages() if interactive else piped_messages():
@@ -75,7 +81,7 @@ def _converse(session: ChatSession, decoding: DecodingConfig, interactive: bool)
             print_aside("The conversation is cleared.")
         elif command:
             try:
-                request = _answer(session, text, interactive)
+                request = _answer(session, text, ctrl_c)
             except ForedraftError as error:
                 log.error("foredraft: %s", error.for_command_line)
                 status = 0 if interactive else 2
@@ -86,22 +92,19 @@ def _converse(session: ChatSession, decoding: DecodingConfig, interactive: bool)
     return status
 
 
-def _answer(session: ChatSession, text: str, interactive: bool) -> Request:
-    """On a terminal, Ctrl-C stops the answer. In a pipe it ends the program, as for any filter."""
+def _answer(session: ChatSession, text: str, ctrl_c: CtrlC) -> Request:
     printer = AnswerPrinter()
-    signals: list[int] = []
-    with on_signals(signals.append) if interactive else nullcontext():
-        request = session.answer(text, printer.show, should_stop=lambda: bool(signals))
-        printer.end()
-    if signal.SIGTERM in signals:
-        signal.raise_signal(signal.SIGTERM)
+    ctrl_c.pressed = False
+    request = session.answer(text, printer.show, should_stop=lambda: ctrl_c.pressed)
+    printer.end()
     return request
 
 
 def _report(request: Request, decoding: DecodingConfig, interactive: bool) -> None:
     """Say why an answer ended early, and on a terminal how fast it came."""
     if request.finish_reason is None:
-        print_aside("Stopped.")
+        remark = "" if request.num_new_tokens else " The model will not remember that message."
+        print_aside(f"Stopped.{remark}")
     elif request.finish_reason == "length":
         at_limit = request.num_new_tokens == decoding.max_new_tokens
         limit = "--max-new-tokens" if at_limit else "the end of the context"

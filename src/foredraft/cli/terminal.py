@@ -1,8 +1,10 @@
 """A chat's input and output, on a terminal or in a pipe."""
 
 import io
+import signal
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from prompt_toolkit import PromptSession
@@ -14,6 +16,26 @@ from foredraft.data.chat.reply_parser import Part
 # A terminal would obey these: the C0 controls but tab and newline, DEL, and the C1 controls.
 _CONTROLS = {*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")}
 _VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS} | {ord("\r"): ""}
+
+
+class CtrlC:
+    """Whether Ctrl-C was pressed since `pressed` was last reset."""
+
+    def __init__(self) -> None:
+        self.pressed = False
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """Within the block, Ctrl-C sets `pressed` and raises nothing."""
+
+        def note(*_: object) -> None:
+            self.pressed = True
+
+        previous_handler = signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous_handler)
 
 
 def typed_messages() -> Iterator[str]:
@@ -30,7 +52,7 @@ def typed_messages() -> Iterator[str]:
     )
     while True:
         try:
-            yield session.prompt()
+            yield session.prompt(handle_sigint=False)  # at the prompt, Ctrl-C is a key
         except KeyboardInterrupt:  # as in a shell, Ctrl-C discards the line
             continue
         except EOFError:

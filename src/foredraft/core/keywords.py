@@ -35,6 +35,7 @@ class LoadKeywords(DeviceKeywords, OverrideKeywords, total=False):
     allow_other_target: bool
     quantize: Literal["none", "drafter", "all"]
     bits: Literal[4, 8]
+    kv_cache_dtype: Literal["auto", "float16", "float32"]
     cache_gb: float | None
     graphs: Literal["auto", "on", "off"]
     compile: bool

@@ -20,7 +20,7 @@ from foredraft.methods.base import SavedDrafter
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, options_for
-from foredraft.targets.source import Bits, DeviceConfig, Quantize, TargetSource
+from foredraft.targets.source import Bits, DeviceConfig, KVCacheDtype, Quantize, TargetSource
 
 
 class PromptTooLong(ForedraftError):
@@ -36,6 +36,8 @@ class EngineConfig(DeviceConfig, MethodOptions):
     """Round weights on a CPU: the drafter's, which changes no text, or all, which is lossy."""
     bits: Bits = 8
     """What --quantize rounds to. At 4, a model's embedding and head keep 8."""
+    kv_cache_dtype: KVCacheDtype = "auto"
+    """On a CPU, the precision of keys and values. auto is float16 for quantised weights only."""
     cache_gb: float | None = Field(None, gt=0)
     """The most that keys and values may take, on each rank. Default: no bound, except in serve."""
     graphs: Literal["auto", "on", "off"] = "auto"
@@ -73,7 +75,11 @@ class Setup:
             engine_config.device, engine_config.tensor_parallel, engine_config.data_parallel
         )
         self.source = TargetSource(
-            target, engine_config, engine_config.quantize, engine_config.bits
+            target,
+            engine_config,
+            engine_config.quantize,
+            engine_config.bits,
+            kv_cache_dtype=engine_config.kv_cache_dtype,
         )
         self.chat = Chat(self.source)
         if needs_template and not self.chat.has_template:  # before a drafter fetches the weights

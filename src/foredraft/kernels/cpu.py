@@ -53,9 +53,9 @@ class CpuKernels(Kernels):
         other._arena = Arena()
         return other
 
-    def with_16_bit_cache(self) -> Kernels:
+    def caching_in(self, dtype: torch.dtype) -> Kernels:
         other = copy.copy(self)
-        other.cache_dtype = torch.float16
+        other.cache_dtype = dtype
         return other
 
     def linear(

@@ -49,14 +49,14 @@ class Kernels(SamplingOps):
             "--quantize needs the native CPU kernels; drop it, or give a quantised checkpoint"
         )
 
-    def with_16_bit_cache(self) -> "Kernels":
-        """The same ops, but keys and values are stored in 16 bits."""
-        if self.dtype.itemsize == 2:
-            return self
-        raise ForedraftError(
-            "--kv-cache-dtype float16 needs the native CPU kernels, or a 16-bit model on a GPU; "
-            "drop it"
-        )
+    def caching_in(self, dtype: torch.dtype) -> "Kernels":
+        """The same ops, but keys and values are stored in fp32 or fp16."""
+        if dtype != self.dtype:
+            raise ForedraftError(
+                "only the native CPU kernels keep the KV cache in another precision than the "
+                "activations'; drop --kv-cache-dtype"
+            )
+        return self
 
     def place(self, tensor: Tensor) -> Tensor:
         """The tensor on this device, in the activations' dtype."""

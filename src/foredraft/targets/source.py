@@ -41,6 +41,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # config
 
 Quantize = Literal["none", "drafter", "all"]
 Bits = Literal[4, 8]
+KVCacheDtype = Literal["auto", "float16", "float32"]
 
 # The bits that a weight takes once it is rounded to 4 or 8, with its share of a scale.
 _STORED_BITS = {4: 4.5, 8: 8.25}
@@ -84,10 +85,12 @@ class TargetSource:
         quantize: Quantize = "none",
         bits: Bits = 8,
         what: str = "target",
+        kv_cache_dtype: KVCacheDtype = "auto",
     ) -> None:
         """`what` is the model's part, for messages."""
         self.quantize = quantize
         self.bits = bits  # what `quantize` rounds to
+        self._kv_cache_dtype = kv_cache_dtype
         self.trusted = device_config.trust_remote_code
         self._device_config = device_config
         set_threads(device_config.threads)
@@ -227,8 +230,13 @@ class TargetSource:
         """
         kernels = self._kernels_for(self.dtype)
         self._log_widening(group)
+        lossy_kernels = self._with_kv_cache_dtype(kernels)
+        if self.quantize == "all":
+            lossy_kernels = lossy_kernels.quantizing(self.bits)
+        elif self.has_blocks and not self._widened_to:
+            kernels = lossy_kernels  # the probe allows for this model's rounding already
         selector = TierSelector(
-            quantized_kernels=kernels.quantizing(self.bits) if self.quantize == "all" else None,
+            lossy_kernels=None if lossy_kernels is kernels else lossy_kernels,
             config=self.config,
             spec=self.spec,
             checkpoint=self.checkpoint,
@@ -283,6 +291,15 @@ class TargetSource:
 
     def _kernels_for(self, dtype: torch.dtype) -> Kernels:
         return choose_kernels(self.device, dtype, self._device_config.kernels)
+
+    def _with_kv_cache_dtype(self, kernels: Kernels) -> Kernels:
+        if self._kv_cache_dtype != "auto":
+            return kernels.caching_in(getattr(torch, self._kv_cache_dtype))
+        # Beside activations that are rounded to 8 bits, a 16-bit cache loses nothing that shows.
+        # Any other model keeps fp32, and with it transformers' text.
+        if self.quantize == "all" or (self.has_blocks and not self._widened_to):
+            return kernels.caching_in(torch.float16) if kernels.reads_blocks else kernels
+        return kernels
 
     @property
     def _widened_to(self) -> torch.dtype | None:

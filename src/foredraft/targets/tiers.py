@@ -66,7 +66,7 @@ class TierSelector:
     adapter: Path | None
     group: Group  # the tensor-parallel group
     # If given, the target runs on these. It is still probed on `kernels`, in full precision.
-    quantized_kernels: Kernels | None
+    lossy_kernels: Kernels | None
     progress: ReportProgress = ignore_progress
 
     def select(self, forced: Tier | None) -> tuple[Target, str]:
@@ -117,7 +117,7 @@ class TierSelector:
         if len(self.devices) > 1:
             raise UnsupportedModel("it is spread over several GPUs")
         weights = NativeWeights(config, self.checkpoint.stored, self.spec.name)
-        kernels = self.quantized_kernels or self.kernels
+        kernels = self.lossy_kernels or self.kernels
         if self.config.gguf:
             self._probe_cut_down_gguf()
             return NativeTarget(self.spec, weights, kernels, self.dtype, self.group, self.progress)
@@ -125,7 +125,7 @@ class TierSelector:
         # The reference model is freed here, before the target takes its memory.
         probe = self._make_probe(self._load_hf_model(self.kernels, num_probed))
         target = NativeTarget(self.spec, weights, kernels, self.dtype, self.group, self.progress)
-        if self.quantized_kernels:
+        if self.lossy_kernels:
             # Load the first layers again, in full precision. `windows` has an entry for each layer.
             weights.config = replace(weights.config, windows=config.windows[:num_probed])
             probe.check(NativeTarget(self.spec, weights, self.kernels, self.dtype, self.group))
@@ -148,15 +148,16 @@ class TierSelector:
         )
         probe = small._make_probe(small._load_hf_model(self.kernels))
         weights = NativeWeights(NativeConfig.read(config, spec), stored, spec.name)
-        probe.check(NativeTarget(spec, weights, self.kernels, torch.float32))
+        kernels = self.kernels.caching_in(self.kernels.dtype)
+        probe.check(NativeTarget(spec, weights, kernels, torch.float32))
 
     def _load_hf_paged(self) -> Target:
         hf_model, probe = self._hf_model_and_probe
         with _unsupported_on_error("its forward fails with our attention"):
             target = HFPagedTarget(hf_model)
             probe.check(target)
-        if self.quantized_kernels:
-            return HFPagedTarget(self._load_hf_model(self.quantized_kernels))
+        if self.lossy_kernels:
+            return HFPagedTarget(self._load_hf_model(self.lossy_kernels))
         return target
 
     def _load_hf_sequential(self) -> Target:
@@ -171,8 +172,8 @@ class TierSelector:
             except UnsupportedModel:
                 if rollback is Rollback.RERUN:  # the last resort
                     raise
-        if self.quantized_kernels:
-            return HFSequentialTarget(self._load_hf_model(self.quantized_kernels), rollback)
+        if self.lossy_kernels:
+            return HFSequentialTarget(self._load_hf_model(self.lossy_kernels), rollback)
         return target
 
     @cached_property

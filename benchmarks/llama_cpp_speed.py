@@ -7,10 +7,11 @@ the Python wrapper's sampling, and its faster attention setting is the peer.
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama_cpp
 import numpy as np
@@ -23,6 +24,15 @@ from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
 PAUSE = 0.05  # lets one engine's spinning threads sleep before the next engine is timed
+ATTENTION = {"plain": "llama.cpp", "flash": "llama.cpp, flash attention"}
+
+
+class Contestant(NamedTuple):
+    """One of our decoders."""
+
+    runner: Runner
+    options: DecodingConfig
+    plain: str | None = None  # for a drafted one: the plain one whose tokens it must give
 
 
 def run_llama_cpp(model: llama_cpp.Llama, prompt: list[int], count: int) -> tuple[float, float]:
@@ -42,21 +52,43 @@ def run_llama_cpp(model: llama_cpp.Llama, prompt: list[int], count: int) -> tupl
     return first - start, time.perf_counter() - first
 
 
-def load_peers(gguf: str, q8: bool, context: int, threads: int) -> dict[str, llama_cpp.Llama]:
+def load_peers(args: argparse.Namespace, context: int) -> dict[str, llama_cpp.Llama]:
+    gguf = args.gguf or args.target
     with tempfile.NamedTemporaryFile(suffix=".gguf") as rounded:
-        if q8:
+        if args.q8:
             settings = llama_cpp.llama_model_quantize_default_params()
             settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
             assert not llama_cpp.llama_model_quantize(
                 gguf.encode(), rounded.name.encode(), settings
             )
-        given = {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads}
+            gguf = rounded.name
+        given = {"n_ctx": context, "n_threads": args.threads, "n_threads_batch": args.threads}
         return {
-            name: llama_cpp.Llama(
-                rounded.name if q8 else gguf, flash_attn=on, verbose=False, **given
+            ATTENTION[kind]: llama_cpp.Llama(
+                gguf, flash_attn=kind == "flash", verbose=False, **given
             )
-            for name, on in (("llama.cpp", False), ("llama.cpp, flash attention", True))
+            for kind in args.attention
         }
+
+
+def load_ours(args: argparse.Namespace) -> dict[str, Contestant]:
+    ours = {}
+
+    def add(name: str, drafter: str, quantize: Any, plain: str, **sampling: Any) -> None:
+        # A runner learns what drafting is worth, so each has its own.
+        runner = Runner(Setup(args.target, drafter, EngineConfig(device="cpu", quantize=quantize)))
+        ours[name] = Contestant(runner, DecodingConfig(**sampling), plain)
+        ours.setdefault(plain, Contestant(runner, DecodingConfig(nodes=0, **sampling)))
+
+    usual = "all" if args.q8 else "none"
+    for drafter in args.drafter:
+        name = "drafted" if len(args.drafter) == 1 else f"drafted by {drafter}"
+        add(name, drafter, usual, "plain")
+        if args.gguf and not args.q8:
+            add(f"{name} in 8 bits", drafter, "drafter", "plain")
+        if args.temperature:
+            add(f"{name}, sampled", drafter, usual, "plain, sampled", temperature=args.temperature)
+    return ours
 
 
 def after_a_chat(
@@ -74,11 +106,11 @@ def after_a_chat(
     return as_examples(chats)
 
 
-def main() -> None:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
-    parser.add_argument("gguf", help="the same model at F16")
-    parser.add_argument("--drafter", required=True)
+    parser.add_argument("gguf", nargs="?", help="the same model at F16, unless it is a GGUF file")
+    parser.add_argument("--drafter", required=True, action="append")
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--threads", type=int, default=2)
@@ -86,29 +118,22 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, help="also time plain and drafted at this")
     parser.add_argument("--context", type=int, help="tokens of earlier turns before each prompt")
     parser.add_argument("--filler", help="a prompt file that those turns come from")
-    args = parser.parse_args()
+    parser.add_argument(
+        "--attention", nargs="+", choices=ATTENTION, default=list(ATTENTION), help="llama.cpp's"
+    )
+    return parser.parse_args()
 
+
+def main() -> None:
+    args = parse_args()
     torch.set_num_threads(args.threads)
-    usual, sampled = "all" if args.q8 else "none", {"temperature": args.temperature}
-    # Each drafted decoder: how it is loaded, how it samples, and the plain one that it must equal.
-    drafted = {"drafted": (usual, {}, "plain")}
-    if not args.q8:
-        drafted["drafted in 8 bits"] = "drafter", {}, "plain"
-    if args.temperature:
-        drafted["drafted, sampled"] = usual, sampled, "plain, sampled"
-    ours: dict[str, tuple[Runner, DecodingConfig]] = {}
-    for name, (quantize, sampling, plain) in drafted.items():
-        # A runner learns what drafting is worth, so each has its own.
-        runner = Runner(
-            Setup(args.target, args.drafter, EngineConfig(device="cpu", quantize=quantize))
-        )
-        ours[name] = runner, DecodingConfig(**sampling)
-        ours.setdefault(plain, (runner, DecodingConfig(nodes=0, **sampling)))
-    setup, rows = runner.setup, read_prompts(args.prompts, args.limit)
+    ours = load_ours(args)
+    drafted = {name: each.plain for name, each in ours.items() if each.plain}
+    setup, rows = ours["plain"].runner.setup, read_prompts(args.prompts, args.limit)
     if args.context:
         rows = after_a_chat(setup, rows, read_prompts(args.filler, 200 * len(rows)), args.context)
     context = max(request.max_length for request in setup.requests(rows, DecodingConfig()))
-    peers = load_peers(args.gguf, args.q8, context, args.threads)
+    peers = load_peers(args, context)
 
     counts: Counter[str] = Counter()
     prefill, decoding = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -116,14 +141,15 @@ def main() -> None:
         done = {}
         for name in sorted(ours, reverse=index % 2 == 0):
             time.sleep(PAUSE)
-            runner, options = ours[name][0], ours[name][1].model_copy(update={"seed": index})
+            runner, options = ours[name].runner, ours[name].options
+            options = options.model_copy(update={"seed": index})
             (done[name],) = runner.run(setup.requests([row], options), options)
             assert not done[name].num_cached_tokens
             counts[name] += len(done[name].new_tokens) - 1
             counts[f"{name} passes"] += len(done[name].passes)
             prefill[name] += done[name].first_token_seconds
             decoding[name] += done[name].decode_seconds
-        for name, (_, _, plain) in drafted.items():
+        for name, plain in drafted.items():
             counts[f"{name} identical"] += done[name].tokens == done[plain].tokens
         prompt, count = done["plain"].prompt_length, len(done["plain"].new_tokens)
         counts["prompt"] += prompt
@@ -133,6 +159,8 @@ def main() -> None:
             counts[name] += count - 1
             prefill[name] += seconds[0]
             decoding[name] += seconds[1]
+        so_far = [f"{name} {counts[name] / spent:.1f}" for name, spent in decoding.items() if spent]
+        print(f"{index + 1} of {len(rows)}:", "; ".join(so_far), file=sys.stderr)
 
     rates = {name: counts[name] / seconds for name, seconds in decoding.items()}
     peer, peer_prefill = max(rates[name] for name in peers), min(prefill[name] for name in peers)
@@ -144,7 +172,7 @@ def main() -> None:
             "prefill tokens/s": counts["prompt"] / prefill[name],
             "prefill against llama.cpp": peer_prefill / prefill[name],
         }
-    for name, (_, _, plain) in drafted.items():
+    for name, plain in drafted.items():
         report[name] |= {
             "against plain": rates[name] / rates[plain],
             "acceptance length": counts[name] / counts[f"{name} passes"],

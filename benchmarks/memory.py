@@ -15,6 +15,12 @@ def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
+def weight_files(name: str) -> set[Path]:
+    if name.endswith(".gguf"):
+        return {Path(name)}
+    return {tensor.file for tensor in open_weights(name, "model").values()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
@@ -22,9 +28,7 @@ def main() -> None:
     args = parser.parse_args()
 
     setup = Setup(args.target, args.drafter, EngineConfig(device="cpu"))
-    files = {
-        t.file for name in (args.target, args.drafter) for t in open_weights(name, "").values()
-    }
+    files = weight_files(args.target) | weight_files(args.drafter)
     before = megabytes("VmRSS")
     engine = Engine(Runner(setup))
     engine.generate("Why is the sky blue?")
@@ -32,6 +36,7 @@ def main() -> None:
     print(f"weights on disk          {sum(file.stat().st_size for file in files) / 1e6:5.0f} MB")
     print(f"added, after decoding    {megabytes('VmRSS') - before:5.0f} MB")
     print(f"added, at the peak       {megabytes('VmHWM') - before:5.0f} MB")
+    print(f"in all, at the peak      {megabytes('VmHWM'):5.0f} MB")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ VENV   ?= .venv
 MODEL  ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN    := $(VENV)/bin
 
-.PHONY: install test lint demo peers gpu-check gpu-check-cpu gpu-wheels arm-check
+.PHONY: install test lint demo peers gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
 
 install: $(VENV)/.installed
 
@@ -62,13 +62,25 @@ gpu-wheels:
 	$(DOWNLOAD) --no-deps accelerate gguf peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	du -sh '$(WHEELS)'
 
-# Needs an x86 machine with AVX2, and Debian's gcc-aarch64-linux-gnu and qemu-user.
+# Needs an x86 machine with AVX2, and Debian's gcc-aarch64-linux-gnu and qemu-user. The Arm builds
+# have no OpenMP, as on macOS. The Cortex-A53 lacks the dot product, and the A76 has it.
 CSRC  := src/foredraft/kernels/csrc
-CHECK := -O3 -ffp-contract=off -fopenmp -I$(CSRC) tests/kernels/arm_check.c
+CHECK := -O3 -ffp-contract=off -pthread -I$(CSRC) tests/kernels/arm_check.c $(CSRC)/threads.c
+QEMU  := qemu-aarch64 -L /usr/aarch64-linux-gnu
 arm-check:
 	mkdir -p build
-	$(CC) $(CHECK) -DRUN=run_avx2 $(CSRC)/avx2.c -lm -o build/check-x86
-	aarch64-linux-gnu-gcc $(CHECK) -DRUN=run_portable $(CSRC)/portable.c -lm -o build/check-arm
+	$(CC) $(CHECK) -fopenmp -DRUN=run_avx2 $(CSRC)/avx2.c -lm -o build/check-x86
+	aarch64-linux-gnu-gcc $(CHECK) -DRUN=run_portable $(CSRC)/portable.c -lm -o build/check-neon
+	aarch64-linux-gnu-gcc $(CHECK) -DRUN=run_dotprod $(CSRC)/dotprod.c -lm -o build/check-dotprod
 	build/check-x86 > build/check-x86.txt
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/check-arm > build/check-arm.txt
-	diff build/check-x86.txt build/check-arm.txt
+	$(QEMU) -cpu cortex-a53 build/check-neon | diff build/check-x86.txt -
+	$(QEMU) -cpu cortex-a76 build/check-dotprod | diff build/check-x86.txt -
+
+# The kernels for AVX2 with VNNI, on a processor that has that instruction only in AVX-512's encoding.
+avx-vnni-check:
+	mkdir -p build
+	$(CC) $(CHECK) -DRUN=run_avx2 $(CSRC)/avx2.c -lm -o build/check-x86
+	$(CC) $(CHECK) -DRUN=run_avx_vnni -DTARGET='"avx2,avx512vl,avx512vnni,fma,f16c"' \
+		$(CSRC)/avx_vnni.c -lm -o build/check-avx-vnni
+	build/check-x86 > build/check-x86.txt
+	build/check-avx-vnni | diff build/check-x86.txt -

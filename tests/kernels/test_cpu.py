@@ -124,7 +124,7 @@ def test_a_tree_node_is_bit_for_bit_its_path_decoded_alone(
     native, window, queries, kv, dim, plain, in_16_bits
 ):
     if in_16_bits:
-        native = native.with_16_bit_cache()
+        native = native.caching_in(torch.float16)
     tolerance = 3e-3 if in_16_bits else 2e-5
     rng = random.Random(window)
     heads = Heads(1, queries, kv, dim, window, new_norm(dim), new_norm(dim))
@@ -154,7 +154,7 @@ def test_a_16_bit_cache_holds_the_nearest_finite_fp16_in_half_the_space(native):
     heads, tokens = Heads(0, 1, 1, 40), 70
     qkv = torch.randn(tokens, 3 * 40) * torch.logspace(-9, 6, tokens)[:, None]
     qkv[0, 40:44] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25])  # ties
-    cache = PagedKVCache(native.with_16_bit_cache(), 1, 1, 40, None)
+    cache = PagedKVCache(native.caching_in(torch.float16), 1, 1, 40, None)
     out = cache.attend(causal_layout(0, 0, tokens))(heads, qkv)
 
     rounded = qkv[:, 40:].clamp(-65504, 65504).half().float()

@@ -34,4 +34,4 @@ def test_drafting_is_identical_with_16_bits(target_folder, drafter_folder):
         plain = engine.generate(prompt, max_new_tokens=40, nodes=0)
         drafted = engine.generate(prompt, max_new_tokens=40, depth=3, width=3, nodes=8)
         assert drafted.token_ids == plain.token_ids
-        assert drafted.stats.acceptance_length > 1
+        assert drafted.target_passes < plain.target_passes

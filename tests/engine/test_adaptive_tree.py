@@ -1,6 +1,6 @@
 """The default tree, with made-up costs and clock in place of measured ones."""
 
-import itertools
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -8,15 +8,37 @@ import tiny
 from foredraft.engine import proposer_factory
 from foredraft.engine.spec import adaptive_tree, cost_model
 from foredraft.engine.spec.cost_model import PassCosts
+from foredraft.targets.native.decoder import NativeTarget
 
 PROMPT = list(range(10, 40))
 
 
 @pytest.fixture
-def tokens_per_pass(plain, target_folder, monkeypatch):
+def clock(monkeypatch):
+    """Only passes take time: `target(tokens)` seconds, or a scripted drafter's `drafter(depth)`."""
+    clock = SimpleNamespace(now=0.0, target=None, drafter=lambda depth: 0.05, sizes=[])
+    forward, expand = NativeTarget.forward, tiny.Scripted.expand
+
+    def timed_forward(self, tokens, *rest):
+        if clock.target:
+            clock.sizes.append(len(tokens))
+            clock.now += clock.target(len(tokens))
+        return forward(self, tokens, *rest)
+
+    def timed_expand(self, nodes):
+        clock.now += clock.drafter(nodes[0].depth)
+        return expand(self, nodes)
+
+    monkeypatch.setattr(NativeTarget, "forward", timed_forward)
+    monkeypatch.setattr(tiny.Scripted, "expand", timed_expand)
+    monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(cost_model, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
+
+
+@pytest.fixture
+def tokens_per_pass(plain, target_folder, monkeypatch, clock):
     answer = plain.generate(PROMPT, max_new_tokens=61).token_ids
-    clock = itertools.count(step=0.05)
-    monkeypatch.setattr(adaptive_tree, "perf_counter", lambda: next(clock))
 
     def run(seconds, rank):
         monkeypatch.setattr(proposer_factory, "measure_costs", lambda *_: PassCosts(seconds))

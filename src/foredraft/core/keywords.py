@@ -32,8 +32,9 @@ class LoadKeywords(DeviceKeywords, OverrideKeywords, total=False):
     """Those of `Engine.load`."""
 
     mtp_mode: Literal["auto", "vanilla", "eagle"]
+    cut_head: bool
     allow_other_target: bool
-    quantize: Literal["none", "drafter", "all"]
+    quantize: Literal["auto", "none", "drafter", "all"]
     bits: Literal[4, 8]
     kv_cache_dtype: Literal["auto", "float16", "float32"]
     cache_gb: float | None

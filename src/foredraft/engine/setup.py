@@ -32,8 +32,9 @@ class EngineConfig(DeviceConfig, MethodOptions):
 
     allow_other_target: bool = False
     """Use a drafter that was trained for other weights of the same shape, such as a fine-tune."""
-    quantize: Quantize = "none"
-    """Round weights on a CPU: the drafter's, which changes no text, or all, which is lossy."""
+    quantize: Quantize = "auto"
+    """Round weights on a CPU: the drafter's, which changes no text, or all, which is lossy.
+    auto rounds the drafter's, to 5 bits, if the target is a quantised GGUF file."""
     bits: Bits = 8
     """What --quantize rounds to. At 4, a model's embedding and head keep 8."""
     kv_cache_dtype: KVCacheDtype = "auto"
@@ -51,7 +52,7 @@ class EngineConfig(DeviceConfig, MethodOptions):
 
     @model_validator(mode="after")
     def _bits_need_quantize(self) -> Self:
-        if "bits" in self.model_fields_set and self.quantize == "none":
+        if "bits" in self.model_fields_set and self.quantize in ("auto", "none"):
             raise ValueError("--bits is for --quantize; add --quantize drafter or --quantize all")
         return self
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foredraft.kernels.memory import Arena
 from foredraft.kernels.quantized import NATIVE_TYPES, Blocks, Stacked, Weight
-from foredraft.kernels.rounding import can_round_to_4_bits, round_to_4_bits
+from foredraft.kernels.rounding import can_round_to_blocks, round_to_blocks
 
 # These three must equal their namesakes in csrc/ops.h.
 PANEL = 16  # outputs stored together. Two panels are a strip, which is computed together
@@ -106,8 +106,8 @@ def pack(
 def _pack_part(
     weight: Tensor | Blocks, bias: Tensor | None, gated: bool, bits: int | None, arena: Arena
 ) -> PackedPart:
-    if isinstance(weight, Tensor) and bits == 4 and can_round_to_4_bits(weight):
-        weight = round_to_4_bits(weight)
+    if isinstance(weight, Tensor) and bits and can_round_to_blocks(weight, bits):
+        weight = round_to_blocks(weight, bits)
     if isinstance(weight, Tensor):
         fields, storage = _pack_tensor(weight, gated, bits is not None, arena)
     elif weight.type_name in NATIVE_TYPES:

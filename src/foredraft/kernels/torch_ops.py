@@ -44,7 +44,7 @@ class Kernels(SamplingOps):
         return self.place(widen(weight)), None if bias is None else self.place(bias), gated
 
     def quantizing(self, bits: int) -> "Kernels":
-        """The same ops, but `pack` rounds floating-point weights to 4 or 8 bits."""
+        """The same ops, but `pack` rounds floating-point weights to 4, 5 or 8 bits."""
         raise ForedraftError(
             "--quantize needs the native CPU kernels; drop it, or give a quantised checkpoint"
         )

@@ -66,6 +66,9 @@ class Drafter(Protocol):
     vocabulary: Tensor  # [Vd] int32: the target's token id for each column of its logits
     max_depth: int | None = None  # the deepest that it can draft, or None for no limit
     parallel: bool = False  # whether the root's pass does the work for every depth
+    # Whether one pass can expand a node and its descendants. That needs a drafter whose input is
+    # tokens alone, and descendants that are known beforehand, as the lookup's are.
+    expands_chains: bool = False
     caches: Sequence[PagedKVCache] = ()
     # Whether its KV caches are all that a slot needs to continue from a position. Prefix caching
     # depends on that.
@@ -81,7 +84,20 @@ class Drafter(Protocol):
     def expand(self, nodes: Sequence[DraftNode], /) -> Tensor:
         """Return logits [nodes, Vd] for the token after each node, and set each node's `state`.
 
-        Either all nodes are roots, or all are children of nodes that were expanded before.
+        Either all nodes are roots, or all are children of nodes that were expanded before. With
+        `expands_chains`, children of earlier nodes in the list may follow those.
+        """
+
+    def observe_and_expand(self, spans: Mapping[int, Span], nodes: Sequence[DraftNode]) -> Tensor:
+        """A step's first pass: `observe`, then `expand` for nodes that start with the roots."""
+        if spans:
+            self.observe(spans)
+        return self.expand(nodes)
+
+    def inherit(self, slot: int, tokens: Sequence[int]) -> None:
+        """Note the text that a slot starts with, when its KV caches were filled from elsewhere.
+
+        The next span starts at the last of these tokens.
         """
 
     def begin(self, pending_states: PendingStates, /) -> RootExpansion:

@@ -208,7 +208,7 @@ def load(
 
 def at_least_8_bits(kernels: Kernels) -> Kernels:
     """The kernels for an embedding or a head, where rounding to 4 bits costs the most accuracy."""
-    return kernels.quantizing(8) if kernels.bits == 4 else kernels
+    return kernels.quantizing(8) if kernels.bits and kernels.bits < 8 else kernels
 
 
 def fill(model: nn.Module, stored: Mapping[str, Stored], device: torch.device) -> Any:

@@ -39,12 +39,14 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # configs and tokenizers
 
-Quantize = Literal["none", "drafter", "all"]
+Quantize = Literal["auto", "none", "drafter", "all"]
 Bits = Literal[4, 8]
 KVCacheDtype = Literal["auto", "float16", "float32"]
 
-# The bits that a weight takes once it is rounded to 4 or 8, with its share of a scale.
-_STORED_BITS = {4: 4.5, 8: 8.25}
+# The bits that a weight takes once it is rounded, with its share of a scale.
+_STORED_BITS = {4: 4.5, 5: 5.5, 8: 8.25}
+# A small model agrees with its target almost as often at 5 bits as at 16, and less often at 4.
+_AUTO_DRAFTER_BITS = 5
 
 
 class DeviceConfig(Options):
@@ -89,7 +91,7 @@ class TargetSource:
     ) -> None:
         """`what` is the model's part, for messages."""
         self.quantize = quantize
-        self.bits = bits  # what `quantize` rounds to
+        self.bits: int = bits  # what `quantize` rounds to
         self._kv_cache_dtype = kv_cache_dtype
         self.trusted = device_config.trust_remote_code
         self._device_config = device_config
@@ -152,6 +154,14 @@ class TargetSource:
         return self.config.gguf is not None and self.config.gguf.is_quantised
 
     @property
+    def drafter_bits(self) -> int | None:
+        """What a drafter's floating-point weights are rounded to beside this target, if at all."""
+        if self.quantize == "auto":
+            runs_on_blocks = self.has_blocks and self._widened_to is None
+            return _AUTO_DRAFTER_BITS if runs_on_blocks else None
+        return None if self.quantize == "none" else self.bits
+
+    @property
     def weight_bytes(self) -> int:
         """About how much memory the weights take once loaded. Asking for it fetches them."""
         tensors = self.checkpoint.stored.values()
@@ -190,11 +200,13 @@ class TargetSource:
         if find_gguf(name, "drafter"):  # these are for the target, and it keeps its own types
             overrides |= {"dtype": "auto", "hub_kernels": False}
         device_config = self._device_config.model_copy(update=overrides)
-        source = TargetSource(name, device_config, bits=self.bits, what="drafter")
-        if self.quantize != "none" and (source.has_blocks or source.config.quantised):
-            log.info("Drafter %s is quantised already, so --quantize leaves it as it is.", name)
-        elif self.quantize != "none":
+        source = TargetSource(name, device_config, what="drafter")
+        is_quantised = source.has_blocks or source.config.quantised
+        if self.drafter_bits and not is_quantised:
             source.quantize = "all"  # that model is all drafter
+            source.bits = self.drafter_bits
+        elif self.drafter_bits and self.quantize != "auto":
+            log.info("Drafter %s is quantised already, so --quantize leaves it as it is.", name)
         return source
 
     @cached_property

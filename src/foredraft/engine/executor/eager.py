@@ -45,6 +45,8 @@ class EagerExecutor:
         if logit_indices:
             logits = self._target.logits(states.take(logit_indices).final)
             argmax = self._target.kernels.argmax(logits)
+            if self.proposer and batch.decodes:
+                self.proposer.policy.after_verification()
             new_tokens = self._accept_and_commit(batch.decodes, trees, states, logits, argmax)
             for index, request in enumerate(prefill_ends, start=num_tree_tokens):
                 token = self._sample_after_prefill(request, logits[index], argmax[index])

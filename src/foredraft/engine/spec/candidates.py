@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foredraft.core.draft_node import DraftNode
+from foredraft.core.span import Span
 from foredraft.core.tree import Tree
 from foredraft.engine.request import Request
 from foredraft.engine.spec.calibration import AcceptanceCalibrator
@@ -43,7 +44,7 @@ class CandidatePool:
         draft_vocabulary: Sequence[int],
         lookup: Lookup | None,
         calibrators: Mapping[bool, AcceptanceCalibrator],
-        sync_drafter: Callable[[Sequence[Request]], None],
+        take_spans: Callable[[Sequence[Request]], Mapping[int, Span]],
         chains: bool,
         scratch: int,
         num_prefill_tokens: int,
@@ -57,9 +58,9 @@ class CandidatePool:
         self._draft_vocabulary = draft_vocabulary  # the token id of each of the drafter's logits
         self._lookup = lookup
         self._calibrators = calibrators  # by whether a request is greedy
-        self._sync_drafter = sync_drafter
+        self._take_spans = take_spans  # gives the positions that the drafter has yet to observe
         # By slot. Each expanded node takes one scratch entry of the drafter's KV cache.
-        self._scratch_left = dict.fromkeys(self.requests, scratch)
+        self.scratch_left = dict.fromkeys(self.requests, scratch)
 
     def can_expand(self, node: DraftNode, parent: DraftNode | None = None) -> bool:
         """Whether the drafter can give `node` children. Pass `parent` unless it is known to have
@@ -71,27 +72,35 @@ class CandidatePool:
             and node.depth != self.drafter.max_depth
             and (parent is None or parent.is_expanded)
             and node.depth < self.requests[node.slot].max_draft_depth
-            and self._scratch_left[node.slot] > 0
+            and self.scratch_left[node.slot] > 0
         )
 
-    def expand(self, nodes: Sequence[DraftNode], width: int) -> None:
-        """Give each node its `width` best children in one drafter pass. All or none are roots."""
+    def expand(self, nodes: Sequence[DraftNode], width: int) -> int:
+        """Give each node its `width` best children in one drafter pass, as `Drafter.expand` does.
+
+        Returns the number of tokens in that pass. With roots, it has all that the drafter missed.
+        """
         assert self.drafter
         requests = [self.requests[node.slot] for node in nodes]
+        num_tokens = len(nodes)
         if nodes[0].depth == 0:
-            self._sync_drafter(requests)
-        logits = self.drafter.expand(nodes)  # [nodes, draft vocabulary]
+            spans = self._take_spans([self.requests[node.slot] for node in nodes if not node.depth])
+            num_tokens += sum(len(span) - 1 for span in spans.values())
+            logits = self.drafter.observe_and_expand(spans, nodes)  # [nodes, draft vocabulary]
+        else:
+            logits = self.drafter.expand(nodes)
         if not all(request.sampler.greedy for request in requests):
             logits = self._add_sampling_noise(logits, nodes, requests)
         top_columns, top_probs = self._kernels.top_k(
             logits, min(width, len(self._draft_vocabulary))
         )
         for node, columns, probs in zip(nodes, top_columns, top_probs, strict=True):
-            self._scratch_left[node.slot] -= 1
+            self.scratch_left[node.slot] -= 1
             node.ranked = [self._draft_vocabulary[column] for column in columns]
             if node.confidence is not None:
                 probs = [node.confidence * prob for prob in probs]
             self._add_children(node, dict(zip(node.ranked, probs, strict=True)))
+        return num_tokens
 
     def best_first(self, roots: Sequence[DraftNode], max_depth: int) -> Iterator[Candidate]:
         """The nodes under `roots` by falling `path_prob`. A parent comes before its children."""

@@ -29,6 +29,9 @@ class TreePolicy(Protocol):
     def choose(self, pool: CandidatePool) -> list[DraftNode]:
         """Grow the pool, and return the nodes to verify, each after its parent."""
 
+    def after_verification(self) -> None:
+        """Called as soon as the target's pass over this step's trees has ended."""
+
 
 @dataclass
 class _SlotState:
@@ -148,6 +151,7 @@ class Proposer:
         if self.drafter:
             for cache in self.drafter.caches:
                 cache.fork(prefix_source.slot, request.slot, request.num_computed_tokens)
+            self.drafter.inherit(request.slot, request.tokens[: request.num_computed_tokens + 1])
 
     def finish(self, slot: int) -> None:
         """The slot's request has ended. The drafter's state stays, for the prefix cache."""
@@ -170,6 +174,8 @@ class Proposer:
         """
         request.num_computed_tokens -= 1  # as `observe` expects it
         self._slots[request.slot] = _SlotState(num_synced=request.num_computed_tokens)
+        if self.drafter:
+            self.drafter.inherit(request.slot, request.tokens[: request.num_computed_tokens + 1])
         self.observe(request, last)
         request.num_computed_tokens += 1
 
@@ -181,7 +187,7 @@ class Proposer:
             draft_vocabulary=self._draft_vocabulary,
             lookup=self._lookup,
             calibrators=self._calibrators,
-            sync_drafter=self._sync_drafter,
+            take_spans=self._take_spans,
             chains=not self._target.branches,
             scratch=self.num_lookahead_tokens,
             num_prefill_tokens=num_prefill_tokens,
@@ -192,14 +198,18 @@ class Proposer:
             root.matched = True
         return pool
 
-    def _sync_drafter(self, requests: Sequence[Request], leave_pending: int = 0) -> None:
+    def _sync_drafter(self, requests: Sequence[Request], leave_pending: int) -> None:
         """Let the drafter observe each request's pending positions, but the last `leave_pending`.
 
         A drafter computes a root's children in the pass that observes the last position. So that
         position is left pending by every sync but the one that starts drafting.
         """
-        if not self.drafter:
-            return
+        if self.drafter and (spans := self._take_spans(requests, leave_pending)):
+            self.drafter.observe(spans)
+
+    def _take_spans(self, requests: Sequence[Request], leave_pending: int = 0) -> dict[int, Span]:
+        """By slot, the pending positions for the drafter's next pass. They now count as synced."""
+        assert self.drafter
         spans = {}
         for request in requests:
             state = self._slots[request.slot]
@@ -217,8 +227,7 @@ class Proposer:
                 start += _MAX_SYNC_TOKENS
                 count -= _MAX_SYNC_TOKENS
             spans[request.slot] = Span.cut(request.tokens, start, hidden_states[:count])
-        if spans:
-            self.drafter.observe(spans)
+        return spans
 
     def _sync_lookup(self, request: Request, end: int) -> Any:
         """Let the lookup index the request's tokens up to `end`, and return its match there."""

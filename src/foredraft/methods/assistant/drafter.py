@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +9,9 @@ from torch import Tensor
 from foredraft.core.draft_node import DraftNode
 from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout, TokenPosition, causal_layout
+from foredraft.core.options import Options
 from foredraft.core.span import Span
+from foredraft.methods.assistant.cut_head import CutHead
 from foredraft.methods.base import Drafter
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.targets.interface import Target
@@ -31,11 +32,11 @@ def recognizes(files: DrafterFiles) -> bool:
     return "model_type" in config
 
 
-class _Root(NamedTuple):
-    """The model's output at a slot's pending token."""
+class AssistantOptions(Options):
+    """The options of a smaller model as the drafter."""
 
-    position: TokenPosition  # the KV cache entries that the root's children attend to
-    final: Tensor  # [H]: the final hidden state
+    cut_head: bool = True
+    """Score only likely tokens and the text's own, in a quantised smaller model that drafts."""
 
 
 class AssistantDrafter(Drafter):
@@ -45,60 +46,96 @@ class AssistantDrafter(Drafter):
     node's `state` is its `TokenPosition`.
     """
 
-    def __init__(self, model: Target, target: Target) -> None:
+    expands_chains = True
+
+    def __init__(self, model: Target, vocab_size: int, cut_head: CutHead | None = None) -> None:
         self._model = model
-        self._vocab_size = min(model.spec.vocabulary, target.spec.vocabulary)
-        self._roots: dict[int, _Root] = {}  # by slot
+        self._vocab_size = vocab_size
+        self._cut_head = cut_head
+        self._root_finals: dict[int, Tensor] = {}  # by slot: the final hidden state [H] at its root
+        self._lengths: dict[int, int] = {}  # by slot: the tokens of its text, the root included
         self._next_scratch: dict[int, int] = {}  # by slot: its next free KV cache entry
         self.aux_layers = ()
         self.caches = model.caches
-        self.vocabulary = torch.arange(
-            self._vocab_size, dtype=torch.int32, device=target.kernels.device
-        )
+        self.vocabulary = torch.arange(vocab_size, dtype=torch.int32, device=model.kernels.device)
 
     def reset(self, slot: int) -> None:
         self._model.reset(slot)
-        self._roots.pop(slot, None)
+        self._root_finals.pop(slot, None)
+        if self._cut_head:
+            self._cut_head.reset(slot)
+
+    def inherit(self, slot: int, tokens: Sequence[int]) -> None:
+        if self._cut_head and len(tokens) > 1:  # a span from position 0 brings its first token
+            self._cut_head.extend(slot, tokens)
 
     def observe(self, spans: Mapping[int, Span]) -> None:
+        self._run(spans, ())
+
+    def expand(self, nodes: Sequence[DraftNode]) -> Tensor:
+        return self.observe_and_expand({}, nodes)
+
+    def observe_and_expand(self, spans: Mapping[int, Span], nodes: Sequence[DraftNode]) -> Tensor:
+        roots = [node for node in nodes if node.depth == 0]
+        final = self._run(spans, nodes)
+        if roots:
+            root_finals = torch.stack([self._root_finals[root.slot] for root in roots])
+            final = torch.cat([root_finals, final])
+        if self._cut_head:
+            return self._cut_head(final, [node.slot for node in nodes])
+        return self._model.logits(final)[:, : self._vocab_size].contiguous()
+
+    def _run(self, spans: Mapping[int, Span], nodes: Sequence[DraftNode]) -> Tensor:
+        """One pass over the spans and the nodes below the roots, whose final states it returns."""
         layout: Layout = []
         tokens: list[int] = []
-        last_indices = {}
+        root_indices = {}
         for slot, span in spans.items():
             # A later span starts with the token that ended the one before, which has been run.
             num_seen = 1 if span.start else 0
-            layout += causal_layout(slot, span.start + num_seen, len(span.tokens) - num_seen)
-            tokens += span.tokens[num_seen:]
-            last_indices[slot] = len(tokens) - 1
-            self._next_scratch[slot] = span.start + len(span.tokens)
-        final = self._run(layout, tokens)
-        for slot, index in last_indices.items():
-            position = TokenPosition(slot, self._next_scratch[slot], ())
-            self._roots[slot] = _Root(position, final[index].clone())
+            new_tokens = span.tokens[num_seen:]
+            layout += causal_layout(slot, span.start + num_seen, len(new_tokens))
+            tokens += new_tokens
+            root_indices[slot] = len(tokens) - 1
+            self._lengths[slot] = self._next_scratch[slot] = span.start + len(span.tokens)
+            if self._cut_head:
+                self._cut_head.extend(slot, new_tokens)
+        num_committed = len(tokens)
 
-    def expand(self, nodes: Sequence[DraftNode]) -> Tensor:
-        if nodes[0].depth == 0:  # `observe` has run the roots already
-            for node in nodes:
-                node.state = self._roots[node.slot].position
-            final = torch.stack([self._roots[node.slot].final for node in nodes])
+        for node in nodes:
+            self._place(node)
+            if node.depth > 0:
+                layout.append(node.state)
+                tokens.append(node.token)
+        final = self._forward(layout, tokens)
+        for slot, index in root_indices.items():
+            self._root_finals[slot] = final[index].clone()
+        return final[num_committed:] if num_committed else final
+
+    def _place(self, node: DraftNode) -> None:
+        """Give a node its place in the KV cache. A root has one already, as a committed token."""
+        if node.depth == 0:
+            node.state = TokenPosition(node.slot, self._lengths[node.slot], ())
         else:
-            for node in nodes:
-                node.state = node.given.child(self._next_scratch[node.slot])
-                self._next_scratch[node.slot] += 1
-            final = self._run([node.state for node in nodes], [node.token for node in nodes])
-        return self._model.logits(final)[:, : self._vocab_size].contiguous()
+            node.state = node.given.child(self._next_scratch[node.slot])
+            self._next_scratch[node.slot] += 1
+        for child in node.children.values():  # it may be in this same pass
+            child.given = node.state
 
-    def _run(self, layout: Layout, tokens: list[int]) -> Tensor:
+    def _forward(self, layout: Layout, tokens: list[int]) -> Tensor:
         """The final hidden states [T, H]. They are zero for tokens past the model's context."""
         model = self._model
-        _, final_width = model.spec.end_widths
-        final = model.kernels.place(torch.zeros(len(layout), final_width))
+        # The target's padding and image tokens may lie outside this model's vocabulary.
+        ids = [min(token, self._vocab_size - 1) for token in tokens]
         in_context = [
             index for index, place in enumerate(layout) if place.position < model.spec.context
         ]
+        if in_context and len(in_context) == len(layout):
+            return model.forward(ids, layout, ()).final
+        _, final_width = model.spec.end_widths
+        final = model.kernels.place(torch.zeros(len(layout), final_width))
         if in_context:
-            # The target's padding and image tokens may lie outside this model's vocabulary.
-            ids = [min(tokens[index], self._vocab_size - 1) for index in in_context]
+            ids = [ids[index] for index in in_context]
             places = [layout[index] for index in in_context]
             final[in_context] = model.forward(ids, places, ()).final
         return final
@@ -107,7 +144,10 @@ class AssistantDrafter(Drafter):
 class SavedAssistant:
     """A language model on disk whose token ids were checked against the target's."""
 
-    def __init__(self, files: DrafterFiles, source: TargetSource, options: object) -> None:
+    def __init__(
+        self, files: DrafterFiles, source: TargetSource, options: AssistantOptions
+    ) -> None:
+        self._options = options
         self._source = source.beside(files.name)
         ours = _tokens_by_id(self._source)
         theirs = _tokens_by_id(source)
@@ -127,7 +167,12 @@ class SavedAssistant:
                 f"drafter {model.spec.name} runs on the opaque tier, which cannot take back "
                 "several passes cheaply; use a trained drafter"
             )
-        return AssistantDrafter(model, target)
+        vocab_size = min(model.spec.vocabulary, target.spec.vocabulary)
+        cut_head = None
+        is_quantised = self._source.quantize == "all" or self._source.has_blocks
+        if self._options.cut_head and is_quantised and CutHead.suits(model, vocab_size):
+            cut_head = CutHead(model, self._source.tokenizer, vocab_size)
+        return AssistantDrafter(model, vocab_size, cut_head)
 
 
 def _tokens_by_id(source: TargetSource) -> dict[int, str]:

@@ -224,8 +224,8 @@ class DrafterCheckpoint:
     def for_decoding(self, target: EmbeddingAndHead) -> Any:
         """The model, with its weights packed for the target's kernels and quantized if asked."""
         kernels = target.kernels
-        if self.source.quantize != "none":
-            kernels = kernels.quantizing(8)
+        if self.source.drafter_bits:
+            kernels = kernels.quantizing(self.source.drafter_bits)
         model = self.skeleton()
         weights.load(model, self.filled(target), kernels)
         return model

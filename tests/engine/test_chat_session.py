@@ -1,11 +1,13 @@
 """A chat answers as a fresh engine would, and prefills only what its last turn did not compute."""
 
 import itertools
+from contextlib import contextmanager
 
 import chats
 import families
 import pytest
 import tiny
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -57,14 +59,31 @@ class Watched:
                     observe(spans)
 
                 patch.setattr(runner.drafter, "observe", watched_observe)
-            request = self.session.answer(text, self.parts.append, should_stop)
+            with self.drafter_logits() as self.logits:
+                request = self.session.answer(text, self.parts.append, should_stop)
         self.prefilled = [position for position in ran if position < request.prompt_length]
         self.observed = [position for position in observed if position < request.prompt_length]
         return request
 
+    @contextmanager
+    def drafter_logits(self):
+        logits = []
+        with pytest.MonkeyPatch.context() as patch:
+            if drafter := self.engine._runner.drafter:
+                expand = drafter.expand
+
+                def watched_expand(nodes):
+                    logits.append(expand(nodes).clone())
+                    return logits[-1].clone()
+
+                patch.setattr(drafter, "expand", watched_expand)
+            yield logits
+
     def check_as_fresh(self, request):
-        """Tokens show the target's cache, and passes the drafter's."""
-        fresh = self.engine.generate(self.session.messages[:-1], **self.options)
+        """Tokens show the target's cache, logits the drafter's, and passes the lookup's text."""
+        with self.drafter_logits() as logits:
+            fresh = self.engine.generate(self.session.messages[:-1], **self.options)
+        torch.testing.assert_close(self.logits, logits, atol=1e-3, rtol=1e-3)
         assert request.new_tokens == fresh.token_ids
         assert len(request.passes) == fresh.target_passes
 
@@ -101,7 +120,7 @@ def test_a_turn_prefills_only_its_new_tokens(kind, drafting, ascii_only, tmp_pat
         chat.check_as_fresh(request)
         computed = len(request.tokens) - 1
     chat.session.clear()
-    chat.check_as_fresh(chat.say("hi"))
+    chat.check_as_fresh(chat.say("Another text, longer than the last. " * 4))
     chat.session.close()
     assert engine._runner.kv_manager.num_used_slots == 0
 

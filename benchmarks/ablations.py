@@ -83,8 +83,8 @@ def run(target: str, folder: Path, seconds: float, options: dict[str, Any]) -> d
     data, widen = folder / options.pop("data", "greedy"), options.pop("prompt_tokens", False)
     new_trainable, new_set = Plan.trainable, FeatureSet.__init__
 
-    def trainable(plan: Plan, counts: Tensor, fits_engines: bool) -> Any:
-        made.extend([new_trainable(plan, counts, fits_engines), plan])
+    def trainable(plan: Plan, counts: Tensor, resumed: Any) -> Any:
+        made.extend([new_trainable(plan, counts, resumed), plan])
         if start:
             start(*made)
         return made[0]
@@ -93,9 +93,9 @@ def run(target: str, folder: Path, seconds: float, options: dict[str, Any]) -> d
         new_set(stored, *args)
         stored.training, stored.held_out = stored.training[:rows], stored.held_out[:1]
 
-    def timed(plan: Plan, counts: Tensor, fits_engines: bool) -> Any:
+    def timed(plan: Plan, counts: Tensor, resumed: Any) -> Any:
         """Loading is left out."""
-        result, ticks.start = trainable(plan, counts, fits_engines), time.process_time()
+        result, ticks.start = trainable(plan, counts, resumed), time.process_time()
         return result
 
     ticks = SimpleNamespace(start=None)

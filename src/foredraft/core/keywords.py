@@ -124,7 +124,7 @@ class DataKeywords(DeviceKeywords, total=False):
     max_length: int
     chat_template_kwargs: Mapping[str, Any]
     max_bad_share: float
-    write_batch_size: int
+    write_batch_size: int | None
     storage: Literal["auto", "float32", "bfloat16", "int8"]
     disk_gb: float | None
     server_model: str | None

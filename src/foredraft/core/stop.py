@@ -12,8 +12,8 @@ import torch.distributed as dist
 class Stopped(KeyboardInterrupt):
     """A job stopped for the signal `number`, after saving its work."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__("stopped, with the work so far saved; run the same command to go on")
+    def __init__(self, number: int, saved: str = "the work so far saved") -> None:
+        super().__init__(f"stopped, with {saved}; run the same command to go on")
         self.status = 128 + number  # the exit status that a shell gives to a death by that signal
 
 

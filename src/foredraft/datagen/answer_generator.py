@@ -10,9 +10,13 @@ from foredraft.core.span import HiddenStates
 from foredraft.data.chat.images import image_sources
 from foredraft.data.features.samples import Conversation, key_of
 from foredraft.data.readers.examples import Example
+from foredraft.datagen.storage.partial_answers import PartialAnswers
 from foredraft.datagen.tasks import Task, Tasks, Unusable
+from foredraft.datagen.write_batch import WriteBatch, in_whole_blocks
 from foredraft.engine.core import EngineCore
+from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
+from foredraft.kernels.operands import BLOCK
 from foredraft.targets.interface import Media, Target
 
 # The longest prompt that the target writes itself, with a chat template and without one.
@@ -31,6 +35,7 @@ class RecordJob:
 
     task: Task
     results: list[tuple[Conversation, HiddenStates | None]] = field(default_factory=list)
+    written: PartialAnswers = field(default_factory=dict)  # by its requests that have ended
 
 
 def prompt_request(tasks: Tasks, seed: int) -> Request:
@@ -61,13 +66,23 @@ class AnswerGenerator:
     """
 
     def __init__(
-        self, target: Target | None, aux_layers: tuple[int, ...], keeps_states: bool, tasks: Tasks
+        self,
+        target: Target | None,
+        aux_layers: tuple[int, ...],
+        keeps_states: bool,
+        tasks: Tasks,
+        batch: WriteBatch,
+        resumable: PartialAnswers,
     ) -> None:
-        """Without a target, it only passes on conversations that are given."""
-        self._core: EngineCore | None = None
-        if target is not None:
-            batch_size = tasks.options.write_batch_size if target.branches else 1
-            self._core = EngineCore.without_drafter(target, batch_size, aux_layers=aux_layers)
+        """Without a target, it only passes on conversations that are given.
+
+        A request that is among the `resumable` ones goes on from the tokens that it has there.
+        """
+        self._target = target
+        self._core = _new_core(target, aux_layers, batch, tasks.max_length) if target else None
+        self._batch = batch
+        self._resumable = dict(resumable)
+        self._next_task: Task | None = None  # it waits for memory
         self._tasks = tasks
         self._keeps_states = keeps_states
         self._jobs: dict[Request, RecordJob] = {}
@@ -81,12 +96,16 @@ class AnswerGenerator:
         Returns the records that are now complete, or None once there is no more work.
         """
         while self._has_room(elapsed, allowed):
-            task = next(pending, None)
+            task = self._next_task or next(pending, None)
+            self._next_task = None
             if task is None:
                 break
             if task.given and not self._keeps_states:  # the target has nothing to add
                 self._check_media(task.media)
                 return [RecordJob(task, [(conversation, None) for conversation in task.given])]
+            if not self._fits_in_memory(task):
+                self._next_task = task
+                break
             self._start(RecordJob(task))
         if not self._jobs:
             return None
@@ -98,10 +117,40 @@ class AnswerGenerator:
         running = [request for request in self._jobs if request.was_admitted]
         return self._finish([request for request in running if self._jobs[request].task.prompt])
 
+    def partial_answers(self) -> PartialAnswers:
+        """What has been written for the records that are not complete, here or before a stop."""
+        answers = dict(self._resumable)
+        for request, job in self._jobs.items():
+            answers |= job.written
+            if request.new_tokens:
+                answers[_request_key(job.task, request)] = request.new_tokens
+        return answers
+
+    def close(self) -> None:
+        """Give back the KV cache's memory, which training needs next."""
+        if self._core and self._target:
+            self._core.close()
+            for cache in self._target.caches:
+                cache.release()
+
+    def _fits_in_memory(self, task: Task) -> bool:
+        """Whether the task and those under way fit together, even if all reach their longest."""
+        if not self._jobs or self._batch.max_tokens is None:
+            return True
+        tasks = [task, *(job.task for job in self._jobs.values())]
+        return sum(in_whole_blocks(self._longest(each)) for each in tasks) <= self._batch.max_tokens
+
+    def _longest(self, task: Task) -> int:
+        """The most tokens that the task's request has in the end. Later turns are not known yet."""
+        if task.given:
+            return max(len(conversation.tokens) for conversation in task.given)
+        prompt_length = len(task.prompt.tokens) if task.prompt else _USER_TURN_TOKENS
+        return min(prompt_length + self._tasks.options.answer_tokens, self._tasks.max_length)
+
     def _has_room(self, elapsed: float, allowed: float) -> bool:
         """Whether to start another record. None starts if the deadline would waste its prefill."""
         options = self._tasks.options
-        if len(self._jobs) >= options.write_batch_size:
+        if len(self._jobs) >= self._batch.size:
             return False
         if len(self._jobs) < _MIN_BATCH_SIZE or allowed == math.inf:
             return True
@@ -125,6 +174,8 @@ class AnswerGenerator:
         else:
             request = prompt_request(self._tasks, task.origin)
         self._check_media(request.media)
+        if self._resumable:
+            _restore(request, self._resumable.pop(_request_key(task, request), []))
         assert self._core
         self._jobs[request] = job
         self._core.add_request(request)
@@ -153,6 +204,7 @@ class AnswerGenerator:
         for request in requests:
             self._finished_tokens += request.num_computed_tokens
             job = self._jobs.pop(request)
+            job.written[_request_key(job.task, request)] = request.new_tokens
             was_cut_short = not request.finish_reason
             try:
                 has_more = self._take_result(job, request)
@@ -169,6 +221,8 @@ class AnswerGenerator:
     def _take_result(self, job: RecordJob, request: Request) -> bool:
         """Update the job with what its request gave. Returns whether it needs another request."""
         task = job.task
+        if not request.finish_reason and not request.is_decoding:  # it lacks some hidden states
+            raise Unusable("cut short in prefill")
         states = None
         if self._keeps_states and request.hidden_states:
             states = HiddenStates.join(request.hidden_states)
@@ -190,6 +244,33 @@ class AnswerGenerator:
             return False
         job.task = self._tasks.to_answer(task, _with_next_turn(example, text))
         return True
+
+
+def _new_core(
+    target: Target, aux_layers: tuple[int, ...], batch: WriteBatch, max_length: int
+) -> EngineCore:
+    kv_manager = KVCacheManager(target)
+    # A cache that grows holds two copies of itself meanwhile. On the C kernels a fixed one costs
+    # only the blocks that are used.
+    if batch.max_tokens is not None and target.caches and target.kernels.exact:
+        kv_manager.reserve(in_whole_blocks(max(batch.max_tokens, max_length)) // BLOCK)
+    batch_size = batch.size if target.branches else 1
+    return EngineCore.without_drafter(
+        target, batch_size, aux_layers=aux_layers, kv_manager=kv_manager
+    )
+
+
+def _request_key(task: Task, request: Request) -> int:
+    """Tells a request from all others, in this start of the run and in the next."""
+    return key_of(task.origin, request.tokens[: request.prompt_length])
+
+
+def _restore(request: Request, new_tokens: list[int]) -> None:
+    """Give a new request the tokens that it had, but for one that would end it."""
+    for token in new_tokens:
+        if token in request.end_tokens or len(request.tokens) + 1 == request.max_length:
+            return
+        request.emit(token, from_draft=False)
 
 
 def _answered_conversation(request: Request, example: Example) -> Conversation:

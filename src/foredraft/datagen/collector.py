@@ -23,14 +23,21 @@ from foredraft.data.features.shards import Storage
 from foredraft.data.remote import Server, is_url
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.fill import FeatureSetWriter
+from foredraft.datagen.host_memory import host_memory
 from foredraft.datagen.options import DataConfig
 from foredraft.datagen.size import SizeEstimate, estimate
 from foredraft.datagen.storage import released
 from foredraft.datagen.storage.feature_folder import remove_partial_files, remove_shards
 from foredraft.datagen.storage.identity import SERVER, Identity
 from foredraft.datagen.storage.inputs import data_digest
+from foredraft.datagen.storage.partial_answers import (
+    PartialAnswers,
+    read_partial_answers,
+    remove_partial_answers,
+)
 from foredraft.datagen.storage.stored_records import StoredRecords, find_stored_records
 from foredraft.datagen.tasks import Origins, Tasks
+from foredraft.datagen.write_batch import WriteBatch, choose_write_batch
 from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.targets.digests import target_digests
@@ -50,6 +57,7 @@ class OpenFeatureSet:
 
     manifest: Manifest
     done: Origins  # of the records that it has
+    partial_answers: PartialAnswers  # of the records that were under way at a stop
 
 
 @dataclass
@@ -70,7 +78,24 @@ class Collector:
 
     @cached_property
     def target(self) -> Target:
+        """Every rank must ask for it at the same point."""
+        if self.source.device.type == "cpu":
+            needed = self.source.weight_bytes // self.ranks.tensor_parallel.size
+            fix = "or use a smaller or quantised target"
+            host_memory(self.ranks.world).require(needed, f"loading {self.source.spec.name}", fix)
         return self.source.load(self.ranks.tensor_parallel)
+
+    @cached_property
+    def write_batch(self) -> WriteBatch:
+        """It loads the target, if that runs. Every rank must ask for it at the same point."""
+        if not self._runs_target:
+            return WriteBatch(size=1, max_tokens=None, token_bytes=0)
+        batch = choose_write_batch(
+            self.target, self.options, len(self.aux_layers), self.ranks.world
+        )
+        if batch.lacks_memory:
+            log.info("Memory is short, so fewer answers are written together, which is slower.")
+        return batch
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -142,11 +167,16 @@ class Collector:
             manifest.target = self.manifest.target
             manifest.settings = self.manifest.settings
             manifest.inputs = dict(inputs)
-            return OpenFeatureSet(manifest, kept.done)
+            return OpenFeatureSet(manifest, kept.done, self._partial_answers(folder, manifest))
+        if shard_files(folder):  # they are being overwritten
+            remove_partial_answers(folder)
         remove_shards(folder)
         manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
+        partial_answers = self._partial_answers(folder, manifest)
+        if found and partial_answers:  # it was stopped before its first record was complete
+            manifest.seconds = found.seconds
         manifest.write(folder)
-        return OpenFeatureSet(manifest, StoredRecords().done)
+        return OpenFeatureSet(manifest, StoredRecords().done, partial_answers)
 
     def fill(
         self,
@@ -158,8 +188,7 @@ class Collector:
         until: Callable[[], float | None] = lambda: None,
     ) -> None:
         """Write the records that are not stored yet. `until` is asked once the target is loaded."""
-        needs_target = self.local and (self.stores or self.server is None)
-        target = self.target if needs_target else None
+        target = self.target if self._runs_target else None
         if target and self.stores:
             opened.manifest.ends_fingerprint = embedding_fingerprint(target)
         writer = FeatureSetWriter(
@@ -168,10 +197,11 @@ class Collector:
             tasks=self.tasks(self.ranks.data_parallel),
             target=target,
             server=self.server,
+            batch=self.write_batch,
             ranks=self.ranks,
             clock=clock,
         )
-        writer.run(opened.done, limit, expected, until())
+        writer.run(opened.done, opened.partial_answers, limit, expected, until())
 
     def record_difference(
         self, stored: FeatureSet, inputs: Mapping[str, str]
@@ -199,6 +229,9 @@ class Collector:
             return False
         first = min(shard_files(stored.folder), key=lambda path: path.stat().st_mtime)
         return released.untouched_since(first, self.data, stored.manifest.settings.get("data"))
+
+    def _partial_answers(self, folder: Path, manifest: Manifest) -> PartialAnswers:
+        return read_partial_answers(folder, manifest, self.source.spec.vocabulary)
 
     def _kept_records(
         self,
@@ -258,6 +291,10 @@ class Collector:
             return self.options.storage
         # bf16 rather than fp16, which some models' residual streams overflow.
         return "float32" if self.source.dtype == torch.float32 else "bfloat16"
+
+    @property
+    def _runs_target(self) -> bool:
+        return self.local and (self.stores or self.server is None)
 
     @property
     def _can_answer(self) -> bool:

@@ -19,7 +19,13 @@ from foredraft.data.remote import Server
 from foredraft.datagen.answer_generator import AnswerGenerator, RecordJob
 from foredraft.datagen.clock import Clock, SaveSchedule
 from foredraft.datagen.server_answers import ServerAnswers
+from foredraft.datagen.storage.partial_answers import (
+    PartialAnswers,
+    remove_partial_answers,
+    save_partial_answers,
+)
 from foredraft.datagen.tasks import Origins, Task, Tasks
+from foredraft.datagen.write_batch import WriteBatch
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.targets.interface import Target
 
@@ -88,22 +94,30 @@ class FeatureSetWriter:
     tasks: Tasks
     target: Target | None
     server: Server | None  # that answers in the target's place
+    batch: WriteBatch
     ranks: ParallelDims
     clock: Clock
 
     def run(
-        self, done: Origins, limit: int | None, expected: int | None, until: float | None
+        self,
+        done: Origins,
+        resumable: PartialAnswers,
+        limit: int | None,
+        expected: int | None,
+        until: float | None,
     ) -> None:
         """Write until `limit` records are stored, the data ends, or the clock reads `until`.
 
-        `done` has the origins of the records that are stored already. `expected` is the number of
-        records in the end, for the progress bar.
+        `done` has the origins of the records that are stored already, and `resumable` the answers
+        that a stop left. `expected` is the number of records in the end, for the progress bar.
         """
         room = self._disk_room()
         self.manifest.complete = False
         self._write_manifest()  # no shard may appear before this
         if len(done):
             log.info("Going on from %d rows that are stored already.", len(done))
+        if resumable:
+            log.info("Going on with %s under way.", _counted(len(resumable), "answer"))
         own_records = None
         if expected:
             own_records = max(1, (expected - len(done)) // self.ranks.data_parallel.size)
@@ -113,10 +127,18 @@ class FeatureSetWriter:
                 stop = stack.enter_context(deferred_signals())
                 stack.callback(self._save, shards)
                 pending = stack.enter_context(closing(self._pending(limit, done)))
-                for _ in self._steps(pending, shards, own_records, until, room):
+                keeps_states = self.manifest.storage is not None
+                generator = AnswerGenerator(
+                    self.target, self.manifest.taps, keeps_states, self.tasks, self.batch, resumable
+                )
+                for _ in self._steps(generator, pending, shards, own_records, until, room):
                     signal_number = max(self.ranks.tensor_parallel.all_gather_object(stop.number))
                     if signal_number:
-                        raise Stopped(signal_number)
+                        saved = self._keep_partial_answers(
+                            generator, len(done) + shards.num_records
+                        )
+                        raise Stopped(signal_number, saved)
+                generator.close()
         except OSError as error:
             raise ForedraftError(
                 f"cannot store features in {self.folder} ({error.strerror}); "
@@ -150,6 +172,7 @@ class FeatureSetWriter:
 
     def _steps(
         self,
+        generator: AnswerGenerator,
         pending: Iterator[Task],
         shards: _Shards,
         expected: int | None,
@@ -159,8 +182,6 @@ class FeatureSetWriter:
         """Generate and store. It yields after each step, where it is safe to stop."""
         group = self.ranks.tensor_parallel
         start = self.clock.now()
-        keeps_states = self.manifest.storage is not None
-        generator = AnswerGenerator(self.target, self.manifest.taps, keeps_states, self.tasks)
         allowed = group.broadcast(math.inf if until is None else max(1e-9, until - start))
         schedule = SaveSchedule(longest=_LONGEST_SAVE_INTERVAL)
         with progress_bar("Writing ", self.ranks.world.is_first_rank) as show:
@@ -191,6 +212,22 @@ class FeatureSetWriter:
             for job in jobs:
                 shards.add(job)
 
+    def _keep_partial_answers(self, generator: AnswerGenerator, num_records: int) -> str:
+        """Save the answers under way. Returns what a stop leaves, in words that follow "with"."""
+        answers = generator.partial_answers()
+        if answers and self.ranks.tensor_parallel.is_first_rank:
+            save_partial_answers(self.folder, self.ranks.data_parallel.rank, self.manifest, answers)
+        if self.ranks.world.size > 1:  # the ranks stop in their own time, so there is no total
+            return "this rank's rows and answers under way saved"
+        rows = _counted(num_records, "row")
+        if not answers:
+            return f"{rows} saved" if num_records else "nothing written yet"
+        num_tokens = sum(len(tokens) for tokens in answers.values())
+        under_way = (
+            f"{_counted(len(answers), 'answer')} under way ({_counted(num_tokens, 'token')})"
+        )
+        return f"{rows} and {under_way} saved"
+
     def _save(self, shards: _Shards) -> None:
         """Make the work so far survive a kill. Each rank does so at times of its own."""
         shards.finish()
@@ -213,6 +250,11 @@ class FeatureSetWriter:
         manifest.content_digest = stored.content_digest
         manifest.seconds = self.clock.now()
         self._write_manifest()
+        self.ranks.run_on_first_rank(lambda: remove_partial_answers(self.folder))
 
     def _write_manifest(self) -> None:
         self.ranks.run_on_first_rank(lambda: self.manifest.write(self.folder))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -14,6 +14,8 @@ from foredraft.data.remote import DEFAULT_TIMEOUT, Server, is_url
 from foredraft.distributed.group import Group
 from foredraft.distributed.parallel_dims import ParallelDims
 
+DEFAULT_WRITE_BATCH_SIZE = 64
+
 _BUDGETS = ("minutes", "steps", "epochs")
 
 Source = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
@@ -44,8 +46,8 @@ class DataConfig(Options):
     """JSON options for the chat template. Use those that you will decode with."""
     max_bad_share: float = Field(0.1, ge=0, le=1)
     """Stop when more than ten rows are bad, and more than this share of them."""
-    write_batch_size: int = Field(64, ge=1)
-    """Answers written together."""
+    write_batch_size: int | None = Field(None, ge=1)
+    """The most answers written together. Default: 64, or on a CPU as many as pay and fit."""
     storage: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     """How features are stored. auto is bfloat16, or float32 for such a target."""
     disk_gb: float | None = Field(None, gt=0)

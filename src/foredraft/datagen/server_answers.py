@@ -18,6 +18,7 @@ from foredraft.data.readers.examples import Example
 from foredraft.data.remote import Failure, Server
 from foredraft.data.schema import REASONING, is_list_of
 from foredraft.datagen.answer_generator import prompt_request
+from foredraft.datagen.options import DEFAULT_WRITE_BATCH_SIZE
 from foredraft.datagen.tasks import Task, Tasks, Unusable
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class ServerAnswers:
     def answered(self, pending: Iterable[Task]) -> Generator[Task, None, None]:
         """The tasks in order, less those that fail, which are counted as skipped."""
         jobs = (_Job(task, self._is_text(task)) for task in pending)
-        ahead = self._options.write_batch_size
+        ahead = self._options.write_batch_size or DEFAULT_WRITE_BATCH_SIZE
         with closing(self._server.each(self._ask, jobs, ahead)) as results:
             for (task, _), replies in results:
                 if replies is None:

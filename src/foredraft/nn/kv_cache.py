@@ -61,6 +61,11 @@ class PagedKVCache:
         self._free_blocks = list(reversed(range(blocks)))
         self._can_grow = False
 
+    def release(self) -> None:
+        """Free the storage of a cache that is empty. It grows on demand again."""
+        self.reserve(0)
+        self._can_grow = True
+
     def pages(self, slots: Iterable[tuple[int, int]]) -> Pages:
         """Allocate blocks so that each (slot, entries) fits, and return the cache's tensors."""
         for slot, entries in slots:

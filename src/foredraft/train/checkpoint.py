@@ -42,6 +42,7 @@ class Progress(_Versioned):
     data: str = ""  # the conversations' digest
     # False in checkpoints from when a new drafter copied its target's head count and RoPE.
     fits_engines: bool = False
+    slim: bool = False  # whether the drafter's default sizes are those of `Sizing.slim`
     tensors: int | None = None  # how many the file holds; not known from 0.1.0
     step: NonNegativeInt = 0
     epoch: NonNegativeInt = 0

@@ -40,13 +40,16 @@ class DrafterChoice:
         embedding_and_head: EmbeddingAndHead,
         token_counts: Tensor,
         fits_engines: bool,
+        slim: bool,
     ) -> TrainableDrafter:
-        """Make its weights. The arguments are those of `Plan.trainable`."""
+        """Make its weights. `fits_engines` and `slim` are those of the run's `Progress`."""
         if self.warm_start:
             return self.warm_start.trainable(embedding_and_head, self.options)
         method_config = self.options
         if not fits_engines and isinstance(method_config, Sizing):
             method_config = method_config.copying_target_attention()
+        if slim and isinstance(method_config, Sizing):
+            method_config = method_config.slim()
         return method_config.trainable(target_source, embedding_and_head, token_counts)
 
 

@@ -1,9 +1,8 @@
 """What a run will need, from its data's size and a few timed passes on made-up tokens."""
 
-import time
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import mean
@@ -12,32 +11,27 @@ import torch
 from rich import filesize
 from torch import Tensor
 
-from foredraft.core.sampling import Sampler
 from foredraft.core.span import HiddenStates
 from foredraft.data.features.samples import Conversation, Sample, pack
 from foredraft.datagen.clock import Clock
+from foredraft.datagen.host_memory import resident_bytes
 from foredraft.datagen.size import SizeEstimate
-from foredraft.engine.core import EngineCore
-from foredraft.engine.request import Request
 from foredraft.nn.batch import Batch
 from foredraft.nn.losses import chunk_size
-from foredraft.targets.interface import Target
+from foredraft.train.forecast import report_budget, seconds_of, time_target
 from foredraft.train.learner import Learner
+from foredraft.train.memory import FP32_BYTES, check_training_fits, training_memory
 from foredraft.train.plan import Plan
 from foredraft.train.sources.generated import GeneratedSource
 
 _MAX_TIMED_TOKENS = 2048  # so that a run too large for the device still gets its estimate
 _TIMED_PROGRESS = (0.1, 0.5, 0.9)  # a step may cost more as training goes on
-_TIMED_PREFILL_TOKENS = 128  # over the whole batch
-_TIMED_DECODE_STEPS = 2
-_ROOM_TO_DECODE = 5  # tokens, so that no request ends while it is timed
 _MIN_LENGTH = 4  # of a made-up conversation
 
-_FP32_BYTES = 4
-_CHECKPOINT_BYTES_PER_PARAMETER = 3 * _FP32_BYTES  # a weight, and AdamW's two moments
-_TRAINING_BYTES_PER_PARAMETER = 4 * _FP32_BYTES  # those, and a gradient
-_LOSS_BYTES_PER_LOGIT = 6 * _FP32_BYTES  # for the temporaries of one chunk of the loss
+_CHECKPOINT_BYTES_PER_PARAMETER = 3 * FP32_BYTES  # a weight, and AdamW's two moments
+_LOSS_BYTES_PER_LOGIT = 6 * FP32_BYTES  # for the temporaries of one chunk of the loss
 _COPIES_WHILE_SAVING = 2  # each file is written beside the one that it replaces
+_HELD_THROUGHOUT = ("program", "target")  # uses of memory
 
 
 @dataclass(frozen=True)
@@ -48,9 +42,19 @@ class Needs:
     disk: dict[str, int]  # bytes
     seconds: dict[str, float]
 
+    @property
+    def peak_memory(self) -> int:
+        """The most bytes at one time. Writing gives its memory back before training begins."""
+        throughout = sum(self.memory.get(use, 0) for use in _HELD_THROUGHOUT)
+        writing = self.memory.get("writing", 0)
+        training = sum(self.memory.values()) - throughout - writing
+        return throughout + max(writing, training)
+
     def __str__(self) -> str:
         lines = [
-            _summary("Memory on each rank", self.memory, filesize.decimal),
+            _summary(
+                "Memory on each rank, at the peak", self.memory, filesize.decimal, self.peak_memory
+            ),
             _summary("Disk", self.disk, filesize.decimal),
             _summary("Time", self.seconds, _duration),
         ]
@@ -79,6 +83,8 @@ class _DrafterCosts:
 def measure_needs(plan: Plan, size: SizeEstimate, clock: Clock) -> Needs:
     """Estimate the run's needs. It loads what the run would, and writes nothing."""
     options = plan.config.training
+    on_cpu = plan.target_source.device.type == "cpu"
+    program = {"program": resident_bytes()} if on_cpu else {}
     embedding_and_head = plan.data.embedding_and_head
     loading = clock.now()
     spec = plan.target_source.spec
@@ -91,8 +97,6 @@ def measure_needs(plan: Plan, size: SizeEstimate, clock: Clock) -> Needs:
     else:
         num_weights = 2 * spec.vocabulary * spec.shape.width  # the embedding and the head
         target = _TargetCosts({"target": num_weights * embedding_and_head.dtype.itemsize})
-    batch = _made_up_batch(plan, size, length, micro_batch_tokens)
-    drafter = _measure_drafter(plan, batch, micro_batch_tokens)
 
     seconds_per_record = target.seconds_per_record / plan.parallel_dims.data_parallel.size
     num_records = size.records or 0
@@ -102,6 +106,13 @@ def measure_needs(plan: Plan, size: SizeEstimate, clock: Clock) -> Needs:
         if seconds_per_record and (size.records is None or writing > allowed):
             num_records = round(allowed / seconds_per_record)
             writing = allowed
+        if isinstance(plan.data, GeneratedSource) and plan.config.data.answers == "target":
+            report_budget(options, size, seconds_per_record, loading)
+
+    batch = _made_up_batch(plan, size, length, micro_batch_tokens)
+    answer_tokens = num_records * (size.generated_per_record or size.tokens_per_record)
+    drafter = _measure_drafter(plan, batch, micro_batch_tokens, answer_tokens)
+    if options.seconds:
         training = max(0, options.seconds - loading - writing)
     else:
         steps = options.steps or (options.epochs or 1) * max(1, size.tokens // plan.batch_tokens)
@@ -109,7 +120,7 @@ def measure_needs(plan: Plan, size: SizeEstimate, clock: Clock) -> Needs:
         step_tokens = micro_batch_tokens * options.accumulate
         training = steps * (step_tokens * seconds_per_token + drafter.seconds_per_update)
     return Needs(
-        memory=target.memory | drafter.memory,
+        memory=program | target.memory | drafter.memory,
         disk={"features": plan.data.disk_bytes(size, num_records)} | drafter.disk,
         seconds={"loading": loading, "writing": writing, "training": training},
     )
@@ -121,77 +132,56 @@ def _measure_target(
     """For a target that runs here, on conversations of `length` tokens."""
     collector = data.collector
     target = collector.target
-    spec = plan.target_source.spec
-    batch_size = plan.config.data.write_batch_size
+    write_batch = collector.write_batch
+    num_requests = write_batch.num_requests(length)
+    memory = {"target": plan.target_source.weight_bytes // plan.parallel_dims.tensor_parallel.size}
+    memory["writing"] = num_requests * length * write_batch.token_bytes
 
-    tensors = plan.target_source.checkpoint.stored.values()
-    num_weights = sum(torch.Size(tensor.shape).numel() for tensor in tensors)
-    kv_width = 2 * spec.layers * spec.shape.kv_heads * spec.shape.head_dim
-    hidden_width = (len(plan.drafter.aux_layers) + 1) * spec.shape.width
-    token_bytes = (kv_width + hidden_width) * target.kernels.dtype.itemsize
-    num_shards = plan.parallel_dims.tensor_parallel.size
-    memory = {
-        "target": num_weights * target.dtype.itemsize // num_shards,
-        "writing": batch_size * length * token_bytes // num_shards,
-    }
-
-    prefill_seconds, decode_seconds = _time_target(target, batch_size)
-    generated = 0 if collector.server else size.generated_per_record
-    seconds_per_record = generated * decode_seconds
-    if collector.stores or generated > 0:
-        seconds_per_record += (length - generated) * prefill_seconds
+    speed = time_target(target, num_requests)
+    if not collector.server:
+        seconds_per_record = speed.seconds_per_record(size)
+    elif collector.stores:
+        seconds_per_record = length * speed.prefill
+    else:
+        seconds_per_record = 0.0
+    if not collector.stores and not size.generated_per_record:
+        seconds_per_record = 0.0
     return _TargetCosts(
         memory=memory,
         seconds_per_record=seconds_per_record,
-        seconds_per_trained_token=0.0 if collector.stores else prefill_seconds,
+        seconds_per_trained_token=0.0 if collector.stores else speed.prefill,
     )
 
 
-def _time_target(target: Target, num_requests: int) -> tuple[float, float]:
-    """The seconds for one token in prefill, and for one in decoding."""
-    prompt_length = max(2, _TIMED_PREFILL_TOKENS // num_requests)
-    prompt_length = min(prompt_length, target.spec.context - _ROOM_TO_DECODE - 1)
-    requests = [
-        Request([0] * prompt_length, prompt_length + _ROOM_TO_DECODE, Sampler(), frozenset())
-        for _ in range(num_requests)
-    ]
-    batch_size = num_requests if target.branches else 1
-    with closing(EngineCore.without_drafter(target, batch_size, prefix_caching=False)) as core:
-        for request in requests:
-            core.add_request(request)
-        prefill = _seconds(core.step)
-        num_prefilled = sum(request.num_computed_tokens for request in requests)
-        decode = min(_seconds(core.step) for _ in range(_TIMED_DECODE_STEPS))
-        return prefill / num_prefilled, decode / core.stats.num_running
-
-
-def _measure_drafter(plan: Plan, batch: Batch, micro_batch_tokens: int) -> _DrafterCosts:
+def _measure_drafter(
+    plan: Plan, batch: Batch, micro_batch_tokens: int, answer_tokens: float
+) -> _DrafterCosts:
     """Train on `batch`, and scale its activations up to a whole micro-batch."""
     embedding_and_head = plan.data.embedding_and_head
     device = embedding_and_head.kernels.device
     fsdp = plan.config.parallel.fsdp
-    # With every token frequent, the drafter gets the largest draft vocabulary that it may have.
-    trainable = plan.trainable(torch.full((plan.target_source.spec.vocabulary,), torch.inf))
+    trainable = plan.trainable(
+        _zipf_counts(plan.target_source.spec.vocabulary, answer_tokens), None
+    )
+    check_training_fits(plan, trainable)
+    memory = training_memory(plan, trainable)
     learner = Learner(trainable, plan.config.training, plan.parallel_dims, fsdp, device)
     num_trained = sum(parameter.numel() for parameter in learner.parameters.values())
     num_parameters = sum(parameter.numel() for parameter in trainable.model.parameters())
 
     # Autograd saves the weights too, which are counted with the drafter.
     saved_bytes = _peak_saved_bytes(partial(learner.gradients, [batch], 1.0))
-    activation_bytes = max(0, saved_bytes - _FP32_BYTES * num_trained)
+    activation_bytes = max(0, saved_bytes - FP32_BYTES * num_trained)
     activation_bytes = activation_bytes * micro_batch_tokens // len(batch)
     pass_seconds = mean(
-        _seconds(partial(learner.gradients, [batch], progress)) for progress in _TIMED_PROGRESS
+        seconds_of(partial(learner.gradients, [batch], progress)) for progress in _TIMED_PROGRESS
     )
-    update_seconds = _seconds(partial(learner.update, 0.0))
+    update_seconds = seconds_of(partial(learner.update, 0.0))
 
-    num_shards = plan.parallel_dims.world.size if fsdp else 1
-    frozen_bytes = _FP32_BYTES * (num_parameters - num_trained)
+    activation_bytes += _LOSS_BYTES_PER_LOGIT * chunk_size(device)
+    memory["activations"] = max(memory["activations"], activation_bytes)  # or an evaluation's
     return _DrafterCosts(
-        memory={
-            "drafter": frozen_bytes + _TRAINING_BYTES_PER_PARAMETER * num_trained // num_shards,
-            "activations": activation_bytes + _LOSS_BYTES_PER_LOGIT * chunk_size(device),
-        },
+        memory=memory,
         disk={
             "checkpoint": _COPIES_WHILE_SAVING * _CHECKPOINT_BYTES_PER_PARAMETER * num_trained,
             "drafter": _COPIES_WHILE_SAVING * num_parameters * embedding_and_head.dtype.itemsize,
@@ -199,6 +189,12 @@ def _measure_drafter(plan: Plan, batch: Batch, micro_batch_tokens: int) -> _Draf
         seconds_per_token=pass_seconds / len(batch),
         seconds_per_update=update_seconds,
     )
+
+
+def _zipf_counts(vocabulary: int, num_tokens: float) -> Tensor:
+    """[vocabulary]: how often each token occurs in that much text, by Zipf's law."""
+    ranks = torch.arange(1, vocabulary + 1)
+    return num_tokens / (ranks * math.log(vocabulary))
 
 
 def _made_up_batch(plan: Plan, size: SizeEstimate, length: int, micro_batch_tokens: int) -> Batch:
@@ -248,15 +244,16 @@ def _peak_saved_bytes(work: Callable[[], object]) -> int:
     return peak
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def _summary(title: str, parts: Mapping[str, float], format_amount: Callable[..., str]) -> str:
+def _summary(
+    title: str,
+    parts: Mapping[str, float],
+    format_amount: Callable[..., str],
+    total: float | None = None,
+) -> str:
+    if total is None:
+        total = sum(parts.values())
     listed = ", ".join(f"{use} {format_amount(amount)}" for use, amount in parts.items() if amount)
-    return f"{title}: about {format_amount(sum(parts.values()))} ({listed})"
+    return f"{title}: about {format_amount(total)} ({listed})"
 
 
 def _duration(seconds: float) -> str:

@@ -57,10 +57,7 @@ class Learner:
         self._device = device
 
         fast_at_bf16 = _fast_at_bf16(device, trainable.model)
-        if options.precision == "auto":
-            self._autocasts = fast_at_bf16
-        else:
-            self._autocasts = options.precision == "bfloat16"
+        self._autocasts = uses_autocast(options, device, trainable.model)
         if options.compile:
             trainable.compile()
         self._loss_module = self._parallelize(_LossModule(trainable.model))
@@ -182,6 +179,13 @@ class Learner:
         if uses_ddp and not is_last:
             return self._loss_module.no_sync()
         return nullcontext()
+
+
+def uses_autocast(options: TrainingConfig, device: torch.device, model: nn.Module) -> bool:
+    """Whether the model is trained with bf16 arithmetic."""
+    if options.precision == "auto":
+        return _fast_at_bf16(device, model)
+    return options.precision == "bfloat16"
 
 
 def _fast_at_bf16(device: torch.device, model: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from foredraft.data.features.samples import FeatureSource, Sample, filler, pack
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.nn.batch import Batch
 
-_EVAL_BATCH_TOKENS = 2048
+EVAL_BATCH_TOKENS = 2048
 
 
 class Position(NamedTuple):
@@ -86,7 +86,7 @@ class BatchLoader:
         """This data-parallel rank's share of the held-out conversations."""
         group = self.parallel_dims.drafter_data_parallel
         own = self.conversations.held_out[group.rank :: group.size]
-        return self.batches(own, _EVAL_BATCH_TOKENS)
+        return self.batches(own, EVAL_BATCH_TOKENS)
 
     def batches(self, indices: Iterable[int], batch_tokens: int) -> Generator[Batch, None, None]:
         """These conversations in order, in batches that are not split over any ranks."""

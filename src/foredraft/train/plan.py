@@ -17,6 +17,7 @@ from foredraft.distributed.group import Group
 from foredraft.methods.base import TrainableDrafter
 from foredraft.methods.registry import DEFAULT_METHOD, NATIVE_NAME, method_config_of
 from foredraft.targets.source import TargetSource
+from foredraft.train.checkpoint import Progress
 from foredraft.train.config import RunConfig
 from foredraft.train.drafter import choose_drafter
 from foredraft.train.metrics import check_trackers
@@ -100,15 +101,25 @@ class Plan:
             inputs["draft_vocab"] = digest_file(user_path(draft_vocab))
         return inputs
 
-    def trainable(self, token_counts: Tensor, fits_engines: bool = True) -> TrainableDrafter:
+    @property
+    def slim(self) -> bool:
+        """Whether a new run's drafter gets smaller default sizes.
+
+        A timed run on a CPU has too few steps and tokens for a layer the size of a wide target's.
+        """
+        return self.config.training.seconds is not None and self.target_source.device.type == "cpu"
+
+    def trainable(self, token_counts: Tensor, resumed: Progress | None) -> TrainableDrafter:
         """The drafter to train, initialised from the run's seed.
 
-        `token_counts`, [vocabulary], counts the tokens of the training answers. `fits_engines` is
-        that of the checkpoint being resumed.
+        `token_counts`, [vocabulary], counts the tokens of the training answers. A `resumed` run
+        keeps the default sizes that it started with.
         """
         embedding_and_head = self.data.embedding_and_head  # loaded before the seed is set
+        fits_engines = resumed.fits_engines if resumed else True
+        slim = resumed.slim if resumed else self.slim
         with torch.random.fork_rng(devices=[]):  # the caller's generator is left as it was
             torch.default_generator.manual_seed(self.config.data.seed)
             return self.drafter.build(
-                self.target_source, embedding_and_head, token_counts, fits_engines
+                self.target_source, embedding_and_head, token_counts, fits_engines, slim
             )

@@ -24,14 +24,17 @@ from foredraft.train.checkpoint import Progress, load_checkpoint
 from foredraft.train.config import RunConfig
 from foredraft.train.dry_run import Needs, measure_needs
 from foredraft.train.folder import RunFolder
+from foredraft.train.forecast import report_budget, time_target
 from foredraft.train.learner import Learner
 from foredraft.train.loader import BatchLoader
+from foredraft.train.memory import check_training_fits, smallest_trainable
 from foredraft.train.output import output_folder
 from foredraft.train.plan import Plan
 from foredraft.train.record import Figures, RunRecord
 from foredraft.train.released import check_released_vocabulary
 from foredraft.train.resume import find_start
 from foredraft.train.sanity.check import MAX_JUDGED_TOKENS, check_features
+from foredraft.train.sources.generated import GeneratedSource
 from foredraft.train.sources.stored import StoredSource
 from foredraft.train.trainer import Trainer
 
@@ -108,6 +111,8 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
     on_first_rank = plan.parallel_dims.run_on_first_rank
     size = None if resumed else _checked_size(plan, folder)
     inputs = on_first_rank(lambda: plan.inputs)
+    if size and isinstance(plan.data, GeneratedSource):
+        _look_ahead(plan, plan.data, size, clock)
     with claimed(folder.work, plan.parallel_dims):
         if resumed:
             inputs = resumed.inputs | inputs  # it may know inputs that are no longer at hand
@@ -142,6 +147,18 @@ def _checked_size(plan: Plan, folder: RunFolder) -> SizeEstimate:
     return size
 
 
+def _look_ahead(plan: Plan, data: GeneratedSource, size: SizeEstimate, clock: Clock) -> None:
+    """Before the slow writing, check that training will fit, and say what the budget buys."""
+    if plan.target_source.device.type == "cpu":
+        check_training_fits(plan, smallest_trainable(plan))
+    if plan.config.training.seconds and plan.config.data.answers == "target":
+        num_requests = data.collector.write_batch.num_requests(round(size.tokens_per_record))
+        speed = time_target(data.collector.target, num_requests)
+        seconds_per_record = speed.seconds_per_record(size) / plan.parallel_dims.data_parallel.size
+        if plan.parallel_dims.world.is_first_rank:
+            report_budget(plan.config.training, size, seconds_per_record, clock.now())
+
+
 def _train(
     plan: Plan,
     inputs: dict[str, str],
@@ -159,9 +176,14 @@ def _train(
     loader = _make_loader(plan, conversations, folder)
 
     progress = resumed or Progress(
-        settings={}, batch_tokens=plan.batch_tokens, data=conversations.digest, fits_engines=True
+        settings={},
+        batch_tokens=plan.batch_tokens,
+        data=conversations.digest,
+        fits_engines=True,
+        slim=plan.slim,
     )
-    trainable = plan.trainable(token_counts, progress.fits_engines)
+    trainable = plan.trainable(token_counts, resumed)
+    check_training_fits(plan, trainable)
     if resumed and not resumed.inputs:
         plan.parallel_dims.run_on_first_rank(
             lambda: check_released_vocabulary(trainable, resumed, folder)

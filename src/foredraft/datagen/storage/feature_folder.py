@@ -6,6 +6,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import final_name
 from foredraft.data.features.feature_set import MANIFEST, Manifest, shard_files
 from foredraft.data.features.shards import SHARD_NAME
+from foredraft.datagen.storage import partial_answers
 from foredraft.datagen.storage.lock import LOCK, is_lock
 from foredraft.methods.checkpoint.ownership import holds_something_else, json_in
 
@@ -29,7 +30,8 @@ def own_files(folder: Path) -> list[Path]:
         return []
     files = _partial_files(folder)
     if json_in(folder / MANIFEST).get("format") == "foredraft-features":
-        files += [*shard_files(folder), folder / MANIFEST]
+        files += [*shard_files(folder), *partial_answers.partial_answer_files(folder)]
+        files.append(folder / MANIFEST)
     return files
 
 
@@ -44,9 +46,11 @@ def remove_shards(folder: Path) -> None:
 
 
 def _partial_files(folder: Path) -> list[Path]:
-    """What a killed write of a shard or of the manifest leaves."""
+    """What a killed write of one of our files leaves."""
     return [
         path
         for path in folder.glob(".*.partial")
-        if final_name(path) == MANIFEST or SHARD_NAME.fullmatch(final_name(path))
+        if final_name(path) == MANIFEST
+        or SHARD_NAME.fullmatch(final_name(path))
+        or partial_answers.FILE_NAME.fullmatch(final_name(path))
     ]

@@ -15,6 +15,11 @@ from foredraft.targets.interface import TargetSpec
 
 log = logging.getLogger(__name__)
 
+# A layer up to this wide is cheap enough as it is, so `Sizing.slim` leaves it alone.
+_MAX_WIDTH_OF_FULL_LAYER = 1024
+_SLIM_HEADS_PER_KV_HEAD = 4
+_MIN_SLIM_KV_HEADS = 2
+
 
 class Sizing(Options):
     """The options that size a new drafter's decoder layers."""
@@ -31,6 +36,17 @@ class Sizing(Options):
     """JSON such as {"rope_theta": 10000}. Default: the target's base, over the whole head."""
 
     _copies_target_attention: bool = PrivateAttr(False)
+    _is_slim: bool = PrivateAttr(False)
+
+    def slim(self) -> Self:
+        """These options, with smaller default sizes if the layer is wide.
+
+        The MLP is no wider than the layer, and attention has half of the target's heads, which
+        share few KV heads. That is for runs whose time, and not the drafter's size, is the limit.
+        """
+        options = self.model_copy()
+        options._is_slim = True
+        return options
 
     def copying_target_attention(self) -> Self:
         """These options, with the target's own head count and RoPE as the defaults.
@@ -46,6 +62,8 @@ class Sizing(Options):
         """The shape and RoPE of a layer of this width, which by default is the target's."""
         target_shape = spec.shape
         width = width or target_shape.width
+        if self._is_slim and width > _MAX_WIDTH_OF_FULL_LAYER:
+            target_shape = self._slimmed(target_shape, width)
         heads, kv_heads = self._head_counts(target_shape, width)
         try:
             shape = replace(
@@ -59,6 +77,15 @@ class Sizing(Options):
         except ValueError as error:
             raise ForedraftError(f"{error}; set --num-key-value-heads to a divisor") from None
         return shape, self._rope(spec)
+
+    def _slimmed(self, shape: LayerShape, width: int) -> LayerShape:
+        shape = replace(shape, mlp_width=min(shape.mlp_width, width))
+        if self.num_attention_heads or self.num_key_value_heads:  # the other must go with it
+            return shape
+        heads = max(1, shape.heads // 2)
+        most = min(shape.kv_heads, max(_MIN_SLIM_KV_HEADS, heads // _SLIM_HEADS_PER_KV_HEAD))
+        kv_heads = max(count for count in range(1, most + 1) if heads % count == 0)
+        return replace(shape, heads=heads, kv_heads=kv_heads)
 
     def _head_counts(self, target_shape: LayerShape, width: int) -> tuple[int, int]:
         """The numbers of query heads and of KV heads.

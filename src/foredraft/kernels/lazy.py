@@ -1,7 +1,8 @@
 """A tensor subclass that sends the matmuls of an HF model's weight to the C kernels.
 
-It poses as fp32, and is packed in its own precision when it is first multiplied. Any use that the
-kernels lack widens it to a real fp32 tensor for good, so the result is right whatever the caller.
+It poses as fp32, and is packed in its own precision when it is first multiplied. A GGUF file's
+quantised blocks are packed at once. Any use that the kernels lack widens it to a real fp32 tensor
+for good, so the result is right whatever the caller.
 """
 
 from collections.abc import Callable, Iterable
@@ -37,8 +38,10 @@ _METADATA = {
 class _Matrix:
     """A matrix's values, held in exactly one form: `stored`, then `packed`, or finally `wide`."""
 
-    def __init__(self, weight: Weight, kernels: Kernels) -> None:
+    def __init__(self, weight: Weight, kernels: Kernels, columns: Tensor | None = None) -> None:
+        """`columns` is for quantised blocks whose columns are out of order: which one each is."""
         self.kernels = kernels
+        self.columns = columns
         self.shape = weight.shape
         self.stored: Tensor | None = None  # as the checkpoint has it
         self.packed: Any = None
@@ -62,6 +65,8 @@ class _Matrix:
         if not x.numel():
             return x.new_zeros(*x.shape[:-1], outputs)
         rows = x.reshape(-1, x.shape[-1]).contiguous()
+        if self.columns is not None:
+            rows = rows.index_select(1, self.columns)
         return self.kernels.linear(rows, self.packed, None, None).view(*x.shape[:-1], outputs)
 
     def embedding(self, ids: Tensor) -> Tensor:
@@ -90,7 +95,8 @@ class _Matrix:
     def _unpack(self) -> Tensor:
         if self.packed_transposed:
             return self.kernels.gather(self.packed, torch.arange(self.shape[1])).T.contiguous()
-        return self.kernels.gather(self.packed, torch.arange(self.shape[0]))
+        values = self.kernels.gather(self.packed, torch.arange(self.shape[0]))
+        return values if self.columns is None else values[:, self.columns.argsort()]
 
 
 class LazyWeight(Tensor):
@@ -110,10 +116,14 @@ class LazyWeight(Tensor):
 
     @staticmethod
     def packed(
-        matrices: Iterable[Weight], shape: tuple[int, ...], kernels: Kernels, transposed: bool
+        matrices: Iterable[Weight],
+        shape: tuple[int, ...],
+        kernels: Kernels,
+        transposed: bool = False,
+        columns: Tensor | None = None,
     ) -> "LazyWeight":
         """A quantised matrix or its transpose, or a stack of them, packed one at a time."""
-        return _wrap([_Matrix(matrix, kernels) for matrix in matrices], shape, transposed)
+        return _wrap([_Matrix(matrix, kernels, columns) for matrix in matrices], shape, transposed)
 
     @classmethod
     def __torch_function__(
@@ -159,12 +169,12 @@ def _widen(weight: LazyWeight) -> Tensor:
     if weight.ndim == 2:
         return first.T if weight._transposed else first
     stack = first._base
-    if stack is None or stack.shape != weight.shape:  # the experts are not yet views of one stack
+    if stack is None or stack.shape != (len(weight), *first.shape):  # not yet views of one stack
         with torch.inference_mode(False):
             stack = torch.stack([matrix.widen() for matrix in weight._matrices])
             for matrix, wide in zip(weight._matrices, stack, strict=True):
                 matrix.wide = wide
-    return stack
+    return stack.mT if weight._transposed else stack
 
 
 def _try_view(func: Callable[..., Any], args: Any) -> Tensor | None:
@@ -176,7 +186,7 @@ def _try_view(func: Callable[..., Any], args: Any) -> Tensor | None:
     if weight.ndim == 3 and name == "__getitem__":
         index = args[1]
         if isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0):
-            return _wrap([weight._matrices[index]], weight.shape[1:])
+            return _wrap([weight._matrices[index]], weight.shape[1:], weight._transposed)
     return None
 
 

@@ -166,11 +166,13 @@ class Chat:
     def tokenize_rendered(self, text: str) -> list[int]:
         """Tokenize what the chat template wrote.
 
-        A template writes its own special tokens, but a processor adds any that it left out.
+        A template writes its own special tokens, but a processor adds any that it left out. So does
+        llama.cpp, and some GGUF files' templates rely on that.
         """
         bos = self._tokenizer.bos_token
         has_bos = bool(bos) and text.startswith(bos)
-        return self.tokenize(text, special=self._spec.sees_images and not has_bos)
+        adds_missing = self._spec.sees_images or self._source.is_gguf
+        return self.tokenize(text, special=adds_missing and not has_bos)
 
     def continuation(self, text: str, literal: bool = False) -> list[int]:
         """The tokens of text that follows other text, so with no space added before it."""

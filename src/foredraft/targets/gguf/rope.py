@@ -23,23 +23,42 @@ _YARN_KEYS = {
 }
 
 
+def read_theta(file: GgufFile, key: str = "freq_base") -> float:
+    theta = file.get(f"{{arch}}.rope.{key}", float) or _DEFAULT_THETA
+    if theta <= 1:
+        raise damaged(file.path, f"its RoPE has the base {theta:g}")
+    return theta
+
+
 def read_rope(file: GgufFile, head_dim: int) -> dict[str, Any]:
-    theta = file.get("{arch}.rope.freq_base", float) or _DEFAULT_THETA
+    theta = read_theta(file)
     rotated = file.get("{arch}.rope.dimension_count", int) or head_dim
-    if theta <= 1 or not 0 < rotated <= head_dim:
-        raise damaged(file.path, f"its RoPE has base {theta:g}, on {rotated} of {head_dim} values")
+    if not 0 < rotated <= head_dim or rotated % 2:
+        raise damaged(file.path, f"its RoPE turns {rotated} of a head's {head_dim} values")
     parameters: dict[str, Any] = {"rope_type": "default", "rope_theta": theta}
     if rotated < head_dim:
         parameters["partial_rotary_factor"] = rotated / head_dim
 
     if "rope_factors_long.weight" in file.tensors:
         return parameters | _longrope(file, rotated)
+    if file.get("{arch}.rope.scaling.attn_factor", float) not in (None, 1):
+        raise file.refusal("scales its RoPE's amplitude, which is not supported")
     scaling = _stated_scaling(file)
     if "rope_freqs.weight" in file.tensors:
         if scaling:
             raise file.refusal("scales its RoPE in two ways at once")
         scaling = _llama3(file, theta, rotated)
     return parameters | scaling
+
+
+def read_proportional_rope(file: GgufFile, head_dim: int) -> dict[str, Any]:
+    """Gemma 4's, in which the slowest pairs do not turn. The file gives those a huge divisor."""
+    divisors = _divisors(file, "rope_freqs.weight", head_dim)
+    return {
+        "rope_type": "proportional",
+        "rope_theta": read_theta(file),
+        "partial_rotary_factor": int((divisors == 1).sum()) / len(divisors),
+    }
 
 
 def _stated_scaling(file: GgufFile) -> dict[str, Any]:
@@ -58,6 +77,8 @@ def _stated_scaling(file: GgufFile) -> dict[str, Any]:
         for key, name in _YARN_KEYS.items():
             if value := file.get(f"{{arch}}.rope.scaling.{key}", float):
                 scaling[name] = value
+        if (truncate := file.get("{arch}.rope.scaling.yarn_truncate", bool)) is not None:
+            scaling["truncate"] = truncate
     return scaling
 
 

@@ -1,135 +1,143 @@
-"""A GGUF file's tensors under transformers' names, with what llama.cpp's converter did undone."""
+"""Matching a GGUF file's tensors to those of its model in transformers. Each is accounted for."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from torch import Tensor
 
-from foredraft.kernels.quantized import Blocks, Weight, stack, widen
 from foredraft.nn.weights import Stored
+from foredraft.targets.gguf.conversions import is_transposed, undo_conversion
 from foredraft.targets.gguf.file import FLOAT_TYPES, GgufFile
 from foredraft.targets.gguf.header import TensorEntry, damaged
-from foredraft.targets.gguf.tensors import first, matrices_of, read_rows
+from foredraft.targets.gguf.stored import GgufStored
 
 # These are read into the config.
 _ROPE_TENSORS = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class GgufStored(Stored):
-    """A tensor of the model that lies in a GGUF file. `read` gives its values, widened."""
-
-    # One, unless the model fuses what the file keeps apart, as it does experts' gate and up.
-    entries: tuple[TensorEntry, ...]
-    row_order: Tensor | None = field(default=None, compare=False)  # the file's row for each row
-    transposed: bool = False
-    adjust: Callable[[Tensor], Tensor] | None = field(default=None, compare=False)
-    cast: torch.dtype | None = None  # what --dtype asks for. Otherwise nothing is rounded again
-
-    @property
-    def keeps_blocks(self) -> bool:
-        """Whether `read_matrices` may be used, and gives quantised matrices."""
-        is_quantised = any(entry.ggml_type not in FLOAT_TYPES for entry in self.entries)
-        is_changed = self.make or self.adjust or self.cast
-        return is_quantised and not is_changed and len(self.entries[0].shape) in (2, 3)
-
-    def read_matrices(self) -> Iterator[Weight]:
-        """The matrix, or each of a stack, as [outputs, inputs] even if it is `transposed`."""
-        if len(self.entries[0].shape) < 3:
-            rows = read_rows(self.entries[0])
-            yield rows if self.row_order is None else rows[self.row_order]
-            return
-        for parts in zip(*map(matrices_of, self.entries), strict=True):
-            yield stack([read_rows(part) for part in parts])
-
-    def read(self, rows: slice = slice(None)) -> Tensor:
-        if self.make:
-            return super().read(rows)
-        entries = self.entries
-        shape = self.shape
-        in_file_order = self.row_order is None and not self.transposed
-        if in_file_order and len(shape) == len(entries[0].shape) > 1:
-            _, stop, _ = rows.indices(shape[0])
-            entries = tuple(first(entry, stop) for entry in entries)  # no more is read
-            shape = (stop, *shape[1:])
-        matrices = [widen(matrix) for matrix in replace(self, entries=entries).read_matrices()]
-        values = matrices[0] if len(matrices) == 1 else torch.stack(matrices)
-        values = values.T if self.transposed else values.view(shape)
-        if self.adjust:
-            values = self.adjust(values.float())
-        return values[rows]
-
-    def read_weight(self, dtype: torch.dtype | None) -> Tensor | Blocks:
-        if self.make:
-            return super().read_weight(dtype)
-        if self.keeps_blocks and len(self.shape) == 2 and not self.transposed:
-            (matrix,) = self.read_matrices()
-            assert isinstance(matrix, Blocks)
-            return matrix
-        return super().read_weight(self.cast)
+# The tensors of a layer that `gguf`'s table does not find, by the end of their names in the model.
+_UNMAPPED = {
+    "experts.gate_up_proj": ["ffn_gate_exps.weight", "ffn_up_exps.weight"],
+    "experts.gate_up_proj_bias": ["ffn_gate_exps.bias", "ffn_up_exps.bias"],
+    "experts.down_proj": ["ffn_down_exps.weight"],
+    "experts.down_proj_bias": ["ffn_down_exps.bias"],
+    "e_score_correction_bias": ["exp_probs_b.bias"],
+    "linear_attn.dt_bias": ["ssm_dt.bias"],
+    "router.scale": ["ffn_gate_inp.scale"],
+    "router.per_expert_scale": ["ffn_down_exps.scale"],
+}
+_FUSED_EXPERTS = "ffn_gate_up_exps.weight"  # in place of the two, in newer files
+_KV_ROLES = ("attn_k", "attn_v", "attn_k_norm")
 
 
 def open_tensors(file: GgufFile, skeleton: Any, cast: torch.dtype | None) -> dict[str, Stored]:
-    """The parameters of `skeleton`, which is the file's model, by name. A tied one is there once.
+    """The weights of `skeleton`, which is the file's model, by name. A tied one is there once.
 
     A tensor that is missing, misshapen, unused or of a type that cannot be read is refused.
     """
     names = _name_map(file)
     stored: dict[str, Stored] = {}
-    unused = file.tensors.keys() - _ROPE_TENSORS
-    for name, parameter in skeleton.named_parameters():
+    used = set(_ROPE_TENSORS)
+    for name, shape in _shapes(skeleton).items():
         entries = _entries_for(file, names, name)
-        unused -= {entry.name for entry in entries}
+        used.update(entry.name for entry in entries)
         tensor = GgufStored(
             file=entries[0].file,
             name=name,
-            shape=tuple(parameter.shape),
+            shape=shape,
             dtype=FLOAT_TYPES.get(entries[0].ggml_type, torch.float32),
             entries=entries,
+            transposed=is_transposed(file.architecture, entries[0].name),
             cast=cast,
         )
-        stored[name] = _undo_conversion(file, tensor, skeleton.config)
-    if unused:
-        raise file.refusal(f"has a tensor that its model does not use, {min(unused)}")
+        _check_shape(file, tensor)
+        stored[name] = tensor
+    for name in sorted(file.tensors.keys() - used):
+        if not _is_spare(name, skeleton.config):
+            raise file.refusal(f"has a tensor that its model does not use, {name}")
     _check_types(file)
-    return stored
+    return {
+        name: undo_conversion(file.architecture, tensor, skeleton.config)
+        for name, tensor in stored.items()
+    }
+
+
+def top_left_corners(stored: Mapping[str, Stored], skeleton: Any) -> dict[str, Stored]:
+    """Widened weights for a smaller model of the family: the first rows and columns of each."""
+    corners = {}
+    for name, shape in _shapes(skeleton).items():
+        tensor = stored[name]
+        assert isinstance(tensor, GgufStored)
+        if shape[1:] == tensor.shape[1:]:
+            values = tensor.read(slice(shape[0]))
+        else:
+            values = tensor.read_first_columns(shape[1])
+        corners[name] = Stored.of(tensor.file, name, values.float())
+    return corners
+
+
+def _shapes(skeleton: Any) -> dict[str, tuple[int, ...]]:
+    """Of each tensor that a checkpoint would hold, under the first of its names."""
+    first_names: dict[torch.Tensor, str] = {}
+    for name, tensor in skeleton.state_dict(keep_vars=True).items():
+        first_names.setdefault(tensor, name)
+    return {name: tuple(tensor.shape) for tensor, name in first_names.items()}
 
 
 def _name_map(file: GgufFile) -> gguf.TensorNameMap:
     architectures = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    if file.architecture not in architectures:
+        raise file.refusal(f"has the architecture {file.architecture}, which needs a newer gguf")
     num_layers = file.require("{arch}.block_count", int)
     return gguf.get_tensor_name_map(architectures[file.architecture], num_layers)
 
 
 def _entries_for(file: GgufFile, names: gguf.TensorNameMap, name: str) -> tuple[TensorEntry, ...]:
-    """The file's tensors that make up the parameter `name`."""
-    in_file = names.get_name(name, try_suffixes=(".weight", ".bias"))
-    if in_file not in file.tensors:
-        raise damaged(file.path, f"it lacks the tensor {in_file or name}")
-    return (file.tensors[in_file],)
+    """The file's tensors that make up the model's tensor `name`."""
+    candidates = _unmapped_names(name)
+    # The table has some families' names without their base model's prefix.
+    for spelling in (name, name.partition(".")[2]):
+        if mapped := names.get_name(spelling, try_suffixes=(".weight", ".bias")):
+            candidates += [[mapped], [f"{mapped}.weight"]]
+    for candidate in candidates:
+        if all(part in file.tensors for part in candidate):
+            return tuple(file.tensors[part] for part in candidate)
+    raise damaged(file.path, f"it lacks the tensor {candidates[0][0] if candidates else name}")
 
 
-def _undo_conversion(file: GgufFile, tensor: GgufStored, config: Any) -> GgufStored:
-    """Check the tensor's shape, and note how its values differ from the model's."""
-    entry = tensor.entries[0]
-    if entry.shape != tensor.shape:
-        raise damaged(
-            file.path, f"{entry.name} has shape {list(entry.shape)}, not {list(tensor.shape)}"
-        )
-    role = entry.name.split(".")[-2]
-    if file.architecture == "llama" and role in ("attn_q", "attn_k"):
-        # The file has the two values that RoPE turns together side by side, not half a head apart.
-        rows = torch.arange(tensor.shape[0]).view(-1, config.head_dim // 2, 2)
-        order = rows.transpose(1, 2).flatten()
-        if len(tensor.shape) == 1:
-            return replace(tensor, adjust=lambda bias: bias[order])
-        return replace(tensor, row_order=order)
-    return tensor
+def _unmapped_names(name: str) -> list[list[str]]:
+    """Each set of the file's names that may make up the model's tensor `name`."""
+    layer = re.search(r"\.(\d+)\.", name)
+    for ending, parts in _UNMAPPED.items():
+        if layer and name.endswith(ending):
+            choices = [parts, [_FUSED_EXPERTS]] if ending == "experts.gate_up_proj" else [parts]
+            return [[f"blk.{layer[1]}.{part}" for part in choice] for choice in choices]
+    return []
+
+
+def _check_shape(file: GgufFile, tensor: GgufStored) -> None:
+    """The converter drops dimensions of size one."""
+    expected = list(tensor.shape)
+    if tensor.transposed:
+        expected[-2:] = expected[:-3:-1]
+    if len(tensor.entries) > 1:
+        expected[1] //= len(tensor.entries)
+    for entry in tensor.entries:
+        if [size for size in entry.shape if size != 1] != [size for size in expected if size != 1]:
+            raise damaged(file.path, f"{entry.name} has shape {list(entry.shape)}, not {expected}")
+
+
+def _is_spare(name: str, config: Any) -> bool:
+    """Whether the model rightly has no use for this tensor of the file."""
+    match = re.match(r"blk\.(\d+)\.(\w+)", name)
+    if not match:
+        return False
+    layer = int(match[1])
+    if layer >= config.num_hidden_layers:  # an MTP module
+        return True
+    num_shared = getattr(config, "num_kv_shared_layers", 0)  # these read an earlier layer's cache
+    return match[2] in _KV_ROLES and layer >= config.num_hidden_layers - num_shared
 
 
 def _check_types(file: GgufFile) -> None:
@@ -143,27 +151,3 @@ def _check_types(file: GgufFile) -> None:
             raise file.refusal(
                 f"has {examples[ggml_type].name} in {ggml_type.name}, which gguf cannot widen"
             ) from None
-
-
-def top_left_corners(stored: Mapping[str, Stored], skeleton: Any) -> dict[str, Stored]:
-    """Widened weights for a smaller model of the family: the first rows and columns of each."""
-    corners = {}
-    for name, parameter in skeleton.named_parameters():
-        tensor = stored[name]
-        assert isinstance(tensor, GgufStored)
-        if parameter.ndim == 2 and parameter.shape[1] < tensor.shape[1]:
-            values = _first_columns(tensor, parameter.shape[1])
-        else:
-            values = tensor.read(slice(len(parameter)))
-        corners[name] = Stored.of(tensor.file, name, values.float())
-    return corners
-
-
-def _first_columns(tensor: GgufStored, count: int) -> Tensor:
-    (matrix,) = tensor.read_matrices()
-    if isinstance(matrix, Blocks):  # widen only the blocks that hold them
-        block_size, block_bytes = gguf.GGML_QUANT_SIZES[tensor.entries[0].ggml_type]
-        num_blocks = math.ceil(count / block_size)
-        data = matrix.data[:, : num_blocks * block_bytes]
-        matrix = Blocks(matrix.type_name, data, num_blocks * block_size)
-    return widen(matrix)[:, :count].contiguous()

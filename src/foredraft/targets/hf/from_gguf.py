@@ -14,7 +14,7 @@ from foredraft.core.progress import ReportProgress, ignore_progress
 from foredraft.kernels.lazy import LazyWeight
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.weights import Stored
-from foredraft.targets.gguf.weights import GgufStored
+from foredraft.targets.gguf.stored import GgufStored
 
 
 def compute_buffers(skeleton: Any, device: torch.device) -> None:
@@ -26,32 +26,34 @@ def compute_buffers(skeleton: Any, device: torch.device) -> None:
     skeleton.initialize_weights()  # the parameters are on the meta device, and cost nothing
 
 
-def assign_parameters(
+def assign_weights(
     skeleton: nn.Module,
     stored: Mapping[str, Stored],
     kernels: Kernels,
     report: ReportProgress = ignore_progress,
 ) -> None:
-    """Give the skeleton those of its parameters that are in `stored`. Tied ones stay tied."""
-    placeholders = dict(skeleton.named_parameters())
+    """Give the skeleton those of its weights that are in `stored`. Tied ones stay tied."""
+    placeholders = skeleton.state_dict(keep_vars=True)
     loaded: dict[Tensor, Any] = {}
     for index, (name, tensor) in enumerate(stored.items()):
         loaded[placeholders[name]] = _read_parameter(tensor, kernels)
         report((index + 1) / len(stored), "")
     for module in skeleton.modules():
-        for name, placeholder in module._parameters.items():
-            if placeholder in loaded:
-                module._parameters[name] = loaded[placeholder]
+        for tensors in (module._parameters, module._buffers):
+            for name, placeholder in tensors.items():
+                if placeholder in loaded:
+                    tensors[name] = loaded[placeholder]
 
 
 def _read_parameter(stored: Stored, kernels: Kernels) -> Tensor:
     cast = None
     if isinstance(stored, GgufStored):
         if kernels.reads_blocks and stored.keeps_blocks:
-            matrices = stored.read_matrices()
-            return LazyWeight.packed(matrices, stored.shape, kernels, stored.transposed)
+            return LazyWeight.packed(
+                stored.read_matrices(), stored.shape, kernels, stored.transposed, stored.columns
+            )
         cast = stored.cast
-    values = stored.read()
+    values = stored.read().contiguous()
     if kernels.device.type != "cpu":
         values = kernels.place(values)
     elif cast:

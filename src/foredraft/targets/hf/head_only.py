@@ -15,7 +15,7 @@ from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.weights import Stored, open_weights
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.embedding_and_head import HFEmbeddingAndHead
-from foredraft.targets.hf.from_gguf import assign_parameters
+from foredraft.targets.hf.from_gguf import assign_weights
 from foredraft.targets.hf.loading import compute_in_fp32, key_renamer
 from foredraft.targets.hf.parts import Parts, find_parts
 from foredraft.targets.interface import TargetSpec, UnsupportedModel
@@ -62,7 +62,7 @@ def load_gguf_embedding_and_head(
     parts = find_parts(model)
     prefixes = _prefixes(model, parts)
     wanted = {name: tensor for name, tensor in stored.items() if name.startswith(prefixes)}
-    assign_parameters(model, wanted, kernels)
+    assign_weights(model, wanted, kernels)
     return _wrap(model, parts, spec, kernels, dtype)
 
 

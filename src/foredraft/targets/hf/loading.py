@@ -17,7 +17,7 @@ from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.weights import MISMATCH, at_least_8_bits
 from foredraft.targets.checkpoint import Checkpoint
 from foredraft.targets.config import ModelConfig
-from foredraft.targets.hf.from_gguf import assign_parameters, compute_buffers
+from foredraft.targets.hf.from_gguf import assign_weights, compute_buffers
 from foredraft.targets.hf.parts import find_parts
 from foredraft.targets.quiet import fix_for, summary
 
@@ -88,7 +88,7 @@ def _load_gguf(
 ) -> Any:
     model = config.skeleton(**_implementations(config, kernels))
     compute_buffers(model, kernels.device)
-    assign_parameters(model, checkpoint.stored, kernels, progress)
+    assign_weights(model, checkpoint.stored, kernels, progress)
     if kernels.device.type == "cpu":
         compute_in_fp32(model, kernels)
     return model

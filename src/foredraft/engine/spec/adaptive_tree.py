@@ -62,15 +62,21 @@ _MAX_DEPTH = 16
 _MAX_NODES_PER_REQUEST = 64
 # So few nodes are likelier than this that searching for them costs more than they return.
 _SKIP_DRAFTING_PROB = 0.9
+# Up to this batch size, drafting may look futile only for a wrong timing, so sizes are still retried.
+_MAX_DOUBTED_BATCH = 4
 # The drafter counts as idle once it has not been worth a pass for more steps than this.
 _IDLE_AFTER_STEPS = 2
 _RETRY_AFTER_STEPS = 16
 _ROOT_RETRY_TIME_SHARE = 0.015
 _OTHER_RETRY_TIME_SHARE = 0.005  # for deeper passes, and again for other sizes of tree
 _SMOOTHING = 0.03  # the weight of the newest value in a moving average
+_RETRY_WEIGHT = 0.3  # that of a retry's timing, since the average is stale by then
 # A timing counts as at most this many times the average, so that one stall, or one long sync of the
 # drafter, cannot switch drafting off.
 _MAX_TIMING_RATIO = 3
+# A drafter pass also confirms or refutes the lookup's child, so only a near-certain one makes the
+# pass needless. That child's probability counts raised to this power.
+_LOOKUP_DOUBT = 4
 _MAX_SIZE_RETRY_LOSS = 0.15  # the most that a retry of a size is charged, as a share of its step
 _MAX_ATTENTION_SHARE = 0.9  # of a timed pass. If more is predicted, the prediction is wrong
 
@@ -102,6 +108,8 @@ class AdaptiveTreePolicy(TreePolicy):
 
     def skips_drafting(self, requests: Collection[Request], num_prefill_tokens: int) -> bool:
         """Whether drafting is futile for this batch. If so, the step is counted as a plain one."""
+        if self._size_retries.is_due() and len(requests) <= _MAX_DOUBTED_BATCH:
+            return False
         attention = self._attention.of(requests)
         cost_model = self._cost_model(len(requests), num_prefill_tokens, attention)
         if cost_model.min_path_prob() < _SKIP_DRAFTING_PROB:
@@ -221,7 +229,7 @@ class AdaptiveTreePolicy(TreePolicy):
             start = perf_counter()
             num_tokens = pool.expand(nodes, self._width)
             measured_seconds = perf_counter() - start
-            drafter_pass.update(measured_seconds / self._pass_seconds(num_tokens))
+            drafter_pass.update(measured_seconds / self._pass_seconds(num_tokens), not worthwhile)
             drafter_pass.retries.record_pass(measured_seconds, is_retry=not worthwhile)
             self._typical_children.update(nodes)
             draft_seconds += predicted_seconds
@@ -340,10 +348,12 @@ class _DrafterPass:
         self.ratio = 0.1
         self._num_passes = 0
 
-    def update(self, ratio: float) -> None:
+    def update(self, ratio: float, is_retry: bool) -> None:
         self._num_passes += 1
         # The first passes weigh more, since the starting value is only an assumption.
         weight = max(_SMOOTHING, 1 / (2 + self._num_passes / 2))
+        if is_retry:
+            weight = max(weight, _RETRY_WEIGHT)
         capped = min(ratio, _MAX_TIMING_RATIO * self.ratio)
         self.ratio += weight * (capped - self.ratio)
 
@@ -374,8 +384,9 @@ class _TypicalChildren:
         """
         path_probs = []
         for path_prob, node in frontier:
-            # At most one child is accepted, so the new ones share what the lookup's child leaves.
-            remaining = path_prob * (1 - sum(child.prob for child in node.children.values()))
+            # At most one child is accepted, so the lookup's child leaves less for the new ones.
+            lookup_prob = min(1.0, sum(child.prob for child in node.children.values()))
+            remaining = path_prob * (1 - lookup_prob**_LOOKUP_DOUBT)
             path_probs += [remaining * prob for prob in self.probs]
             path_probs += [remaining * self.probs[0] ** level for level in range(2, levels + 1)]
         return path_probs

@@ -40,7 +40,7 @@ _HURRIED_SLOWDOWN = 1.3  # takes its place once the time is up
 
 _SPEED_PASSES = 7  # whose median gives the machine's speed, so three stalls among them do nothing
 _SAMPLES_PER_SIZE = 9
-_SAMPLE_LIFETIME = 256  # passes. Of a size's older samples, only the last is kept
+_SAMPLE_LIFETIME = 64  # passes. Of a size's older samples, only the last is kept
 
 _LONG_CONTEXT = 768  # with fewer positions, attention's share of a pass is lost in the noise
 _ATTENTION_PROBE_TOKENS = 5

@@ -122,7 +122,8 @@ def test_the_tree_shrinks_when_tokens_get_costly(decode_for_long, clock):
     assert usual_size(answers=4) == 2
 
 
-def test_deeper_passes_that_were_slow_are_tried_again(decode_for_long, clock):
+def test_deeper_passes_that_were_slow_are_tried_again(decode_for_long, clock, monkeypatch):
+    monkeypatch.setattr(adaptive_tree, "_OTHER_RETRY_TIME_SHARE", 0.1)  # a shorter wait
     clock.target = four_are_free
     clock.drafter = lambda depth: 1.5 if depth else 0.02
     usual_size = decode_for_long(four_are_free)

@@ -62,7 +62,7 @@ _MAX_DEPTH = 16
 _MAX_NODES_PER_REQUEST = 64
 # So few nodes are likelier than this that searching for them costs more than they return.
 _SKIP_DRAFTING_PROB = 0.9
-# Up to this batch size, drafting may look futile only for a wrong timing, so sizes are still retried.
+# Up to this batch size, a wrong timing may be why drafting looks futile, so sizes are retried.
 _MAX_DOUBTED_BATCH = 4
 # The drafter counts as idle once it has not been worth a pass for more steps than this.
 _IDLE_AFTER_STEPS = 2

@@ -29,6 +29,7 @@ def test_format_version_1(drafter_folder):
     assert config["architectures"] == ["LlamaForCausalLMEagle3"]
     assert (config[AUX_LAYERS], config["eagle_config"][AUX_LAYERS]) == ([0, 2, 4], [-1, 1, 3])
     assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == 10000
+    assert config["foredraft"].pop("target_sample")["format_version"] == 1
     assert config["foredraft"] | {
         "target": "",
         "target_fingerprint": "",

@@ -93,13 +93,13 @@ def hub_files(repo: str, what: str) -> list[str]:
 
 def cached_files(repo: str) -> list[str]:
     """The names of the files that the hub's cache has of a repository's main branch."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, errors
     from huggingface_hub.file_download import repo_folder_name
 
-    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
     try:
+        folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
         snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
-    except OSError:
+    except (OSError, errors.HFValidationError):
         return []
     return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 

@@ -187,7 +187,7 @@ def _file_findings(
             findings.append(report.finding(setting, complaints[setting], repairable=repairable))
 
     provenance = provenance_of(checkpoint.files)
-    if provenance and provenance.target_fingerprint not in (None, checkpoint.source.fingerprint):
+    if provenance and provenance.has_other_target(checkpoint.source):
         message = (
             f"it was trained for other weights, those of {provenance.target}; train on from it"
         )

@@ -38,7 +38,7 @@ def write_card(
     target = checkpoint.source.spec.name
     metadata: dict[str, Any] = {"tags": ["speculative-decoding", provenance.method, "foredraft"]}
     if not user_path(target).exists():  # the hub takes only a hub id here
-        metadata["base_model"] = target
+        metadata["base_model"] = target.partition(":")[0]  # without a GGUF file's type
 
     measurements = []
     if provenance.max_trained_length:

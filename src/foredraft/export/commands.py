@@ -8,10 +8,13 @@ import yaml
 from foredraft.core.files import located
 from foredraft.methods.checkpoint.drafter_checkpoint import Package
 from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, trtllm_config
+from foredraft.targets.source import TargetSource
+
+_SAFETENSORS = "TARGET_FOLDER"  # the user puts the folder of the target's safetensors in its place
 
 
 def serving_command(
-    engine: str, method: str, package: Package, *, target: str, staging: Path, folder: Path
+    engine: str, method: str, package: Package, *, source: TargetSource, staging: Path, folder: Path
 ) -> str:
     """The command that serves `package` from `folder`. `method` is the method's name in vLLM.
 
@@ -25,8 +28,12 @@ def serving_command(
     if package.in_target:
         model = out
         drafter = None
+    elif source.config.gguf and engine == "trtllm":  # it reads no GGUF file
+        model = _SAFETENSORS
+        drafter = out
     else:
-        model = str(located(target))
+        gguf = source.config.gguf
+        model = str(located(str(gguf.path) if gguf else source.spec.name))
         drafter = out
 
     if engine == "trtllm":
@@ -40,16 +47,16 @@ def serving_command(
         return shlex.join(["vllm", "serve", model, *flags])
     if engine == "sglang":
         return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
-    return _llama_cpp_commands(model, drafter, flags)
+    return _llama_cpp_commands(model, drafter, flags, model if source.is_gguf else "target.gguf")
 
 
-def _llama_cpp_commands(model: str, drafter: str | None, flags: list[str]) -> str:
+def _llama_cpp_commands(model: str, drafter: str | None, flags: list[str], target_file: str) -> str:
     """Two lines: one converts the export to GGUF, and the other serves it."""
     convert = ["python", "convert_hf_to_gguf.py", drafter or model, "--outtype", "bf16"]
     if drafter:
-        target_folder = model if Path(model).is_dir() else "TARGET_FOLDER"
+        target_folder = model if Path(model).is_dir() else _SAFETENSORS
         convert += ["--target-model-dir", target_folder, "--outfile", "drafter.gguf"]
     else:
         convert += ["--outfile", "target.gguf"]
-    serve = ["llama-server", "-m", "target.gguf", *flags]
+    serve = ["llama-server", "-m", target_file, *flags]
     return f"{shlex.join(convert)}\n{shlex.join(serve)}"

@@ -18,6 +18,11 @@ def write_target(source: TargetSource, replacements: Mapping[str, Tensor], out: 
 
     Shards that do not change become hard links where that is possible, since they may be huge.
     """
+    if source.is_gguf:
+        raise ForedraftError(
+            f"engines read MTP modules from the target's safetensors, and {source.spec.name} is a "
+            "GGUF file; name those with --target"
+        )
     stored = source.checkpoint.stored
     shards = {tensor.file for tensor in stored.values()}
     changed_shards = {stored[name].file for name in replacements}

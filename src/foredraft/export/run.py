@@ -140,7 +140,7 @@ def _warn_of_other_target(provenance: Provenance, source: TargetSource) -> None:
     # The fingerprint would download any shards that are missing, and export does not need them.
     if not provenance.target_fingerprint or not source.has_weights:
         return
-    if provenance.target_fingerprint != source.fingerprint:
+    if provenance.has_other_target(source):
         log.warning("It was trained for %s, whose weights differ from these.", provenance.target)
 
 
@@ -159,7 +159,7 @@ def _write_for_engine(
         config.to,
         str(checkpoint.engine_method),
         package,
-        target=source.spec.name,
+        source=source,
         staging=staging,
         folder=folder,
     )

@@ -13,6 +13,7 @@ from foredraft.methods.checkpoint.files import CONFIG, Overrides
 from foredraft.methods.checkpoint.store import identify
 from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
 from foredraft.serve.speculative_config import FLAG, ForeignSpeculativeConfig
+from foredraft.targets.gguf.find import find_gguf
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ def _drafter(config: ForeignSpeculativeConfig, target: str | Path | None) -> str
 
 def _in_target(target: str | Path | None, subfolder: str | None) -> str | None:
     """The local path of a drafter that comes in a subfolder of its target, if there is one."""
-    if target is None or subfolder is None:
+    if target is None or subfolder is None or find_gguf(target, "target"):
         return None
     folder = locate(target, [CONFIG, f"{subfolder.strip('/')}/*"], "target") / subfolder
     return str(folder) if (folder / CONFIG).is_file() else None

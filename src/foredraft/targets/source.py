@@ -34,6 +34,7 @@ from foredraft.targets.native.decoder import NativeTarget
 from foredraft.targets.quiet import quiet
 from foredraft.targets.tiers import Tier, TierSelector
 from foredraft.targets.tokenizer import load_tokenizer
+from foredraft.targets.weight_sample import WeightSample
 
 log = logging.getLogger(__name__)
 
@@ -228,6 +229,15 @@ class TargetSource:
     def fingerprint(self) -> str:
         """Tells these weights from others of the same shape, whichever tier runs them."""
         return self.checkpoint.fingerprint()
+
+    @cached_property
+    def weight_sample(self) -> WeightSample | None:
+        """What recognises these weights in another quantisation. None with an adapter."""
+        return None if self._adapter else WeightSample.of(self.checkpoint.stored)
+
+    def is_requantised(self, sample: WeightSample) -> bool:
+        """Whether these are the sampled weights, but for their GGUF types."""
+        return self._adapter is None and sample.matches(self.checkpoint.stored)
 
     @property
     def has_weights(self) -> bool:

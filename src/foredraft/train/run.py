@@ -243,6 +243,7 @@ def _provenance(plan: Plan, conversations: FeatureSet) -> Provenance:
         taps=plan.drafter.aux_layers,
         target=plan.target_source.spec.name,
         target_fingerprint=plan.data.target_fingerprint,
+        target_sample=plan.target_source.weight_sample if plan.target_source.has_weights else None,
         max_trained_length=int(conversations.lengths[conversations.training].max()),
         chat_template_kwargs=conversations.manifest.settings.get("chat_template_kwargs", {}),
     )

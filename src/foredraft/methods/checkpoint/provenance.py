@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.files import cached_files, user_path
 from foredraft.core.options import describe
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import CONFIG, DrafterFiles
@@ -14,6 +15,8 @@ from foredraft.methods.registry import (
     NATIVE_METHOD,
     method_of,
 )
+from foredraft.targets.source import DeviceConfig, TargetSource
+from foredraft.targets.weight_sample import WeightSample
 
 FORMAT_VERSION = 1
 
@@ -26,8 +29,27 @@ class Provenance(BaseModel):
     taps: tuple[int, ...]  # the aux layers
     target: str
     target_fingerprint: str | None  # None if it was trained without the target's layers at hand
+    target_sample: WeightSample | None = None  # recognises the target in another quantisation
     max_trained_length: int | None  # in tokens. None if another tool trained it
     chat_template_kwargs: dict[str, Any] = {}
+
+    def has_other_target(self, source: TargetSource) -> bool:
+        """Whether it is known to be for other weights. Another quantisation is not such."""
+        if self.target_fingerprint in (None, "", source.fingerprint):
+            return False
+        sample = self.target_sample
+        if sample is None and source.is_gguf:
+            sample = self._sample_from_disk()
+        return sample is None or not source.is_requantised(sample)
+
+    def _sample_from_disk(self) -> WeightSample | None:
+        """For a drafter from before samples were stored, if its target is still on this machine."""
+        with suppress(ForedraftError):
+            if user_path(self.target).is_dir() or "config.json" in cached_files(self.target):
+                original = TargetSource(self.target, DeviceConfig(device="cpu"))
+                if original.has_weights and original.fingerprint == self.target_fingerprint:
+                    return original.weight_sample
+        return None
 
 
 def provenance_of(files: DrafterFiles) -> Provenance | None:
@@ -60,6 +82,7 @@ def provenance_for(checkpoint: DrafterCheckpoint) -> Provenance:
         taps=checkpoint.aux_layers,
         target=saved.target if saved else checkpoint.source.spec.name,
         target_fingerprint=saved.target_fingerprint if saved else None,
+        target_sample=saved.target_sample if saved else None,
         max_trained_length=saved.max_trained_length if saved else None,
         chat_template_kwargs=saved.chat_template_kwargs if saved else {},
     )

@@ -112,6 +112,15 @@ def _check_target_weights(
     """Refuse, or warn of, a target whose weights are not those that the drafter was trained for."""
     if not provenance.target_fingerprint or provenance.target_fingerprint == source.fingerprint:
         return
+    if not provenance.has_other_target(source):
+        log.info("Drafter %s is for this model in another precision, %s.", name, provenance.target)
+        return
+    if source.is_gguf and provenance.target_sample is None and not allow_other_target:
+        raise ForedraftError(
+            f"drafter {name} was trained for {provenance.target}, and does not hold enough of it "
+            f"to recognise it in a GGUF file; if {source.spec.name} is that model, pass "
+            "--allow-other-target"
+        )
     cause = f"drafter {name} was trained for {provenance.target}, whose weights differ from these"
     if not allow_other_target:
         raise ForedraftError(

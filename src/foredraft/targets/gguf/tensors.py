@@ -39,6 +39,16 @@ def first(entry: TensorEntry, count: int) -> TensorEntry:
     return replace(entry, shape=(min(count, entry.shape[0]), *entry.shape[1:]))
 
 
+def split(entry: TensorEntry, rows_by_name: dict[str, int]) -> list[TensorEntry]:
+    """A matrix or a vector as the parts that were fused into it."""
+    parts = []
+    offset = entry.offset
+    for name, rows in rows_by_name.items():
+        parts.append(replace(entry, name=name, shape=(rows, *entry.shape[1:]), offset=offset))
+        offset += parts[-1].num_bytes
+    return parts
+
+
 def matrices_of(entry: TensorEntry) -> list[TensorEntry]:
     """The matrices of a stack, such as a layer's experts."""
     shape = entry.shape[1:]

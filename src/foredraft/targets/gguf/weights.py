@@ -13,7 +13,9 @@ from foredraft.targets.gguf.conversions import is_transposed, undo_conversion
 from foredraft.targets.gguf.file import FLOAT_TYPES, GgufFile
 from foredraft.targets.gguf.header import TensorEntry, damaged
 from foredraft.targets.gguf.stored import GgufStored
+from foredraft.targets.gguf.tensors import split
 
+_SUFFIXES = (".weight", ".bias")
 # These are read into the config.
 _ROPE_TENSORS = {"rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"}
 # The tensors of a layer that `gguf`'s table does not find, by the end of their names in the model.
@@ -28,6 +30,12 @@ _UNMAPPED = {
     "router.per_expert_scale": ["ffn_down_exps.scale"],
 }
 _FUSED_EXPERTS = "ffn_gate_up_exps.weight"  # in place of the two, in newer files
+# The converter may fuse these, where the model keeps them apart.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 _KV_ROLES = ("attn_k", "attn_v", "attn_k_norm")
 
 
@@ -37,10 +45,12 @@ def open_tensors(file: GgufFile, skeleton: Any, cast: torch.dtype | None) -> dic
     A tensor that is missing, misshapen, unused or of a type that cannot be read is refused.
     """
     names = _name_map(file)
-    stored: dict[str, Stored] = {}
+    shapes = _shapes(skeleton)
+    available = _unfused(file, names, shapes)
+    stored: dict[str, GgufStored] = {}
     used = set(_ROPE_TENSORS)
-    for name, shape in _shapes(skeleton).items():
-        entries = _entries_for(file, names, name)
+    for name, shape in shapes.items():
+        entries = _entries_for(file, available, names, name)
         used.update(entry.name for entry in entries)
         tensor = GgufStored(
             file=entries[0].file,
@@ -53,7 +63,7 @@ def open_tensors(file: GgufFile, skeleton: Any, cast: torch.dtype | None) -> dic
         )
         _check_shape(file, tensor)
         stored[name] = tensor
-    for name in sorted(file.tensors.keys() - used):
+    for name in sorted(available.keys() - used):
         if not _is_spare(name, skeleton.config):
             raise file.refusal(f"has a tensor that its model does not use, {name}")
     _check_types(file)
@@ -93,16 +103,40 @@ def _name_map(file: GgufFile) -> gguf.TensorNameMap:
     return gguf.get_tensor_name_map(architectures[file.architecture], num_layers)
 
 
-def _entries_for(file: GgufFile, names: gguf.TensorNameMap, name: str) -> tuple[TensorEntry, ...]:
+def _unfused(
+    file: GgufFile, names: gguf.TensorNameMap, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, TensorEntry]:
+    """The file's tensors, with each that fuses several of the model's replaced by those."""
+    rows = {names.get_name(name, _SUFFIXES): shape[0] for name, shape in shapes.items() if shape}
+    tensors = dict(file.tensors)
+    for name, entry in file.tensors.items():
+        match = re.fullmatch(r"(blk\.\d+)\.(\w+)\.(\w+)", name)
+        if not match or match[2] not in _FUSED:
+            continue
+        parts = [f"{match[1]}.{role}.{match[3]}" for role in _FUSED[match[2]]]
+        if not all(part in rows and part not in tensors for part in parts):
+            continue
+        rows_by_part = {part: rows[part] for part in parts}
+        is_splittable = len(entry.shape) > 1 or entry.ggml_type in FLOAT_TYPES
+        if entry.shape[0] != sum(rows_by_part.values()) or not is_splittable:
+            raise damaged(file.path, f"{name} has shape {list(entry.shape)}")
+        del tensors[name]
+        tensors |= {part.name: part for part in split(entry, rows_by_part)}
+    return tensors
+
+
+def _entries_for(
+    file: GgufFile, available: Mapping[str, TensorEntry], names: gguf.TensorNameMap, name: str
+) -> tuple[TensorEntry, ...]:
     """The file's tensors that make up the model's tensor `name`."""
     candidates = _unmapped_names(name)
     # The table has some families' names without their base model's prefix.
     for spelling in (name, name.partition(".")[2]):
-        if mapped := names.get_name(spelling, try_suffixes=(".weight", ".bias")):
+        if mapped := names.get_name(spelling, _SUFFIXES):
             candidates += [[mapped], [f"{mapped}.weight"]]
     for candidate in candidates:
-        if all(part in file.tensors for part in candidate):
-            return tuple(file.tensors[part] for part in candidate)
+        if all(part in available for part in candidate):
+            return tuple(available[part] for part in candidate)
     raise damaged(file.path, f"it lacks the tensor {candidates[0][0] if candidates else name}")
 
 

@@ -37,8 +37,9 @@ def write_card(
     """
     target = checkpoint.source.spec.name
     metadata: dict[str, Any] = {"tags": ["speculative-decoding", provenance.method, "foredraft"]}
-    if not user_path(target).exists():  # the hub takes only a hub id here
-        metadata["base_model"] = target.partition(":")[0]  # without a GGUF file's type
+    place = target.partition(":")[0]  # without a GGUF file's type
+    if not (user_path(target).exists() or user_path(place).exists()):  # it must be a hub id
+        metadata["base_model"] = place
 
     measurements = []
     if provenance.max_trained_length:

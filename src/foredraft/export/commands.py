@@ -1,5 +1,6 @@
 """The shell command with which each engine serves an exported drafter."""
 
+import logging
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from foredraft.core.files import located
 from foredraft.methods.checkpoint.drafter_checkpoint import Package
 from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, trtllm_config
 from foredraft.targets.source import TargetSource
+
+log = logging.getLogger(__name__)
 
 _SAFETENSORS = "TARGET_FOLDER"  # the user puts the folder of the target's safetensors in its place
 
@@ -28,12 +31,8 @@ def serving_command(
     if package.in_target:
         model = out
         drafter = None
-    elif source.config.gguf and engine == "trtllm":  # it reads no GGUF file
-        model = _SAFETENSORS
-        drafter = out
     else:
-        gguf = source.config.gguf
-        model = str(located(str(gguf.path) if gguf else source.spec.name))
+        model = _target_for(engine, source)
         drafter = out
 
     if engine == "trtllm":
@@ -48,6 +47,19 @@ def serving_command(
     if engine == "sglang":
         return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
     return _llama_cpp_commands(model, drafter, flags, model if source.is_gguf else "target.gguf")
+
+
+def _target_for(engine: str, source: TargetSource) -> str:
+    """What the command calls the target. Only llama.cpp is given a GGUF file."""
+    file = source.config.gguf
+    if file is None:
+        return str(located(source.spec.name))
+    log.info(
+        "In the command, %s stands for the safetensors that %s was made from.",
+        _SAFETENSORS,
+        file.path.name,
+    )
+    return str(located(str(file.path))) if engine == "llamacpp" else _SAFETENSORS
 
 
 def _llama_cpp_commands(model: str, drafter: str | None, flags: list[str], target_file: str) -> str:

@@ -84,6 +84,11 @@ def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportRe
     check_new_folder(folder, "--out", [drafter])
     target_name = target_of(DrafterFiles(drafter, config.set), config.target)
     source = _open_target(target_name, config)
+    if source.is_gguf and config.to == "speculators":
+        raise ForedraftError(
+            f"speculators reads the target's safetensors, and {target_name} is a GGUF file; "
+            "name those with --target"
+        )
     checkpoint = _with_yarn(open_checkpoint(drafter, source, config), config)
     target = source.load_embedding_and_head()
     provenance = provenance_for(checkpoint)

@@ -81,7 +81,7 @@ def _rms_attention(file: GgufFile) -> Config:
     return _attention(file) | {"rms_norm_eps": _rms_eps(file)}
 
 
-def _layer_types(file: GgufFile, period: int) -> list[str]:
+def _layer_types(file: GgufFile, period: int, window: int | None) -> list[str]:
     """By default, each `period`-th layer attends to all the text, and the others to a window."""
     key = "{arch}.attention.sliding_window_pattern"
     num_layers = _size(file, "block_count")
@@ -91,8 +91,7 @@ def _layer_types(file: GgufFile, period: int) -> list[str]:
         slides = [(layer + 1) % period != 0 for layer in range(num_layers)]
     if len(slides) != num_layers:
         raise damaged(file.path, "its sliding_window_pattern is not one value for each layer")
-    has_window = _window(file) is not None
-    return ["sliding_attention" if has_window and each else "full_attention" for each in slides]
+    return ["sliding_attention" if window and each else "full_attention" for each in slides]
 
 
 def _experts(file: GgufFile, count_field: str, width_field: str) -> Config:
@@ -168,25 +167,35 @@ def _qwen35(file: GgufFile) -> Config:
     }
 
 
-def _gemma(file: GgufFile, period: int) -> Config:
+def _gemma(file: GgufFile) -> Config:
     config = _rms_attention(file)
     is_27b = _size(file, "block_count") == _GEMMA_27B_LAYERS[file.architecture]
     width_per_head = config["hidden_size"] // config["num_attention_heads"]
     return config | {
         "query_pre_attn_scalar": width_per_head if is_27b else config["head_dim"],
-        "layer_types": _layer_types(file, period),
         "attn_logit_softcapping": file.get("{arch}.attn_logit_softcapping", float),
         "final_logit_softcapping": file.get("{arch}.final_logit_softcapping", float),
     }
 
 
 def _gemma2(file: GgufFile) -> Config:
-    return _gemma(file, period=2)
+    """Its first files state neither the window nor the soft caps."""
+    config = _gemma(file)
+    window = _window(file) or 4096
+    return config | {
+        "sliding_window": window,
+        "layer_types": _layer_types(file, period=2, window=window),
+        "attn_logit_softcapping": config["attn_logit_softcapping"] or 50.0,
+        "final_logit_softcapping": config["final_logit_softcapping"] or 30.0,
+    }
 
 
 def _gemma3(file: GgufFile) -> Config:
-    config = _gemma(file, period=6)
-    return config | {"rope_parameters": _with_local_rope(file, config["rope_parameters"])}
+    config = _gemma(file)
+    return config | {
+        "layer_types": _layer_types(file, period=6, window=_window(file)),
+        "rope_parameters": _with_local_rope(file, config["rope_parameters"]),
+    }
 
 
 def _with_local_rope(file: GgufFile, full_attention: Config) -> Config:
@@ -198,7 +207,7 @@ def _gemma4(file: GgufFile) -> Config:
     """Its full-attention layers, of which the last is one, have heads of another size."""
     kv_heads = _per_layer(file, "attention.head_count_kv")
     mlp_widths = _per_layer(file, "feed_forward_length")
-    layer_types = _layer_types(file, period=6)
+    layer_types = _layer_types(file, period=6, window=_window(file))
     first_full = layer_types.index("full_attention") if "full_attention" in layer_types else 0
     config = {
         "head_dim": _size(file, "attention.key_length_swa"),
@@ -233,7 +242,9 @@ def _gpt_oss(file: GgufFile) -> Config:
     config = _rms_attention(file) | _experts(file, "num_local_experts", "intermediate_size")
     if config["rope_parameters"]["rope_type"] == "yarn":
         config["rope_parameters"].setdefault("truncate", False)
-    return config | {"sliding_window": _window(file), "layer_types": _layer_types(file, period=2)}
+    window = _size(file, "attention.sliding_window")
+    layer_types = _layer_types(file, period=2, window=window)
+    return config | {"sliding_window": window, "layer_types": layer_types}
 
 
 def _minimax_m2(file: GgufFile) -> Config:
@@ -284,8 +295,14 @@ def _falcon(file: GgufFile) -> Config:
     }
 
 
+def _bloom(file: GgufFile) -> Config:
+    """No tensor's shape would show a wrong number of heads, here or in GPT-2."""
+    return {"n_head": _size(file, "attention.head_count")}
+
+
 def _gpt2(file: GgufFile) -> Config:
     return {
+        "n_head": _size(file, "attention.head_count"),
         "n_positions": _size(file, "context_length"),
         "n_inner": _size(file, "feed_forward_length"),
     }
@@ -299,7 +316,7 @@ def _mamba(file: GgufFile) -> Config:
 
 # By their names in GGUF.
 ARCHITECTURES = {
-    "bloom": Architecture("bloom", lambda file: {}),
+    "bloom": Architecture("bloom", _bloom),
     "falcon": Architecture("falcon", _falcon),
     "gemma2": Architecture("gemma2", _gemma2),
     "gemma3": Architecture("gemma3_text", _gemma3),

@@ -45,9 +45,11 @@ def read_config(file: GgufFile) -> Config:
 
 
 def _check_sizes(file: GgufFile) -> None:
-    """Refuse sizes that even a model on the meta device would be slow to build with."""
+    """Refuse sizes that no model has. Even on the meta device, it could be slow to build."""
     for key, value in file.metadata.items():
-        is_size = key.startswith(f"{file.architecture}.") and isinstance(value, int)
+        if not key.startswith(f"{file.architecture}.") or not isinstance(value, int | float):
+            continue
+        is_size = isinstance(value, int) or key.endswith("epsilon")
         if is_size and not 0 <= value < _MAX_SIZE:
             raise damaged(file.path, f"its {key!r:.80} is {value}")
     stated = file.require("{arch}.block_count", int)

@@ -5,10 +5,10 @@ reference = tiny.reference(widened_twin(path))   # transformers, on the file's o
 """
 
 import json
-import math
 import shutil
 
 import gguf
+import gguf_layouts
 import numpy as np
 import tiny
 import torch
@@ -24,6 +24,8 @@ SIZES = tiny.SIZES | {
     "num_hidden_layers": 3,
     "head_dim": 64,
 }
+# Enough for the types whose blocks hold 32 values.
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 SPREAD = 0.06  # of the matrices' values
 # As in a real Q4_K_M file, Q, K and V are not all of one type.
 MIXES = {"Q4_K_M": {"": "Q4_K", "attn_v": "Q6_K", "ffn_down": "Q6_K", "token_embd": "Q6_K"}}
@@ -35,7 +37,15 @@ _RANDOM_BLOCKS = {
     "Q6_K": {208: 1},
     "IQ4_NL": {0: 1},
 }
-_ARCHITECTURES = {"mistral": "llama"}
+# The converter leaves these matrices in fp32.
+_UNQUANTISED = (
+    "conv",
+    "ffn_gate_inp",
+    "ffn_gate_inp_shexp",
+    "position_embd",
+    "ssm_a",
+    "ssm_conv1d",
+)
 
 
 def make_gguf(folder, family="llama", kind="Q4_K_M", seed=0, **config):
@@ -70,34 +80,48 @@ def convert(original, path, kind="Q4_K_M", metadata=None, edit=None, max_tensors
     (array, type) by name. With `max_tensors`, the file is split, into shards named after `path`.
     """
     config = AutoConfig.from_pretrained(original)
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    (member,) = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(member, config.num_hidden_layers)
-    rng = np.random.default_rng(0)
-    tensors, widened = {}, {}
-    for name, values in load_file(original / "model.safetensors").items():
-        in_file = names.get_name(name, (".weight", ".bias"))
-        role = in_file.split(".")[-2]
-        mix = MIXES.get(kind, {"": kind})
-        ggml_type = Type[mix.get(role, mix[""])] if values.ndim == 2 else Type.F32
-        data = _quantize(values.float().numpy(), ggml_type, rng)
-        widened[name] = torch.from_numpy(gguf.dequantize(data, ggml_type).copy())
-        if architecture == "llama" and role in ("attn_q", "attn_k"):
-            halves = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
-            data = halves.swapaxes(1, 2).reshape(data.shape)
-        tensors[in_file] = (data, ggml_type)
-    if config.rope_parameters["rope_type"] == "llama3":
-        tensors["rope_freqs.weight"] = (_llama3_divisors(config), Type.F32)
+    architecture = gguf_layouts.architecture_of(config)
+    tensors, widened = _converted(config, load_file(original / "model.safetensors"), kind)
+    for name, divisors in gguf_layouts.rope_tensors(config).items():
+        tensors[name] = (np.float32(divisors), Type.F32)
     if edit:
         edit(tensors)
 
-    keys = {f"{architecture}.{key}": value for key, value in _model_keys(config).items()}
+    model_keys = gguf_layouts.model_keys(config)
+    keys = {f"{architecture}.{key}": value for key, value in model_keys.items()}
     keys |= _tokenizer_keys(original, config)
-    keys["general.file_type"] = int(getattr(gguf.LlamaFileType, f"MOSTLY_{kind}", 0))
+    if hasattr(gguf.LlamaFileType, f"MOSTLY_{kind}"):
+        keys["general.file_type"] = int(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     write(path, architecture, keys | (metadata or {}), tensors, max_tensors)
     twin = shutil.copytree(original, widened_twin(path), dirs_exist_ok=True)
     save_file(widened, twin / "model.safetensors", metadata={"format": "pt"})
     return path
+
+
+def _converted(config, checkpoint, kind):
+    """The file's tensors, and the checkpoint with the values that those stand for.
+
+    The layout is applied to each value's index, which shows where to put its widened value back.
+    """
+    values = torch.cat([tensor.flatten().float() for tensor in checkpoint.values()]).numpy()
+    indices, start = {}, 0
+    for name, tensor in checkpoint.items():
+        indices[name] = np.arange(start, start + tensor.numel()).reshape(tensor.shape)
+        start += tensor.numel()
+    mix = MIXES.get(kind, {"": kind})
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for name, index in gguf_layouts.laid_out(config, indices).items():
+        index = np.ascontiguousarray(index)
+        role = gguf_layouts.role_of(name)
+        is_matrix = index.ndim > 1 and name.endswith(".weight") and index.shape[-1] % 32 == 0
+        if is_matrix and role not in _UNQUANTISED:
+            ggml_type = Type[mix.get(role, mix[""])]
+            tensors[name] = (_quantize(values[index], ggml_type, rng), ggml_type)
+            values[index] = gguf.dequantize(*tensors[name])
+        else:
+            tensors[name] = (gguf_layouts.stored_values(config, name, values[index]), Type.F32)
+    return tensors, {name: torch.from_numpy(values[index]) for name, index in indices.items()}
 
 
 def write(path, architecture, metadata, tensors, max_tensors=0):
@@ -131,40 +155,6 @@ def _quantize(values, ggml_type, rng):
     set_scales(1)
     set_scales(SPREAD / gguf.dequantize(blocks[:64], ggml_type).std())
     return blocks.reshape(*values.shape[:-1], -1)
-
-
-def _llama3_divisors(config):
-    rope = config.rope_parameters
-    divisors = []
-    for pair in range(0, config.head_dim, 2):
-        wavelength = math.tau * rope["rope_theta"] ** (pair / config.head_dim)
-        turns = rope["original_max_position_embeddings"] / wavelength
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = min(1, max(0, (turns - low) / (high - low)))
-        divisors.append(1 / ((1 - kept) / rope["factor"] + kept))
-    return np.float32(divisors)
-
-
-def _model_keys(config):
-    rope = config.rope_parameters
-    keys = {
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "block_count": config.num_hidden_layers,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "attention.sliding_window": getattr(config, "sliding_window", None),
-        "rope.freq_base": float(rope["rope_theta"]),
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        keys["rope.scaling.type"] = rope["rope_type"]
-        keys["rope.scaling.factor"] = float(rope["factor"])
-        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    return keys
 
 
 def _tokenizer_keys(original, config):

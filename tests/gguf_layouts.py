@@ -165,6 +165,8 @@ def model_keys(config):
     keys |= _rope_keys(config)
     if architecture in ("bloom", "falcon", "gpt2"):
         keys["feed_forward_length"] = 4 * config.hidden_size
+    elif architecture in ("gpt-oss", "minimax-m2"):
+        keys["expert_feed_forward_length"] = config.intermediate_size
     elif architecture == "mamba":
         keys["ssm.inner_size"] = config.intermediate_size
         keys |= {"feed_forward_length": 0, "attention.head_count": 0}
@@ -200,6 +202,10 @@ def _rope_keys(config):
         keys["rope.scaling.factor"] = float(rope["factor"])
     if rope["rope_type"] in ("yarn", "longrope"):
         keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "longrope":
+        original = rope["original_max_position_embeddings"]
+        stretch = config.max_position_embeddings / original
+        keys["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(stretch, original))
     return keys
 
 
@@ -216,11 +222,15 @@ def _gemma4_keys(config):
         "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
         "attention.key_length": layers[-1].head_dim,
         "attention.key_length_swa": layers[0].head_dim,
+        "attention.value_length": layers[-1].head_dim,
+        "attention.value_length_swa": layers[0].head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "attention.shared_kv_layers": config.num_kv_shared_layers,
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": [t == "sliding_attention" for t in config.layer_types],
         "final_logit_softcapping": config.final_logit_softcapping,
+        "rope.dimension_count": layers[-1].head_dim,
+        "rope.dimension_count_swa": layers[0].head_dim,
         "rope.freq_base": float(rope["full_attention"]["rope_theta"]),
         "rope.freq_base_swa": float(rope["sliding_attention"]["rope_theta"]),
     }

@@ -31,7 +31,8 @@ _SAMPLED_VALUES = 128  # of a matrix's first row
 # A type's relative error is about 2 ** (1 - bits), where the bits include the scales. Floats count
 # as bf16, since they may have been converted through it.
 _FLOAT_BITS = 9
-_ERROR_MARGIN = 1.5
+# SmolLM2's files reach 1.15 times that error, and weights with more outliers round worse.
+_ERROR_MARGIN = 2.0
 
 _IN_LAYER = re.compile(r"\.(\d+\..+)")
 # Checkpoints and GGUF files name or lay out these differently, or only one of them has them.

@@ -53,7 +53,7 @@ class GgufFile:
         is_finite = not isinstance(value, float) or math.isfinite(value)
         if value is not None and (type(value) is not kind or not is_finite):
             raise damaged(self.path, f"its {key} is {value!r:.40}")
-        return value  # type: ignore[no-any-return]
+        return value
 
     def require(self, key: str, kind: type[_T]) -> _T:
         value = self.get(key, kind)

@@ -58,7 +58,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest
 	$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(WHEELS_ARCH))
 gpu-wheels:
 	rm -f '$(WHEELS)'/*.whl
-	$(DOWNLOAD) pydantic pytest httpx ijson python-dateutil
+	$(DOWNLOAD) pydantic pytest httpx ijson prompt_toolkit python-dateutil
 	$(DOWNLOAD) --no-deps accelerate gguf peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	du -sh '$(WHEELS)'
 

@@ -22,8 +22,11 @@ from gpu_records import Record
 
 DEFAULT_MINUTES = 9.5  # with the start-up, one part then ends within 10 minutes
 REPORTED_PACKAGES = ("torch", "triton", "transformers", "kernels", "numpy", "pydantic", "pytest")
-TIMING_PACKAGES = ("pydantic",)
-TEST_PACKAGES = ("pydantic", "pytest", "accelerate", "matplotlib", "peft", "pillow")
+TIMING_PACKAGES = ("pydantic", "gguf", "psutil")
+TEST_PACKAGES = (
+    *TIMING_PACKAGES,
+    *("pytest", "accelerate", "matplotlib", "peft", "pillow", "prompt_toolkit"),
+)
 OLDEST_PYTEST = "pytest>=8"  # for the hook wrappers of tests/gpu_plugin.py
 
 

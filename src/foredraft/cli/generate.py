@@ -90,11 +90,17 @@ def run(
             text = _coloured(request) if colour else completion.text
             print(json.dumps(fields) if as_json else f"--- {title}\n{text}", flush=True)
 
-    runner.run_on_driver(stream if len(requests) == 1 and not as_json else each)
-    speed = Speed()
-    for request in requests:
-        speed.add(request)
-    log.info("%s", speed)  # only the first rank's log shows it
+    def decode() -> None:
+        if len(requests) == 1 and not as_json:
+            stream()
+        else:
+            each()
+        speed = Speed()
+        for request in requests:
+            speed.add(request)
+        log.info("%s", speed)
+
+    runner.run_on_driver(decode)
 
 
 def _coloured(request: Request, start: int = 0, end: int | None = None) -> str:

@@ -99,6 +99,7 @@ class Drafter(Protocol):
 
         The next span starts at the last of these tokens.
         """
+        return  # most drafters need nothing but their caches
 
     def begin(self, pending_states: PendingStates, /) -> RootExpansion:
         """Do `observe`, and `expand` for the roots, in fixed shapes and with no host transfer."""

@@ -31,6 +31,7 @@ class TreePolicy(Protocol):
 
     def after_verification(self) -> None:
         """Called as soon as the target's pass over this step's trees has ended."""
+        return  # only a policy that times passes needs it
 
 
 @dataclass

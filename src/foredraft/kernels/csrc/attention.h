@@ -138,10 +138,6 @@ typedef struct {
     int kv_head, slot, first, count;
 } Reading;
 
-#ifndef BLOCKS_AHEAD
-#define BLOCKS_AHEAD 1
-#endif
-
 /* The nth block in the order that they are read: all keys, all values, and then the next head's
  * keys, which are most likely what this thread wants next. */
 INLINE const char *nth_read(const Attention *op, const Pass *pass, const Reading *reading, int n) {
@@ -177,7 +173,7 @@ static void attend(const Attention *op, const Pass *pass, int kv_head, int query
     CacheStrip s = {.x = queries, .step = STRIP * size, .depth = dim};
     for (int n = 0; n < reading.count; n++) {
         s.w = nth_read(op, pass, &reading, n);
-        s.ahead = nth_read(op, pass, &reading, n + BLOCKS_AHEAD);
+        s.ahead = nth_read(op, pass, &reading, n + 1);
         s.sums = scores + striped(start + n * STRIP, count);
         cache_strip(&s, dtype, count);
     }
@@ -192,7 +188,7 @@ static void attend(const Attention *op, const Pass *pass, int kv_head, int query
     for (int n = 0; n < reading.count; n++) {
         const int at = start + n * STRIP;
         const char *values = nth_read(op, pass, &reading, reading.count + n);
-        const char *next = nth_read(op, pass, &reading, reading.count + n + BLOCKS_AHEAD);
+        const char *next = nth_read(op, pass, &reading, reading.count + n + 1);
         s.x = scores + striped(at, count);
         s.depth = min(STRIP, end - at);
         s.accumulate = n > 0;

@@ -101,9 +101,10 @@ INLINE void add_sub(int dtype, const Sub *w, const SubInputs *x, int rows, float
     }
 }
 
-#ifndef BLOCK_LEAD
-#define BLOCK_LEAD 2048
-#endif
+/* Bytes fetched ahead: far enough into L2 to cover the memory's latency, and then into L1. On a
+ * Xeon that is about 5% faster than one fetch into L1, at any distance. */
+enum { FAR_LEAD = 9216, NEAR_LEAD = 1024 };
+enum { INTO_L2 = 2 }; /* the locality that __builtin_prefetch takes */
 
 /* sums [rows, STRIP] = x [sub-blocks, rows] times one strip of weights. */
 INLINE void block_tile(int dtype, const char *data, int blocks, const SubInputs *x, int rows,
@@ -113,13 +114,16 @@ INLINE void block_tile(int dtype, const char *data, int blocks, const SubInputs 
     const int fetched = block_bytes(dtype) / (subs * STRIP / columns);
     memset(sums, 0, (size_t)rows * STRIP * sizeof(float));
     for (; blocks--; data += block_bytes(dtype), x += subs * rows) {
-        const char *ahead = data + BLOCK_LEAD;
+        const char *ahead = data;
         for (int column = 0; column < STRIP; column += columns) {
             Block block[SUB_VECS];
             EACH(v, SUB_VECS, 2) block[v] = open_block(dtype, data, column + v * LANES);
             const SubInputs *inputs = x;
             EACH(sub, subs, 8) {
-                UNROLL for (int at = 0; at < fetched; at += 64) __builtin_prefetch(ahead + at);
+                UNROLL for (int at = 0; at < fetched; at += 64) {
+                    __builtin_prefetch(ahead + FAR_LEAD + at, 0, INTO_L2);
+                    __builtin_prefetch(ahead + NEAR_LEAD + at);
+                }
                 ahead += fetched;
                 Sub w[SUB_VECS];
                 EACH(v, SUB_VECS, 2) w[v] = unpack(dtype, &block[v], sub);

@@ -99,7 +99,7 @@ static void fetch_start(const Matrix *w, const Worker *me) {
     const ptrdiff_t first = share(me, w->strips).start;
     if (is_blocked(w->dtype)) {
         const char *start = w->data + first * blocks_of(w) * block_bytes(w->dtype);
-        for (int at = 0; at < BLOCK_LEAD; at += 64) __builtin_prefetch(start + at);
+        for (int at = 0; at < 2 * NEAR_LEAD; at += 64) __builtin_prefetch(start + at);
         return;
     }
     const char *start = w->data + first * strip_bytes(w);

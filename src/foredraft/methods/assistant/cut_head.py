@@ -110,7 +110,8 @@ class CutHead:
             if text.rare_tokens:
                 own_final = final if len(rows) == len(final) else final[rows]
                 ids, weight = self._rare_rows(text)
-                logits[np.ix_(rows, ids.numpy())] = F.linear(own_final, weight).numpy()
+                cells = np.ix_(np.array(rows), ids.numpy())
+                logits[cells] = F.linear(own_final, weight).numpy()
             # A request's first node is its likeliest. The others do not repay the whole head.
             if self._confidence(logits[rows[0]]) < _MIN_CONFIDENCE:
                 unsure_rows += rows

@@ -80,7 +80,7 @@ def load_ours(args: argparse.Namespace) -> dict[str, Contestant]:
         ours[name] = Contestant(runner, DecodingConfig(**sampling), plain)
         ours.setdefault(plain, Contestant(runner, DecodingConfig(nodes=0, **sampling)))
 
-    usual = "all" if args.q8 else "none"
+    usual = "all" if args.q8 else "auto"
     for drafter in args.drafter:
         name = "drafted" if len(args.drafter) == 1 else f"drafted by {drafter}"
         add(name, drafter, usual, "plain")

@@ -24,6 +24,7 @@ import pytest
 import ranks
 import served
 import tiny
+import tiny_gguf
 from PIL import Image
 
 import foredraft
@@ -50,8 +51,13 @@ def eagle3(target_folder, prompts_file, tmp_path_factory):
     return foredraft.train_drafter(target_folder, tmp_path_factory.mktemp("docs"), **options).folder
 
 
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    return tiny_gguf.make_gguf(tmp_path_factory.mktemp("gguf"), kind="Q4_0", **tiny_gguf.SMALL)
+
+
 @pytest.fixture
-def adapted(target_folder, eagle3, tmp_path, monkeypatch):
+def adapted(target_folder, gguf_file, eagle3, tmp_path, monkeypatch):
     """Enters a folder with the files that the pages name, and rewrites a text for tiny models."""
     monkeypatch.chdir(tmp_path)
     Path("prompts.jsonl").write_text("".join(f'{{"prompt": "Count to {n}."}}\n' for n in range(16)))
@@ -64,6 +70,7 @@ def adapted(target_folder, eagle3, tmp_path, monkeypatch):
     def adapt(text):
         if "$VISION_MODEL" in text:
             text = text.replace("$VISION_MODEL", str(families.make_llava(tmp_path / "llava")))
+        text = text.replace("$GGUF", str(gguf_file))
         for pattern, smaller in SMALLER.items():
             text = re.sub(pattern, smaller, text)
         return text.replace("$MODEL", MODEL).replace(MODEL, str(target_folder))
@@ -129,7 +136,7 @@ def run_command(words):
     elif words[0] == "python":
         parse_as_the_benchmark_does(*words[1:])
     else:
-        assert words[0] == "pip" or words[0].startswith("MODEL="), words
+        assert words[0] == "pip" or words[0].startswith(("MODEL=", "GGUF=")), words
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])

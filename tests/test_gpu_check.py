@@ -209,7 +209,7 @@ def test_a_check_that_cannot_start_gets_one_line(
     assert message in line
 
 
-def test_the_parts_run_every_gpu_test_once(gpu_check, tmp_path):
+def test_the_parts_run_every_gpu_test_once_with_nothing_built(gpu_check, tmp_path):
     def collect(*arguments):
         options = ["--collect-only", "--verbosity=-1"]
         variables = gpu_check.part_variables(tmp_path, cpu=True)
@@ -220,9 +220,10 @@ def test_the_parts_run_every_gpu_test_once(gpu_check, tmp_path):
     # Spelled so that the plugin imports every file, as it does not for a plain `-m gpu`.
     every = collect("-m", "pytest", "-m", "(gpu)")
     parts = [part for part in gpu_check.PARTS.values() if "pytest" in part.arguments]
-    records = f"--records={tmp_path / 'records'}"
+    (tmp_path / "unbuilt.py").write_text("import sys; sys.modules['foredraft.kernels._cpu'] = None")
+    options = "-p", "unbuilt", f"--records={tmp_path / 'records'}"
     assert len(every) >= 49
-    assert sorted(test for p in parts for test in collect(*p.arguments, records)) == sorted(every)
+    assert sorted(test for p in parts for test in collect(*p.arguments, *options)) == sorted(every)
 
 
 def test_each_tests_outcome_is_recorded(check, gpu_check, tmp_path, monkeypatch):

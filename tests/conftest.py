@@ -57,3 +57,8 @@ def drafter_folder(target_folder, prompts_file, tmp_path_factory):
 @pytest.fixture
 def copy_of(tmp_path):
     return lambda folder: shutil.copytree(folder, tmp_path / f"copy-{folder.name}")
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold the time, as gzip's do, and every xdist worker must collect the same ids."""
+    return argname if isinstance(val, bytes) else None

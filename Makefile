@@ -13,7 +13,9 @@ $(VENV)/.installed: pyproject.toml setup.py constraints.txt $(wildcard src/fored
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Many tests start a Python, which would compile the package again if it may not write bytecode.
 test: install
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: install
@@ -58,7 +60,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest
 	$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(WHEELS_ARCH))
 gpu-wheels:
 	rm -f '$(WHEELS)'/*.whl
-	$(DOWNLOAD) pydantic pytest httpx ijson prompt_toolkit python-dateutil
+	$(DOWNLOAD) pydantic pytest httpx ijson prompt-toolkit python-dateutil
 	$(DOWNLOAD) --no-deps accelerate gguf peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	du -sh '$(WHEELS)'
 

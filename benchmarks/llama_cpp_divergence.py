@@ -50,7 +50,7 @@ def main() -> None:
         verbose=False,
     )
     reference = AutoModelForCausalLM.from_pretrained(
-        args.gguf.parent, gguf_file=args.gguf.name, dtype=torch.float32
+        args.gguf.parent, gguf_file=args.gguf.name, dtype=torch.float32, use_kernels=False
     )
 
     sums = defaultdict[str, Counter[str]](Counter)

@@ -10,7 +10,8 @@ from foredraft.data.chat.template import Chat
 
 def chat_with(template, tokenizer=None):
     spec = SimpleNamespace(end_tokens=(0,), sees_images=False, name="it", vocabulary=260)
-    return Chat(SimpleNamespace(spec=spec, tokenizer=tokenizer or tiny.byte_tokenizer(template)))
+    tokenizer = tokenizer or tiny.byte_tokenizer(template)
+    return Chat(SimpleNamespace(spec=spec, tokenizer=tokenizer, is_gguf=False))
 
 
 def scored(chat, text):

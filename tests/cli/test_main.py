@@ -149,7 +149,7 @@ def test_bench_fails_when_drafting_changes_the_output(run, monkeypatch):
     ],
 )
 def test_bad_input_gets_one_line_before_the_target_is_loaded(run, monkeypatch, command, message):
-    monkeypatch.setattr(TargetSource, "load", lambda _: pytest.fail("the target was loaded"))
+    monkeypatch.setattr(TargetSource, "load", lambda *_: pytest.fail("the target was loaded"))
     status, out, err = run(command)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err

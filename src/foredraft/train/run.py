@@ -111,8 +111,6 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
     on_first_rank = plan.parallel_dims.run_on_first_rank
     size = None if resumed else _checked_size(plan, folder)
     inputs = on_first_rank(lambda: plan.inputs)
-    if size and isinstance(plan.data, GeneratedSource):
-        _look_ahead(plan, plan.data, size, clock)
     with claimed(folder.work, plan.parallel_dims):
         if resumed:
             inputs = resumed.inputs | inputs  # it may know inputs that are no longer at hand
@@ -120,6 +118,8 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
             clock.earlier = resumed.seconds
         else:
             assert size
+            if isinstance(plan.data, GeneratedSource):
+                _look_ahead(plan, plan.data, size, clock)
             on_first_rank(folder.begin)
             digests = {
                 name: digest

@@ -15,7 +15,7 @@ from foredraft.data.features.feature_set import FeatureSet
 from foredraft.datagen.clock import Clock
 from foredraft.datagen.options import with_recipe
 from foredraft.datagen.size import SizeEstimate, check_room
-from foredraft.datagen.storage.lock import claimed
+from foredraft.datagen.storage.lock import check_writable, claimed
 from foredraft.distributed.world import distributed_world
 from foredraft.methods.base import TrainableDrafter
 from foredraft.methods.checkpoint.provenance import Provenance
@@ -111,6 +111,9 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
     on_first_rank = plan.parallel_dims.run_on_first_rank
     size = None if resumed else _checked_size(plan, folder)
     inputs = on_first_rank(lambda: plan.inputs)
+    if size and isinstance(plan.data, GeneratedSource):
+        on_first_rank(lambda: check_writable(folder.work))  # before the target is loaded
+        _look_ahead(plan, plan.data, size, clock)
     with claimed(folder.work, plan.parallel_dims):
         if resumed:
             inputs = resumed.inputs | inputs  # it may know inputs that are no longer at hand
@@ -118,8 +121,6 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
             clock.earlier = resumed.seconds
         else:
             assert size
-            if isinstance(plan.data, GeneratedSource):
-                _look_ahead(plan, plan.data, size, clock)
             on_first_rank(folder.begin)
             digests = {
                 name: digest

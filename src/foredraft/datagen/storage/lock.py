@@ -1,5 +1,6 @@
 """Keeping two runs out of one folder."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +18,16 @@ def is_lock(path: Path) -> bool:
     return path.name == LOCK and path.is_file() and path.stat().st_size == 0
 
 
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that `claimed` could not make, and leave nothing behind."""
+    absolute = folder.absolute()
+    try:
+        existing = next(path for path in (absolute, *absolute.parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
 @contextmanager
 def claimed(folder: Path, ranks: ParallelDims) -> Iterator[None]:
     """Make the folder, and keep other runs out of it."""
@@ -28,12 +39,14 @@ def claimed(folder: Path, ranks: ParallelDims) -> Iterator[None]:
         except Timeout:
             raise ForedraftError(f"another run is using {folder}; wait, or stop it") from None
         except OSError as error:
-            raise ForedraftError(
-                f"cannot write in --out {folder} ({error.strerror}); give another folder"
-            ) from None
+            raise _unwritable(folder, error) from None
 
     with ExitStack() as stack:
         ranks.run_on_first_rank(claim)
         if not all(ranks.world.all_gather_object(folder.is_dir())):
             raise ForedraftError(f"some ranks cannot see {folder}; put --out on shared storage")
         yield
+
+
+def _unwritable(folder: Path, error: OSError) -> ForedraftError:
+    return ForedraftError(f"cannot write in --out {folder} ({error.strerror}); give another folder")

@@ -3,6 +3,8 @@
 Every decoder gets the same prompt tokens and threads. Decoding rates leave out prefill and the
 first token. llama.cpp is driven through its C API with a bare argmax, so that it pays nothing for
 the Python wrapper's sampling, and its faster attention setting is the peer.
+
+With --context, every prompt follows the same long chat, whose KV cache each decoder keeps.
 """
 
 import argparse
@@ -20,6 +22,8 @@ import torch
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.prompts import as_examples, read_prompts
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.core import EngineCore
+from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -35,18 +39,25 @@ class Contestant(NamedTuple):
     plain: str | None = None  # for a drafted one: the plain one whose tokens it must give
 
 
-def run_llama_cpp(model: llama_cpp.Llama, prompt: list[int], count: int) -> tuple[float, float]:
-    """Seconds of prefill, and of decoding."""
+def run_ours(core: EngineCore, request: Request) -> Request:
+    core.add_request(request)
+    while not request.finish_reason:
+        core.step()
+    return request
+
+
+def run_llama_cpp(model: llama_cpp.Llama, like: Request) -> tuple[float, float]:
+    """Seconds of prefill and of decoding, with the prompt, cached prefix and length of `like`."""
 
     def best() -> int:
         logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
         return int(np.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())
 
-    model.reset()
+    model.n_tokens = like.num_cached_tokens  # `eval` drops the rest of its KV cache
     start = time.perf_counter()
-    model.eval(prompt)
+    model.eval(like.tokens[like.num_cached_tokens : like.prompt_length])
     token, first = best(), time.perf_counter()
-    for _ in range(count - 1):
+    for _ in range(len(like.new_tokens) - 1):
         model.eval([token])
         token = best()
     return first - start, time.perf_counter() - first
@@ -94,16 +105,15 @@ def load_ours(args: argparse.Namespace) -> dict[str, Contestant]:
 def after_a_chat(
     setup: Setup, rows: list[Example], others: list[Example], size: int
 ) -> list[Example]:
-    """Each prompt as the last turn of a chat of about `size` tokens, made of unrelated texts."""
-    texts, chats = iter(others), []
-    for row in rows:
-        turns, tokens = list[dict[str, str]](), 0
-        while tokens < size - 100:
-            for role in ("user", "assistant"):
-                turns.append({"role": role, "content": next(texts).messages[-1]["content"][:300]})
-                tokens += len(setup.chat.tokenize(turns[-1]["content"], special=False)) + 5
-        chats.append([*turns, *row.messages])
-    return as_examples(chats)
+    """Each prompt as the last turn of one chat of about `size` tokens, made of unrelated texts."""
+    texts = iter(others)
+    turns: list[dict[str, str]] = []
+    tokens = 0
+    while tokens < size - 100:
+        for role in ("user", "assistant"):
+            turns.append({"role": role, "content": next(texts).messages[-1]["content"][:300]})
+            tokens += len(setup.chat.tokenize(turns[-1]["content"], special=False)) + 5
+    return as_examples([[*turns, *row.messages] for row in rows])
 
 
 def parse_args() -> argparse.Namespace:
@@ -131,9 +141,14 @@ def main() -> None:
     drafted = {name: each.plain for name, each in ours.items() if each.plain}
     setup, rows = ours["plain"].runner.setup, read_prompts(args.prompts, args.limit)
     if args.context:
-        rows = after_a_chat(setup, rows, read_prompts(args.filler, 200 * len(rows)), args.context)
+        others = read_prompts(args.filler, args.context // 10)
+        rows = after_a_chat(setup, rows, others, args.context)
     context = max(request.max_length for request in setup.requests(rows, DecodingConfig()))
     peers = load_peers(args, context)
+    cores = {
+        name: each.runner.new_local_core(each.options, max_cached_prefixes=1 if args.context else 0)
+        for name, each in ours.items()
+    }
 
     counts: Counter[str] = Counter()
     prefill, decoding = defaultdict[str, float](float), defaultdict[str, float](float)
@@ -141,22 +156,20 @@ def main() -> None:
         done = {}
         for name in sorted(ours, reverse=index % 2 == 0):
             time.sleep(PAUSE)
-            runner, options = ours[name].runner, ours[name].options
-            options = options.model_copy(update={"seed": index})
-            (done[name],) = runner.run(setup.requests([row], options), options)
-            assert not done[name].num_cached_tokens
+            options = ours[name].options.model_copy(update={"seed": index})
+            done[name] = run_ours(cores[name], *setup.requests([row], options))
+            assert args.context or not done[name].num_cached_tokens
             counts[name] += len(done[name].new_tokens) - 1
             counts[f"{name} passes"] += len(done[name].passes)
             prefill[name] += done[name].first_token_seconds
             decoding[name] += done[name].decode_seconds
         for name, plain in drafted.items():
             counts[f"{name} identical"] += done[name].tokens == done[plain].tokens
-        prompt, count = done["plain"].prompt_length, len(done["plain"].new_tokens)
-        counts["prompt"] += prompt
+        counts["prompt"] += done["plain"].prompt_length - done["plain"].num_cached_tokens
         for name, model in peers.items():
             time.sleep(PAUSE)
-            seconds = run_llama_cpp(model, done["plain"].tokens[:prompt], count)
-            counts[name] += count - 1
+            seconds = run_llama_cpp(model, done["plain"])
+            counts[name] += len(done["plain"].new_tokens) - 1
             prefill[name] += seconds[0]
             decoding[name] += seconds[1]
         so_far = [f"{name} {counts[name] / spent:.1f}" for name, spent in decoding.items() if spent]

@@ -25,7 +25,7 @@ REPORTED_PACKAGES = ("torch", "triton", "transformers", "kernels", "numpy", "pyd
 TIMING_PACKAGES = ("pydantic", "gguf", "psutil")
 TEST_PACKAGES = (
     *TIMING_PACKAGES,
-    *("pytest", "accelerate", "matplotlib", "peft", "pillow", "prompt_toolkit"),
+    *("pytest", "accelerate", "matplotlib", "peft", "pillow", "prompt-toolkit"),
 )
 OLDEST_PYTEST = "pytest>=8"  # for the hook wrappers of tests/gpu_plugin.py
 

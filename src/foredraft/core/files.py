@@ -230,6 +230,12 @@ def is_leftover(path: Path, names: Container[str]) -> bool:
     return path.is_file() and (is_partial or bool(_SAFETENSORS_TEMPORARY.fullmatch(path.name)))
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the closest of its parents that exists."""
+    absolute = path.absolute()
+    return next(each for each in (absolute, *absolute.parents) if each.exists())
+
+
 def remove_if_empty(folder: Path) -> None:
     """Remove an empty folder. A symbolic link to one is kept."""
     if not folder.is_symlink() and _is_empty_folder(folder):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from rich import filesize
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.files import nearest_existing
 from foredraft.data.features.feature_set import Manifest, stored_bytes
 from foredraft.data.features.shards import row_bytes
 from foredraft.datagen.answer_generator import prompt_request
@@ -88,9 +89,7 @@ def estimate(tasks: Tasks, limit: int | None, counting: bool, least: int) -> Siz
 
 def check_room(folder: Path, needed: int, budget_gb: float | None, fix: str) -> None:
     """Refuse if `needed` bytes exceed the budget, or the free space and what the folder holds."""
-    absolute = folder.absolute()
-    existing = next(path for path in (absolute, *absolute.parents) if path.exists())
-    room = shutil.disk_usage(existing).free + stored_bytes(folder)
+    room = shutil.disk_usage(nearest_existing(folder)).free + stored_bytes(folder)
     if budget_gb:
         room = int(min(room, 1e9 * budget_gb))
     if needed > room:

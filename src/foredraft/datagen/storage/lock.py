@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.files import nearest_existing
 from foredraft.distributed.parallel_dims import ParallelDims
 
 LOCK = ".lock"
@@ -20,10 +21,8 @@ def is_lock(path: Path) -> bool:
 
 def check_writable(folder: Path) -> None:
     """Refuse a folder that `claimed` could not make, and leave nothing behind."""
-    absolute = folder.absolute()
     try:
-        existing = next(path for path in (absolute, *absolute.parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
     except OSError as error:
         raise _unwritable(folder, error) from None
 

@@ -163,3 +163,17 @@ def test_a_16_bit_cache_holds_the_nearest_finite_fp16_in_half_the_space(native):
     expected = wide.attend(causal_layout(0, 0, tokens))(heads, torch.cat([qkv[:, :40], rounded], 1))
     assert torch.equal(out, expected)
     assert 2 * cache.block_bytes == wide.block_bytes
+
+
+def test_what_a_pass_leaves_behind_serves_a_pass_outside_inference_mode(target_folder):
+    """The engine decodes in inference mode, and training then runs the same target outside it."""
+    target = tiny.load_target(target_folder)
+    (cache,) = target.caches
+    with torch.inference_mode():
+        inside = target.forward([3, 4, 5], causal_layout(0, 0, 3), ())
+    outside = target.forward([3, 4, 5], causal_layout(0, 0, 3), ())
+    torch.testing.assert_close(outside.final, inside.final, rtol=0, atol=0)
+
+    before = cache.read(0, 3)
+    cache.commit([(0, 0, [0, 2])])
+    torch.testing.assert_close(cache.read(0, 2), before[:, :, :, [0, 2]], rtol=0, atol=0)

@@ -174,6 +174,8 @@ class CpuKernels(Kernels):
 
         return replay
 
+    @torch.inference_mode(False)  # the buffers outlive the pass, and the next may be in any mode
+    @torch.no_grad()
     def _record(self, stack: Stack, attend: Attend, inputs: Sequence[Tensor]) -> "_Tape":
         tape = _Tape()
         self._recording.append(tape)

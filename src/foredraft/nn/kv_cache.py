@@ -171,6 +171,7 @@ class PagedKVCache:
         self._num_blocks[slot] += 1
         self._ref_counts[block] += 1
 
+    @torch.inference_mode(False)
     def _rope_table(self, num_positions: int) -> Tensor:
         if not self._rope:
             return torch.empty(num_positions, 0, device=self._kernels.device)
@@ -194,6 +195,7 @@ class PagedKVCache:
         self._pages.values = values
         self._free_blocks += reversed(range(old_size, new_size))
 
+    @torch.inference_mode(False)  # it outlives the pass, and the next may write to it in any mode
     def _new_storage(self, num_blocks: int) -> tuple[Tensor, Tensor]:
         layers, kv_heads, _, _, dim = self._pages.keys.shape
         return self._kernels.new_blocks(layers, kv_heads, num_blocks, dim)

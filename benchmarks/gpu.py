@@ -32,6 +32,7 @@ from foredraft.engine.request import Request
 from foredraft.engine.scheduler import Scheduler
 from foredraft.engine.spec.fixed_trees import DynamicTree
 from foredraft.engine.spec.proposer import Proposer
+from foredraft.kernels.choose import choose_kernels
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.methods.eagle3.drafter import Eagle3Drafter
 from foredraft.methods.registry import method_config_of
@@ -102,7 +103,11 @@ def dense_target(model: Any, size: ModelSize) -> NativeTarget:
     )
     config = NativeConfig(size.vocabulary, shape, rope, (None,) * size.layers, tied=False)
     stored = NativeWeights(config, as_stored(model.state_dict()), "random")
-    return NativeTarget(spec, stored, Kernels(model.device, model.dtype), model.dtype)
+    # A CPU's own kernels have no graphs.
+    kernels = choose_kernels(
+        model.device, model.dtype, "auto" if model.device.type == "cuda" else "torch"
+    )
+    return NativeTarget(spec, stored, kernels, model.dtype)
 
 
 def as_drafter(trainable: Any, target: NativeTarget) -> Eagle3Drafter:
@@ -141,7 +146,7 @@ def step_seconds(
     proposer = None
     if drafter is not None:
         proposer = Proposer(target, drafter, None, DynamicTree(5, 4, 15), scratch=96)
-    graphs = GraphCache(target, drafter, mode == "compiled", slots.allocate_slot())
+    graphs = GraphCache(target, slots, compiles=mode == "compiled")
     executor = EagerExecutor(target, proposer)
     if mode != "eager":
         executor = CudaGraphExecutor(graphs, executor, uses_lookup=False)

@@ -12,7 +12,7 @@ import tiny
 
 import foredraft
 
-pytest_plugins = ["gpu_plugin", "pytester"]
+pytest_plugins = ["gpu_plugin", "triton_plugin", "pytester"]
 
 
 @pytest.fixture(autouse=True)

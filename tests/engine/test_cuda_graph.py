@@ -146,7 +146,7 @@ def test_drafting_leaves_the_target_alone(drafter, target_folder, monkeypatch):
             before, lengths = state(), given.lengths.clone()
             tree = draft(self, given, pending_states)
             assert state() == before and given.lengths.equal(lengths)
-            sizes.append(int(tree[2].sum()))
+            sizes.append(int(tree.is_real.sum()))
             return tree
 
         monkeypatch.setattr(step.FixedStep, "draft", watched)
@@ -160,7 +160,8 @@ def test_drafting_leaves_the_target_alone(drafter, target_folder, monkeypatch):
 
 def test_attention_reads_the_cache_in_use_and_not_its_budget(target_folder):
     def watch(graph, _):
-        assert graph._step.pages[0].keys.shape[2] > 1000 and graph._kinds[-1][0] == (3, 8)
+        assert graph._step.pages[0].keys.shape[2] > 1000
+        assert graph._inputs.tables.shape == (8, 2, 3)
 
     place = {"device": "cpu", "kernels": "torch", "graphs": "on", "cache_gb": 0.05}
     one_step(Engine.load(target_folder, **place), {}, watch)

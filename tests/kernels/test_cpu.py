@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 
 from foredraft.core.layout import causal_layout

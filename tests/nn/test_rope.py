@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.kernels.operands import Heads
-from foredraft.kernels.torch_ops import split_heads
+from foredraft.kernels.torch_attention import split_heads
 from foredraft.nn.rope import Rope
 from foredraft.targets.source import DeviceConfig, TargetSource
 

@@ -26,10 +26,11 @@ class DraftNode:
     confidence: float | None = None  # scales its probabilities for them, if the drafter gives one
     children: dict[int, "DraftNode"] = field(default_factory=dict)  # by token
 
-    # These three are set by `AcceptanceCalibrator`.
+    # These four are set by `AcceptanceCalibrator`.
     prob: float = 1.0  # that the token is accepted, given that its parent is
     prior: float = 1.0  # the same before calibration
     evidence: tuple[int, int] = (0, 0)  # the calibration bin that the node falls in
+    match_length: int = 0  # of the lookup's match at its parent
 
     @property
     def is_expanded(self) -> bool:

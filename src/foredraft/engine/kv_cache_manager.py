@@ -47,6 +47,11 @@ class KVCacheManager:
         for cache in self._drafter_caches:
             cache.reserve(num_blocks)
 
+    def reserve_positions(self, count: int) -> None:
+        """Prepare each cache's tables for texts of this many tokens."""
+        for cache in self._caches:
+            cache.reserve_positions(count)
+
     def can_fit(self, tokens_by_slot: Mapping[int, int]) -> bool:
         """Whether these slots can all grow to hold that many tokens, beside the other slots."""
         if self.num_blocks is None:

@@ -1,9 +1,12 @@
 """Loading the models, and building engine cores on them."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TypeVar
+
+import torch
 
 from foredraft.core.errors import ForedraftError
 from foredraft.engine.config import DecodingConfig
@@ -60,10 +63,27 @@ class Runner:
         token_bytes = self.kv_manager.token_bytes or 1  # with no paged cache, `reserve` refuses
         num_blocks = int(max_bytes / token_bytes) // BLOCK
         num_blocks = min(dims.world.all_gather_object(num_blocks))
-        num_padding_blocks = 1 if self._graphs else 0
+        num_padding_blocks = 1 if self._graphs is not None else 0
         self.setup.capacity = (num_blocks - num_padding_blocks) * BLOCK
         if dims.tensor_parallel.is_first_rank:  # it passes the call on to its group
             self.kv_manager.reserve(num_blocks)
+
+    @torch.inference_mode()
+    def capture_graphs(self, options: DecodingConfig) -> None:
+        """Capture the common CUDA graphs now, so that no request waits for one.
+
+        The KV cache must have a budget, or its first growth would drop them. With --compile, each
+        graph takes too long to make one that may never run.
+        """
+        if self._graphs is None or self._graphs.compiles:
+            return
+        start = time.perf_counter()
+        log.info("Capturing CUDA graphs.")
+        self.kv_manager.reserve_positions(self.setup.context(options) + options.scratch)
+        with closing(self.new_local_core(options)) as core:
+            assert isinstance(core.executor, CudaGraphExecutor)
+            core.executor.capture_common_graphs(options.batch_size)
+        log.info("Captured %d graphs in %.0f s.", len(self._graphs), time.perf_counter() - start)
 
     def run_on_driver(self, work: Callable[[], _T]) -> _T:
         """Call `work` on rank 0 while any other ranks serve it. Cores are used only inside this."""
@@ -104,7 +124,7 @@ class Runner:
         )
         eager = EagerExecutor(self.target, proposer)
         executor: Executor = eager
-        if self._graphs:
+        if self._graphs is not None:
             executor = CudaGraphExecutor(self._graphs, eager, uses_lookup=options.suffix)
         return EngineCore(scheduler, executor)
 
@@ -153,8 +173,10 @@ class Runner:
             log.info("No CUDA graphs, since %s.", reason)
             return None
         assert isinstance(self.target, NativeTarget)
-        padding_slot = self.kv_manager.allocate_slot()
-        return GraphCache(self.target, self.drafter, config.compile, padding_slot)
+        compiles = config.compile and not self.target.kernels.fused
+        if config.compile and not compiles:
+            log.info("--compile does nothing, since the Triton kernels are fused already.")
+        return GraphCache(self.target, self.kv_manager, compiles)
 
     def _why_no_graphs(self) -> str | None:
         if self.setup.parallel_dims.tensor_parallel.size > 1:

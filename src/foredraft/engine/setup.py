@@ -44,7 +44,7 @@ class EngineConfig(DeviceConfig, MethodOptions):
     graphs: Literal["auto", "on", "off"] = "auto"
     """Decode in fixed shapes, as CUDA graphs. auto is on for CUDA, where the model allows."""
     compile: bool = False
-    """Use torch.compile for those steps."""
+    """Use torch.compile for those steps, where they run PyTorch's ops and not Triton's."""
     tensor_parallel: int | None = Field(None, ge=1)
     """Under torchrun: ranks that share one copy of the target. Default: all that are left."""
     data_parallel: int | None = Field(None, ge=1)

@@ -46,6 +46,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
         raise ForedraftError(
             f"--kernels {wanted} needs --device cpu and an install made with a C compiler"
         )
+    if device.type == "cuda" and wanted == "auto":
+        return _gpu_kernels(device, dtype)
     if device.type != "cpu":
         return Kernels(device, dtype)
     if wanted == "torch" or not built:
@@ -64,3 +66,16 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, wanted: str = "auto
     if level not in cpu.LEVELS:
         raise ForedraftError(f"this processor has no {level}; drop --kernels")
     return cpu.CpuKernels(cpu.LEVELS.index(level))
+
+
+def _gpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from foredraft.kernels.gpu.ops import GpuKernels
+    except ImportError as error:
+        log.warning(
+            "Triton cannot be imported (%.100s), so decoding uses PyTorch's ops, which are slower. "
+            "Install the triton package that belongs to this torch.",
+            first_line(error),
+        )
+        return Kernels(device, dtype)
+    return GpuKernels(device, dtype)

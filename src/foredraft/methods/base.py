@@ -105,6 +105,10 @@ class Drafter(Protocol):
         """Do `observe`, and `expand` for the roots, in fixed shapes and with no host transfer."""
         raise TypeError("this drafter has no fixed step")
 
+    def confidence(self, states: Tensor, tokens: Tensor, /) -> Tensor | None:
+        """`DraftNode.confidence` [nodes] in fp32, from the states that `begin` or `extend` gave."""
+        return None  # most drafters have no head for it
+
     def carried(self, slot: int) -> dict[int, Tensor]:
         """A slot's state outside the KV caches, for KV transfer. It is empty if `forks` is true."""
         return {}

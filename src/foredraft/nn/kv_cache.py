@@ -5,6 +5,7 @@ overwrites, so a rejected draft token needs no rollback. For prefix caching, slo
 prefix share its full blocks, which nothing writes to again.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -60,6 +61,14 @@ class PagedKVCache:
         self._pages.keys, self._pages.values = self._new_storage(blocks)
         self._free_blocks = list(reversed(range(blocks)))
         self._can_grow = False
+
+    def reserve_positions(self, count: int) -> None:
+        """Size the block tables and the RoPE table for texts this long, so that neither moves."""
+        pages = self._pages
+        missing = math.ceil(count / BLOCK) - pages.tables.shape[1]
+        if missing > 0:
+            pages.tables = np.pad(pages.tables, ((0, 0), (0, missing)))
+            pages.rope = self._rope_table(pages.tables.shape[1] * BLOCK)
 
     def release(self) -> None:
         """Free the storage of a cache that is empty. It grows on demand again."""
@@ -165,8 +174,7 @@ class PagedKVCache:
         if slot >= num_slots:
             pages.tables = np.pad(pages.tables, ((0, slot + 1 - num_slots), (0, 0)))
         if index >= width:
-            pages.tables = np.pad(pages.tables, ((0, 0), (0, max(width, _MIN_GROWTH))))
-            pages.rope = self._rope_table(pages.tables.shape[1] * BLOCK)
+            self.reserve_positions((width + max(width, _MIN_GROWTH)) * BLOCK)
         pages.tables[slot, index] = block
         self._num_blocks[slot] += 1
         self._ref_counts[block] += 1

@@ -63,6 +63,7 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
             runner.limit_kv_cache(_default_kv_cache_bytes(runner, defaults))
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
+        runner.capture_graphs(defaults)
         # A full collection would otherwise walk all of transformers, and stall every request.
         gc.freeze()
         stack.callback(gc.unfreeze)

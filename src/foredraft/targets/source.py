@@ -60,7 +60,7 @@ class DeviceConfig(Options):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """Precision of the target's weights. auto keeps the checkpoint's."""
     kernels: Literal["auto", "avx2", "portable", "torch"] = "auto"
-    """On a CPU: the fastest native kernels, those for AVX2, the portable ones, or plain PyTorch."""
+    """The fastest kernels for the device, a CPU's AVX2 or portable ones, or plain PyTorch."""
     tier: Literal["auto", "dense", "hooked", "opaque", "native", "hf_paged", "hf_sequential"] = (
         "auto"
     )

@@ -11,9 +11,13 @@ from the lookup has no softmax at all. So the estimate has two stages.
 from bisect import bisect
 from collections import defaultdict
 
-from foredraft.core.draft_node import DraftNode
+import numpy as np
+from numpy.typing import NDArray
 
-_DRAFTER_PROB_EDGES = (0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
+from foredraft.core.draft_node import DraftNode
+from foredraft.kernels.step_operands import MAX_PROB
+
+DRAFTER_PROB_EDGES = (0.05, 0.12, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 _NO_DRAFTER_PROB = -1  # the bin for a lookup's token whose parent the drafter has not expanded
 _MATCH_LENGTH_EDGES = (1, 2, 3, 4, 6, 10, 20)
 # For each bin of match lengths: about how often the text goes on as it did after the match.
@@ -21,7 +25,6 @@ _REPEAT_PRIORS = (0.0, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.9)
 # Added to both of a bin's counts, so that its ratio stays near 1 until it has seen several nodes.
 _PSEUDO_COUNT = 3.0
 _DECAY = 0.998  # of a bin's counts at each new outcome, so that they follow the recent text
-_MAX_PROB = 0.99  # below 1, so that a node is always less likely than its parent
 
 
 class AcceptanceCalibrator:
@@ -46,11 +49,10 @@ class AcceptanceCalibrator:
             prior = repeat_prob
             bin_key = (_NO_DRAFTER_PROB, match_bin)
         else:
-            # Either the text repeats, or it goes as the drafter predicts. The drafter has seen the
-            # text too, so beside it the match counts for less: its probability is squared.
-            repeat_prob *= repeat_prob
+            # Either the text repeats, or it goes as the drafter predicts.
+            repeat_prob = self.beside_drafter(repeat_prob)
             prior = (1 - repeat_prob) * drafter_prob
-            drafter_bin = bisect(_DRAFTER_PROB_EDGES, drafter_prob)
+            drafter_bin = bisect(DRAFTER_PROB_EDGES, drafter_prob)
             if from_lookup:
                 prior += repeat_prob
                 bin_key = (drafter_bin, match_bin)
@@ -58,9 +60,27 @@ class AcceptanceCalibrator:
                 bin_key = (drafter_bin, -match_bin)  # the match is evidence against this token
         accepted = self._accepted[bin_key] + _PSEUDO_COUNT
         predicted = self._predicted[bin_key] + _PSEUDO_COUNT
+        node.match_length = match_length
         node.prior = prior
         node.evidence = bin_key
-        node.prob = min(_MAX_PROB, prior * accepted / predicted)
+        node.prob = min(MAX_PROB, prior * accepted / predicted)
+
+    @staticmethod
+    def beside_drafter(repeat_prob: float) -> float:
+        """The drafter has seen the text too, so beside it a match counts for less."""
+        return repeat_prob * repeat_prob
+
+    def ratios(self) -> NDArray[np.float32]:
+        """Each bin's ratio, as [match bin, drafter's bin], for `Kernels.grow` to apply.
+
+        A negative match bin, which is that of the lookup's siblings, counts from the end.
+        """
+        ratios = np.ones((2 * len(_REPEAT_PRIORS) - 1, len(DRAFTER_PROB_EDGES) + 1), np.float32)
+        for (drafter_bin, match_bin), accepted in self._accepted.items():
+            if drafter_bin != _NO_DRAFTER_PROB:
+                predicted = self._predicted[drafter_bin, match_bin] + _PSEUDO_COUNT
+                ratios[match_bin, drafter_bin] = (accepted + _PSEUDO_COUNT) / predicted
+        return ratios
 
     def update(self, root: DraftNode, emitted: list[int]) -> None:
         """Learn from the tokens that a step emitted after `root`.

@@ -288,11 +288,15 @@ def _time_sizes(target: Target, slot: int, max_tokens: int) -> dict[int, float]:
         return _time_pass(target, layout)
 
     _time_pass(target, causal_layout(slot, 0, 1))  # writes the context, and is the warm-up
-    deadline = time.perf_counter() + _TIMING_SECONDS
     # Interpolation needs two sizes.
     max_size = max(2, max_tokens - 1 if target.branches else min(max_tokens - 1, _MAX_CHAIN_TOKENS))
+    coarse_sizes = sorted({min(size, max_size) for size in _COARSE_SIZES})
+    if target.kernels.fused:  # a size's first pass may compile a kernel
+        for size in coarse_sizes:
+            time_size(size)
+    deadline = time.perf_counter() + _TIMING_SECONDS
     seconds: dict[int, float] = {}
-    for size in sorted({min(size, max_size) for size in _COARSE_SIZES}):
+    for size in coarse_sizes:
         seconds[size] = time_size(size)
         in_time = time.perf_counter() < deadline
         max_slowdown = _COMPUTE_BOUND_SLOWDOWN if in_time else _HURRIED_SLOWDOWN

@@ -71,9 +71,9 @@ class Proposer:
         self.num_lookahead_tokens = scratch
         self.aux_layers = drafter.aux_layers if drafter else ()
         self.supports_prefix_caching = drafter.forks if drafter else True
+        self.calibrates = calibrators is not None
         self._target = target
         self._lookup = lookup
-        self._calibrates = calibrators is not None
         self._calibrators = calibrators or dict.fromkeys((True, False), AcceptanceCalibrator())
         self._draft_vocabulary: list[int] = drafter.vocabulary.tolist() if drafter else []
         self._slots: dict[int, _SlotState] = {}
@@ -93,6 +93,9 @@ class Proposer:
         pool = self._new_pool(requests, num_prefill_tokens=0)
         return [pool.lookup_chain(root, depth) for root in pool.roots]
 
+    def calibrator(self, request: Request) -> AcceptanceCalibrator:
+        return self._calibrators[request.sampler.greedy]
+
     def observe(self, request: Request, hidden_states: HiddenStates) -> None:
         """Record newly committed positions, which start at `request.num_computed_tokens`.
 
@@ -105,9 +108,8 @@ class Proposer:
             state.pending_states.append(hidden_states)
         if self._lookup and self._lookup.pools:  # it must have the whole text when the request ends
             self._sync_lookup(request, end)
-        if state.root and self._calibrates:
-            calibrator = self._calibrators[request.sampler.greedy]
-            calibrator.update(state.root, request.tokens[first_new_token:end])
+        if state.root and self.calibrates:
+            self.calibrator(request).update(state.root, request.tokens[first_new_token:end])
         state.root = None
 
     def after_prefill(self, requests: Sequence[Request]) -> None:

@@ -85,15 +85,20 @@ class DFlashDrafter(Drafter):
         model.write_context(context_attend, pending.features.aux_states)
         block_attend = window.run(pending.starts + pending.counts, model.config.block, causal=False)
         anchors = pending.last(pending.next_tokens.flatten())
-        _, logits = self._run_blocks(block_attend, anchors)
+        states, logits = self._run_blocks(block_attend, anchors)
 
-        def extend(_: object, depth: int, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        def extend(_attend: object, depth: int, tokens: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
             nodes_per_request = len(tokens) // len(logits)
             node_logits = logits[:, depth].repeat_interleave(nodes_per_request, dim=0)
-            return model.add_markov_term(node_logits, tokens), states
+            node_states = states[:, depth].repeat_interleave(nodes_per_request, dim=0)
+            return model.add_markov_term(node_logits, tokens), node_states
 
-        unused_states = logits[:, 0, :1]  # [B, 1]: a node hands nothing to its children
-        return RootExpansion(model.add_markov_term(logits[:, 0], anchors), unused_states, extend)
+        return RootExpansion(model.add_markov_term(logits[:, 0], anchors), states[:, 0], extend)
+
+    def confidence(self, states: Tensor, tokens: Tensor) -> Tensor | None:
+        if self._model.confidence_head is None:
+            return None
+        return self._model.confidence(states, tokens).float().sigmoid()
 
     def _expand_roots(self, roots: Sequence[DraftNode], anchors: Tensor) -> None:
         """Run the block that follows each root's context, and keep it as the root's state."""

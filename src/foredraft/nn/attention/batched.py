@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foredraft.kernels.operands import Heads
-from foredraft.kernels.torch_ops import masked_attention, split_heads
+from foredraft.kernels.torch_attention import masked_attention, split_heads
 from foredraft.nn.rope import Rope
 
 

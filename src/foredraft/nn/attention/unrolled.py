@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from foredraft.kernels.operands import Heads
-from foredraft.kernels.torch_ops import split_heads
+from foredraft.kernels.torch_attention import split_heads
 from foredraft.nn.batch import Batch
 from foredraft.nn.rope import Rope
 

@@ -16,7 +16,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout, causal_layout
 from foredraft.core.span import HiddenStates
 from foredraft.kernels.operands import Heads
-from foredraft.kernels.torch_ops import Kernels, masked_attention
+from foredraft.kernels.torch_attention import masked_attention
 from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.targets.hf.hooks import (
     MaskRule,
@@ -133,7 +133,7 @@ class HFPagedTarget(HFTarget):
         layers = [call.heads.layer for call in self._calls if call.cache_key == cache_key]
         kernels = self.kernels
         if cache_key.device != kernels.device:
-            kernels = Kernels(cache_key.device, kernels.dtype)
+            kernels = kernels.on(cache_key.device)
         # The model has applied RoPE by the time that it calls the attention function.
         return PagedKVCache(
             kernels, max(layers) + 1, cache_key.kv_heads, cache_key.head_dim, rope=None

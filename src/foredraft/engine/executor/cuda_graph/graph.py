@@ -1,20 +1,20 @@
 """Captures a `FixedStep` as a CUDA graph, and replays it."""
 
-import math
-from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.span import HiddenStates
-from foredraft.engine.executor.cuda_graph.step import FixedStep, StepInputs
+from foredraft.engine.executor.cuda_graph.inputs import Array, StepInputs
+from foredraft.engine.executor.cuda_graph.step import FixedStep
 
 # Every shape of step is a recompilation of the same function, which Dynamo would soon refuse.
 _RECOMPILE_LIMIT = 1024
+_ALIGNMENT = 16  # bytes, of each input. Triton compiles a kernel again for any other
 
 
 class StepGraph:
@@ -24,22 +24,29 @@ class StepGraph:
     """
 
     def __init__(
-        self, step: FixedStep, like: Sequence[NDArray[Any]], compiles: bool, pool: Any
+        self, step: FixedStep, like: StepInputs[Array], table_width: int, compiles: bool, pool: Any
     ) -> None:
-        """`like` is an example of the inputs, and `pool` the memory pool that all graphs share."""
+        """`like` is an example of the inputs, and `pool` the memory pool that all graphs share.
+
+        The block tables of a call may have any number of blocks up to `table_width`.
+        """
         kernels = step.target.kernels
         spec = step.target.spec
         self._step = step
         self._pool = pool
-        self._kinds = [(array.shape, array.dtype.kind) for array in like]
         self._run = self._call
         if compiles:
             self._run = torch.compile(self._call, fullgraph=True, dynamic=False)
-        # fp64 holds every one of the integers exactly, so all inputs go over in one transfer.
-        num_values = sum(array.size for array in like)
-        self._buffer = torch.empty(num_values, dtype=torch.float64, device=kernels.device)
-        batch_size = len(like[0])
-        num_rows = batch_size * (step.size.depth + 1)
+
+        # All inputs lie in one buffer of bytes, so that they go over in one transfer.
+        widest = like._replace(tables=np.empty((table_width, *like.tables.shape[1:]), np.int64))
+        sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in widest]
+        *self._offsets, num_bytes = accumulate(sizes, initial=0)
+        self._staged = np.zeros(num_bytes, np.uint8)
+        self._buffer = torch.zeros(num_bytes, dtype=torch.uint8, device=kernels.device)
+        self._inputs = StepInputs(*map(self._view_of_buffer, widest, self._offsets))
+
+        num_rows = len(like.pending_rows)
         aux_width = len(step.aux_layers) * spec.shape.width
         final_width = spec.end_widths[1]
         self._pending_states = HiddenStates(
@@ -50,20 +57,15 @@ class StepGraph:
         self._outputs: Any = None
 
     def __call__(
-        self,
-        inputs: Sequence[NDArray[Any]],
-        pending_states: HiddenStates | None,
-        rows: NDArray[Any],
-    ) -> tuple[list[list[int]], HiddenStates]:
-        """Run the step, and return what `FixedStep` does, with the results on the host.
-
-        `inputs` are the fields of `StepInputs` in order. `rows` [B * (D + 1)] indexes
-        `pending_states` to pad each request's to D + 1 rows.
-        """
-        flat = np.concatenate([array.ravel() for array in inputs], dtype=float)
-        self._buffer.copy_(torch.from_numpy(flat))
+        self, inputs: StepInputs[Array], pending_states: HiddenStates | None
+    ) -> tuple[Tensor, HiddenStates]:
+        """Start the step, and return what `FixedStep` does, without waiting for the device."""
+        for array, offset in zip(inputs, self._offsets, strict=True):
+            self._staged[offset : offset + array.nbytes] = array.ravel().view(np.uint8)
+        num_bytes = self._offsets[-1] + inputs.tables.nbytes
+        self._buffer[:num_bytes].copy_(torch.from_numpy(self._staged[:num_bytes]))
         if pending_states is not None:
-            padded = pending_states[torch.from_numpy(rows).to(self._buffer.device)]
+            padded = pending_states[self._inputs.pending_rows]
             self._pending_states.aux_states.copy_(padded.aux_states)
             self._pending_states.final.copy_(padded.final)
         if self._buffer.is_cuda:
@@ -73,17 +75,16 @@ class StepGraph:
         else:
             self._outputs = self._checked_run()
         results, hidden_states = self._outputs
-        hidden_states = hidden_states.copy()  # graphs share memory, so the next may overwrite it
-        return results.tolist(), hidden_states
+        # Graphs share memory, so the next may overwrite these.
+        return results.clone(), hidden_states.copy()
+
+    def _view_of_buffer(self, like: Array, offset: int) -> Tensor:
+        dtype = torch.float32 if like.dtype == np.float32 else torch.int64
+        return self._buffer[offset : offset + like.nbytes].view(dtype).view(like.shape)
 
     def _call(self) -> tuple[Tensor, HiddenStates]:
-        """Unpack the buffer and run the step. This is what is captured and compiled."""
-        parts = self._buffer.split([math.prod(shape) for shape, _ in self._kinds])
-        fields = [
-            part.view(shape).to(torch.float32 if kind == "f" else torch.long)
-            for part, (shape, kind) in zip(parts, self._kinds, strict=True)
-        ]
-        return self._step(StepInputs(*fields), self._pending_states)
+        """What is captured and compiled."""
+        return self._step(self._inputs, self._pending_states)
 
     def _checked_run(self) -> tuple[Tensor, HiddenStates]:
         try:

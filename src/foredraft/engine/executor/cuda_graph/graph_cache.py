@@ -1,16 +1,17 @@
 """The captured CUDA graphs of one engine."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
 from foredraft.engine.executor.cuda_graph.graph import StepGraph
+from foredraft.engine.executor.cuda_graph.inputs import Array, StepInputs
 from foredraft.engine.executor.cuda_graph.size_policy import GraphSizePolicy
 from foredraft.engine.executor.cuda_graph.step import FixedStep
-from foredraft.methods.base import Drafter
+from foredraft.engine.kv_cache_manager import KVCacheManager
+from foredraft.kernels.operands import BLOCK
 from foredraft.targets.native.decoder import NativeTarget
 
 
@@ -20,28 +21,34 @@ class GraphCache:
     All of an engine's cores share it, so nothing is captured or timed twice.
     """
 
-    def __init__(
-        self, target: NativeTarget, drafter: Drafter | None, compiles: bool, padding_slot: int
-    ) -> None:
+    def __init__(self, target: NativeTarget, kv_manager: KVCacheManager, compiles: bool) -> None:
         self.target = target
-        self.drafter = drafter
-        self.padding_slot = padding_slot  # its one block takes all that a batch's padding writes
+        self.kv_manager = kv_manager
+        self.compiles = compiles
+        # Its one block takes all that a batch's padding writes.
+        self.padding_slot = kv_manager.allocate_slot()
         # Keyed by whether the lookup is used, which changes the best tree size.
         self.size_policies: dict[bool, GraphSizePolicy] = defaultdict(GraphSizePolicy)
-        self._compiles = compiles
         self._captured: dict[Hashable, StepGraph] = {}
         self._storage_sizes: tuple[int, ...] = ()
         self._memory_pool: Any = None  # shared by the graphs
 
-    def get(self, step: FixedStep, inputs: Sequence[NDArray[Any]]) -> StepGraph:
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def get(self, step: FixedStep, inputs: StepInputs[Array]) -> StepGraph:
         """The graph that runs this step on inputs of these shapes."""
         self._drop_graphs_if_caches_grew(step)
         if self._memory_pool is None and self.target.kernels.device.type == "cuda":
             self._memory_pool = torch.cuda.graph_pool_handle()
-        table_shape = inputs[-1].shape  # [batch size, blocks]
-        key = (step.size, step.sampling, step.aux_layers, step.drafter is None, table_shape)
+        table_width = len(inputs.tables)
+        if self.target.kernels.fused:  # a wide table costs nothing, so one graph fits every context
+            table_width = max(table_width, len(step.pages[0].rope) // BLOCK)
+        kind = (step.size, step.sampling, step.calibrates, step.aux_layers, step.drafter is None)
+        key = (kind, inputs.penalty_ids.shape, table_width)  # that shape has the batch size
         if key not in self._captured:
-            self._captured[key] = StepGraph(step, inputs, self._compiles, self._memory_pool)
+            graph = StepGraph(step, inputs, table_width, self.compiles, self._memory_pool)
+            self._captured[key] = graph
         return self._captured[key]
 
     def _drop_graphs_if_caches_grew(self, step: FixedStep) -> None:

@@ -22,6 +22,17 @@ _FREE_TOKENS = 64  # about as many as a GPU verifies in the time of one
 _MAX_SLOWDOWN = 1.02
 
 
+def first_sizes(batch_size: int) -> list[TreeSize]:
+    """The size that the policy starts from, and then its neighbours."""
+    free = [size for size in SIZES[:-1] if batch_size * size.nodes <= _FREE_TOKENS]
+    return [free[-1], *_neighbours(free[-1])]
+
+
+def _neighbours(size: TreeSize) -> list[TreeSize]:
+    index = SIZES.index(size)
+    return [SIZES[other] for other in (index - 1, index + 1) if 0 <= other < len(SIZES)]
+
+
 class GraphSizePolicy:
     """For each batch size, finds the one of `SIZES` that gives the most tokens per second.
 
@@ -38,11 +49,9 @@ class GraphSizePolicy:
     def choose(self, batch_size: int) -> TreeSize:
         judged = [size for size in SIZES if self._num_steps[batch_size, size] >= _TRIAL_STEPS]
         if not judged:
-            free = [size for size in SIZES[:-1] if batch_size * size.nodes <= _FREE_TOKENS]
-            return free[-1]
+            return first_sizes(batch_size)[0]
         best = max(judged, key=lambda size: self._tokens[size] / self._seconds[batch_size, size])
-        index = SIZES.index(best)
-        neighbours = [SIZES[other] for other in (index - 1, index + 1) if 0 <= other < len(SIZES)]
+        neighbours = _neighbours(best)
         unjudged = [size for size in neighbours if size not in judged]
         if unjudged:
             return unjudged[0]

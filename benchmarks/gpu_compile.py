@@ -1,0 +1,116 @@
+"""Compiles the Triton kernels for an A100 and an H100, and fails if one spills. It needs no GPU.
+
+The kernels get the very arguments that real steps give them, at each model's shape in bf16.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from gpu_meta import ARCHITECTURES, META, TREE_16, MetaModels, launches_go_to
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from foredraft.engine.executor.cuda_graph.size_policy import PLAIN
+from foredraft.kernels import gpu
+
+CAPABILITIES = (80, 90)
+WARP_SIZE = 32
+MAX_SHARED_BYTES = 99 * 1024  # of one program on the Ampere and Ada cards, which have the least
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    arguments: dict[str, Any]
+
+
+class Resources(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+def record_launches(name: str) -> list[Launch]:
+    """Of plain and 16-node steps, prefill and eager sampling. A few layers launch all kinds."""
+    models = MetaModels(replace(ARCHITECTURES[name], layers=8))
+    launches = []
+
+    def record(kernel: Any, _grid: Any, **arguments: Any) -> None:
+        launches.append(Launch(kernel, arguments))
+
+    with torch.inference_mode(), launches_go_to(record):
+        models.step([1024], PLAIN, "sampled")()
+        models.step([1024] * 32, TREE_16, "filtered")()
+        models.prefill(start=0, num_tokens=100)
+        models.kernels.noise(1, 2, torch.empty(1024, dtype=torch.int32, device=META))
+    return launches
+
+
+def specialize(launch: Launch, target: GPUTarget) -> tuple[ASTSource, dict[str, Any]]:
+    """The source and the options that Triton would compile for this launch."""
+    kernel, arguments = launch
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    packed = kernel._pack_args(backend, arguments, *bind(**arguments))
+    options, signature, constants, attributes = packed
+    return ASTSource(kernel, signature, constants, attributes), options.__dict__
+
+
+def resources_of(compiled: Any) -> Resources:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    used = {key: int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+    return Resources(used["REG"], used["STACK"] + used["LOCAL"], compiled.metadata.shared)
+
+
+def kernel_names() -> set[str]:
+    modules = [import_module(f"{gpu.__name__}.{each.name}") for each in iter_modules(gpu.__path__)]
+    return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    parser.add_argument("--sm", nargs="+", type=int, default=CAPABILITIES, help="such as 89")
+    args = parser.parse_args()
+    faults = []
+    compiled_sources = set()
+    for model in args.models:
+        launches = record_launches(model)
+        missing = kernel_names() - {launch.kernel.__name__ for launch in launches}
+        faults += [f"no step launches {name}" for name in missing]
+        for capability in args.sm:
+            target = GPUTarget("cuda", capability, WARP_SIZE)
+            for launch in launches:
+                source, options = specialize(launch, target)
+                if (source.hash(), capability) in compiled_sources:
+                    continue
+                compiled_sources.add((source.hash(), capability))
+                used = resources_of(triton.compile(source, target=target, options=options))
+                line = (
+                    f"{model} sm_{capability} {source.name}: {used.registers} registers, "
+                    f"{used.spilled_bytes} bytes spilled, {used.shared_bytes} shared"
+                )
+                print(line, flush=True)
+                if used.spilled_bytes or used.shared_bytes > MAX_SHARED_BYTES:
+                    faults.append(line)
+    if faults:
+        sys.exit("gpu_compile.py: " + "\n".join(faults))
+    print(f"{len(compiled_sources)} kernels compiled, and none spills.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Whole models on the Triton kernels, against transformers and against the CPU's own ops."""
+
+import families
+import pytest
+import tiny
+import torch
+
+from foredraft import Engine
+from foredraft.core.layout import causal_layout
+from foredraft.targets import source
+
+TREE = {"depth": 3, "width": 2, "nodes": 5, "suffix": False, "batch_size": 2, "max_new_tokens": 7}
+PROMPTS = [tiny.PROMPTS[0], tiny.PROMPTS[4]]
+
+
+@pytest.fixture
+def on_triton(triton_on, each_device, monkeypatch):
+    """The options that load a model onto the kernels."""
+    kernels = triton_on(each_device)
+    choose = source.choose_kernels
+
+    def choose_triton(device, dtype, wanted):
+        return kernels if wanted == "auto" else choose(device, dtype, wanted)
+
+    monkeypatch.setattr(source, "choose_kernels", choose_triton)
+    return {"device": each_device, "dtype": "float32"}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
+def test_logits_are_transformers(on_triton, name, tmp_path):
+    """On our decoder, and inside transformers' forward with windows and sinks."""
+    folder = families.make(name, tmp_path)
+    target = tiny.load_target(folder, tier=families.tier_of(name), **on_triton)
+    tokens = list(range(20, 30))
+    with torch.inference_mode():
+        found = target.logits(target.forward(tokens, causal_layout(0, 0, len(tokens)), ()).final)
+        expected = tiny.reference(folder)(torch.tensor([tokens])).logits[0]
+    assert target.kernels.name == "Triton"
+    torch.testing.assert_close(found.cpu(), expected, atol=2e-4, rtol=2e-4)
+
+
+def test_graphs_give_the_cpus_tokens_and_acceptance(
+    on_triton, target_folder, drafter_folder, caplog
+):
+    caplog.set_level("INFO")
+    reference = Engine.load(target_folder, drafter_folder, device="cpu", kernels="torch")
+    engine = Engine.load(target_folder, drafter_folder, compile=True, **on_triton)
+    assert "--compile does nothing" in caplog.text
+    for options in (TREE, TREE | {"temperature": 0.3, "top_k": 9, "top_p": 0.9}):
+        found = engine.generate_batch(PROMPTS, **options)
+        assert found == reference.generate_batch(PROMPTS, **options)
+        assert sum(each.target_passes for each in found) < 2 * 6
+
+
+@pytest.mark.gpu
+def test_long_batches_keep_the_cpus_tokens_and_acceptance(target_folder, drafter_folder):
+    """It would take minutes in the interpreter."""
+    reference = Engine.load(target_folder, drafter_folder, device="cpu", kernels="torch")
+    options = TREE | {"batch_size": 5, "max_new_tokens": 150}
+    expected = reference.generate_batch(tiny.PROMPTS, **options)
+    for graphs in ("on", "off"):
+        engine = Engine.load(target_folder, drafter_folder, dtype="float32", graphs=graphs)
+        assert engine.generate_batch(tiny.PROMPTS, **options) == expected
+        assert engine._runner.target.kernels.name == "Triton"
+        assert not engine._runner.target.kernels._failed_ops

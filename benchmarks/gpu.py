@@ -48,6 +48,7 @@ from foredraft.train.options import TrainingConfig
 PROMPT_TOKENS = 256
 TIMED_STEPS = 64
 WARM_UP_RUNS = 3
+H100_TFLOPS = 989  # of the SXM card, in dense bf16
 BATCH_SIZES = {"eager": (1, 8), "graphs": (1, 8), "compiled": (1,)}  # by decoding mode
 
 Measurement = tuple[str, Record]  # a line to print, and the same figures for JSON
@@ -94,7 +95,7 @@ def random_llama(size: ModelSize, device: torch.device) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def dense_target(model: Any, size: ModelSize) -> NativeTarget:
+def dense_target(model: Any, size: ModelSize, wanted_kernels: str) -> NativeTarget:
     """Our decoder, with the weights of transformers' `model`."""
     shape, rope = size.shape, Rope(rope_theta=5e5)
     end_widths = shape.width, shape.width
@@ -103,10 +104,7 @@ def dense_target(model: Any, size: ModelSize) -> NativeTarget:
     )
     config = NativeConfig(size.vocabulary, shape, rope, (None,) * size.layers, tied=False)
     stored = NativeWeights(config, as_stored(model.state_dict()), "random")
-    # A CPU's own kernels have no graphs.
-    kernels = choose_kernels(
-        model.device, model.dtype, "auto" if model.device.type == "cuda" else "torch"
-    )
+    kernels = choose_kernels(model.device, model.dtype, wanted_kernels)
     return NativeTarget(spec, stored, kernels, model.dtype)
 
 
@@ -184,6 +182,17 @@ def measure_decoding(
             )
 
 
+def training_flops(model: Any, depth: int) -> int:
+    """Of one token's matmuls with the drafter's weights. Attention and the labels are extra."""
+
+    def size(*modules: torch.nn.Module) -> int:
+        return sum(each.numel() for module in modules for each in module.parameters())
+
+    # Forward is two for each weight, and backward two each for the weight and the input. `fc` runs
+    # once, and its input takes no gradient.
+    return 4 * size(model.fc) + 6 * depth * size(model.layers, model.lm_head)
+
+
 def measure_training(target: NativeTarget, trainable: Any, tokens: int) -> Iterator[Measurement]:
     device, width = target.kernels.device, target.spec.shape.width
     features = HiddenStates(*(torch.randn(tokens, n * width, device=device) for n in (3, 1)))
@@ -198,9 +207,12 @@ def measure_training(target: NativeTarget, trainable: Any, tokens: int) -> Itera
     for progress in (0.0, 1.0):  # the unroll grows deeper as training goes on
         depth = trainable.steps(progress)
         rate = tokens / median_seconds(partial(train_step, progress), device, repeats=5)
+        tflops = rate * training_flops(trainable.model, depth) / 1e12
+        figures = {"tokens_per_second": rate, "tflops": tflops}
         yield (
-            f"Training EAGLE-3, unrolled to depth {depth}: {rate:,.0f} tokens/s",
-            {"name": "training", "depth": depth, "tokens_per_second": rate},
+            f"Training EAGLE-3, unrolled to depth {depth}: {rate:,.0f} tokens/s, {tflops:.0f} "
+            f"TFLOP/s ({tflops / H100_TFLOPS:.0%} of an H100's peak)",
+            {"name": "training", "depth": depth, **figures},
         )
 
 
@@ -210,7 +222,9 @@ def measure(size: ModelSize, device: torch.device, parts: set[str]) -> Iterator[
         yield measure_transformers(model)
     # A step reads every weight but the embedding table.
     weight_bytes = sum(p.nbytes for key, p in model.named_parameters() if "embed_tokens" not in key)
-    target = dense_target(model, size)
+    # Only PyTorch's ops can be compiled, and a CPU's own kernels have no graphs.
+    uses_triton = device.type == "cuda" and "compile" not in parts
+    target = dense_target(model, size, "auto" if uses_triton else "torch")
     del model
     trainable = method_config_of("eagle3", {}).trainable(None, target, torch.rand(size.vocabulary))
 
@@ -230,7 +244,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="use a toy model")
     selection = parser.add_mutually_exclusive_group()
-    selection.add_argument("--compile", action="store_true", help="also time compiled graphs")
+    selection.add_argument(
+        "--compile", action="store_true", help="time PyTorch's ops, also compiled"
+    )
     selection.add_argument("--only", choices=["decode", "compile", "train"], help="time one part")
     parser.add_argument("--records", type=Path, help="append each figure to this JSON Lines file")
     args = parser.parse_args()

@@ -53,7 +53,10 @@ def timing_part(name: str) -> Part:
 PARTS = {
     "tests-targets": tests_part("tests/targets"),
     "tests-methods": tests_part("tests/methods"),
-    "tests-other": tests_part("tests", "--ignore=tests/targets", "--ignore=tests/methods"),
+    "tests-kernels": tests_part("tests/kernels"),
+    "tests-other": tests_part(
+        "tests", "--ignore=tests/targets", "--ignore=tests/methods", "--ignore=tests/kernels"
+    ),
     "decode": timing_part("decode"),
     "train": timing_part("train"),
     "compile": timing_part("compile"),

@@ -4,11 +4,14 @@ Every decoder gets the same prompt tokens and threads. Decoding rates leave out 
 first token. llama.cpp is driven through its C API with a bare argmax, so that it pays nothing for
 the Python wrapper's sampling, and its faster attention setting is the peer.
 
+With --md, llama.cpp's own speculative decoding takes its turn too, at its default draft settings.
 With --context, every prompt follows the same long chat, whose KV cache each decoder keeps.
 """
 
 import argparse
 import json
+import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -29,6 +32,7 @@ from foredraft.engine.setup import EngineConfig, Setup
 
 PAUSE = 0.05  # lets one engine's spinning threads sleep before the next engine is timed
 ATTENTION = {"plain": "llama.cpp", "flash": "llama.cpp, flash attention"}
+OWN_DRAFTING = "llama.cpp -md"
 
 
 class Contestant(NamedTuple):
@@ -61,6 +65,23 @@ def run_llama_cpp(model: llama_cpp.Llama, like: Request) -> tuple[float, float]:
         model.eval([token])
         token = best()
     return first - start, time.perf_counter() - first
+
+
+def run_speculative_simple(
+    args: argparse.Namespace, setup: Setup, like: Request
+) -> tuple[int, float]:
+    """The tokens and the seconds of decoding that llama.cpp's example program reports."""
+    program, drafter = args.md
+    prompt = setup.source.tokenizer.decode(like.tokens[: like.prompt_length])
+    command = [program, "-m", args.gguf or args.target, "-md", drafter]
+    command += ["--spec-type", "draft-simple", "--temp", "0", "--top-k", "1"]
+    command += ["-fa", "on" if args.attention == ["flash"] else "off", "-c", "2048"]
+    command += ["-t", str(args.threads), "-td", str(args.threads), "-lv", "3"]
+    command += ["-n", str(len(like.new_tokens) - 1), "--no-escape", "-p", prompt]
+    log = subprocess.run(command, capture_output=True, check=True).stderr.decode(errors="replace")
+    (encoded, _), (decoded, seconds) = re.findall(r"..coded +(\d+) tokens in +([\d.]+)", log)
+    assert int(encoded) == like.prompt_length, "llama.cpp read the prompt as other tokens"
+    return int(decoded), float(seconds)
 
 
 def load_peers(args: argparse.Namespace, context: int) -> dict[str, llama_cpp.Llama]:
@@ -126,6 +147,9 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--q8", action="store_true", help="--quantize all, against Q8_0")
     parser.add_argument("--temperature", type=float, help="also time plain and drafted at this")
+    parser.add_argument(
+        "--md", nargs=2, metavar=("PROGRAM", "GGUF"), help="llama-speculative-simple, and a drafter"
+    )
     parser.add_argument("--context", type=int, help="tokens of earlier turns before each prompt")
     parser.add_argument("--filler", help="a prompt file that those turns come from")
     parser.add_argument(
@@ -172,6 +196,10 @@ def main() -> None:
             counts[name] += len(done["plain"].new_tokens) - 1
             prefill[name] += seconds[0]
             decoding[name] += seconds[1]
+        if args.md:
+            num_tokens, spent = run_speculative_simple(args, setup, done["plain"])
+            counts[OWN_DRAFTING] += num_tokens
+            decoding[OWN_DRAFTING] += spent
         so_far = [f"{name} {counts[name] / spent:.1f}" for name, spent in decoding.items() if spent]
         print(f"{index + 1} of {len(rows)}:", "; ".join(so_far), file=sys.stderr)
 
@@ -179,11 +207,11 @@ def main() -> None:
     peer, peer_prefill = max(rates[name] for name in peers), min(prefill[name] for name in peers)
     report: dict[str, Any] = {"prompts": len(rows), "prompt tokens": counts["prompt"]}
     for name, rate in rates.items():
-        report[name] = {
-            "tokens/s": rate,
-            "against llama.cpp": rate / peer,
-            "prefill tokens/s": counts["prompt"] / prefill[name],
-            "prefill against llama.cpp": peer_prefill / prefill[name],
+        report[name] = {"tokens/s": rate, "against llama.cpp": rate / peer}
+    for name, seconds in prefill.items():
+        report[name] |= {
+            "prefill tokens/s": counts["prompt"] / seconds,
+            "prefill against llama.cpp": peer_prefill / seconds,
         }
     for name, plain in drafted.items():
         report[name] |= {

@@ -76,7 +76,8 @@ class MetaModels:
         self.target = NativeTarget(spec, stored, self.kernels, DTYPE)
 
         method = method_config_of("eagle3", {"draft_vocab_size": DRAFT_VOCABULARY})
-        trainable: Any = method.trainable(None, self.target, torch.rand(vocabulary))
+        with launches_go_to(lambda *_, **__: None):  # it tries the target's final norm
+            trainable: Any = method.trainable(None, self.target, torch.rand(vocabulary))
         self.drafter_config = trainable.model.config
         with META:
             model = Eagle3(self.drafter_config)

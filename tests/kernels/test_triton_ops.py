@@ -121,7 +121,7 @@ def test_a_kernel_that_does_not_compile_is_named_once_and_replaced(monkeypatch, 
     for _ in range(2):
         assert torch.equal(kernels.norm(parts), TORCH_OPS.norm(parts))
     (message,) = caplog.messages
-    assert "rms_norm_kernel: Failed to find C compiler.)" in message and "PyTorch's ops" in message
+    assert "rms_norm_kernel: Failed to find C compiler)" in message and "PyTorch's ops" in message
 
 
 def test_a_gpu_gets_triton_or_a_line_that_says_why_not(monkeypatch, caplog):

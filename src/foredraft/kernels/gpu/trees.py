@@ -133,7 +133,8 @@ def grow_kernel(
     parent_prob = tl.load(path_probs + root + parent)
     tl.debug_barrier()  # the chain's probabilities were read above, and are written below
 
-    beside_chain = is_child & (parent == depth) & (unmerged_prob > 0)
+    chain_parent = tl.where(unmerged_prob > 0, depth, -1)  # none, if the chain ends here
+    beside_chain = is_child & (parent == chain_parent)
     is_twin = beside_chain & (token == chain_token)
     prior = tl.where(beside_chain, 1 - repeat_prob, 1.0) * drafter_prob
     kind = tl.where(beside_chain, _BESIDE_CHAIN, _OFF_CHAIN)
@@ -163,8 +164,7 @@ def grow_kernel(
     for rank in range(WIDTH):
         best = tl.argmax(scores, 0)
         takes_chain = chain_score > tl.max(scores, 0)
-        is_best = children == best
-        best_token = tl.sum(tl.where(is_best, token, 0), 0)
+        best_token = tl.sum(tl.where(children == best, token, 0), 0)
         best_row = tl.where(takes_chain, chain_parent_row, request * num_parents + best // WIDTH)
         row = request * WIDTH + rank
         tl.store(new_frontier + row, tl.where(takes_chain, chain_node, first + best))
@@ -178,5 +178,5 @@ def grow_kernel(
         own_mask = new_mask + row * (num_scratch + WIDTH)
         tl.store(own_mask + scratch, is_seen, mask=scratch < num_scratch + WIDTH)
 
-        scores = tl.where(is_best & (takes_chain == 0), -1.0, scores)
+        scores = tl.where(children == tl.where(takes_chain, -1, best), -1.0, scores)
         chain_score = tl.where(takes_chain, -1.0, chain_score)

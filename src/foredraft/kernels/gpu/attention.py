@@ -35,7 +35,7 @@ _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row which has seen no key ye
 
 
 class _Splits(NamedTuple):
-    count: int  # a power of two
+    number: int  # a power of two
     min_keys: int
 
 
@@ -55,14 +55,14 @@ def attend(heads: Heads, queries: Tensor, pages: Pages, plan: Plan) -> Tensor:
     out = torch.empty_like(queries)
     partial = out
     log_sums = None
-    if splits.count > 1:
-        shape = (num_tokens, heads.queries, splits.count)
+    if splits.number > 1:
+        shape = (num_tokens, heads.queries, splits.number)
         partial = queries.new_empty((*shape, heads.dim), dtype=torch.float32)
         log_sums = queries.new_empty(shape, dtype=torch.float32)
 
     launcher.launch(
         attention_kernel,
-        (len(plan.tiles), heads.kv, splits.count),
+        (len(plan.tiles), heads.kv, splits.number),
         queries=queries,
         keys=pages.keys[heads.layer],
         values=pages.values[heads.layer],
@@ -99,7 +99,7 @@ def attend(heads: Heads, queries: Tensor, pages: Pages, plan: Plan) -> Tensor:
             log_sums=log_sums,
             sinks=sinks,
             out=out,
-            SPLITS=splits.count,
+            SPLITS=splits.number,
             DIM=heads.dim,
             COLUMNS=columns,
         )

@@ -24,12 +24,16 @@ def test_the_next_step_is_under_way_when_a_step_returns(target_folder, monkeypat
     assert [len(launches) for _ in runner.steps(request, options)] == [0, 2, 3, 3]
 
 
-@pytest.mark.parametrize("tree", [{}, {"depth": 3, "width": 2}], ids=["default", "fixed"])
+@pytest.mark.parametrize(
+    ("tree", "cache_gb"),
+    [({}, 4.5e-4), ({"depth": 3, "width": 2}, 4.5e-4), ({"nodes": 0}, 2.8e-4)],
+    ids=["default", "fixed", "plain"],
+)
 def test_arrivals_aborts_and_preemption_change_no_token(
-    each_device, plain, target_folder, drafter_folder, tree
+    each_device, plain, target_folder, drafter_folder, tree, cache_gb
 ):
     """Each comes while a step is under way. Some arrivals need the eager executor."""
-    place = PLACE | {"device": each_device, "cache_gb": 4.5e-4}
+    place = PLACE | {"device": each_device, "cache_gb": cache_gb}
     runner = Engine.load(target_folder, drafter_folder, **place)._runner
     options = DecodingConfig(batch_size=4, max_new_tokens=70, **tree)
     expected = [each.token_ids for each in plain.generate_batch(tiny.PROMPTS, max_new_tokens=70)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foredraft.kernels.operands import Heads
 from foredraft.methods.dflash.config import DFlashConfig
+from foredraft.nn.attention.flex import FlexBranches, uses_flex
 from foredraft.nn.attention.unrolled import KeysValues, attend_in_chunks, rotated, whole_context
 from foredraft.nn.batch import Batch
 
@@ -26,6 +27,7 @@ class BlockAttend:
         self._indices = indices
         self._config = config
         self._context: dict[int, KeysValues] = {}  # by layer
+        self._flex = FlexBranches(batch)
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
         batch = self._batch
@@ -37,6 +39,8 @@ class BlockAttend:
 
         q, k, v = rotated(heads, qkv, rope, self._block_positions(batch.positions[self._indices]))
         keys_values = [self._context[heads.layer], (k, v)]
+        if uses_flex(heads, q):
+            return self._flex(heads, self._indices, q, keys_values)
         mask = partial(self._mask, heads)
         return attend_in_chunks(heads, batch, self._indices, q, keys_values, mask)
 

@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from foredraft.kernels.operands import Heads
 from foredraft.kernels.torch_ops import split_heads
+from foredraft.nn.attention.flex import FlexBranches, uses_flex
 from foredraft.nn.batch import Batch
 from foredraft.nn.rope import Rope
+from foredraft.nn.transfer import take, upload
 
 _QUERIES = 256  # in one chunk. Each query brings keys that only it sees, so chunks are kept small
 # With a longer context, a chunk's keys and mask are recomputed for the backward pass. Kept, they
@@ -33,6 +35,7 @@ class UnrolledAttend:
         self._batch = batch
         self._rope = rope
         self._history: dict[int, list[KeysValues]] = defaultdict(list)  # by layer, then by step
+        self._flex = FlexBranches(batch)
 
     def rows(self, step: int) -> Tensor:
         """The rows of the batch that this rank runs at a step."""
@@ -50,6 +53,8 @@ class UnrolledAttend:
         step = len(history)
         q, k, v = rotated(heads, qkv, self._rope, self.positions(step))
         history.append(whole_context(batch, k, v) if step == 0 else (k, v))
+        if uses_flex(heads, q):
+            return self._flex(heads, self.rows(step), q, history)
         if step == 0 and batch.group.size == 1 and not heads.window:
             return _causal_attention_by_conversation(heads, q, k, v, batch.lengths)
 
@@ -95,8 +100,8 @@ def attend_in_chunks(
     def attend_chunk(chunk: Tensor, start: int, chunk_q: Tensor, *draft_kv: Tensor) -> Tensor:
         """`draft_kv` is the chunk's draft keys and draft values, alternating."""
         end = int(chunk[-1]) + 1
-        positions = batch.positions[chunk].to(q.device)
-        chunk_mask = mask(positions, batch.positions[start:end].to(q.device))
+        positions = upload(batch.positions[chunk], q.device)
+        chunk_mask = mask(positions, upload(batch.positions[start:end], q.device))
         # Without a product, each one's gradient would be a view that keeps the context's alive.
         copies = [tensor * 1 for tensor in draft_kv]
         keys = torch.cat([context_k[start:end], *copies[0::2]])
@@ -140,7 +145,10 @@ def rotated(
     """Queries, keys and values, each [T, heads, dim], after QK norm and RoPE at `positions`."""
     if rope is None:
         return split_heads(heads, qkv, qkv[:, :0])  # a table of no width rotates nothing
-    return split_heads(heads, qkv, rope.table(heads.dim, positions).to(qkv.device))
+    # The host computes the table, so it does each position once, however many tokens have it.
+    distinct, table_rows = positions.unique(return_inverse=True)
+    table = upload(rope.table(heads.dim, distinct), qkv.device)
+    return split_heads(heads, qkv, take(table, table_rows))
 
 
 def attention(heads: Heads, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

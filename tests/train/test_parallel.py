@@ -61,7 +61,7 @@ def run(folder, out, name, stop_after=None, **options):
     def watched(self, *arguments):
         loss = gradients(self, *arguments)
         steps.append(
-            (loss, {key: full_tensor(p.grad).clone() for key, p in self.parameters.items()})
+            (loss.item(), {key: full_tensor(p.grad).clone() for key, p in self.parameters.items()})
         )
         if len(steps) == stop_after and (not dist.is_initialized() or dist.get_rank() == 1):
             os.kill(os.getpid(), signal.SIGTERM)

@@ -9,14 +9,16 @@ from torch import Tensor
 from foredraft.core.sampling import derive_seed
 from foredraft.core.span import HiddenStates
 from foredraft.distributed.group import SINGLE_RANK, Group
+from foredraft.nn.transfer import take
 
 
 @dataclass(frozen=True)
 class Batch:
     """A training batch of T tokens. Each tensor has one row for each token.
 
-    Row indices, and the tensors that say which token is where, stay on the CPU. Under context
-    parallelism every rank of `group` has the whole batch, and runs its `own` slice of it.
+    Row indices, and the tensors that say which token is where, stay on the CPU, so that a step
+    never waits for the device; `nn.transfer.take` indexes by them. Under context parallelism every
+    rank of `group` has the whole batch, and runs its `own` slice of it.
     """
 
     next_tokens: Tensor  # [T]
@@ -74,7 +76,7 @@ class Batch:
         Past the end of an answer this is an unrelated token. That is harmless: only draft tokens
         that are also past the end depend on it, and none of those is scored.
         """
-        return self.next_tokens.roll(-step)[rows]
+        return take(self.next_tokens.roll(-step), rows)
 
     def teachers(self, rows: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Where the labels are for a chain of `depth` draft tokens from each of `rows`.

@@ -169,14 +169,15 @@ def _measure_drafter(
     num_trained = sum(parameter.numel() for parameter in learner.parameters.values())
     num_parameters = sum(parameter.numel() for parameter in trainable.model.parameters())
 
+    def run_pass(progress: float) -> float:
+        return learner.gradients([batch], progress).item()  # reading it waits for the device
+
     # Autograd saves the weights too, which are counted with the drafter.
-    saved_bytes = _peak_saved_bytes(partial(learner.gradients, [batch], 1.0))
+    saved_bytes = _peak_saved_bytes(partial(run_pass, 1.0))
     activation_bytes = max(0, saved_bytes - FP32_BYTES * num_trained)
     activation_bytes = activation_bytes * micro_batch_tokens // len(batch)
-    pass_seconds = mean(
-        seconds_of(partial(learner.gradients, [batch], progress)) for progress in _TIMED_PROGRESS
-    )
-    update_seconds = seconds_of(partial(learner.update, 0.0))
+    pass_seconds = mean(seconds_of(partial(run_pass, progress)) for progress in _TIMED_PROGRESS)
+    update_seconds = seconds_of(lambda: learner.update(0.0).item())
 
     activation_bytes += _LOSS_BYTES_PER_LOGIT * chunk_size(device)
     memory["activations"] = max(memory["activations"], activation_bytes)  # or an evaluation's

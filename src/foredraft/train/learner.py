@@ -38,7 +38,8 @@ class _LossModule(nn.Module):
 class Learner:
     """A trainable drafter with its optimisers. On several ranks it is wrapped in DDP or FSDP2.
 
-    A step is `gradients` and then `update`. Every rank must make the same calls.
+    A step is `gradients` and then `update`. Every rank must make the same calls. Neither waits for
+    the device, so their results are scalar tensors that are still on it.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Learner:
             self.parameters, options, muon_in_bf16=fast_at_bf16 and self._autocasts
         )
 
-    def gradients(self, batches: Sequence[Batch], progress: float) -> float:
+    def gradients(self, batches: Sequence[Batch], progress: float) -> Tensor:
         """Accumulate the step's gradients over all ranks' micro-batches, and return its loss.
 
         `progress` goes from 0 to 1 over the run.
@@ -80,11 +81,13 @@ class Learner:
         # Each term of the loss is divided by its count over the whole step, so that the way in
         # which the step is split changes nothing.
         counts = torch.stack([trainable.counts(batch, progress) for batch in batches]).sum(0)
-        counts = self._data_parallel.all_reduce(counts.to(self._device)).cpu()
+        # As objects they stay on the host, where the losses' weights are made from them.
+        counts = torch.tensor(self._data_parallel.all_gather_object(counts.tolist())).sum(0)
         total_loss = torch.zeros((), device=self._device)
         for batch in batches:
             is_last = batch is batches[-1]
-            with self._gradient_sync(is_last), _reporting_compile_errors(), torch.enable_grad():
+            compile_errors = _reporting_compile_errors() if self._options.compile else nullcontext()
+            with self._gradient_sync(is_last), compile_errors, torch.enable_grad():
                 autocast = torch.autocast(self._device.type, torch.bfloat16, self._autocasts)
                 with self.nvtx_range("forward"), autocast:
                     loss = self._loss_module(partial(trainable.loss, batch, progress, counts))
@@ -92,12 +95,12 @@ class Learner:
                     # DDP and FSDP average the ranks' gradients, and the step needs their sum.
                     (loss * self._world.size).backward()
             total_loss += loss.detach()
-        return float(self._world.all_reduce(total_loss))
+        return self._world.all_reduce(total_loss)
 
-    def update(self, rate: float) -> float:
+    def update(self, rate: float) -> Tensor:
         """Clip the gradients and step at this learning rate. Returns their norm before clipping.
 
-        If the norm is not finite, the weights are left as they were.
+        A norm that is not finite spoils the weights, so check it before they are saved.
         """
         with self.nvtx_range("update"):
             norm = nn.utils.clip_grad_norm_(self.parameters.values(), self._options.clip)
@@ -105,10 +108,9 @@ class Learner:
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = rate
-                if norm.isfinite():
-                    optimizer.step()
+                optimizer.step()
                 optimizer.zero_grad()
-        return float(norm)
+        return norm
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:

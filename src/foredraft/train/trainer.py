@@ -7,6 +7,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from foredraft.core.errors import ForedraftError
 from foredraft.core.progress import progress_bar
 from foredraft.core.stop import Stopped, deferred_signals
@@ -145,8 +147,10 @@ class Trainer:
         start = self.clock.now()
         step = self._fetch_step(steps)
         rate = self.peak_learning_rate * learning_rate_scale(self.options, progress.step, done)
-        loss = self.learner.gradients(step.batches, done)
-        gradient_norm = self.learner.update(rate)
+        device_loss = self.learner.gradients(step.batches, done)
+        device_norm = self.learner.update(rate)
+        # The one wait for the device, once all of the step is queued.
+        loss, gradient_norm = torch.stack([device_loss, device_norm]).tolist()
         if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
             kept = (
                 ", and the last good checkpoint is kept" if self.folder.checkpoint.exists() else ""

@@ -14,6 +14,7 @@ from foredraft.methods.training.objective import Objective
 from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
 from foredraft.nn.batch import Batch
 from foredraft.nn.losses import overlap
+from foredraft.nn.transfer import take, upload
 from foredraft.targets.interface import EmbeddingAndHead
 
 _DPACE_SMOOTHING = 0.5  # D-PACE's floor under the probability that a draft token is accepted
@@ -76,9 +77,9 @@ class TrainableDFlash(TrainableDrafterBase):
         teacher_indices, valid = batch.teachers(anchors, model.config.depth)
         valid &= torch.isin(anchors, drawn)  # a rank that drew none runs a stand-in, unweighted
         decay = self._objective.loss_decay ** torch.arange(len(states))
-        decay_weights = (valid * decay[:, None]).to(device)
-        valid = valid.to(device)
-        previous = batch.next_tokens[teacher_indices - 1]
+        decay_weights = upload(valid * decay[:, None], device)
+        valid = upload(valid, device)
+        previous = take(batch.next_tokens, teacher_indices - 1)
 
         def weighted_sum(
             losses: Tensor,
@@ -99,7 +100,7 @@ class TrainableDFlash(TrainableDrafterBase):
             return (losses * weights).sum()
 
         loss = self._distil(states, batch, teacher_indices, weighted_sum)
-        teacher_states = batch.features.final[teacher_indices].float()
+        teacher_states = take(batch.features.final, teacher_indices).float()
         loss = loss + self._feature_loss(states, teacher_states, decay_weights)
         if counts is None:
             counts = self.counts(batch, progress)
@@ -131,7 +132,7 @@ class TrainableDFlash(TrainableDrafterBase):
         """The head's input [depth, blocks, H], for a block at each of the batch's `indices`."""
         attend = BlockAttend(batch, indices, model.config)
         model.write_context(attend, batch.features.aux_states[batch.own].float())
-        embeds = model.embed_blocks(batch.next_tokens[indices], self._target.embed).float()
+        embeds = model.embed_blocks(take(batch.next_tokens, indices), self._target.embed).float()
         (states,) = model(attend, embeds)
         return model.draft_states(states).transpose(0, 1)
 

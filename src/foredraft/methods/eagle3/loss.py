@@ -14,6 +14,7 @@ from foredraft.methods.training.objective import Unrolling
 from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
 from foredraft.nn.attention.unrolled import UnrolledAttend
 from foredraft.nn.batch import Batch
+from foredraft.nn.transfer import take, upload
 from foredraft.targets.interface import EmbeddingAndHead
 
 
@@ -85,7 +86,8 @@ class TrainableEagle3(TrainableDrafterBase):
         # keys. Only the scored ones go on from there.
         state = model.mix(batch.features.aux_states[batch.own].float())
         embeds = embed(batch.next_tokens[batch.own]).float()
-        state, head_input = model(attend, embeds, state, keep=scored - batch.own.start)
+        keep = upload(scored - batch.own.start, state.device)
+        state, head_input = model(attend, embeds, state, keep)
         head_inputs = [head_input]
         for step in range(1, steps):
             embeds = embed(batch.tokens_after(scored, step)).float()
@@ -117,7 +119,7 @@ class TrainableEagle3(TrainableDrafterBase):
         for step in range(steps):
             attend = UnrolledAttend(batch, model.config.head_rope)
             next_state, head_input = model(attend, embeds, state)
-            head_inputs.append(head_input[scored])
+            head_inputs.append(take(head_input, scored))
             if step + 1 < steps:
                 state = mix_states(state, next_state, batch, step)
         return torch.stack(head_inputs)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from foredraft.nn.batch import Batch
+from foredraft.nn.transfer import upload
 
 
 def mix_states(inputs: Tensor, outputs: Tensor, batch: Batch, step: int) -> Tensor:
@@ -25,4 +26,5 @@ def mix_states(inputs: Tensor, outputs: Tensor, batch: Batch, step: int) -> Tens
     is_replaced = (ranks < num_replaced[conversations]) & (positions > 0)
     all_outputs = batch.group.all_gather(outputs, len(batch))
     previous_outputs = all_outputs.roll(1, 0)[batch.own]
-    return torch.where(is_replaced[batch.own, None].to(inputs.device), previous_outputs, inputs)
+    own_is_replaced = upload(is_replaced[batch.own, None], inputs.device)
+    return torch.where(own_is_replaced, previous_outputs, inputs)

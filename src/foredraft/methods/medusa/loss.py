@@ -9,6 +9,7 @@ from foredraft.methods.medusa.model import Medusa
 from foredraft.methods.training.objective import Objective
 from foredraft.methods.training.trainable import TrainableDrafterBase
 from foredraft.nn.batch import Batch
+from foredraft.nn.transfer import take
 from foredraft.targets.interface import EmbeddingAndHead
 
 
@@ -33,7 +34,7 @@ class TrainableMedusa(TrainableDrafterBase):
         return self.model.config.heads
 
     def unroll(self, model: Medusa, batch: Batch, steps: int) -> Tensor:
-        final_states = batch.features.final[batch.own_of(batch.scored)].float()
+        final_states = take(batch.features.final, batch.own_of(batch.scored)).float()
         return model(final_states)[:steps]
 
     def project(self, model: Medusa, states: Tensor, previous: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from foredraft.methods.training.objective import Unrolling
 from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
 from foredraft.nn.attention.unrolled import UnrolledAttend
 from foredraft.nn.batch import Batch
+from foredraft.nn.transfer import take, upload
 from foredraft.targets.interface import EmbeddingAndHead
 
 
@@ -46,11 +47,13 @@ class TrainableMtp(TrainableDrafterBase):
         scored = batch.own_of(batch.scored)
         states = batch.features.final[batch.own].float()
         embeds = self._embeds(batch, batch.own, step=0)
-        (states,) = module(attend, embeds, states, attend.positions(0))
-        outputs = [states[scored - batch.own.start]]
+        positions = upload(attend.positions(0), states.device)
+        (states,) = module(attend, embeds, states, positions)
+        outputs = [take(states, scored - batch.own.start)]
         for step in range(1, steps):
             embeds = self._embeds(batch, scored, step)
-            (states,) = module(attend, embeds, outputs[-1], attend.positions(step))
+            positions = upload(attend.positions(step), states.device)
+            (states,) = module(attend, embeds, outputs[-1], positions)
             outputs.append(states)
         return torch.stack(outputs)
 
@@ -62,8 +65,9 @@ class TrainableMtp(TrainableDrafterBase):
         for step in range(steps):
             attend = UnrolledAttend(batch, model.rope)  # each module has its own keys and values
             embeds = self._embeds(batch, batch.own, step)
-            (states,) = model.layers[step](attend, embeds, states, attend.positions(0))
-            outputs.append(states[scored - batch.own.start])
+            positions = upload(attend.positions(0), states.device)
+            (states,) = model.layers[step](attend, embeds, states, positions)
+            outputs.append(take(states, scored - batch.own.start))
         return torch.stack(outputs)
 
     def _embeds(self, batch: Batch, indices: Tensor | slice, step: int) -> Tensor:

@@ -20,6 +20,7 @@ from foredraft.methods.training.objective import Objective
 from foredraft.nn.batch import Batch
 from foredraft.nn.layers import MLP
 from foredraft.nn.losses import chunked, compare, tiled_cross_entropy, wants_tiles
+from foredraft.nn.transfer import take, upload
 from foredraft.nn.weights import checkpoint_tensors
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
@@ -144,9 +145,10 @@ class TrainableDrafterBase:
         steps = torch.arange(len(outputs))[:, None]  # [K, 1]
         teacher_positions, output_indices, valid = _align_with_teachers(batch, steps, ahead)
         decay = torch.where(valid, self._objective.loss_decay**steps, 0)
-        weights = (decay / counts[:, None].clamp(min=1)).to(outputs.device)  # [K, T]
-        states = outputs[steps, output_indices]  # [K, T, H]
-        teacher_states = batch.features.final[teacher_positions].float()  # [T, H]
+        device = outputs.device
+        weights = upload(decay / counts[:, None].clamp(min=1), device)  # [K, T]
+        states = outputs[upload(steps, device), upload(output_indices, device)]  # [K, T, H]
+        teacher_states = take(batch.features.final, teacher_positions).float()  # [T, H]
 
         def weighted_sum(losses: Tensor, chunk: slice, *_: Tensor) -> Tensor:
             return (losses * weights[:, chunk]).sum()
@@ -175,16 +177,16 @@ class TrainableDrafterBase:
         log-probabilities, the target's probabilities, and the true tokens' `columns`.
         """
         objective = self._objective
-        previous = batch.next_tokens[teacher_positions - 1].expand(len(states), -1)
-        labels = self.columns(batch.next_tokens[teacher_positions])
+        positions = upload(teacher_positions, states.device)
+        previous = batch.next_tokens[positions - 1].expand(len(states), -1)
+        labels = self.columns(batch.next_tokens[positions])
 
         def chunk_loss(chunk_states: Tensor, chunk: slice) -> Tensor:
-            positions = teacher_positions[:, chunk]
             if batch.logits is None:
-                teacher_logits = self._head(batch.features.final[positions].float())
+                teacher_logits = self._head(batch.features.final[positions[:, chunk]].float())
             else:
-                stored_logits = batch.logits[positions].to(chunk_states.device)
-                teacher_logits = stored_logits[..., self.vocabulary]
+                stored_logits = take(batch.logits, teacher_positions[:, chunk])
+                teacher_logits = upload(stored_logits, states.device)[..., self.vocabulary]
             logits = self.project(self.model, chunk_states, previous[:, chunk])
             chunk_labels = labels[:, chunk]
             losses, log_probs, teacher_probs = self._compare(

@@ -3,7 +3,7 @@ VENV   ?= .venv
 MODEL  ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN    := $(VENV)/bin
 
-.PHONY: install test lint demo peers gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
+.PHONY: install test lint demo peers gpu-sim gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ demo: install
 # What benchmarks/ compares against. llama.cpp is compiled for this processor, which takes minutes.
 peers: install
 	$(BIN)/pip install --quiet --constraint constraints.txt 'llama-cpp-python'
+
+# The GPU tests on a simulated device. It needs a CPU-only build of torch, and a C++ compiler.
+gpu-sim: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p simulated_cuda.plugin -m gpu
 
 # gpu-check needs CUDA with 48 GB or more, and gpu-check-cpu runs the same parts on the CPU with
 # small shapes. PARTS chooses parts, and OUT the folder for their JSON. Both use the first of these

@@ -1,5 +1,7 @@
 """What CUDA does with a call besides computing it: refuse it, or make the host wait."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -10,8 +12,6 @@ from simulated_cuda.arguments import tensors_in, written_by
 aten = torch.ops.aten
 
 _INDEXED_WRITES = {aten.index_put, aten.index_put_, aten._index_put_impl_}
-# The host needs a value, either as the result or to allocate the result.
-_READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def apply_rules(op: OpOverload, args: tuple, kwargs: dict) -> None:
@@ -76,5 +76,11 @@ def _compute(op: OpOverload, args: tuple, kwargs: dict) -> None:
     refuse_host_tensors(op, arrays + written_by(op, args, kwargs))
     if kwargs.get("generator") is not None:  # the simulated device has none of its own
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found 'cpu' ({op})")
-    if not _READING_TAGS.isdisjoint(op.tags) and kwargs.get("output_size") is None:
+    if _reads_a_value(op) and kwargs.get("output_size") is None:
         syncs.report(syncs.TO_HOST, op)
+
+
+@functools.cache
+def _reads_a_value(op: OpOverload) -> bool:
+    """Whether the host needs one, either as the result or to allocate the result."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags

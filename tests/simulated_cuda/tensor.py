@@ -92,6 +92,9 @@ def _run_op(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         return op._op_dk(_COMPOSITE, *args, **kwargs)
     apply_rules(op, args, kwargs)
 
+    if op is torch.ops.aten.histc.default and not args[0].is_floating_point():
+        return op(args[0].double(), *args[1:]).to(args[0].dtype)  # only CUDA takes integers
+
     written = written_by(op, args, kwargs)
     result = _run_on_backings(op, args, kwargs, written)
     if written:
@@ -103,8 +106,7 @@ def _run_op(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 def _run_on_backings(op: OpOverload, args: tuple, kwargs: dict, written: list[Tensor]) -> Any:
     if kwargs.get("device") and kwargs["device"].type == "cuda":
         kwargs = kwargs | {"device": torch.device("cpu")}
-    changes_only_geometry = op.is_view or torch.Tag.inplace_view in op.tags
-    if graphs.is_capturing() and not changes_only_geometry:
+    if graphs.is_capturing() and not _changes_only_geometry(op):
         args, kwargs = map_tensors(_as_captured, (args, kwargs))
         return graphs.record(op, args, kwargs, map_tensors(backing_of, written))
     args, kwargs = map_tensors(backing_of, (args, kwargs))
@@ -131,6 +133,10 @@ def _as_written(result: Any, written: list[Tensor]) -> Any:
 
 def _geometry(tensor: Tensor) -> tuple:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _changes_only_geometry(op: OpOverload) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from unittest import mock
 
 import families
 import peft
@@ -9,6 +10,7 @@ import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+from transformers.integrations import moe
 
 from foredraft import Engine, ForedraftError, train_drafter
 from foredraft.core.layout import causal_layout
@@ -64,6 +66,22 @@ def test_a_target_spread_over_gpus(name, tmp_path):
 def test_a_target_on_a_gpu(name, gpu, tmp_path):
     folder = families.make(name, tmp_path)
     assert_logits(tiny.load_target(folder, device=gpu), tiny.reference(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_aligned"), [("qwen3-moe", True), ("gpt-oss", False), ("jamba", False)]
+)
+def test_a_gpu_groups_experts_only_if_their_rows_are_aligned(
+    name, is_aligned, gpu, tmp_path, monkeypatch
+):
+    # transformers 5.17 always groups them. Later versions do so only for larger models than these.
+    monkeypatch.setattr(
+        moe, "get_best_experts_implementation", lambda *_: "grouped_mm", raising=False
+    )
+    folder = families.make(name, tmp_path)
+    with mock.patch.object(moe, "_grouped_mm", wraps=moe._grouped_mm) as grouped_mm:
+        assert_logits(tiny.load_target(folder, device=gpu), tiny.reference(folder))
+    assert grouped_mm.called == (is_aligned and gpu == "cuda")
 
 
 def make_adapter(base, folder, modules):

@@ -19,6 +19,7 @@ from foredraft.targets.checkpoint import Checkpoint
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.from_gguf import assign_weights, compute_buffers
 from foredraft.targets.hf.parts import find_parts
+from foredraft.targets.layer_config import read_size
 from foredraft.targets.quiet import fix_for, summary
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 # The share of each GPU's free memory that weights may take. The rest is for the KV cache and the
 # drafter.
 _GPU_WEIGHT_SHARE = 0.85
+_GROUPED_MATMUL_ALIGNMENT = 16  # bytes
 
 
 def load_model(
@@ -184,9 +186,18 @@ def _implementations(config: ModelConfig, kernels: Kernels) -> dict[str, str]:
     options = {}
     if getattr(config.text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the fused kernel has no soft cap
-    if kernels.device.type == "cpu" and not config.quantised:
+    can_group = kernels.device.type != "cpu" and _experts_are_aligned(config, kernels.dtype)
+    if not can_group and not config.quantised:
         options["experts_implementation"] = "eager"  # one matmul for each expert
     return options
+
+
+def _experts_are_aligned(config: ModelConfig, dtype: torch.dtype) -> bool:
+    """Whether torch's grouped matmul takes the experts' rows. transformers does not check."""
+    width = read_size(config.text, "hidden_size")
+    expert_width = read_size(config.text, "moe_intermediate_size", "intermediate_size")
+    row_bytes = [size * dtype.itemsize for size in (width, expert_width) if size]
+    return all(size % _GROUPED_MATMUL_ALIGNMENT == 0 for size in row_bytes)
 
 
 def _weight_budget(device: torch.device) -> int:

@@ -3,7 +3,7 @@ VENV   ?= .venv
 MODEL  ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN    := $(VENV)/bin
 
-.PHONY: install test lint demo peers gpu-compile gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
+.PHONY: install test lint demo peers gpu-compile gpu-sim gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,10 @@ peers: install
 # Needs no GPU: it compiles the Triton kernels for an A100 and an H100, and fails on a spill.
 gpu-compile: install
 	$(BIN)/python benchmarks/gpu_compile.py
+
+# The GPU tests on a simulated device. It needs a CPU-only build of torch, and a C++ compiler.
+gpu-sim: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p simulated_cuda.plugin -m gpu
 
 # gpu-check needs CUDA with 48 GB or more, and gpu-check-cpu runs the same parts on the CPU with
 # small shapes. PARTS chooses parts, and OUT the folder for their JSON. Both use the first of these

@@ -50,13 +50,13 @@ def timing_part(name: str) -> Part:
     return Part(("benchmarks/gpu.py", "--only", name), TIMING_PACKAGES, "--small")
 
 
+FOLDERS_WITH_PARTS = ("targets", "methods", "kernels", "nn", "train")
 PARTS = {
     "tests-targets": tests_part("tests/targets"),
     "tests-methods": tests_part("tests/methods"),
     "tests-kernels": tests_part("tests/kernels"),
-    "tests-other": tests_part(
-        "tests", "--ignore=tests/targets", "--ignore=tests/methods", "--ignore=tests/kernels"
-    ),
+    "tests-training": tests_part("tests/nn", "tests/train"),
+    "tests-other": tests_part("tests", *(f"--ignore=tests/{name}" for name in FOLDERS_WITH_PARTS)),
     "decode": timing_part("decode"),
     "train": timing_part("train"),
     "compile": timing_part("compile"),

@@ -16,8 +16,8 @@ TREE = {"depth": 3, "width": 2, "nodes": 5, "suffix": False, "max_new_tokens": 6
 def on_triton(triton_on, each_device, monkeypatch):
     """The options that load a model onto the kernels."""
     kernels = triton_on(each_device)
-    if each_device == "cpu":  # the interpreter takes long even over a split with no keys
-        monkeypatch.setattr("foredraft.kernels.gpu.attention._MAX_SPLITS", 1)
+    # These texts are too short to split, and the interpreter takes long even over an empty split.
+    monkeypatch.setattr("foredraft.kernels.gpu.attention._MAX_SPLITS", 1)
     choose = source.choose_kernels
 
     def choose_triton(device, dtype, wanted):

@@ -15,9 +15,11 @@ def install() -> None:
     # These import torch, which must come after the shim.
     from simulated_cuda.runtime import replace_cuda_runtime
     from simulated_cuda.tensor import register_factories
+    from simulated_cuda.triton_kernels import replace_compiled_kernels
 
     register_factories()
     replace_cuda_runtime()
+    replace_compiled_kernels()
 
 
 def install_in_child_processes() -> None:

@@ -63,6 +63,7 @@ def replace_cuda_runtime() -> None:
     torch.cuda.stream = contextlib.nullcontext
     torch.cuda.synchronize = synchronize
     torch.accelerator.synchronize = synchronize
+    torch.Tensor.pin_memory = lambda tensor: tensor
     torch.cuda.CUDAGraph = graphs.Graph
     torch.cuda.graph = graphs.capture
     torch.cuda.is_current_stream_capturing = graphs.is_capturing

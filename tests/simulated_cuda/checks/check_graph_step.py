@@ -57,9 +57,14 @@ def test_a_step_is_one_replay_and_one_transfer_to_the_host(
             core.add_request(request)
         while not all(request.num_new_tokens for request in requests):  # prefill is eager
             core.step()
+        steps_ahead = 0
         while not all(request.finish_reason for request in requests):
+            num_graphs = len(runner._graphs)
             syncs, num_replays = watched_step(core)
-            assert num_replays == 1
+            steps_ahead += num_replays - 1
+            assert steps_ahead == (0 if all(each.finish_reason for each in requests) else 1)
+            if len(runner._graphs) == num_graphs:  # a new graph sends its buffers
+                assert [sync.kind for sync in syncs].count(TO_DEVICE) == num_replays, syncs
             assert [sync.kind for sync in syncs if sync.kind != TO_DEVICE] == [TO_HOST], syncs
 
     expected = plain.generate_batch(PROMPTS, **options)

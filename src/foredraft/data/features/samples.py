@@ -19,6 +19,7 @@ from foredraft.core.sampling import derive_seed
 from foredraft.core.span import HiddenStates, Span
 from foredraft.distributed.group import SINGLE_RANK, Group
 from foredraft.nn.batch import Batch
+from foredraft.nn.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,10 @@ def pack(
     next_tokens = [token for span in spans for token in span.next_tokens]
     logits = [each.logits for each in samples if each.logits is not None]
     return Batch(
-        next_tokens=torch.tensor(next_tokens, device=device),
+        next_tokens=upload(torch.tensor(next_tokens), device),
         features=HiddenStates(
-            torch.cat([span.features.aux_states.to(device) for span in spans]),
-            torch.cat([span.features.final.to(device) for span in spans]),
+            torch.cat([upload(span.features.aux_states, device) for span in spans]),
+            torch.cat([upload(span.features.final, device) for span in spans]),
         ),
         lengths=[len(span) for span in spans],
         mask=torch.tensor([flag for each in samples for flag in each.conversation.mask[1:]]),

@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for an A100 and an H100, and fails if one spills. It needs no GPU.
 
-The kernels get the very arguments that real steps give them, at each model's shape in bf16.
+The kernels get the very arguments that real steps give them, at each model's shape in bf16. Other
+kinds of layer, dtype and tree must compile too, but may spill.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -21,11 +23,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from foredraft.engine.executor.cuda_graph.size_policy import PLAIN
+from foredraft.core.layout import causal_layout
+from foredraft.engine.executor.cuda_graph.size_policy import PLAIN, SIZES
 from foredraft.kernels import gpu
+from foredraft.kernels.gpu.ops import GpuKernels
+from foredraft.kernels.operands import Heads
+from foredraft.kernels.step_operands import BatchSampling
+from foredraft.nn.kv_cache import PagedKVCache
 
 CAPABILITIES = (80, 90)
 WARP_SIZE = 32
+OTHERS = "others"
 MAX_SHARED_BYTES = 99 * 1024  # of one program on the Ampere and Ada cards, which have the least
 
 
@@ -43,17 +51,42 @@ class Resources(NamedTuple):
 def record_launches(name: str) -> list[Launch]:
     """Of plain and 16-node steps, prefill and eager sampling. A few layers launch all kinds."""
     models = MetaModels(replace(ARCHITECTURES[name], layers=8))
-    launches = []
-
-    def record(kernel: Any, _grid: Any, **arguments: Any) -> None:
-        launches.append(Launch(kernel, arguments))
-
-    with torch.inference_mode(), launches_go_to(record):
+    launches: list[Launch] = []
+    with torch.inference_mode(), launches_go_to(recorder(launches)):
         models.step([1024], PLAIN, "sampled")()
         models.step([1024] * 32, TREE_16, "filtered")()
         models.prefill(start=0, num_tokens=100)
         models.kernels.noise(1, 2, torch.empty(1024, dtype=torch.int32, device=META))
     return launches
+
+
+def record_other_launches() -> list[Launch]:
+    launches = []
+    sinks = torch.empty(8, device=META)
+    layers = [
+        (torch.bfloat16, Heads(0, 8, 1, 64, window=128, sinks=sinks)),
+        (torch.bfloat16, Heads(0, 8, 4, 256, window=4096, cap=50.0, causal=True)),
+        (torch.float16, Heads(0, 8, 8, 80, window=8192, chunked=True)),
+        (torch.float32, Heads(0, 4, 2, 12, sinks=sinks[:4])),
+    ]
+    models = MetaModels(replace(ARCHITECTURES["Llama-3.1-8B"], layers=8))
+    with torch.inference_mode(), launches_go_to(recorder(launches)):
+        for start, (dtype, heads) in zip((0, 500, 500, 500), layers, strict=True):
+            cache = PagedKVCache(GpuKernels(META, dtype), 1, heads.kv, heads.dim, rope=None)
+            qkv = torch.empty(
+                16, (heads.queries + 2 * heads.kv) * heads.dim, dtype=dtype, device=META
+            )
+            cache.attend(causal_layout(0, start, 16))(heads, qkv)
+        for size in (SIZES[1], SIZES[3], SIZES[-1]):
+            models.step([1024], size, "greedy")()
+        ones = torch.ones(1, device=META)
+        sampling = BatchSampling(ones.long().repeat(1, 1, 2), ones, ones.long(), ones, filters=True)
+        models.kernels.sample(ones.repeat(1, 1, 32000), ones.long()[None], sampling)
+    return launches
+
+
+def recorder(launches: list[Launch]) -> Callable[..., None]:
+    return lambda kernel, _grid, **arguments: launches.append(Launch(kernel, arguments))
 
 
 def specialize(launch: Launch, target: GPUTarget) -> tuple[ASTSource, dict[str, Any]]:
@@ -83,15 +116,19 @@ def kernel_names() -> set[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    models = [*ARCHITECTURES, OTHERS]
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--sm", nargs="+", type=int, default=CAPABILITIES, help="such as 89")
     args = parser.parse_args()
     faults = []
     compiled_sources = set()
     for model in args.models:
-        launches = record_launches(model)
-        missing = kernel_names() - {launch.kernel.__name__ for launch in launches}
-        faults += [f"no step launches {name}" for name in missing]
+        if model == OTHERS:
+            launches = record_other_launches()
+        else:
+            launches = record_launches(model)
+            missing = kernel_names() - {launch.kernel.__name__ for launch in launches}
+            faults += [f"no step launches {name}" for name in missing]
         for capability in args.sm:
             target = GPUTarget("cuda", capability, WARP_SIZE)
             for launch in launches:
@@ -105,11 +142,11 @@ def main() -> None:
                     f"{used.spilled_bytes} bytes spilled, {used.shared_bytes} shared"
                 )
                 print(line, flush=True)
-                if used.spilled_bytes or used.shared_bytes > MAX_SHARED_BYTES:
+                if (used.spilled_bytes and model != OTHERS) or used.shared_bytes > MAX_SHARED_BYTES:
                     faults.append(line)
     if faults:
         sys.exit("gpu_compile.py: " + "\n".join(faults))
-    print(f"{len(compiled_sources)} kernels compiled, and none spills.")
+    print(f"{len(compiled_sources)} kernels compiled, with no spills at the named models' shapes.")
 
 
 if __name__ == "__main__":

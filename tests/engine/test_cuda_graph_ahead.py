@@ -9,6 +9,7 @@ import tiny
 from foredraft import Engine
 from foredraft.data.readers.prompts import as_examples
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.executor.cuda_graph import executor
 from foredraft.engine.executor.cuda_graph.graph import StepGraph
 
 PLACE = {"device": "cpu", "kernels": "torch", "graphs": "on"}
@@ -22,6 +23,17 @@ def test_the_next_step_is_under_way_when_a_step_returns(target_folder, monkeypat
     options = DecodingConfig(max_new_tokens=4)
     (request,) = runner.setup.requests(as_examples(["hi"]), options)
     assert [len(launches) for _ in runner.steps(request, options)] == [0, 2, 3, 3]
+
+
+def test_the_time_in_which_a_step_ran_ahead_counts_as_decoding(target_folder, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(executor, "perf_counter", lambda: now[0])
+    runner = Engine.load(target_folder, **PLACE)._runner
+    options = DecodingConfig(max_new_tokens=5)
+    (request,) = runner.setup.requests(as_examples(["hi"]), options)
+    for _ in runner.steps(request, options):
+        now[0] += 1
+    assert request.decode_seconds == 3  # all of the four steps but the first ran ahead
 
 
 @pytest.mark.parametrize(

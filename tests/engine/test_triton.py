@@ -7,6 +7,7 @@ import torch
 
 from foredraft import Engine
 from foredraft.core.layout import causal_layout
+from foredraft.kernels import torch_fixed_attention
 from foredraft.targets import source
 
 TREE = {"depth": 3, "width": 2, "nodes": 5, "suffix": False, "max_new_tokens": 6}
@@ -51,6 +52,32 @@ def test_graphs_give_the_cpus_tokens_and_acceptance(
         found = engine.generate("hi", **options)
         assert found == reference.generate("hi", **options)
         assert "temperature" in options or found.target_passes < 5
+
+
+def test_a_graph_whose_attention_fails_gets_tables_that_suit_pytorch(
+    triton_on, plain, target_folder, monkeypatch, caplog
+):
+    """The probe and prefill pass, since only a graph plans on the device."""
+    from foredraft.kernels.gpu import launcher, ops
+
+    def fail(*_):
+        raise launcher.KernelFailure("plan_kernel: out of resources")
+
+    kernels = triton_on("cpu")
+    widths = []
+    attend = torch_fixed_attention.FixedAttend
+    monkeypatch.setattr(source, "choose_kernels", lambda *_: kernels)
+    monkeypatch.setattr(ops, "plan_on_device", fail)
+    monkeypatch.setattr(
+        torch_fixed_attention,
+        "FixedAttend",
+        lambda pages, layout: widths.append(layout.tables.shape[1]) or attend(pages, layout),
+    )
+    engine = Engine.load(target_folder, device="cpu", graphs="on")
+    engine._runner.kv_manager.reserve_positions(100_000)
+    assert engine.generate("hi", max_new_tokens=4) == plain.generate("hi", max_new_tokens=4)
+    assert widths == [8, 8, 8] and caplog.text.count("attention uses PyTorch's ops") == 1
+    kernels._failed_ops.remove("attention")
 
 
 @pytest.mark.gpu

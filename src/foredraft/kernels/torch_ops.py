@@ -26,6 +26,10 @@ from foredraft.kernels.torch_attention import PagedAttend, rms_norm
 Stack = Callable[..., tuple[Tensor, ...]]
 
 
+class FusionLost(Exception):
+    """`Kernels.fused` turned false during a graph's step, which must start again on that basis."""
+
+
 class Kernels(SamplingOps):
     """The kernel interface, and its implementation in torch ops.
 

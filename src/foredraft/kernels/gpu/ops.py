@@ -22,7 +22,7 @@ from foredraft.kernels.step_operands import (
     Frontier,
     Level,
 )
-from foredraft.kernels.torch_ops import Kernels
+from foredraft.kernels.torch_ops import FusionLost, Kernels
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,9 @@ _T = TypeVar("_T")
 class GpuKernels(Kernels):
     """The Triton kernels. An op whose kernel does not compile says so, and uses PyTorch's."""
 
-    fused = True
-
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype, "Triton")
+        self.fused = True
         self._failed_ops: set[str] = set()
         # The input of the last norm in `linear`, and a copy of it that nothing else refers to.
         self._residual: tuple[Tensor, Tensor] | None = None
@@ -58,8 +57,14 @@ class GpuKernels(Kernels):
         return _FusedAttend(self, pages, partial(plan_on_host, pages, layout), new_reference)
 
     def attend_fixed(self, pages: Pages, layout: FixedLayout) -> Attend:
-        new_reference = partial(super().attend_fixed, pages, layout)
-        return _FusedAttend(self, pages, partial(plan_on_device, layout), new_reference)
+        if not self.fused:
+            return super().attend_fixed(pages, layout)
+
+        def give_up() -> Attend:
+            # These tables may span the model's whole context, and PyTorch's ops would copy it all.
+            raise FusionLost
+
+        return _FusedAttend(self, pages, partial(plan_on_device, layout), give_up)
 
     def commit(self, pages: Pages, tables: Tensor, lengths: Tensor, paths: Tensor) -> None:
         self.run("commit", kv_cache.commit, super().commit, pages, tables, lengths, paths)
@@ -86,6 +91,7 @@ class GpuKernels(Kernels):
                 return fused(*arguments)
             except KernelFailure as error:
                 self._failed_ops.add(op)
+                self.fused = "attention" not in self._failed_ops
                 log.warning(
                     "A Triton kernel failed (%.200s), so %s uses PyTorch's ops, which are slower.",
                     error,

@@ -30,10 +30,12 @@ from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
 from foredraft.engine.spec.fixed_trees import BatchSizeSchedule, TreeSize
 from foredraft.engine.spec.proposer import TreePolicy
 from foredraft.kernels.operands import BLOCK, Pages
+from foredraft.kernels.torch_ops import FusionLost
 from foredraft.methods.base import Drafter
 
-# The most that a parallel drafter writes to its KV cache past the text, whatever the tree's size.
-_MAX_PARALLEL_DRAFT_LENGTH = 32
+# A parallel drafter writes a whole block past the text, whatever the tree's size. It gets this many
+# entries, or more if it drafts deeper.
+_PARALLEL_DRAFT_LENGTH = 32
 _MIN_TABLE_BLOCKS = 8  # so that all short texts share one graph
 # A tree is cut to the drafter's greatest depth, but to no less than this: the lookup goes deeper.
 _LOOKUP_DEPTH = 8
@@ -72,12 +74,14 @@ class CudaGraphExecutor:
         self._eager = eager
         self._size_policy = graphs.size_policies[uses_lookup]
         self._ahead: _Launch | None = None  # the step that was started before it was scheduled
+        self._last_return = 0.0
 
     def execute(self, batch: ScheduledBatch) -> ExecutionResult:
         if not batch.decodes:
             return self._eager.execute(batch)
-        start = perf_counter()
         launch, requests = self._take_step_ahead(batch.decodes)
+        # The device has been at work on a step ahead since the last call, so that time counts too.
+        start = self._last_return if launch else perf_counter()
         if launch is None:
             if not self._supports(batch.decodes):
                 return self._eager.execute(batch)
@@ -92,7 +96,8 @@ class CudaGraphExecutor:
         else:  # after a prefill, the next step may have requests that only the scheduler knows
             self._launch_ahead([request for request in batch.decodes if not request.finish_reason])
         self._calibrate(launch, results)
-        return ExecutionResult(new_tokens, len(batch.decodes), perf_counter() - start)
+        self._last_return = perf_counter()
+        return ExecutionResult(new_tokens, len(batch.decodes), self._last_return - start)
 
     def capture_common_graphs(self, max_requests: int) -> None:
         """Capture what small batches use first, by running steps that are all padding."""
@@ -177,15 +182,21 @@ class CudaGraphExecutor:
         target = self._graphs.target
         drafter = self._drafter_for(size)
         drafts, pending_states = self._prepare_drafts(requests, size)
-        pages, num_blocks = self._reserve_blocks(requests, size, drafter)
         slots = [request.slot for request in requests]
-        tables = block_tables(pages, slots, self._graphs.padding_slot, batch_size, num_blocks)
-        inputs = gather_inputs(requests, drafts, tables, size.depth, target.spec.vocabulary)
-
         aux_layers = self.proposer.aux_layers if self.proposer else ()
         calibrates = bool(self.proposer and self.proposer.calibrates and size.nodes)
-        step = FixedStep(target, drafter, aux_layers, size, sampling, calibrates, pages)
-        results, hidden_states = self._graphs.get(step, inputs)(inputs, pending_states)
+
+        def run() -> tuple[FixedStep, Tensor, HiddenStates]:
+            pages, num_blocks = self._reserve_blocks(requests, size, drafter)
+            tables = block_tables(pages, slots, self._graphs.padding_slot, batch_size, num_blocks)
+            inputs = gather_inputs(requests, drafts, tables, size.depth, target.spec.vocabulary)
+            step = FixedStep(target, drafter, aux_layers, size, sampling, calibrates, pages)
+            return step, *self._graphs.get(step, inputs)(inputs, pending_states)
+
+        try:
+            step, results, hidden_states = run()
+        except FusionLost:  # it comes before the commit, so the second run writes the same
+            step, results, hidden_states = run()
         text_lengths = {request: len(request.tokens) for request in requests}
         return _Launch(text_lengths, drafts, step, is_adaptive, results, hidden_states, start)
 
@@ -218,7 +229,7 @@ class CudaGraphExecutor:
         if drafter:
             caches += drafter.caches
             if drafter.parallel:
-                drafter_tokens = _MAX_PARALLEL_DRAFT_LENGTH
+                drafter_tokens = max(_PARALLEL_DRAFT_LENGTH, 1 + (drafter.max_depth or 0))
         lookahead = max(size.depth + 1, size.nodes + 1, drafter_tokens)
         tokens_by_slot = {self._graphs.padding_slot: 1}
         for request in requests:

@@ -1,5 +1,6 @@
 """Captures a `FixedStep` as a CUDA graph, and replays it."""
 
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -100,7 +101,7 @@ class StepGraph:
     def _capture(self) -> torch.cuda.CUDAGraph:
         with torch.cuda.device(self._buffer.device):
             # The warm-up really runs the step. That is harmless, since the replay writes the same.
-            warm_up_stream = torch.cuda.Stream()
+            warm_up_stream = _warm_up_stream(self._buffer.device)
             warm_up_stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(warm_up_stream):
                 self._checked_run()
@@ -110,3 +111,9 @@ class StepGraph:
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 self._outputs = self._checked_run()
         return graph
+
+
+@cache
+def _warm_up_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs of the current `device`, as cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream()

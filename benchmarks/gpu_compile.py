@@ -14,7 +14,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import triton
@@ -29,6 +29,8 @@ from foredraft.kernels import gpu
 from foredraft.kernels.gpu.ops import GpuKernels
 from foredraft.kernels.operands import Heads
 from foredraft.kernels.step_operands import BatchSampling
+from foredraft.kernels.torch_losses import Distillation, Loss
+from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.kv_cache import PagedKVCache
 
 CAPABILITIES = (80, 90)
@@ -49,7 +51,7 @@ class Resources(NamedTuple):
 
 
 def record_launches(name: str) -> list[Launch]:
-    """Of plain and 16-node steps, prefill and eager sampling. A few layers launch all kinds."""
+    """Of plain and 16-node steps, prefill, eager sampling and a loss. Eight layers will do."""
     models = MetaModels(replace(ARCHITECTURES[name], layers=8))
     launches: list[Launch] = []
     with torch.inference_mode(), launches_go_to(recorder(launches)):
@@ -57,7 +59,15 @@ def record_launches(name: str) -> list[Launch]:
         models.step([1024] * 32, TREE_16, "filtered")()
         models.prefill(start=0, num_tokens=100)
         models.kernels.noise(1, 2, torch.empty(1024, dtype=torch.int32, device=META))
+    with launches_go_to(recorder(launches)):
+        launch_loss(models.kernels, "kl", ARCHITECTURES[name].vocabulary)
     return launches
+
+
+def launch_loss(kernels: Kernels, loss: Loss, vocabulary: int) -> None:
+    logits = torch.empty(3, 64, vocabulary, dtype=torch.bfloat16, device=META)
+    labels = torch.empty(1, 64, dtype=torch.long, device=META)
+    kernels.token_losses(logits, logits[:1], labels, Distillation(loss, sharpness=1.0))
 
 
 def record_other_launches() -> list[Launch]:
@@ -82,6 +92,9 @@ def record_other_launches() -> list[Launch]:
         ones = torch.ones(1, device=META)
         sampling = BatchSampling(ones.long().repeat(1, 1, 2), ones, ones.long(), ones, filters=True)
         models.kernels.sample(ones.repeat(1, 1, 32000), ones.long()[None], sampling)
+    with launches_go_to(recorder(launches)):
+        for loss in get_args(Loss):
+            launch_loss(models.kernels, loss, vocabulary=32000)
     return launches
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -39,6 +40,15 @@ def collect(out="set", target="model", **options):
 def tokens_in(folder):
     stored = FeatureSet(Path(folder), Manifest.read(Path(folder)))
     return [stored.conversation(index).tokens for index in range(len(stored.lengths))]
+
+
+def samples_in(folder):
+    features = FeatureSet(Path(folder), Manifest.read(Path(folder)))
+    samples = features.fetch(map(features.conversation, range(features.written)))
+    return [
+        (torch.tensor(each.conversation.tokens), each.features.aux_states, each.features.final)
+        for each in samples
+    ]
 
 
 def contents(folder):

@@ -2,11 +2,14 @@
 
 import families
 import pytest
+import stored
 import tiny
 import torch
 
-from foredraft import Engine
+from foredraft import Engine, collect_features
 from foredraft.core.layout import causal_layout
+from foredraft.core.sampling import Sampler
+from foredraft.engine.executor.cuda_graph.graph import StepGraph
 from foredraft.kernels import torch_fixed_attention
 from foredraft.targets import source
 
@@ -52,6 +55,33 @@ def test_graphs_give_the_cpus_tokens_and_acceptance(
         found = engine.generate("hi", **options)
         assert found == reference.generate("hi", **options)
         assert "temperature" in options or found.target_passes < 5
+
+
+def test_an_eager_step_samples_all_its_nodes_at_once(
+    on_triton, target_folder, drafter_folder, monkeypatch
+):
+    reference = Engine.load(target_folder, drafter_folder, device="cpu", kernels="torch")
+    engine = Engine.load(target_folder, drafter_folder, graphs="off", **on_triton)
+    options = TREE | {"temperature": 5.0, "top_k": 200, "batch_size": 2, "seed": 1}
+    expected = reference.generate_batch(["hi", "first"], **options)
+    assert any(each.target_passes < 5 for each in expected), "no draft token was accepted"
+    with monkeypatch.context() as patch:
+        patch.delattr(Sampler, "sample")
+        assert engine.generate_batch(["hi", "first"], **options) == expected
+    options |= {"repetition_penalty": 5.0, "max_new_tokens": 3}
+    assert engine.generate("hi", **options) == reference.generate("hi", **options)
+
+
+def test_data_is_written_with_graphs_and_equals_the_cpus(on_triton, target_folder, tmp_path):
+    (data := tmp_path / "rows.txt").write_text("a\nb c\nd e f")
+    options = {"data": data, "answer_tokens": 4, "answer_temperature": 0.7, "write_batch_size": 3}
+    collect_features(target_folder, tmp_path / "cpu", device="cpu", kernels="torch", **options)
+    with stored.counting(StepGraph, "__call__") as steps:
+        collect_features(target_folder, tmp_path / "triton", **options | on_triton)
+    assert len(steps) >= 3
+    found, expected = (stored.samples_in(tmp_path / name) for name in ("triton", "cpu"))
+    assert len(found) == 3
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
 
 
 def test_a_graph_whose_attention_fails_gets_tables_that_suit_pytorch(

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foredraft.nn.losses import chunked, tiled_cross_entropy, token_losses
+from foredraft.kernels.torch_losses import Distillation, token_losses
+from foredraft.nn.losses import chunked, tiled_cross_entropy
 
 
 def inputs(tokens, vocabulary):
@@ -71,7 +72,11 @@ def test_each_loss_has_the_gradient_of_its_formula(kind):
         "lk-alpha": -(1 - distance).log(),
         "lk-lambda": share * kl + (1 - share) * distance,
     }[kind]
-    both = token_losses(kind, log_q, p, labels), expected
+    found = token_losses(logits, p.log(), labels, Distillation(kind, 1.0, needs_acceptance=True))
+    label_probs = [log_q[0, 3].exp(), torch.tensor(0.0), log_q[2, 0].exp(), log_q[3, 8].exp()]
+    torch.testing.assert_close(found.label_probs, torch.stack(label_probs))
+    torch.testing.assert_close(found.acceptance, 1 - distance)
+    both = found.losses, expected
     torch.testing.assert_close(
         *(torch.autograd.grad(x.sum(), logits, retain_graph=True) for x in both)
     )

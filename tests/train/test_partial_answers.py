@@ -12,7 +12,6 @@ import tiny
 import torch
 
 from foredraft.cli.main import main
-from foredraft.data.features.feature_set import FeatureSet, Manifest
 from foredraft.datagen.answer_generator import AnswerGenerator
 from foredraft.engine.request import Request
 
@@ -48,15 +47,6 @@ def stop_collecting(step, **options):
     return str(stop.value)
 
 
-def samples_in(folder):
-    features = FeatureSet(Path(folder), Manifest.read(Path(folder)))
-    samples = features.fetch(map(features.conversation, range(features.written)))
-    return [
-        (torch.tensor(each.conversation.tokens), each.features.aux_states, each.features.final)
-        for each in samples
-    ]
-
-
 @pytest.mark.parametrize("rows", ["one turn", "two turns", "written prompts"])
 def test_no_token_is_lost_and_the_set_is_that_of_a_run_left_alone(rows):
     options = {"data": None, "limit": 3} if rows == "written prompts" else {}
@@ -71,7 +61,9 @@ def test_no_token_is_lost_and_the_set_is_that_of_a_run_left_alone(rows):
         stored.collect(**OPTIONS | options | {"write_batch_size": 2})
     # A request that had ended, in a record that had not, samples its last token again.
     assert len(straight) <= len(sampled) <= len(straight) + (0 if rows == "one turn" else 6)
-    torch.testing.assert_close(samples_in("set"), samples_in("straight"), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        stored.samples_in("set"), stored.samples_in("straight"), atol=1e-4, rtol=1e-4
+    )
     assert not PARTIAL.exists()
 
 

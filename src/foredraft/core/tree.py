@@ -17,11 +17,16 @@ class Tree:
     parents: list[int]  # each node's parent node; -1 for the root
 
     @property
-    def depth(self) -> int:
+    def depths(self) -> list[int]:
+        """Each node's; the root's is 0."""
         depths = [0]
         for parent in self.parents[1:]:
             depths.append(depths[parent] + 1)
-        return max(depths)
+        return depths
+
+    @property
+    def depth(self) -> int:
+        return max(self.depths)
 
     def children(self, node: int) -> dict[int, int]:
         """Maps the token of each child of `node` to that child."""

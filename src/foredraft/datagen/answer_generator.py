@@ -256,7 +256,7 @@ def _new_core(
         kv_manager.reserve(in_whole_blocks(max(batch.max_tokens, max_length)) // BLOCK)
     batch_size = batch.size if target.branches else 1
     return EngineCore.without_drafter(
-        target, batch_size, aux_layers=aux_layers, kv_manager=kv_manager
+        target, batch_size, aux_layers=aux_layers, kv_manager=kv_manager, graphs=True
     )
 
 

@@ -33,6 +33,13 @@ class Logprobs(NamedTuple):
     top: list[tuple[int, float]]  # (token id, log-probability), the likeliest first
 
 
+class Choice(NamedTuple):
+    """A token from one row of logits, found for the whole batch at once and with no penalties."""
+
+    token: int
+    is_sample: bool  # whether the request's sampler chose it. If not, it is the argmax
+
+
 @dataclass(eq=False)
 class Request:
     """One prompt and the tokens generated for it so far. The object is its own id.
@@ -125,18 +132,18 @@ class Request:
         return pieces
 
     def sample_next(
-        self, logits: Tensor, argmax: int, draft_tokens: Sequence[int], ops: SamplingOps
+        self, logits: Tensor, choice: Choice, draft_tokens: Sequence[int], ops: SamplingOps
     ) -> int:
         """Sample the next token from the target's `logits` [vocabulary], and emit it.
 
-        `argmax` is that of `logits`, found for the whole batch at once. `draft_tokens` are those
-        proposed for this position. They affect the choice only under relaxed acceptance.
+        `draft_tokens` are those proposed for this position. They affect the result only under
+        relaxed acceptance.
         """
-        token = argmax
+        token = choice.token
         penalized = logits
         if self.penalties:
             penalized = self.penalties.apply(logits, self.tokens, self.prompt_length)
-        if self.penalties or not self.sampler.greedy:
+        if self.penalties or not (choice.is_sample or self.sampler.greedy):
             token = self.sampler.sample(penalized, len(self.tokens), ops)
         if self.relaxed and draft_tokens:
             token = self.relaxed.choose(token, penalized, draft_tokens, self.end_tokens)

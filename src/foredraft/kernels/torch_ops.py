@@ -10,7 +10,7 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout
 from foredraft.core.sampling import SamplingOps
-from foredraft.kernels import torch_fixed_attention, torch_sampling, torch_trees
+from foredraft.kernels import torch_fixed_attention, torch_losses, torch_sampling, torch_trees
 from foredraft.kernels.operands import BLOCK, Attend, Norm, Pages
 from foredraft.kernels.quantized import Weight, widen
 from foredraft.kernels.step_operands import (
@@ -21,6 +21,7 @@ from foredraft.kernels.step_operands import (
     Level,
 )
 from foredraft.kernels.torch_attention import PagedAttend, rms_norm
+from foredraft.kernels.torch_losses import Distillation, TokenLosses
 
 # A stack of layers: (attend, *inputs) -> outputs, where every tensor has one row for each token.
 Stack = Callable[..., tuple[Tensor, ...]]
@@ -116,6 +117,16 @@ class Kernels(SamplingOps):
         """Wait for queued work, so that a clock can be read."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
+
+    def token_losses(
+        self, logits: Tensor, teacher: Tensor, labels: Tensor, how: Distillation
+    ) -> TokenLosses:
+        """Training's losses, from a drafter's `logits` [K, T, V] and the target's [K or 1, T, V].
+
+        `labels` [K or 1, T] are the true tokens' columns. A token outside the draft vocabulary is
+        -1, and has no "hard" loss.
+        """
+        return torch_losses.token_losses(logits, teacher, labels, how)
 
     # The ops of a CUDA graph's step. Their shapes are fixed, and they read nothing on the host.
 

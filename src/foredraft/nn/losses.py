@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Loss = Literal["kl", "argmax", "hard", "lk-alpha", "lk-lambda"]
-
-_LK_ETA = 3.0  # how fast "lk-lambda" moves from KL to total variation as acceptance rises
 _MIN_EFFICIENT_ROWS = 128  # with fewer, a matmul is bound by reading its weights
 _VOCABULARY_TILE = 1024  # rows of the head that `tiled_cross_entropy` takes at a time
 
@@ -34,48 +31,6 @@ class Head:
         if self.cap:
             logits = (logits / self.cap).tanh() * self.cap
         return logits if self.offset is None else logits + self.offset
-
-
-def compare(
-    kind: Loss, logits: Tensor, teacher: Tensor, sharpness: float, labels: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The `token_losses` from the drafter's `logits` and the target's, `teacher`, both [..., V].
-
-    Also returns the `log_probs` and `wanted` that they came from. `sharpness` is the inverse of the
-    target's temperature.
-    """
-    log_probs = logits.float().log_softmax(-1)
-    wanted = (teacher.float() * sharpness).softmax(-1)
-    return token_losses(kind, log_probs, wanted, labels), log_probs, wanted
-
-
-def token_losses(kind: Loss, log_probs: Tensor, wanted: Tensor, labels: Tensor) -> Tensor:
-    """Losses [...] from the drafter's `log_probs` and the target's probabilities `wanted` [..., V].
-
-    `labels` [...] are the true tokens' columns, which only "hard" reads. A token outside the draft
-    vocabulary is -1, and has no loss.
-    """
-    if kind in ("hard", "argmax"):
-        if kind == "argmax":
-            labels = wanted.argmax(-1)
-        labels = labels.expand(log_probs.shape[:-1])
-        label_log_probs = log_probs.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-        in_vocabulary = labels >= 0
-        return -label_log_probs * in_vocabulary
-    if kind == "lk-alpha":
-        return -overlap(log_probs, wanted).clamp(min=1e-5).log()
-    cross_entropy = -(wanted * log_probs).sum(-1)  # the forward KL plus a constant
-    if kind == "kl":
-        return cross_entropy
-    acceptance = overlap(log_probs, wanted)
-    kl_weight = (-_LK_ETA * acceptance.detach()).exp()
-    kl = cross_entropy + wanted.xlogy(wanted).sum(-1)
-    return kl_weight * kl + (1 - kl_weight) * (1 - acceptance)
-
-
-def overlap(log_probs: Tensor, wanted: Tensor) -> Tensor:
-    """The probability that rejection sampling accepts the drafter's sample."""
-    return log_probs.exp().minimum(wanted).sum(-1)
 
 
 def chunk_size(device: torch.device) -> int:

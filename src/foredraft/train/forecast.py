@@ -47,7 +47,7 @@ def time_target(target: Target, num_requests: int) -> TargetSpeed:
         Request([0] * prompt_length, prompt_length + _ROOM_TO_DECODE, Sampler(), frozenset())
         for _ in range(batch_size)
     )
-    with closing(EngineCore.without_drafter(target, batch_size)) as core:
+    with closing(EngineCore.without_drafter(target, batch_size, graphs=True)) as core:
         core.add_request(first)
         prefill = seconds_of(core.step) / first.num_computed_tokens
         for request in others:

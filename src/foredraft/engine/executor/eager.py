@@ -1,6 +1,6 @@
 """The eager executor: trees are built on the host, and the whole batch is one target pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import perf_counter
 
 from torch import Tensor
@@ -9,7 +9,8 @@ from foredraft.core.layout import causal_layout
 from foredraft.core.span import HiddenStates
 from foredraft.core.tree import Tree
 from foredraft.engine.executor import ExecutionResult, PrefillChunk, ScheduledBatch
-from foredraft.engine.request import Pass, Request
+from foredraft.engine.executor.sampling import Draw, sample_rows
+from foredraft.engine.request import Choice, Pass, Request
 from foredraft.engine.spec.acceptance import accept_path
 from foredraft.engine.spec.proposer import Proposer
 from foredraft.targets.interface import Target
@@ -27,8 +28,8 @@ class EagerExecutor:
     ) -> None:
         """The target returns the hidden states of the proposer's aux layers, else of these."""
         self.proposer = proposer
+        self.aux_layers = proposer.aux_layers if proposer else aux_layers
         self._target = target
-        self._aux_layers = proposer.aux_layers if proposer else aux_layers
 
     def execute(self, batch: ScheduledBatch) -> ExecutionResult:
         if not batch.decodes and not batch.prefills:
@@ -44,12 +45,12 @@ class EagerExecutor:
         new_tokens: dict[Request, list[int]] = {}
         if logit_indices:
             logits = self._target.logits(states.take(logit_indices).final)
-            argmax = self._target.kernels.argmax(logits)
+            choices = self._choose(logits, batch.decodes, trees, prefill_ends)
             if self.proposer and batch.decodes:
                 self.proposer.policy.after_verification()
-            new_tokens = self._accept_and_commit(batch.decodes, trees, states, logits, argmax)
+            new_tokens = self._accept_and_commit(batch.decodes, trees, states, logits, choices)
             for index, request in enumerate(prefill_ends, start=num_tree_tokens):
-                token = self._sample_after_prefill(request, logits[index], argmax[index])
+                token = self._sample_after_prefill(request, logits[index], choices[index])
                 new_tokens[request] = [token]
         if batch.prefills:
             self._commit_prefills(batch.prefills, states, offset=num_tree_tokens)
@@ -86,7 +87,28 @@ class EagerExecutor:
             layout += causal_layout(request.slot, start, num_tokens)
             if request.media and start == 0:  # the scheduler gives it a batch of its own
                 media = request.media()
-        return self._target.forward(tokens, layout, self._aux_layers, media)
+        return self._target.forward(tokens, layout, self.aux_layers, media)
+
+    def _choose(
+        self,
+        logits: Tensor,
+        decodes: Sequence[Request],
+        trees: Sequence[Tree],
+        prefilled: Iterable[Request],
+    ) -> list[Choice]:
+        """A token from each row of `logits`: the trees' nodes, and then the prefills' ends.
+
+        A fused sampler takes all rows for the price of one transfer. With any other, it is cheaper
+        to sample later, and only at the accepted nodes.
+        """
+        kernels = self._target.kernels
+        if not kernels.fused:
+            return [Choice(token, is_sample=False) for token in kernels.argmax(logits)]
+        draws = []
+        for request, tree in zip(decodes, trees, strict=True):
+            draws += [Draw(request.sampler, len(request.tokens) + depth) for depth in tree.depths]
+        draws += [Draw(request.sampler, len(request.tokens)) for request in prefilled]
+        return [Choice(token, is_sample=True) for token in sample_rows(logits, draws, kernels)]
 
     def _accept_and_commit(
         self,
@@ -94,7 +116,7 @@ class EagerExecutor:
         trees: Sequence[Tree],
         states: HiddenStates,
         logits: Tensor,
-        argmax: Sequence[int],
+        choices: Sequence[Choice],
     ) -> dict[Request, list[int]]:
         """Accept a path of each tree, and return the requests' new tokens.
 
@@ -105,7 +127,7 @@ class EagerExecutor:
         paths = []
         offset = 0
         for request, tree in zip(requests, trees, strict=True):
-            path = accept_path(request, tree, logits, argmax, offset, self._target.kernels)
+            path = accept_path(request, tree, logits, choices, offset, self._target.kernels)
             new_tokens[request] = request.tokens[-len(path) :]
             paths.append((request.slot, request.num_computed_tokens, path))
             self.advance(request, states.take([offset + node for node in path]))
@@ -114,10 +136,10 @@ class EagerExecutor:
             self._target.commit(paths)
         return new_tokens
 
-    def _sample_after_prefill(self, request: Request, logits: Tensor, argmax: int) -> int:
+    def _sample_after_prefill(self, request: Request, logits: Tensor, choice: Choice) -> int:
         if request.num_new_tokens:  # it was preempted, and recomputing it cost a target pass
             request.passes.append(Pass(depth=0, accepted=0, draft_tokens=0))
-        return request.sample_next(logits, argmax, (), self._target.kernels)
+        return request.sample_next(logits, choice, (), self._target.kernels)
 
     def _commit_prefills(
         self, chunks: Sequence[PrefillChunk], states: HiddenStates, offset: int

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from foredraft.core.sampling import SamplingOps
 from foredraft.core.tree import Tree
-from foredraft.engine.request import Pass, Request
+from foredraft.engine.request import Choice, Pass, Request
 
 
 def accept_path(
     request: Request,
     tree: Tree,
     logits: Tensor,
-    argmax: Sequence[int],
+    choices: Sequence[Choice],
     offset: int,
     ops: SamplingOps,
 ) -> list[int]:
@@ -24,7 +24,7 @@ def accept_path(
     tree and at any temperature, with no rejection sampling. The last one usually has no node: it
     is the bonus token. Relaxed acceptance is the exception: it is lossy by design.
 
-    `logits` [tokens, vocabulary] and their `argmax` are the whole batch's, in which this tree's
+    `logits` [tokens, vocabulary] and their `choices` are the whole batch's, in which this tree's
     root has the index `offset`.
     """
     path = []
@@ -33,7 +33,7 @@ def accept_path(
         path.append(node)
         children = tree.children(node)  # token -> node
         index = offset + node
-        token = request.sample_next(logits[index], argmax[index], list(children), ops)
+        token = request.sample_next(logits[index], choices[index], list(children), ops)
         if request.finish_reason or token not in children:
             break
         node = children[token]

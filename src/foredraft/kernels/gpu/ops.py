@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.layout import Layout
-from foredraft.kernels.gpu import attention, kv_cache, noise, rowwise, trees
+from foredraft.kernels.gpu import attention, kv_cache, losses, noise, rowwise, trees
 from foredraft.kernels.gpu import sampling as fused_sampling
 from foredraft.kernels.gpu.launcher import KernelFailure
 from foredraft.kernels.gpu.plan import Plan, plan_on_device, plan_on_host
@@ -22,6 +22,7 @@ from foredraft.kernels.step_operands import (
     Frontier,
     Level,
 )
+from foredraft.kernels.torch_losses import Distillation, TokenLosses
 from foredraft.kernels.torch_ops import FusionLost, Kernels
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,12 @@ class GpuKernels(Kernels):
     def attend(self, pages: Pages, layout: Layout) -> Attend:
         new_reference = partial(super().attend, pages, layout)
         return _FusedAttend(self, pages, partial(plan_on_host, pages, layout), new_reference)
+
+    def token_losses(
+        self, logits: Tensor, teacher: Tensor, labels: Tensor, how: Distillation
+    ) -> TokenLosses:
+        arguments = (logits, teacher, labels, how)
+        return self.run("the loss", losses.token_losses, super().token_losses, *arguments)
 
     def attend_fixed(self, pages: Pages, layout: FixedLayout) -> Attend:
         if not self.fused:

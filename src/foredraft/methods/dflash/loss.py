@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from foredraft.kernels.torch_losses import TokenLosses
 from foredraft.methods.dflash import formats
 from foredraft.methods.dflash.blocks import BlockAttend
 from foredraft.methods.dflash.model import DFlash
 from foredraft.methods.training.objective import Objective
 from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
 from foredraft.nn.batch import Batch
-from foredraft.nn.losses import overlap
 from foredraft.nn.transfer import take, upload
 from foredraft.targets.interface import EmbeddingAndHead
 
@@ -81,25 +81,19 @@ class TrainableDFlash(TrainableDrafterBase):
         valid = upload(valid, device)
         previous = take(batch.next_tokens, teacher_indices - 1)
 
-        def weighted_sum(
-            losses: Tensor,
-            chunk: slice,
-            chunk_states: Tensor,
-            log_probs: Tensor,
-            teacher_probs: Tensor,
-            labels: Tensor,
-        ) -> Tensor:
+        def weighted_sum(scores: TokenLosses, chunk: slice, chunk_states: Tensor) -> Tensor:
+            losses, label_probs, acceptance = scores
             if self._block_objective.weighting == "dpace":
-                weights = dpace_weights(_label_probs(log_probs, labels), valid[:, chunk])
+                weights = dpace_weights(label_probs, valid[:, chunk])
             else:
                 weights = decay_weights[:, chunk]
-            if model.confidence_head is not None:
-                losses = losses + self._confidence_losses(
-                    chunk_states, previous[:, chunk], log_probs, teacher_probs
-                )
+            if acceptance is not None:
+                chunk_previous = previous[:, chunk]
+                losses = losses + self._confidence_losses(chunk_states, chunk_previous, acceptance)
             return (losses * weights).sum()
 
-        loss = self._distil(states, batch, teacher_indices, weighted_sum)
+        has_confidence_head = model.confidence_head is not None
+        loss = self._distil(states, batch, teacher_indices, weighted_sum, has_confidence_head)
         teacher_states = take(batch.features.final, teacher_indices).float()
         loss = loss + self._feature_loss(states, teacher_states, decay_weights)
         if counts is None:
@@ -109,12 +103,9 @@ class TrainableDFlash(TrainableDrafterBase):
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
 
-    def _confidence_losses(
-        self, states: Tensor, previous: Tensor, log_probs: Tensor, teacher_probs: Tensor
-    ) -> Tensor:
+    def _confidence_losses(self, states: Tensor, previous: Tensor, acceptance: Tensor) -> Tensor:
         """[depth, blocks]: the confidence head is taught the acceptance rate, sum(min(p, q))."""
         log_odds = self.model.confidence(states.flatten(0, 1), previous.flatten())
-        acceptance = overlap(log_probs.detach(), teacher_probs)
         return F.binary_cross_entropy_with_logits(
             log_odds.float().view_as(acceptance), acceptance.clamp(max=1), reduction="none"
         )
@@ -146,9 +137,3 @@ def dpace_weights(label_probs: Tensor, valid: Tensor) -> Tensor:
     path_probs = torch.where(valid, smoothed, 1).cumprod(0) * valid
     at_this_depth_or_deeper = path_probs.flip(0).cumsum(0).flip(0)
     return at_this_depth_or_deeper * valid
-
-
-def _label_probs(log_probs: Tensor, labels: Tensor) -> Tensor:
-    """[depth, blocks], with no gradient. A label of -1, outside the draft vocabulary, gets 0."""
-    probs = log_probs.detach().gather(2, labels.clamp(min=0)[..., None])[..., 0].exp()
-    return probs * (labels >= 0)

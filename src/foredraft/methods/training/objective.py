@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from foredraft.core.options import Options
-from foredraft.nn.losses import Loss
+from foredraft.kernels.torch_losses import Loss
 
 
 class Objective(Options):

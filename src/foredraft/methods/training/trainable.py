@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError
+from foredraft.kernels.torch_losses import Distillation, TokenLosses, token_losses
 from foredraft.methods.training.objective import Objective
 from foredraft.nn.batch import Batch
 from foredraft.nn.layers import MLP
-from foredraft.nn.losses import chunked, compare, tiled_cross_entropy, wants_tiles
+from foredraft.nn.losses import chunked, tiled_cross_entropy, wants_tiles
 from foredraft.nn.transfer import take, upload
 from foredraft.nn.weights import checkpoint_tensors
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
@@ -46,7 +47,7 @@ class TrainableDrafterBase:
         self.vocabulary = vocabulary.to(device)
         self._target = target
         self._objective = objective
-        self._compare = compare  # `compile` replaces it
+        self._token_losses: Callable[..., TokenLosses] = target.kernels.token_losses
         self._head = target.head(self.vocabulary)  # the target's, cut to the draft vocabulary
         # [V + 1]: the table behind `columns`. Its last entry serves all ids past the vocabulary.
         self._columns = torch.full((target.spec.vocabulary + 1,), -1, device=device)
@@ -93,9 +94,10 @@ class TrainableDrafterBase:
     def compile(self) -> None:
         """Compile the loss and the MLPs, whose work does not depend on how a batch is packed.
 
-        Attention is one fused op already.
+        Attention is one fused op already, and so is the loss on the Triton kernels.
         """
-        self._compare = torch.compile(compare, dynamic=True)
+        if not self._target.kernels.fused:
+            self._token_losses = torch.compile(token_losses, dynamic=True)
         for module in self.model.modules():
             if isinstance(module, MLP):
                 module.compile(dynamic=True)
@@ -150,8 +152,8 @@ class TrainableDrafterBase:
         states = outputs[upload(steps, device), upload(output_indices, device)]  # [K, T, H]
         teacher_states = take(batch.features.final, teacher_positions).float()  # [T, H]
 
-        def weighted_sum(losses: Tensor, chunk: slice, *_: Tensor) -> Tensor:
-            return (losses * weights[:, chunk]).sum()
+        def weighted_sum(scores: TokenLosses, chunk: slice, _: Tensor) -> Tensor:
+            return (scores.losses * weights[:, chunk]).sum()
 
         head = self._head.weight
         if self._shares_head(batch) and wants_tiles(len(head), head.device):
@@ -168,15 +170,20 @@ class TrainableDrafterBase:
         return self._head.plain and not self.head_parameters()
 
     def _distil(
-        self, states: Tensor, batch: Batch, teacher_positions: Tensor, total: Callable[..., Tensor]
+        self,
+        states: Tensor,
+        batch: Batch,
+        teacher_positions: Tensor,
+        total: Callable[[TokenLosses, slice, Tensor], Tensor],
+        needs_acceptance: bool = False,
     ) -> Tensor:
         """The distillation loss of `states` [K, T, H], computed for a chunk of T at a time.
 
         `teacher_positions` is [K, T], or [1, T] if all steps share them. `total` reduces one chunk
-        to a scalar. Its arguments are the chunk's losses, its slice of T, its states, the drafter's
-        log-probabilities, the target's probabilities, and the true tokens' `columns`.
+        to a scalar. Its arguments are the chunk's losses, its slice of T and its states.
         """
         objective = self._objective
+        how = Distillation(objective.loss, objective.teacher_sharpness, needs_acceptance)
         positions = upload(teacher_positions, states.device)
         previous = batch.next_tokens[positions - 1].expand(len(states), -1)
         labels = self.columns(batch.next_tokens[positions])
@@ -188,11 +195,8 @@ class TrainableDrafterBase:
                 stored_logits = take(batch.logits, teacher_positions[:, chunk])
                 teacher_logits = upload(stored_logits, states.device)[..., self.vocabulary]
             logits = self.project(self.model, chunk_states, previous[:, chunk])
-            chunk_labels = labels[:, chunk]
-            losses, log_probs, teacher_probs = self._compare(
-                objective.loss, logits, teacher_logits, objective.teacher_sharpness, chunk_labels
-            )
-            return total(losses, chunk, chunk_states, log_probs, teacher_probs, chunk_labels)
+            scores = self._token_losses(logits, teacher_logits, labels[:, chunk], how)
+            return total(scores, chunk, chunk_states)
 
         return chunked(chunk_loss, states, self.head_parameters(), len(self.vocabulary))
 

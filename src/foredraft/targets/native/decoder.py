@@ -185,10 +185,11 @@ class NativeTarget(KVCacheMixin):
         # The order in which the ranks' partial results are summed depends on which rank owns the
         # token. With two terms, the order changes nothing.
         self.exact = kernels.exact and group.size <= 2
+        self.is_shard = group.size > 1
         self._config = source.config
         stored = source.stored
         self._shard = None
-        if group.size > 1:
+        if self.is_shard:
             self._shard = TensorParallelShard(source.config.shape, group, spec.name)
             self._config = replace(self._config, shape=self._shard.shape)
             stored = {key: self._shard.shard_tensor(key, tensor) for key, tensor in stored.items()}

@@ -183,7 +183,7 @@ class CudaGraphExecutor:
         drafter = self._drafter_for(size)
         drafts, pending_states = self._prepare_drafts(requests, size)
         slots = [request.slot for request in requests]
-        aux_layers = self.proposer.aux_layers if self.proposer else ()
+        aux_layers = self._eager.aux_layers
         calibrates = bool(self.proposer and self.proposer.calibrates and size.nodes)
 
         def run() -> tuple[FixedStep, Tensor, HiddenStates]:

@@ -51,6 +51,16 @@ class GraphCache:
             self._captured[key] = graph
         return self._captured[key]
 
+    def close(self) -> None:
+        """Free the graphs' memory, and the padding's block of the KV cache."""
+        self._drop_graphs()
+        self.kv_manager.free_slot(self.padding_slot)
+
+    def _drop_graphs(self) -> None:
+        self._captured = {}
+        self._storage_sizes = ()
+        self._memory_pool = None
+
     def _drop_graphs_if_caches_grew(self, step: FixedStep) -> None:
         """A graph holds the addresses of the KV caches and RoPE tables, which move as they grow."""
         sizes: tuple[int, ...] = ()
@@ -59,8 +69,6 @@ class GraphCache:
         # A step that does not draft lists only the target's, which come first.
         pairs = zip(sizes, self._storage_sizes, strict=False)
         if any(now != before for now, before in pairs):
-            self._captured = {}
-            self._storage_sizes = ()
-            self._memory_pool = None
+            self._drop_graphs()
         if len(sizes) >= len(self._storage_sizes):
             self._storage_sizes = sizes

@@ -1,40 +1,10 @@
 /* The inner loop of matmul for block-quantised weights.
  *
  * A sub-block is unpacked into registers once, and every row then passes by it, so a further token
- * costs only its dot products. Each row is rounded to 8 bits by itself, a sub-block's sum is an
- * integer, and those are added in order: a row's result ignores its company.
+ * costs only its dot products.
  */
 #pragma once
-#include "blocks.h"
-
-/* One row's SUB inputs, rounded. */
-typedef struct {
-    int32_t quads[SUB_QUADS];
-    float scale;
-    union {
-        float total;      /* with a minimum: the sum of the rounded inputs, which multiplies it */
-        int32_t start[2]; /* else: what takes the weights' offset off the sum, or off each half's */
-    };
-} SubInputs;
-
-/* Rounds one row. Its sub-blocks are written `stride` apart, so that those of all rows lie together. */
-static void round_subs(const Matrix *w, const float *x, SubInputs *out, ptrdiff_t stride) {
-    const int offset = format_of(w->dtype).offset;
-    for (const float *end = x + w->inputs; x < end; x += SUB, out += stride) {
-        ivec rounded[SUB / LANES];
-        out->scale = round_to_bytes(x, SUB, rounded, out->quads);
-        ivec halves[2] = {0};
-        UNROLL for (int v = 0; v < SUB / LANES; v++) halves[v * LANES / (SUB / 2)] += rounded[v];
-        if (w->dtype == Q6_K) {
-            out->start[0] = -offset * sum_int_lanes(halves[0]);
-            out->start[1] = -offset * sum_int_lanes(halves[1]);
-        } else if (has_minimum(w->dtype)) {
-            out->total = out->scale * sum_int_lanes(halves[0] + halves[1]);
-        } else {
-            out->start[0] = -offset * sum_int_lanes(halves[0] + halves[1]);
-        }
-    }
-}
+#include "block_sums.h"
 
 /* The vectors of columns that share each broadcast of an input, and the rows that are interleaved
  * to hide the dot product's latency. Both are as many as the registers hold. */
@@ -56,8 +26,7 @@ INLINE void add_dots(Dots dots, int bits, const Sub *w, const SubInputs *x, int 
                      int count) {
 #ifdef HAVE_PAIR_DOT
     if (bits < 8) {
-        /* So many pairs of products fit in 16 bits: 8 * 2 * 15 * 127 < 2^15. */
-        const int at_once = min(count, 8 >> (bits - 4));
+        const int at_once = min(count, quads_in_16_bits(bits));
         UNROLL for (int start = first; start < first + count; start += at_once)
             EACH(r, rows, SUB_ROWS) EACH(v, SUB_VECS, 2) {
                 svec pairs = pair_dot(w[v].quads[start], x[r].quads[start]);
@@ -75,30 +44,18 @@ INLINE void add_dots(Dots dots, int bits, const Sub *w, const SubInputs *x, int 
             dots[r][v] = dot(dots[r][v], w[v].quads[k], x[r].quads[k]);
 }
 
-INLINE vec to_float(ivec x) { return __builtin_convertvector(x, vec); }
-
 /* sums[r] += x[r] . w, for up to SUB_ROWS rows. `dtype` and `rows` are constants at each call. */
 INLINE void add_sub(int dtype, const Sub *w, const SubInputs *x, int rows, float *sums) {
     const int bits = format_of(dtype).bits;
-    const int parts = dtype == Q6_K ? 2 : 1; /* that have scales of their own */
+    const int parts = parts_of(dtype);
     Dots dots[2];
     EACH(part, parts, 2) {
-        EACH(r, rows, SUB_ROWS) EACH(v, SUB_VECS, 2)
-            dots[part][r][v] = (has_minimum(dtype) ? 0 : x[r].start[part]) + (ivec){0};
+        EACH(r, rows, SUB_ROWS) EACH(v, SUB_VECS, 2) dots[part][r][v] = start_of(dtype, &x[r], part);
         add_dots(dots[part], bits, w, x, rows, part * SUB_QUADS / parts, SUB_QUADS / parts);
     }
-    EACH(r, rows, SUB_ROWS) EACH(v, SUB_VECS, 2) {
-        float *at = sums + r * STRIP + v * LANES;
-        vec sum = load(at);
-        if (dtype == Q6_K) {
-            const vec low = to_float(dots[0][r][v]) * w[v].scale;
-            sum = madd(madd(to_float(dots[1][r][v]), w[v].second, low), splat(x[r].scale), sum);
-        } else {
-            if (has_minimum(dtype)) sum = madd(w[v].second, splat(x[r].total), sum);
-            sum = madd(to_float(dots[0][r][v]), w[v].scale * x[r].scale, sum);
-        }
-        store(at, sum);
-    }
+    EACH(r, rows, SUB_ROWS) EACH(v, SUB_VECS, 2)
+        add_scaled(dtype, dots[0][r][v], dots[parts - 1][r][v], &w[v].scales, &x[r],
+                   sums + r * STRIP + v * LANES);
 }
 
 /* Bytes fetched ahead: far enough into L2 to cover the memory's latency, and then into L1. On a
@@ -149,7 +106,6 @@ INLINE void block_tile(int dtype, const char *data, int blocks, const SubInputs 
         block_tile(dtype, data, blocks, x, rows, sums);                                          \
     }
 #define BLOCK_NAME(dtype) tile_##dtype,
-#define BLOCK_TYPES(X) X(Q4_0) X(Q5_0) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K)
 BLOCK_TYPES(BLOCK_SHAPE)
 
 INLINE void block_strip(const Matrix *w, int index, const SubInputs *x, int rows, float *sums) {

@@ -47,14 +47,16 @@ typedef struct {
     uvec small[4];      /* the sub-blocks' own scales, and then any minimums, a byte each */
 } Block;
 
-INLINE uvec word(const Block *block, int index) {
+INLINE uvec word(const Block *block, size_t index) {
     return (uvec)load(block->words + index * WORD_BYTES);
 }
 
 /* `count` bits from bit `from` of each byte, moved to bit `to`. */
 INLINE uvec bit_field(uvec bytes, int from, int count, int to) {
+    const uint32_t mask = ((1u << count) - 1) * 0x01010101u;
+    if (!__builtin_constant_p(from)) return (bytes >> from & mask) << to; /* with no branch */
     const uvec moved = from > to ? bytes >> (from - to) : bytes << (to - from);
-    return moved & ((1u << count) - 1) * 0x01010101u << to;
+    return moved & mask << to;
 }
 
 INLINE Block open_block(int dtype, const char *data, int column) {
@@ -81,18 +83,23 @@ INLINE vec small_number(const Block *block, int n) {
     return __builtin_convertvector(top >> 24, vec);
 }
 
+/* What the stored values of one sub-block of LANES columns are multiplied by. */
+typedef struct {
+    vec scale;
+    vec second; /* minus the minimum, or for Q6_K the scale of the last sixteen inputs */
+} Scales;
+
 /* One sub-block of LANES columns, with a byte for each weight. */
 typedef struct {
     ivec quads[SUB_QUADS];
-    vec scale;
-    vec second; /* minus the minimum, or for Q6_K the scale of the last sixteen inputs */
+    Scales scales;
 } Sub;
 
 /* VNNI takes any unsigned byte, so a high nibble can stay where it is, on a scale 16 times smaller.
  * Both changes are exact. */
 INLINE int nibble_stays(int dtype, int sub) { return WEIGHT_SHIFT && dtype == Q4_K && sub % 2; }
 
-INLINE uvec unpack_quad(int dtype, const Block *block, int sub, int k) {
+INLINE uvec unpack_quad(int dtype, const Block *block, size_t sub, int k) {
     switch (dtype) {
     case Q4_0: return bit_field(word(block, k % 4), k / 4 * 4, 4, 0);
     case Q5_0: /* packing.py has moved the fifth bit of input 4k + i to bit k of byte i */
@@ -111,10 +118,8 @@ INLINE uvec unpack_quad(int dtype, const Block *block, int sub, int k) {
     }
 }
 
-INLINE Sub unpack(int dtype, const Block *block, int sub) {
-    Sub out = {.scale = block->scale};
-    UNROLL for (int k = 0; k < SUB_QUADS; k++)
-        out.quads[k] = (ivec)unpack_quad(dtype, block, sub, k);
+INLINE Scales unpack_scales(int dtype, const Block *block, int sub) {
+    Scales out = {.scale = block->scale};
     if (has_minimum(dtype)) {
         const vec scale = nibble_stays(dtype, sub) ? block->scale * 0x1p-4f : block->scale;
         out.scale = scale * small_number(block, sub);
@@ -123,6 +128,13 @@ INLINE Sub unpack(int dtype, const Block *block, int sub) {
         out.scale = block->scale * small_number(block, 2 * sub);
         out.second = block->scale * small_number(block, 2 * sub + 1);
     }
+    return out;
+}
+
+INLINE Sub unpack(int dtype, const Block *block, int sub) {
+    Sub out = {.scales = unpack_scales(dtype, block, sub)};
+    UNROLL for (int k = 0; k < SUB_QUADS; k++)
+        out.quads[k] = (ivec)unpack_quad(dtype, block, sub, k);
     return out;
 }
 
@@ -135,11 +147,12 @@ static void widen_blocks(const Matrix *w, ptrdiff_t id, float *out) {
         const Block block = open_block(dtype, data, id % STRIP - lane);
         for (int sub = 0; sub < format.subs; sub++, out += SUB) {
             const Sub weights = unpack(dtype, &block, sub);
+            const Scales scales = weights.scales;
             for (int i = 0; i < SUB; i++) {
                 const uint8_t byte = (uint32_t)weights.quads[i / QUAD][lane] >> i % QUAD * 8;
                 const int value = dtype == Q8_0 ? (int8_t)(byte - format.offset) : byte - format.offset;
-                const vec scale = dtype == Q6_K && i >= SUB / 2 ? weights.second : weights.scale;
-                out[i] = scale[lane] * value + (has_minimum(dtype) ? weights.second[lane] : 0);
+                const vec scale = dtype == Q6_K && i >= SUB / 2 ? scales.second : scales.scale;
+                out[i] = scale[lane] * value + (has_minimum(dtype) ? scales.second[lane] : 0);
             }
         }
     }

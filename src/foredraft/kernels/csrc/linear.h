@@ -1,6 +1,10 @@
 /* Matmul with the norm before it and the bias, SwiGLU and residual after it. */
 #pragma once
+#if defined(USE_AVX2) && !defined(USE_VNNI)
+#include "block_strip_avx2.h"
+#else
 #include "block_strip.h"
+#endif
 #include "rowwise.h"
 
 enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower */
@@ -94,12 +98,14 @@ INLINE void finish_row(const Linear *op, float *sums, ptrdiff_t row, int index) 
     for (; c < columns; c++) out[c] = residual ? sums[c] + residual[at + c] : sums[c];
 }
 
+enum { BLOCK_START = 2048 }; /* bytes of block-quantised weights, which have one plane */
+
 /* Start on the first bytes of each plane, so that memory keeps streaming through a barrier. */
 static void fetch_start(const Matrix *w, const Worker *me) {
     const ptrdiff_t first = share(me, w->strips).start;
     if (is_blocked(w->dtype)) {
         const char *start = w->data + first * blocks_of(w) * block_bytes(w->dtype);
-        for (int at = 0; at < 2 * NEAR_LEAD; at += 64) __builtin_prefetch(start + at);
+        for (int at = 0; at < BLOCK_START; at += 64) __builtin_prefetch(start + at);
         return;
     }
     const char *start = w->data + first * strip_bytes(w);

@@ -43,7 +43,7 @@ def q4(original):
 
 @pytest.fixture(scope="module")
 def drafter(original, prompts_file, tmp_path_factory):
-    """Trained for the safetensors, in a form that every engine takes."""
+    """Trained for the safetensors."""
     options = {"steps": 30, "answer_tokens": 16, "taps": (0, 1, 2), "fc_norm": False}
     return tiny.overfit(original, tmp_path_factory.mktemp("drafter"), data=prompts_file, **options)
 
@@ -128,11 +128,12 @@ def test_doctor_finds_nothing_wrong_with_a_drafter_for_the_safetensors(run):
     assert report["findings"] == [] and report["acceptance_length"] > 1.5
 
 
-def test_export_gives_llama_cpp_the_file(run, q8, drafter, tmp_path):
-    target = f"{q8.parent}:Q8_0"
-    out, err = run(f"export {{D}} --to llamacpp --target {target} --out {{tmp}}/out")
-    assert f"llama-server -m {q8} -md drafter.gguf" in out and "weights differ" not in err
-    assert "--target-model-dir TARGET_FOLDER" in out and "TARGET_FOLDER stands for" in err
+def test_export_gives_llama_cpp_the_file(run, q8, original, prompts_file, tmp_path):
+    options = {"method": "dflash", "taps": (0, 1), "for_": "llamacpp", "answer_tokens": 4}
+    drafter = tiny.overfit(original, tmp_path / "d", data=prompts_file, steps=1, **options)
+    out, err = run(f"export {drafter} --to llamacpp --target {q8.parent}:Q8_0 --out {{tmp}}/out")
+    assert out.startswith(f"llama-server -m {q8} -md {tmp_path}/out/drafter.gguf --spec-type ")
+    assert (tmp_path / "out/drafter.gguf").exists() and "weights differ" not in err
     assert "base_model" not in (tmp_path / "out/README.md").read_text()
     exported = load_file(tmp_path / "out/model.safetensors")
     trained = load_file(drafter / "model.safetensors")

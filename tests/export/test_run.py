@@ -47,6 +47,8 @@ def config_of(result):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("options", [PLAIN, WHOLE], ids=["eagle3", "dflash"])
 def test_an_export_decodes_as_its_original_trains(engine, options, target, tmp_path):
+    if engine == "llamacpp" and options is PLAIN:  # it cannot tap the last layer's output
+        options = PLAIN | {"taps": (1, 2, 3)}
     trainable = tiny.make_trainable(target, **options)
     folder = tiny.save_trainable(trainable, target, tmp_path / "d")
     result = export_drafter(folder, tmp_path / "out", to=engine)
@@ -57,8 +59,10 @@ def test_an_export_decodes_as_its_original_trains(engine, options, target, tmp_p
 
 def test_each_engine_gets_aux_layers_in_its_own_numbering(saved, tmp_path):
     folder = saved(**PLAIN)
-    out = {engine: export_drafter(folder, tmp_path / engine, to=engine) for engine in ENGINES}
-    for engine in ("vllm", "llamacpp", "speculators"):
+    out = {engine: export_drafter(folder, tmp_path / engine, to=engine) for engine in ENGINES[:4]}
+    inner = export_drafter(saved(**PLAIN | {"taps": (0, 2, 3)}), tmp_path / "l", to="llamacpp")
+    assert config_of(inner)[AUX_LAYERS] == [0, 2, 3]
+    for engine in ("vllm", "speculators"):
         assert config_of(out[engine])[AUX_LAYERS] == [1, 2, 4]
     assert config_of(out["sglang"])["eagle_config"][AUX_LAYERS] == [0, 1, 3]
     assert yaml.safe_load((tmp_path / "trtllm" / "speculative_config.yaml").read_text()) == {
@@ -86,6 +90,7 @@ def test_each_engine_gets_aux_layers_in_its_own_numbering(saved, tmp_path):
         ({}, "llamacpp", "fc_norm"),
         (PLAIN | {"norm_output": True}, "llamacpp", "norm_output"),
         (PLAIN | {"layers": 2}, "llamacpp", "one layer"),
+        (PLAIN, "llamacpp", "the last layer's output"),
         ({"eh_proj_before_attn": True}, "vllm", "eh_proj_before_attn"),
         ({"decoder_type": "mla"}, "speculators", "latent"),
         ({"method": "dflash"}, "sglang", "whole vocabulary"),

@@ -64,7 +64,7 @@ def test_the_default_eagle3_opens_in_transformers(options, heads, odd_target, tm
     folder = tiny.save_trainable(
         tiny.make_trainable(odd_target, **options), odd_target, tmp_path / "d"
     )
-    exported = export_drafter(folder, tmp_path / "out", to="sglang").folder
+    exported = export_drafter(folder, tmp_path / "out", to="vllm").folder
     assert AutoConfig.from_pretrained(exported).num_attention_heads == heads
 
 

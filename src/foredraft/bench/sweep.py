@@ -14,6 +14,7 @@ from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Setup
+from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE
 from foredraft.methods.checkpoint.serving import engine_flags, trtllm_config
 from foredraft.methods.registry import LOOKUP_NAME, NATIVE_NAME
 
@@ -109,9 +110,10 @@ def _other_engines_flags(depth: int, setup: Setup) -> dict[str, str]:
     if not method:
         return {}
     drafter = None if setup.drafter_name == NATIVE_NAME else setup.drafter_name
+    paths = {"vllm": drafter, "sglang": drafter, "llamacpp": drafter and GGUF_FILE}
     flags = {
-        engine: shlex.join(engine_flags(engine, method, depth, drafter))
-        for engine in ("vllm", "sglang", "llamacpp")
+        engine: shlex.join(engine_flags(engine, method, depth, path))
+        for engine, path in paths.items()
     }
     flags["trtllm"] = f"speculative_config: {json.dumps(trtllm_config(method, depth, drafter))}"
     return flags

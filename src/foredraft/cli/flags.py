@@ -63,7 +63,7 @@ def add_flag(group: argparse._ArgumentGroup, options: type[Options], name: str) 
     if isinstance(field.default, int | float | str):
         text += f" (default: {field.default})"
     try:
-        group.add_argument(flag(name), help=text, **settings)
+        group.add_argument(flag(name), dest=name, help=text, **settings)
     except argparse.ArgumentError:  # another package's method
         raise ForedraftError(f"{flag(name)} is taken; rename it in {options.__name__}") from None
 

@@ -18,7 +18,7 @@ _MAIN = (
     "data",
     "minutes",
     "steps",
-    "answers",
+    "for_",
     "chat_template_kwargs",
     "warm_start",
     "device",
@@ -27,7 +27,13 @@ _MAIN = (
 _GROUPS = {
     "the run": ("epochs", "seed", "overwrite", "eval_depth", "eval_steps", "save_steps", "track"),
     "reading --data": ("field", "answer_field", "limit", "max_length", "max_bad_share"),
-    "writing answers": ("answer_tokens", "answer_temperature", "write_batch_size", "write_share"),
+    "writing answers": (
+        "answers",
+        "answer_tokens",
+        "answer_temperature",
+        "write_batch_size",
+        "write_share",
+    ),
     "hidden states (--data may be a folder from collect, another tool's dump, or vLLM's URL)": (
         *("features", "storage", "disk_gb", "prompts", "final_state", "ignore_sanity"),
     ),

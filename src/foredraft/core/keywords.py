@@ -146,6 +146,7 @@ class TrainKeywords(DataKeywords, OverrideKeywords, total=False):
     minutes: float | None
     steps: int | None
     epochs: int | None
+    for_: str | Sequence[str]
     warm_start: str | Path | None
     prompts: str | Path | None
     features: Literal["auto", "stored", "online"]

@@ -1,5 +1,6 @@
 """The base of every set of user options. Each field is a keyword argument and a flag."""
 
+import keyword
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -29,7 +30,14 @@ class Options(BaseModel):
 
 
 def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    """A field such as `for_` ends in an underscore only because Python reserves its name."""
+    return "--" + field.removesuffix("_").replace("_", "-")
+
+
+def field_of(flag: str) -> str:
+    """The inverse of `flag`. The dashes in front may be missing."""
+    name = flag.lstrip("-").replace("-", "_")
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def describe(error: ValidationError, *, as_flag: bool = False) -> str:

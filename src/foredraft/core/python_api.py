@@ -13,6 +13,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args, get_origin, get_t
 
 from foredraft.core import keywords
 from foredraft.core.errors import ForedraftError
+from foredraft.core.options import field_of
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -63,7 +64,7 @@ def _as_keyword(found: re.Match[str]) -> str:
     if not found["flag"]:
         return found[0]
     types = _keyword_types()
-    name = found["flag"].replace("-", "_")
+    name = field_of(found["flag"])
     word = found["next"] or ""
     rest = f" {word}" if word else ""
     if name not in types and types.get(name.removeprefix("no_")) is bool:
@@ -87,6 +88,7 @@ def _choices(name: str, kind: Any) -> tuple[str, ...]:
         "answers": ("target", "data"),
         "device": ("cpu", "cuda", "all"),
         "drafter": ("auto", "suffix", "native", "none"),
+        "for_": ("vllm", "sglang", "trtllm", "speculators", "llamacpp"),
         "tier": ("dense", "hooked", "opaque"),
         "method": ("eagle3", "dflash", "medusa", "mtp"),
     }

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_yaml, user_path
-from foredraft.core.options import Options
+from foredraft.core.options import Options, field_of
 from foredraft.data.readers.examples import Columns
 from foredraft.data.remote import DEFAULT_TIMEOUT, Server, is_url
 from foredraft.distributed.group import Group
@@ -113,7 +113,7 @@ def with_recipe(options: Mapping[str, Any]) -> dict[str, Any]:
         raise ForedraftError(f"--config {name} is no mapping; write lines such as `steps: 100`")
     listed = {}
     for key, value in (read or {}).items():  # a key may be spelled as its flag
-        listed[str(key).lower().lstrip("-").replace("-", "_")] = value
+        listed[field_of(str(key).lower())] = value
     if given.keys() & _BUDGETS:  # budgets exclude each other, so any one replaces the file's
         listed = {key: value for key, value in listed.items() if key not in _BUDGETS}
     return listed | given

@@ -4,16 +4,16 @@ import logging
 import shlex
 from pathlib import Path
 
-import yaml
-
 from foredraft.core.files import located
 from foredraft.methods.checkpoint.drafter_checkpoint import Package
-from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, trtllm_config
+from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE
+from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, write_trtllm_file
 from foredraft.targets.source import TargetSource
 
 log = logging.getLogger(__name__)
 
 _SAFETENSORS = "TARGET_FOLDER"  # the user puts the folder of the target's safetensors in its place
+_TARGET_FILE = "target.gguf"
 
 
 def serving_command(
@@ -28,29 +28,23 @@ def serving_command(
     if engine == "speculators":  # its files name the target
         return shlex.join(["vllm", "serve", out])
 
-    if package.in_target:
-        model = out
-        drafter = None
-    else:
-        model = _target_for(engine, source)
-        drafter = out
+    drafter = None if package.in_target else out
+    if engine == "llamacpp":
+        flags = engine_flags(engine, method, package.depth, drafter and f"{drafter}/{GGUF_FILE}")
+        return _llama_cpp_commands(source, out, package, flags)
 
+    model = out if package.in_target else _safetensors_of(source)
     if engine == "trtllm":
-        config = trtllm_config(method, package.depth, drafter) | package.trtllm
-        text = yaml.safe_dump({"speculative_config": config}, sort_keys=False)
-        (staging / TRTLLM_FILE).write_text(text, encoding="utf-8")
+        write_trtllm_file(staging, method, package.depth, drafter, package.trtllm)
         return shlex.join(["trtllm-serve", model, "--config", f"{out}/{TRTLLM_FILE}"])
-
     flags = engine_flags(engine, method, package.depth, drafter)
     if engine == "vllm":
         return shlex.join(["vllm", "serve", model, *flags])
-    if engine == "sglang":
-        return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
-    return _llama_cpp_commands(model, drafter, flags, model if source.is_gguf else "target.gguf")
+    return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
 
 
-def _target_for(engine: str, source: TargetSource) -> str:
-    """What the command calls the target. Only llama.cpp is given a GGUF file."""
+def _safetensors_of(source: TargetSource) -> str:
+    """What the command calls the target, for an engine that reads no GGUF file."""
     file = source.config.gguf
     if file is None:
         return str(located(source.spec.name))
@@ -59,16 +53,17 @@ def _target_for(engine: str, source: TargetSource) -> str:
         _SAFETENSORS,
         file.path.name,
     )
-    return str(located(str(file.path))) if engine == "llamacpp" else _SAFETENSORS
+    return _SAFETENSORS
 
 
-def _llama_cpp_commands(model: str, drafter: str | None, flags: list[str], target_file: str) -> str:
-    """Two lines: one converts the export to GGUF, and the other serves it."""
-    convert = ["python", "convert_hf_to_gguf.py", drafter or model, "--outtype", "bf16"]
-    if drafter:
-        target_folder = model if Path(model).is_dir() else _SAFETENSORS
-        convert += ["--target-model-dir", target_folder, "--outfile", "drafter.gguf"]
-    else:
-        convert += ["--outfile", "target.gguf"]
-    serve = ["llama-server", "-m", target_file, *flags]
+def _llama_cpp_commands(source: TargetSource, out: str, package: Package, flags: list[str]) -> str:
+    """The line that serves it, after one that converts the target if that is no GGUF file yet."""
+    file = source.config.gguf
+    if file and not package.in_target:
+        return shlex.join(["llama-server", "-m", str(located(str(file.path))), *flags])
+    model = out if package.in_target else str(located(source.spec.name))
+    convert = ["python", "convert_hf_to_gguf.py", model, "--outfile", _TARGET_FILE]
+    if not package.in_target and not Path(model).is_dir():  # it is a hub id
+        convert.append("--remote")
+    serve = ["llama-server", "-m", _TARGET_FILE, *flags]
     return f"{shlex.join(convert)}\n{shlex.join(serve)}"

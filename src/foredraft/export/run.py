@@ -16,12 +16,14 @@ from foredraft.core.python_api import python_api
 from foredraft.core.threads import MAX_THREADS, set_threads
 from foredraft.export.card import BENCHMARK_DEPTH, write_card
 from foredraft.export.commands import serving_command
+from foredraft.export.gguf_file import write_gguf
 from foredraft.export.in_target import write_target
 from foredraft.export.program import write_program
 from foredraft.export.staging import staging_folder
 from foredraft.export.verify import verify_export
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
+from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE
 from foredraft.methods.checkpoint.ownership import seal_card
 from foredraft.methods.checkpoint.provenance import Provenance, provenance_for, target_of
 from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
@@ -178,6 +180,9 @@ def _write_for_engine(
         staged = _Staged(command, target=source.spec.name, drafter=staging)
     reloaded = open_checkpoint(staged.drafter, source, Overrides())
     verify_export(checkpoint, reloaded, engine=config.to, package=package, target=target)
+    gguf_contents = reloaded.as_gguf(target) if config.to == "llamacpp" else None
+    if gguf_contents:
+        write_gguf(staging / GGUF_FILE, gguf_contents, source)
     return staged
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError
 from foredraft.core.span import HiddenStates
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint, Package
+from foredraft.methods.checkpoint.engine_targets import target_obstacle
 from foredraft.nn.batch import Batch
 from foredraft.targets.auto_config import auto_config_error
 from foredraft.targets.interface import EmbeddingAndHead
@@ -34,6 +35,7 @@ def verify_export(
     """Raise unless `engine` would read the files as we do, and they give the original's logits."""
     _check_config_opens(original, reloaded, engine)
     _check_engine_agrees(original, reloaded, engine, target)
+    _check_engine_taps_target(original, engine)
     _check_logits(original, reloaded, package, target)
 
 
@@ -62,6 +64,13 @@ def _check_engine_agrees(
     if engine == "speculators":  # its layout is served by vLLM
         for difference in reloaded.differences("vllm", target):
             log.warning("In this layout %s misreads it: %s.", ENGINES["vllm"], difference)
+
+
+def _check_engine_taps_target(checkpoint: DrafterCheckpoint, engine: str) -> None:
+    method = str(checkpoint.engine_method)
+    obstacle = target_obstacle(engine, method, checkpoint.source.spec, checkpoint.aux_layers)
+    if obstacle:
+        raise checkpoint.unserved(engine, obstacle.reason, "choose another engine")
 
 
 def _check_logits(

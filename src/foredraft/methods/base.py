@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from foredraft.core.draft_node import DraftNode
 from foredraft.core.options import Options
 from foredraft.core.span import HiddenStates, Span
+from foredraft.methods.checkpoint.engine_targets import Obstacle
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.methods.training.objective import Objective
 from foredraft.nn.attention.fixed_shape import Window
@@ -194,6 +195,18 @@ class MethodConfig(Objective):
         Other tools have default aux layers of their own, which may differ from ours.
         """
         return self
+
+    def engine_method(self, source: TargetSource) -> str | None:
+        """The new drafter's method by its name in vLLM. None if no serving engine runs it."""
+        return None
+
+    def defaults_for(self, engine: str, source: TargetSource) -> dict[str, Any]:
+        """The options whose defaults `--for` changes, so that the engine reads the drafter."""
+        return {}
+
+    def obstacle(self, engine: str, source: TargetSource) -> Obstacle | None:
+        """What in these options would make `export` refuse the drafter for the engine."""
+        return None
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         """Check the options against the target, and return the aux layers that training needs."""

@@ -170,6 +170,11 @@ class ModelConfig:
         return list(getattr(self.text, "layer_types", None) or ())
 
     @property
+    def has_mrope(self) -> bool:
+        """Whether its positions have several axes, as for images."""
+        return "mrope_section" in (getattr(self.text, "rope_parameters", None) or {})
+
+    @property
     def cross_attends(self) -> bool:
         """Whether it reads images through cross-attention layers, as Mllama does."""
         return self.sees_images and bool(getattr(self.text, "cross_attention_layers", None))

@@ -14,6 +14,7 @@ from foredraft.methods.registry import DEFAULT_METHOD, METHOD_CONFIGS, method_co
 from foredraft.methods.training.sizing import Sizing
 from foredraft.targets.interface import EmbeddingAndHead
 from foredraft.targets.source import TargetSource
+from foredraft.train import engines
 from foredraft.train.config import RunConfig
 from foredraft.train.sources.base import DataSource
 
@@ -65,7 +66,10 @@ def _new_drafter(config: RunConfig, target_source: TargetSource, data: DataSourc
     if config.training.set:
         raise ForedraftError("--set changes a saved drafter; add --warm-start, or drop it")
     method = config.method or DEFAULT_METHOD
-    options = config.method_options
+    wanted_engines = config.training.for_
+    options = engines.with_engine_defaults(
+        method, config.method_options, wanted_engines, target_source
+    )
     method_config: Any = method_config_of(method, options)
 
     # A feature set that lacks the method's default aux layers decides them, unless the user has.
@@ -75,7 +79,12 @@ def _new_drafter(config: RunConfig, target_source: TargetSource, data: DataSourc
             method_config = method_config_of(method, options | {"taps": data.stored_aux_layers})
     if not data.names_aux_layers:
         method_config = method_config.for_unnamed_aux_layers(target_source)
-    return DrafterChoice(method, method_config, method_config.prepare(target_source))
+    aux_layers = method_config.prepare(target_source)
+    if wanted_engines:
+        engines.check_new_drafter(method_config, wanted_engines, target_source)
+    else:
+        engines.report_engines(method_config, target_source)
+    return DrafterChoice(method, method_config, aux_layers)
 
 
 def _warm_start(name: str, config: RunConfig, target_source: TargetSource) -> DrafterChoice:

@@ -20,6 +20,10 @@ class TrainingConfig(Overrides):
     """Train for this many optimiser steps."""
     epochs: int | None = Field(None, ge=1)
     """Train for this many passes over the conversations."""
+    for_: tuple[Literal["vllm", "sglang", "trtllm", "speculators", "llamacpp"], ...] = Field(
+        (), json_schema_extra={"action": "append", "nargs": None, "metavar": "ENGINE"}
+    )
+    """vllm, sglang, trtllm, speculators or llamacpp; repeatable. Fit it to them, or refuse now."""
     warm_start: Source | None = None
     """A drafter to go on from. It keeps its method, sizes, aux layers and vocabulary."""
     prompts: Source | None = None
@@ -67,7 +71,7 @@ class TrainingConfig(Overrides):
     dry_run: bool = False
     """Print the memory, disk and time that the run needs, and write nothing."""
 
-    @field_validator("track", mode="before")
+    @field_validator("track", "for_", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value

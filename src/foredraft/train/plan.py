@@ -20,6 +20,7 @@ from foredraft.targets.source import TargetSource
 from foredraft.train.checkpoint import Progress
 from foredraft.train.config import RunConfig
 from foredraft.train.drafter import choose_drafter
+from foredraft.train.engines import check_warm_start
 from foredraft.train.metrics import check_trackers
 from foredraft.train.sources.choose import choose_source
 
@@ -29,6 +30,7 @@ _INCIDENTAL_OPTIONS = {
     "compile",
     "disk_gb",
     "dry_run",
+    "for_",  # the options that it chooses are in the settings themselves
     "ignore_sanity",
     "max_bad_share",
     "nvtx",
@@ -68,6 +70,9 @@ class Plan:
         self.data = source_class(config, self.target_source, self.parallel_dims)
         self.drafter = choose_drafter(config, self.target_source, self.data)
         self.data.select_aux_layers(self.drafter.aux_layers)
+        if self.drafter.warm_start:
+            for engine in config.training.for_:
+                check_warm_start(self.drafter.warm_start, engine, self.data.embedding_and_head)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

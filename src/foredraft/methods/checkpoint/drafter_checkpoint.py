@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.checkpoint.files import DrafterFiles
+from foredraft.methods.checkpoint.llama_cpp import GgufContents
 from foredraft.methods.training.objective import Objective
 from foredraft.nn import weights
 from foredraft.nn.rope import Rope
@@ -134,6 +135,10 @@ class DrafterCheckpoint:
     def package(self, engine: str, target: EmbeddingAndHead) -> Package:
         """Its config and tensors in the layout that one of `ENGINES` loads."""
         raise self.unserved(engine, "no current engine runs this method")
+
+    def as_gguf(self, target: EmbeddingAndHead) -> GgufContents | None:
+        """Its GGUF file for llama.cpp. None leaves that to llama.cpp's own converter."""
+        return None
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
         """The config that the engine would make of these files, or why it would not load them."""

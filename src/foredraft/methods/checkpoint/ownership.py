@@ -13,7 +13,9 @@ from foredraft.core.digest import digest_value
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_json
 from foredraft.methods.checkpoint.files import CONFIG
+from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE, GGUF_VERSION_KEY
 from foredraft.methods.checkpoint.serving import TRTLLM_FILE
+from foredraft.targets.gguf.header import read_header
 
 CARD = "README.md"
 RUN_RECORD = "run.json"
@@ -79,11 +81,13 @@ def check_descriptions(folder: Path) -> None:
 
 
 def remove_descriptions(folder: Path) -> None:
-    """Delete the model card, the engine settings and the run record, where they are ours."""
+    """Delete the model card, the engines' files and the run record, where they are ours."""
     if _is_our_card(_text_in(folder / CARD)):
         (folder / CARD).unlink()
     if _is_our_trtllm_file(_text_in(folder / TRTLLM_FILE)):
         (folder / TRTLLM_FILE).unlink()
+    if _is_our_gguf_file(folder / GGUF_FILE):
+        (folder / GGUF_FILE).unlink()
     if is_run_record(folder / RUN_RECORD):
         (folder / RUN_RECORD).unlink()
 
@@ -120,6 +124,13 @@ def _is_our_trtllm_file(text: str) -> bool:
         return False
     is_one_section = isinstance(settings, dict) and list(settings) == ["speculative_config"]
     return is_one_section and text == yaml.safe_dump(settings, sort_keys=False)
+
+
+def _is_our_gguf_file(path: Path) -> bool:
+    try:
+        return GGUF_VERSION_KEY in read_header(path).metadata
+    except ForedraftError:  # there is no such file, or it is no GGUF
+        return False
 
 
 def _text_in(path: Path) -> str:

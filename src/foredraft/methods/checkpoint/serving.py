@@ -1,10 +1,11 @@
 """The flags and settings that make each serving engine draft a chain with a drafter.
 
 `method` is a method's name in vLLM, and `depth` the chain's length. `drafter` is the drafter's
-path, or None for MTP modules inside the target.
+path, which for llama.cpp is its GGUF file's, or None for MTP modules inside the target.
 """
 
 import json
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -36,6 +37,14 @@ def trtllm_config(method: str, depth: int, drafter: str | None) -> dict[str, Any
     return config
 
 
+def write_trtllm_file(
+    folder: Path, method: str, depth: int, drafter: str | None, extra: dict[str, Any]
+) -> None:
+    config = trtllm_config(method, depth, drafter) | extra
+    text = yaml.safe_dump({"speculative_config": config}, sort_keys=False)
+    (folder / TRTLLM_FILE).write_text(text, encoding="utf-8")
+
+
 def engine_flags(engine: str, method: str, depth: int, drafter: str | None) -> list[str]:
     """The command-line arguments for vLLM, llama.cpp or SGLang."""
     if engine == "vllm":
@@ -54,7 +63,7 @@ def _vllm_flags(method: str, depth: int, drafter: str | None) -> list[str]:
 
 
 def _llamacpp_flags(method: str, depth: int, drafter: str | None) -> list[str]:
-    flags = ["-md", "drafter.gguf"] if drafter else []
+    flags = ["-md", drafter] if drafter else []
     flags += ["--spec-type", f"draft-{method}"]
     flags += ["--spec-draft-n-max", str(depth)]
     return flags

@@ -13,7 +13,8 @@ from foredraft.methods.checkpoint.drafter_checkpoint import (
     Package,
 )
 from foredraft.methods.checkpoint.files import DrafterFiles
-from foredraft.methods.dflash import engines, formats
+from foredraft.methods.checkpoint.llama_cpp import GgufContents
+from foredraft.methods.dflash import engines, formats, llama_cpp
 from foredraft.methods.dflash.config import spread_aux_layers
 from foredraft.methods.dflash.drafter import DFlashDrafter
 from foredraft.methods.dflash.loss import BlockObjective, TrainableDFlash
@@ -70,10 +71,15 @@ class DFlashCheckpoint(DrafterCheckpoint):
         return formats.write(self.config, self.tensors(target), self.vocabulary, target)
 
     def package(self, engine: str, target: EmbeddingAndHead) -> Package:
+        if engine == "llamacpp" and llama_cpp.ignores_rope_scaling(self.config, self.source):
+            raise self.unserved(engine, llama_cpp.NEEDS_PLAIN_ROPE, "choose another engine")
         config_json, tensors = self.write(target)
         if engine == "speculators":
             config_json = self._in_speculators_layout(config_json)
         return Package((config_json, tensors), self.config.depth)
+
+    def as_gguf(self, target: EmbeddingAndHead) -> GgufContents:
+        return llama_cpp.as_gguf(self.config, self.tensors(target), self.vocabulary, self.source)
 
     def _in_speculators_layout(self, config_json: dict[str, Any]) -> dict[str, Any]:
         if self.config.embedding_scale != 1:

@@ -40,6 +40,16 @@ def as_read_by(
     )
 
 
+def borrows_head(engine: str, is_dspark: bool) -> bool:
+    """Whether the engine always takes the target's head, which rules out a draft vocabulary."""
+    return engine in ("sglang", "trtllm") or (engine == "llamacpp" and not is_dspark)
+
+
+def ignores_partial_factor(engine: str, rope: Rope) -> bool:
+    # speculators builds transformers' Qwen3 layer, whose plain RoPE has no partial factor.
+    return engine == "sglang" or (engine == "speculators" and rope.rope_type == "default")
+
+
 def _refusal(engine: str, files: DrafterFiles, ours: DFlashConfig) -> str | None:
     is_dspark = names_dspark(files)
     if engine == "speculators" and not files.speculator:
@@ -49,7 +59,7 @@ def _refusal(engine: str, files: DrafterFiles, ours: DFlashConfig) -> str | None
         return "it does not read speculators' layout"
 
     has_draft_vocabulary = ours.draft_vocabulary < ours.vocabulary
-    uses_target_head = engine in ("sglang", "trtllm") or (engine == "llamacpp" and not is_dspark)
+    uses_target_head = borrows_head(engine, is_dspark)
     if uses_target_head and has_draft_vocabulary:
         return f"it needs the whole vocabulary, which is --draft-vocab-size {ours.vocabulary}"
     if engine == "speculators" and ours.draft_vocabulary == ours.vocabulary:
@@ -72,10 +82,7 @@ def _embedding_scale(engine: str, files: DrafterFiles, ours: DFlashConfig, famil
 
 
 def _rope(engine: str, files: DrafterFiles, ours: DFlashConfig) -> Rope:
-    # speculators builds transformers' Qwen3 layer, whose plain RoPE has no partial factor.
-    is_plain_in_speculators = engine == "speculators" and ours.rope.rope_type == "default"
-    ignores_partial_factor = engine == "sglang" or is_plain_in_speculators
-    if ignores_partial_factor and not _has_rope_dim(files.config):
+    if ignores_partial_factor(engine, ours.rope) and not _has_rope_dim(files.config):
         return over_whole_head(ours.rope)
     return ours.rope
 

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 from torch import Tensor
@@ -14,6 +14,9 @@ from foredraft.methods.checkpoint.aux_layers import (
     check_given_aux_layers,
     late_aux_layers,
 )
+from foredraft.methods.checkpoint.engine_targets import Obstacle
+from foredraft.methods.checkpoint.saved_rope import over_whole_head
+from foredraft.methods.dflash import engines, llama_cpp
 from foredraft.methods.dflash.config import DFlashConfig, spread_aux_layers
 from foredraft.methods.dflash.loss import BlockObjective, TrainableDFlash
 from foredraft.methods.dflash.model import DFlash
@@ -63,14 +66,38 @@ class DFlashMethodConfig(MethodConfig, BlockObjective, Vocabulary, Sizing):
         aux_layers = self._spread_aux_layers(source.spec) if self.taps is None else self.taps
         return self.model_copy(update={"taps": aux_layers})
 
+    def engine_method(self, source: TargetSource) -> str:
+        return "dspark" if self.markov_rank or self.confidence_head else "dflash"
+
+    def defaults_for(self, engine: str, source: TargetSource) -> dict[str, Any]:
+        if self._needs_whole_vocabulary(engine, source) and not self.draft_vocab:
+            return {"draft_vocab_size": source.spec.vocabulary}
+        return {}
+
+    def obstacle(self, engine: str, source: TargetSource) -> Obstacle | None:
+        config = self._config(source, draft_vocabulary=1)
+        is_whole = self.draft_vocab_size == source.spec.vocabulary
+        if self._needs_whole_vocabulary(engine, source) and not is_whole:
+            fix = "drop --draft-vocab-size and --draft-vocab"
+            return Obstacle("it needs the whole vocabulary", fix)
+        if self.confidence_head and not self.markov_rank:
+            return Obstacle("its DSpark needs a Markov head", "add --markov-rank")
+        is_partial = over_whole_head(config.rope) != config.rope
+        if is_partial and engines.ignores_partial_factor(engine, config.rope):
+            return Obstacle("it rotates the whole head", "drop --rope-parameters")
+        if engine == "llamacpp" and llama_cpp.ignores_rope_scaling(config, source):
+            return Obstacle(llama_cpp.NEEDS_PLAIN_ROPE, "drop --rope-parameters")
+        return None
+
+    def _needs_whole_vocabulary(self, engine: str, source: TargetSource) -> bool:
+        return engines.borrows_head(engine, is_dspark=self.engine_method(source) == "dspark")
+
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)
         require_one_width(source.spec, "DFlash")
         config = self._config(source, draft_vocabulary=1)
         if self.mask_token_id is None:
             log.info("The mask token is %d.", config.mask_token)
-        if not self.draft_vocab and self.draft_vocab_size != source.spec.vocabulary:
-            log.info("To serve it in SGLang, pass --draft-vocab-size %d.", source.spec.vocabulary)
         return config.taps
 
     def trainable(

@@ -13,7 +13,8 @@ from foredraft.methods.checkpoint.drafter_checkpoint import (
     Package,
 )
 from foredraft.methods.checkpoint.files import DrafterFiles
-from foredraft.methods.eagle3 import engines, formats
+from foredraft.methods.checkpoint.llama_cpp import GgufContents
+from foredraft.methods.eagle3 import engines, formats, llama_cpp
 from foredraft.methods.eagle3.config import engine_aux_layers
 from foredraft.methods.eagle3.drafter import Eagle3Drafter
 from foredraft.methods.eagle3.formats import AUX_LAYERS_KEY, FLAGS
@@ -63,6 +64,9 @@ class Eagle3Checkpoint(DrafterCheckpoint):
         if engine == "speculators":
             contents = self._in_speculators_layout(config, tensors)
         return Package(contents, _EXPORT_DEPTH, trtllm={"eagle3_layers_to_capture": output_layers})
+
+    def as_gguf(self, target: EmbeddingAndHead) -> GgufContents:
+        return llama_cpp.as_gguf(self.config, self.tensors(target), self.vocabulary, target.spec)
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
         same_embedding = self.embedding_scale(target) == 1

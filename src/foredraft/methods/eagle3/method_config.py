@@ -1,7 +1,7 @@
 """EAGLE-3's training options, and the new drafter that they describe."""
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 from torch import Tensor
@@ -13,9 +13,11 @@ from foredraft.methods.checkpoint.aux_layers import (
     check_given_aux_layers,
     late_aux_layers,
 )
+from foredraft.methods.checkpoint.engine_targets import Obstacle
 from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
 from foredraft.methods.eagle3.loss import Eagle3Objective, TrainableEagle3
 from foredraft.methods.eagle3.model import Eagle3
+from foredraft.methods.eagle3.obstacles import find_obstacle
 from foredraft.methods.training.sizing import Sizing, warn_if_engines_reject
 from foredraft.methods.training.vocabulary import Vocabulary
 from foredraft.nn.attention.latent import Latent
@@ -75,6 +77,21 @@ class Eagle3MethodConfig(MethodConfig, Eagle3Objective, Vocabulary, Sizing):
         target_layers = source.spec.layers
         engine_default = _fit_to_depth(engine_aux_layers(target_layers), target_layers)
         return self.model_copy(update={"taps": self.taps or engine_default})
+
+    def engine_method(self, source: TargetSource) -> str:
+        return "eagle3"
+
+    def defaults_for(self, engine: str, source: TargetSource) -> dict[str, Any]:
+        if engine != "llamacpp":
+            return {}
+        defaults: dict[str, Any] = {"fc_norm": False}
+        layers = source.spec.layers
+        if layers >= 3 and layers in self._aux_layers(source.spec):  # a shallow target's default
+            defaults["taps"] = (layers - 3, layers - 2, layers - 1)
+        return defaults
+
+    def obstacle(self, engine: str, source: TargetSource) -> Obstacle | None:
+        return find_obstacle(engine, self._config(source.spec, draft_vocabulary=1), source.spec)
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         self.check_vocabulary(source.spec)

@@ -10,6 +10,7 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError
 from foredraft.core.options import flag
 from foredraft.methods.base import MethodConfig
+from foredraft.methods.checkpoint.engine_targets import Obstacle
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.loss import TrainableMtp
 from foredraft.methods.mtp.model import Mtp, skeleton
@@ -30,6 +31,17 @@ class MtpMethodConfig(MethodConfig, Unrolling, Vocabulary, Sizing):
 
     modules: int | None = Field(None, ge=1, le=16)
     """One drafts to any depth, and several draft one token each. Default: the target's, or 1."""
+
+    def engine_method(self, source: TargetSource) -> str | None:
+        return None if find_native(source) is None else "mtp"
+
+    def obstacle(self, engine: str, source: TargetSource) -> Obstacle | None:
+        if engine == "speculators":
+            return Obstacle("MTP goes back into its target", "use --for vllm")
+        if self.draft_vocab or self.draft_vocab_size not in (None, source.spec.vocabulary):
+            fix = "drop --draft-vocab-size and --draft-vocab"
+            return Obstacle("it uses the target's whole head", fix)
+        return None
 
     def prepare(self, source: TargetSource) -> tuple[int, ...]:
         spec = source.spec

@@ -1,0 +1,100 @@
+"""Which serving engines will load a run's drafter, found before any of it is trained."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from foredraft.core.errors import ForedraftError
+from foredraft.methods.base import MethodConfig
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
+from foredraft.methods.checkpoint.engine_targets import Obstacle, target_obstacle
+from foredraft.methods.checkpoint.files import Overrides
+from foredraft.methods.checkpoint.provenance import provenance_for
+from foredraft.methods.checkpoint.serving import write_trtllm_file
+from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
+from foredraft.methods.registry import method_config_of
+from foredraft.targets.interface import EmbeddingAndHead
+from foredraft.targets.source import TargetSource
+
+log = logging.getLogger(__name__)
+
+_NOT_RUN = Obstacle("it does not run this method", "use --method eagle3")
+
+
+def with_engine_defaults(
+    method: str, options: Mapping[str, Any], engines: Sequence[str], source: TargetSource
+) -> dict[str, Any]:
+    """A new drafter's options, with those that the engines need wherever the user gave none."""
+    method_config = method_config_of(method, options)
+    defaults: dict[str, Any] = {}
+    for engine in engines:
+        defaults |= method_config.defaults_for(engine, source)
+    return defaults | dict(options)
+
+
+def check_new_drafter(
+    method_config: MethodConfig, engines: Sequence[str], source: TargetSource
+) -> None:
+    """Refuse a drafter that one of `engines` would not load, or would misread."""
+    for engine in engines:
+        _refuse_if(_obstacle(method_config, engine, source), engine)
+
+
+def report_engines(method_config: MethodConfig, source: TargetSource) -> None:
+    """Say which engines will load a new drafter, and what the others need."""
+    if method_config.engine_method(source) is None:  # the method says so itself
+        return
+    loading, with_flag, remarks = [], [], []
+    for engine, name in ENGINES.items():
+        if _obstacle(method_config, engine, source) is None:
+            loading.append(name)
+            continue
+        defaults = method_config.defaults_for(engine, source)
+        unset = {key: defaults[key] for key in defaults.keys() - method_config.model_fields_set}
+        obstacle = _obstacle(method_config.model_copy(update=unset), engine, source)
+        if obstacle is None:
+            with_flag.append(engine)
+        else:
+            remarks.append(f"{name} will not load it: {obstacle.reason}.")
+    summary = f"Engines that will load this drafter: {', '.join(loading) or 'none'}."
+    if with_flag:
+        names = ", ".join(ENGINES[engine] for engine in with_flag)
+        summary += f" For {names}, add {' '.join(f'--for {engine}' for engine in with_flag)}."
+    for line in (summary, *remarks):
+        log.info("%s", line)
+
+
+def check_warm_start(saved: DrafterCheckpoint, engine: str, target: EmbeddingAndHead) -> None:
+    """Training keeps a warm start's architecture, so export it now as a trial."""
+    source = saved.source
+    package = saved.tidied(target).package(engine, target)
+    method = str(saved.engine_method)
+    _refuse_if(target_obstacle(engine, method, source.spec, saved.aux_layers), engine)
+    if package.in_target:
+        return
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        save_drafter(folder, *package.contents, provenance_for(saved))
+        write_trtllm_file(folder, method, package.depth, name, package.trtllm)
+        differences = open_checkpoint(folder, source, Overrides()).differences(engine, target)
+    if differences:
+        _refuse_if(Obstacle(differences[0], "drop --warm-start"), engine)
+
+
+def _obstacle(method_config: MethodConfig, engine: str, source: TargetSource) -> Obstacle | None:
+    method = method_config.engine_method(source)
+    if method is None:
+        return _NOT_RUN
+    aux_layers = method_config.default_aux_layers(source)
+    obstacle = target_obstacle(engine, method, source.spec, aux_layers)
+    return obstacle or method_config.obstacle(engine, source)
+
+
+def _refuse_if(obstacle: Obstacle | None, engine: str) -> None:
+    if obstacle:
+        fixes = ", or ".join(filter(None, (obstacle.fix, f"drop --for {engine}")))
+        raise ForedraftError(
+            f"{ENGINES[engine]} could not serve this drafter: {obstacle.reason}; {fixes}"
+        )

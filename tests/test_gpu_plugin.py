@@ -109,7 +109,7 @@ def test_files_without_gpu_tests_may_need_packages_that_are_absent(run):
 
 
 def test_this_suite_uses_the_plugin(tmp_path):
-    for name in ("conftest.py", "gpu_plugin.py", "tiny.py"):
+    for name in ("conftest.py", "gpu_plugin.py", "triton_plugin.py", "tiny.py"):
         (tmp_path / "tests").mkdir(exist_ok=True)
         shutil.copy(TESTS / name, tmp_path / "tests")
     shutil.copy(TESTS.parent / "pyproject.toml", tmp_path)

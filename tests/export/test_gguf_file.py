@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from foredraft import DrafterModel, export_drafter, train_drafter
+from foredraft.methods.eagle3.checkpoint import Eagle3Checkpoint
 
 PLAIN = {"fc_norm": False, "taps": (1, 2, 3)}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16}
@@ -114,6 +115,12 @@ def test_the_command_makes_every_file_that_it_names(target, tmp_path):
     convert, serve = map(shlex.split, export(target, tmp_path, **PLAIN).command.splitlines())
     assert convert[2:] == [target.spec.name, "--outfile", "target.gguf"]
     assert serve[:5] == ["llama-server", "-m", "target.gguf", "-md", f"{tmp_path}/out/drafter.gguf"]
+
+
+def test_a_method_with_no_gguf_writer_gets_the_converter(target, tmp_path, monkeypatch):
+    monkeypatch.delattr(Eagle3Checkpoint, "as_gguf")
+    convert, _, serve = map(shlex.split, export(target, tmp_path, **PLAIN).command.splitlines())
+    assert convert[-4:] == ["--target-model-dir", target.spec.name, "--outfile", serve[4]]
 
 
 @pytest.mark.parametrize("is_ours", [True, False])

@@ -6,6 +6,7 @@ import families
 import pytest
 import stored
 import tiny
+import tiny_gguf
 
 from foredraft import ForedraftError, export_drafter
 from foredraft.cli.main import main
@@ -92,7 +93,7 @@ def test_a_run_for_every_engine_exports_to_every_engine(method, workspace):
         ("--for llamacpp --fc-norm", "nothing for --fc-norm; drop that, or drop --for llamacpp"),
         ("--for vllm --for sglang --sliding-window 8", "SGLang could not serve this drafter"),
         ("--for sglang --method dflash --draft-vocab-size 99", "needs the whole vocabulary"),
-        ("--for vllm --method medusa", "does not run this method; use --method eagle3"),
+        ("--for vllm --method medusa", "is not known to run this method; use --method eagle3"),
         ("--config recipe.yaml --layers 2", "one layer and three taps"),
         ("--for ollama", "--for cannot be 'ollama'"),
     ],
@@ -128,12 +129,20 @@ def test_a_run_says_which_engines_will_load_its_drafter(options, lines, workspac
     assert said.startswith(lines[0]) and lines[-1] in said and "dense tier" in said
 
 
+def test_speculators_is_refused_a_gguf_target(workspace):
+    file = tiny_gguf.make_gguf(workspace / "gguf", kind="Q8_0", **tiny_gguf.SMALL)
+    with pytest.raises(ForedraftError, match="reads the target's safetensors; give those"):
+        stored.train(target=file, for_="speculators")
+
+
 def test_a_warm_start_is_tried_on_the_engine_first(workspace):
     stored.train("first", steps=1)
     with pytest.raises(ForedraftError, match=r'last layer.*drop `for_="llamacpp"`'):
         stored.train(warm_start="first", for_="llamacpp")
     stored.train("second", steps=1, norm_before_residual=True)
-    with pytest.raises(ForedraftError, match="takes norm_before_residual to be false"):
+    refusal = pytest.raises(ForedraftError, match="takes norm_before_residual to be false")
+    with refusal, pytest.MonkeyPatch.context() as patch:
+        patch.delattr(Collector, "target")
         stored.train(warm_start="second", for_=["vllm", "trtllm"])
     assert stored.train(warm_start="first", for_=["sglang", "trtllm"], steps=1).steps == 1
 

@@ -43,6 +43,15 @@ def serving_command(
     return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
 
 
+def converting_command(source: TargetSource, folder: Path) -> str:
+    """The command with which llama.cpp's converter makes the GGUF file of an exported drafter."""
+    model = _safetensors_of(source)
+    out = folder.resolve()
+    command = ["python", "convert_hf_to_gguf.py", str(out), "--outtype", "bf16"]
+    command += ["--target-model-dir", model if Path(model).is_dir() else _SAFETENSORS]
+    return shlex.join([*command, "--outfile", str(out / GGUF_FILE)])
+
+
 def _safetensors_of(source: TargetSource) -> str:
     """What the command calls the target, for an engine that reads no GGUF file."""
     file = source.config.gguf

@@ -1,7 +1,7 @@
 """`foredraft export`: write a drafter for an engine, check it, and add a model card."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -15,7 +15,7 @@ from foredraft.core.keywords import ExportKeywords
 from foredraft.core.python_api import python_api
 from foredraft.core.threads import MAX_THREADS, set_threads
 from foredraft.export.card import BENCHMARK_DEPTH, write_card
-from foredraft.export.commands import serving_command
+from foredraft.export.commands import converting_command, serving_command
 from foredraft.export.gguf_file import write_gguf
 from foredraft.export.in_target import write_target
 from foredraft.export.program import write_program
@@ -183,6 +183,8 @@ def _write_for_engine(
     gguf_contents = reloaded.as_gguf(target) if config.to == "llamacpp" else None
     if gguf_contents:
         write_gguf(staging / GGUF_FILE, gguf_contents, source)
+    elif config.to == "llamacpp" and not package.in_target:  # a plug-in's method
+        staged = replace(staged, command=f"{converting_command(source, folder)}\n{command}")
     return staged
 
 

@@ -70,7 +70,10 @@ def _check_engine_taps_target(checkpoint: DrafterCheckpoint, engine: str) -> Non
     method = str(checkpoint.engine_method)
     obstacle = target_obstacle(engine, method, checkpoint.source.spec, checkpoint.aux_layers)
     if obstacle:
-        raise checkpoint.unserved(engine, obstacle.reason, "choose another engine")
+        fix = "choose another engine"
+        if obstacle.fix:
+            fix += f", or train again and {obstacle.fix}"
+        raise checkpoint.unserved(engine, obstacle.reason, fix)
 
 
 def _check_logits(

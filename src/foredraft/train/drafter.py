@@ -70,6 +70,9 @@ def _new_drafter(config: RunConfig, target_source: TargetSource, data: DataSourc
     options = engines.with_engine_defaults(
         method, config.method_options, wanted_engines, target_source
     )
+    has_own_aux_layers = data.stored_aux_layers or not data.names_aux_layers
+    if has_own_aux_layers and "taps" not in config.method_options:  # an engine cannot choose them
+        options.pop("taps", None)
     method_config: Any = method_config_of(method, options)
 
     # A feature set that lacks the method's default aux layers decides them, unless the user has.
@@ -80,10 +83,7 @@ def _new_drafter(config: RunConfig, target_source: TargetSource, data: DataSourc
     if not data.names_aux_layers:
         method_config = method_config.for_unnamed_aux_layers(target_source)
     aux_layers = method_config.prepare(target_source)
-    if wanted_engines:
-        engines.check_new_drafter(method_config, wanted_engines, target_source)
-    else:
-        engines.report_engines(method_config, target_source)
+    engines.check_new_drafter(method_config, wanted_engines, target_source)
     return DrafterChoice(method, method_config, aux_layers)
 
 

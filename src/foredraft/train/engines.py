@@ -20,7 +20,7 @@ from foredraft.targets.source import TargetSource
 
 log = logging.getLogger(__name__)
 
-_NOT_RUN = Obstacle("it does not run this method", "use --method eagle3")
+_NOT_RUN = Obstacle("it is not known to run this method", "use --method eagle3")
 
 
 def with_engine_defaults(
@@ -66,21 +66,38 @@ def report_engines(method_config: MethodConfig, source: TargetSource) -> None:
         log.info("%s", line)
 
 
-def check_warm_start(saved: DrafterCheckpoint, engine: str, target: EmbeddingAndHead) -> None:
+def check_warm_start(saved: DrafterCheckpoint, engines: Sequence[str]) -> None:
     """Training keeps a warm start's architecture, so export it now as a trial."""
-    source = saved.source
+    for engine in engines:
+        method = saved.engine_method
+        if method is None:
+            _refuse_if(_NOT_RUN._replace(fix="drop --warm-start"), engine)
+        _refuse_if(_target_obstacle(engine, str(method), saved.source, saved.aux_layers), engine)
+    target = saved.source.load_embedding_and_head()
+    for engine in engines:
+        differences = _trial_export(saved, engine, target)
+        if differences:
+            _refuse_if(Obstacle(differences[0], "drop --warm-start"), engine)
+
+
+def _trial_export(saved: DrafterCheckpoint, engine: str, target: EmbeddingAndHead) -> list[str]:
+    """The ways in which the engine would read its export unlike us."""
     package = saved.tidied(target).package(engine, target)
-    method = str(saved.engine_method)
-    _refuse_if(target_obstacle(engine, method, source.spec, saved.aux_layers), engine)
     if package.in_target:
-        return
+        return []
     with TemporaryDirectory() as name:
         folder = Path(name)
         save_drafter(folder, *package.contents, provenance_for(saved))
-        write_trtllm_file(folder, method, package.depth, name, package.trtllm)
-        differences = open_checkpoint(folder, source, Overrides()).differences(engine, target)
-    if differences:
-        _refuse_if(Obstacle(differences[0], "drop --warm-start"), engine)
+        write_trtllm_file(folder, str(saved.engine_method), package.depth, name, package.trtllm)
+        return open_checkpoint(folder, saved.source, Overrides()).differences(engine, target)
+
+
+def _target_obstacle(
+    engine: str, method: str, source: TargetSource, aux_layers: Sequence[int]
+) -> Obstacle | None:
+    if engine == "speculators" and source.is_gguf:
+        return Obstacle("it reads the target's safetensors", "give those as the target")
+    return target_obstacle(engine, method, source.spec, aux_layers)
 
 
 def _obstacle(method_config: MethodConfig, engine: str, source: TargetSource) -> Obstacle | None:
@@ -88,7 +105,7 @@ def _obstacle(method_config: MethodConfig, engine: str, source: TargetSource) ->
     if method is None:
         return _NOT_RUN
     aux_layers = method_config.default_aux_layers(source)
-    obstacle = target_obstacle(engine, method, source.spec, aux_layers)
+    obstacle = _target_obstacle(engine, method, source, aux_layers)
     return obstacle or method_config.obstacle(engine, source)
 
 

@@ -20,7 +20,7 @@ from foredraft.targets.source import TargetSource
 from foredraft.train.checkpoint import Progress
 from foredraft.train.config import RunConfig
 from foredraft.train.drafter import choose_drafter
-from foredraft.train.engines import check_warm_start
+from foredraft.train.engines import check_warm_start, report_engines
 from foredraft.train.metrics import check_trackers
 from foredraft.train.sources.choose import choose_source
 
@@ -70,9 +70,17 @@ class Plan:
         self.data = source_class(config, self.target_source, self.parallel_dims)
         self.drafter = choose_drafter(config, self.target_source, self.data)
         self.data.select_aux_layers(self.drafter.aux_layers)
-        if self.drafter.warm_start:
-            for engine in config.training.for_:
-                check_warm_start(self.drafter.warm_start, engine, self.data.embedding_and_head)
+
+    def review_engines(self) -> None:
+        """Try a warm start on the engines of `--for`, or with none say which load a new drafter.
+
+        It comes after the quick refusals. Those of `--for` for a new drafter are among them.
+        """
+        engines = self.config.training.for_
+        if self.drafter.warm_start and engines:
+            check_warm_start(self.drafter.warm_start, engines)
+        elif not self.drafter.warm_start and not engines:
+            report_engines(self.drafter.options, self.target_source)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -91,7 +91,9 @@ def train_drafter(
 
 
 def _dry_run(plan: Plan, folder: RunFolder, clock: Clock) -> TrainResult:
-    needs = measure_needs(plan, plan.data.estimate_size(counting=True), clock)
+    size = plan.data.estimate_size(counting=True)
+    plan.parallel_dims.run_on_first_rank(plan.review_engines)
+    needs = measure_needs(plan, size, clock)
     return TrainResult(
         folder=folder.path,
         acceptance_length=0.0,
@@ -113,6 +115,8 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
     inputs = on_first_rank(lambda: plan.inputs)
     if size and isinstance(plan.data, GeneratedSource):
         on_first_rank(lambda: check_writable(folder.work))  # before the target is loaded
+    on_first_rank(plan.review_engines)
+    if size and isinstance(plan.data, GeneratedSource):
         _look_ahead(plan, plan.data, size, clock)
     with claimed(folder.work, plan.parallel_dims):
         if resumed:

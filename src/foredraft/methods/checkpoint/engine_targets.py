@@ -26,7 +26,8 @@ def target_obstacle(
 ) -> Obstacle | None:
     """What keeps the engine from giving a drafter its inputs. `method` is its name in vLLM."""
     if _lacks_hidden_states(engine, method, spec.family):
-        return Obstacle(f"it takes no hidden states from a target of the type {spec.family}")
+        who = "vLLM, which serves its layout," if engine == "speculators" else "it"
+        return Obstacle(f"{who} takes no hidden states from a target of the type {spec.family}")
     if engine == "llamacpp" and spec.layers in aux_layers:
         return Obstacle("it cannot tap the last layer's output", f"give --taps below {spec.layers}")
     return None

@@ -1,6 +1,6 @@
-/* The inner loop of matmul for block-quantised weights, on AVX2 with no VNNI.
+/* The inner loop of matmul for block-quantised weights, on AVX2 with no VNNI, for GCC.
  *
- * Sixteen registers cannot hold an unpacked sub-block beside its rows' sums, and spilling it costs
+ * GCC cannot keep an unpacked sub-block in sixteen registers through the rows, and spilling it costs
  * more than a row does. So here the sums of up to BLOCK_TILE rows stay in registers, and the
  * sub-block is unpacked past them, a few quads at a time.
  */

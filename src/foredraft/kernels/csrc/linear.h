@@ -1,6 +1,7 @@
 /* Matmul with the norm before it and the bias, SwiGLU and residual after it. */
 #pragma once
-#if defined(USE_AVX2) && !defined(USE_VNNI)
+/* Under Clang the general loop is about as fast for 4 bits, and faster for 6. */
+#if defined(USE_AVX2) && !defined(USE_VNNI) && !defined(__clang__)
 #include "block_strip_avx2.h"
 #else
 #include "block_strip.h"

@@ -180,11 +180,12 @@ def _write_for_engine(
         staged = _Staged(command, target=source.spec.name, drafter=staging)
     reloaded = open_checkpoint(staged.drafter, source, Overrides())
     verify_export(checkpoint, reloaded, engine=config.to, package=package, target=target)
-    gguf_contents = reloaded.as_gguf(target) if config.to == "llamacpp" else None
-    if gguf_contents:
-        write_gguf(staging / GGUF_FILE, gguf_contents, source)
-    elif config.to == "llamacpp" and not package.in_target:  # a plug-in's method
-        staged = replace(staged, command=f"{converting_command(source, folder)}\n{command}")
+    if config.to != "llamacpp" or package.in_target:
+        return staged
+    gguf_contents = reloaded.as_gguf(target)
+    if gguf_contents is None:  # a plug-in's method
+        return replace(staged, command=f"{converting_command(source, folder)}\n{command}")
+    write_gguf(staging / GGUF_FILE, gguf_contents, source)
     return staged
 
 

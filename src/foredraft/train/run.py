@@ -113,8 +113,7 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
     on_first_rank = plan.parallel_dims.run_on_first_rank
     size = None if resumed else _checked_size(plan, folder)
     inputs = on_first_rank(lambda: plan.inputs)
-    if size and isinstance(plan.data, GeneratedSource):
-        on_first_rank(lambda: check_writable(folder.work))  # before the target is loaded
+    on_first_rank(lambda: check_writable(folder.work))  # before the target is loaded
     on_first_rank(plan.review_engines)
     if size and isinstance(plan.data, GeneratedSource):
         _look_ahead(plan, plan.data, size, clock)

@@ -12,6 +12,7 @@ from foredraft.methods.checkpoint.saved_rope import over_whole_head
 from foredraft.methods.checkpoint.serving import trtllm_settings
 from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
 from foredraft.methods.eagle3.formats import AUX_LAYERS_KEY, LATENT, LLAMA
+from foredraft.nn.rope import Rope
 from foredraft.targets.interface import TargetSpec
 
 # The target families for which SGLang has DeepSeek's rule for aux layers.
@@ -36,6 +37,12 @@ def sglang_aux_layers(listed: list[int], spec: TargetSpec) -> list[int]:
     if spec.family == "gpt_oss" and max(listed) == spec.layers:
         return listed
     return [layer + 1 for layer in listed]
+
+
+def ignores_partial_factor(engine: str, rope: Rope) -> bool:
+    # speculators builds transformers' Llama layer, whose plain RoPE has no partial factor.
+    is_plain_in_speculators = engine == "speculators" and rope.rope_type == "default"
+    return engine in ("sglang", "llamacpp") or is_plain_in_speculators
 
 
 def as_read_by(
@@ -64,8 +71,7 @@ def as_read_by(
     has_target_width = ours.shape.width == ours.target_width
     if engine in ("sglang", "trtllm") and has_target_width and not same_embedding:
         theirs = replace(theirs, own_embedding=False)
-    # speculators builds transformers' Llama layer, whose plain RoPE has no partial factor.
-    if engine == "speculators" and ours.rope.rope_type == "default":
+    if ignores_partial_factor(engine, ours.rope):
         theirs = replace(theirs, rope=over_whole_head(ours.rope))
     # Only SGLang knows this flag's older name, use_aux_norm.
     if engine != "sglang" and not files.config.get("fc_norm"):
@@ -90,7 +96,6 @@ def _as_sglang_reads(files: DrafterFiles, ours: Eagle3Config) -> Eagle3Config:
     return replace(
         ours,
         shape=replace(ours.shape, qk_norm=False, qkv_bias=False, out_bias=False),
-        rope=over_whole_head(ours.rope),
         windows=(None,) * ours.layers,
         norm_before_fc=_states_norm_before_fc(files) and not ours.latent,
         norm_before_residual=False,
@@ -112,7 +117,6 @@ def _as_llamacpp_reads(files: DrafterFiles, ours: Eagle3Config) -> Eagle3Config:
     return replace(
         ours,
         shape=replace(ours.shape, qk_norm=False, qkv_bias=False, out_bias=False),
-        rope=over_whole_head(ours.rope),
         windows=(None,) * ours.layers,
         fc_norm=False,
         norm_before_fc=bool(files.config.get("norm_before_fc")),

@@ -6,42 +6,34 @@
 from foredraft.methods.checkpoint.engine_targets import Obstacle
 from foredraft.methods.checkpoint.saved_rope import over_whole_head
 from foredraft.methods.eagle3.config import Eagle3Config
-from foredraft.methods.eagle3.engines import sglang_aux_layers
+from foredraft.methods.eagle3.engines import ignores_partial_factor, sglang_aux_layers
 from foredraft.targets.interface import TargetSpec
-
-# The engines that lack a setting, by its flag.
-_LACKED_BY = {
-    "--fc-norm": ("llamacpp",),
-    "--norm-output": ("llamacpp",),
-    "--norm-before-residual": ("sglang", "trtllm"),
-    "--sliding-window": ("sglang", "trtllm", "llamacpp"),
-    "--eh-proj-before-attn": ("vllm", "sglang", "speculators", "llamacpp"),
-    "--decoder-type mla": ("speculators", "llamacpp"),
-    "--hidden-size": ("speculators",),
-}
 
 
 def find_obstacle(engine: str, config: Eagle3Config, spec: TargetSpec) -> Obstacle | None:
     shape = config.shape
-    is_used = {
-        "--fc-norm": config.fc_norm,
-        "--norm-output": config.norm_output,
-        "--norm-before-residual": config.norm_before_residual,
-        "--sliding-window": any(config.windows),
-        "--eh-proj-before-attn": config.eh_proj_before_attn,
-        "--decoder-type mla": config.latent is not None,
-        "--hidden-size": shape.width != config.target_width,
-    }
-    for flag, engines in _LACKED_BY.items():
-        if is_used[flag] and engine in engines:
+    # Each flag, whether the drafter has it, and the engines that lack it.
+    settings = (
+        ("--fc-norm", config.fc_norm, ("llamacpp",)),
+        ("--norm-output", config.norm_output, ("llamacpp",)),
+        ("--norm-before-residual", config.norm_before_residual, ("sglang", "trtllm")),
+        ("--sliding-window", any(config.windows), ("sglang", "trtllm", "llamacpp")),
+        (
+            "--eh-proj-before-attn",
+            config.eh_proj_before_attn,
+            ("vllm", "sglang", "speculators", "llamacpp"),
+        ),
+        ("--decoder-type mla", config.latent is not None, ("speculators", "llamacpp")),
+        ("--hidden-size", shape.width != config.target_width, ("speculators",)),
+    )
+    for flag, is_used, lacked_by in settings:
+        if is_used and engine in lacked_by:
             return Obstacle(f"it has nothing for {flag}", "drop that")
     if shape.width % shape.heads and not config.latent:
         fix = f"give --num-attention-heads that divide {shape.width}"
         return Obstacle("it needs a head count that divides the width", fix)
-    rotates_whole_head = engine in ("sglang", "llamacpp") or (
-        engine == "speculators" and config.rope.rope_type == "default"
-    )
-    if rotates_whole_head and over_whole_head(config.rope) != config.rope:
+    is_partial = over_whole_head(config.rope) != config.rope
+    if is_partial and ignores_partial_factor(engine, config.rope):
         return Obstacle("it rotates the whole head", "drop --rope-parameters")
     if config.latent and config.norm_before_fc and engine != "trtllm":
         return Obstacle("its latent attention has no norm before fc", "drop --norm-before-fc")

@@ -185,11 +185,10 @@ class NativeTarget(KVCacheMixin):
         # The order in which the ranks' partial results are summed depends on which rank owns the
         # token. With two terms, the order changes nothing.
         self.exact = kernels.exact and group.size <= 2
-        self.is_shard = group.size > 1
         self._config = source.config
         stored = source.stored
         self._shard = None
-        if self.is_shard:
+        if group.size > 1:
             self._shard = TensorParallelShard(source.config.shape, group, spec.name)
             self._config = replace(self._config, shape=self._shard.shape)
             stored = {key: self._shard.shard_tensor(key, tensor) for key, tensor in stored.items()}
@@ -242,6 +241,10 @@ class NativeTarget(KVCacheMixin):
         if self._shard:
             return partial(self._shard.forward, self._decoder, aux_layers=aux_layers)
         return self.kernels.compile(partial(self._decoder, aux_layers=aux_layers))
+
+    @property
+    def is_shard(self) -> bool:
+        return self._shard is not None
 
     @property
     def caches(self) -> Sequence[PagedKVCache]:

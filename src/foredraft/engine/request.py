@@ -60,6 +60,8 @@ class Request:
     penalties: Penalties | None = None
     lossy: bool = False  # whether the text may differ from the published target's
     top_logprobs: int | None = None  # pass a number to fill `logprobs`
+    # Pass an empty list to collect those of each prompt token but the first.
+    prompt_logprobs: list[Logprobs] | None = None
     # For KV transfer. A `prefill_only` request leaves the engine after its first token, with a
     # `kv_snapshot` of its slot. A request that arrives with one skips prefill.
     prefill_only: bool = False

@@ -111,7 +111,7 @@ class Runner:
     ) -> EngineCore:
         """An engine core on this replica alone. `Scheduler` says what `for_chat` changes."""
         proposer = None
-        if drafting and self.setup.drafts and options.nodes != 0:
+        if drafting and self.setup.needs_proposer(options):
             proposer = self._proposers.new_proposer(options)
         scheduler = Scheduler(
             self.target,

@@ -334,6 +334,8 @@ def _chunk_prefills(requests: Sequence[Request], budget: int) -> list[PrefillChu
 def _can_share(source: Request, request: Request) -> bool:
     if source.media or request.media:  # different images have the same placeholder tokens
         return False
+    if request.prompt_logprobs is not None:  # it needs the logits at every token of its prompt
+        return False
     # A request that collects hidden states needs those of the prefix too.
     return request.hidden_states is None or source.hidden_states is not None
 

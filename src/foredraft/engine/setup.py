@@ -114,6 +114,10 @@ class Setup:
         """Whether the text may differ from that of the target as it was published."""
         return options.relaxed_thinking or self.engine_config.quantize == "all"
 
+    def needs_proposer(self, options: DecodingConfig) -> bool:
+        """Whether an engine core with these options may have anything to draft."""
+        return self.drafts and options.nodes != 0
+
     def context(self, options: DecodingConfig) -> int:
         """The most tokens in one request: the model's context, or less if the KV cache is small."""
         if self.capacity is None:

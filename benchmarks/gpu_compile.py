@@ -18,23 +18,27 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 import triton
-from gpu_meta import ARCHITECTURES, META, TREE_16, MetaModels, launches_go_to
+from gpu_meta import ARCHITECTURES, META, TREE_16, MetaModels, hybrid_target, launches_go_to
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from foredraft.core.layout import causal_layout
+from foredraft.core.tree import Tree
 from foredraft.engine.executor.cuda_graph.size_policy import PLAIN, SIZES
 from foredraft.kernels import gpu
+from foredraft.kernels.gpu import recurrent
 from foredraft.kernels.gpu.ops import GpuKernels
 from foredraft.kernels.operands import Heads
 from foredraft.kernels.step_operands import BatchSampling
 from foredraft.kernels.torch_losses import Distillation, Loss
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.kv_cache import PagedKVCache
+from foredraft.nn.state_cache import StateCache, StateSizes
 
 CAPABILITIES = (80, 90)
 WARP_SIZE = 32
+HYBRID = "Qwen3.5-9B"
 OTHERS = "others"
 MAX_SHARED_BYTES = 99 * 1024  # of one program on the Ampere and Ada cards, which have the least
 
@@ -64,6 +68,29 @@ def record_launches(name: str) -> list[Launch]:
     return launches
 
 
+def record_hybrid_launches() -> list[Launch]:
+    """Of a prefill and of a tree."""
+    target = hybrid_target()
+    launches: list[Launch] = []
+    tree = Tree([0] * 16, [-1, *(node // 2 for node in range(15))])
+    with torch.inference_mode(), launches_go_to(recorder(launches)):
+        target.forward([0] * 1000, causal_layout(0, 0, 1000), ())
+        target.forward(tree.tokens, tree.layout(0, 1000), ())
+    return launches
+
+
+def launch_mamba2() -> None:
+    sizes = StateSizes()
+    scan = sizes.add_scan(heads=128, key_heads=8, key_dim=128, value_dim=80, delta_rule=False)
+    channels = sum(scan.qkv_widths)
+    conv = sizes.add_conv(channels, width=4, silu=False)
+    recur = StateCache(GpuKernels(META, torch.bfloat16), sizes).recur(causal_layout(0, 0, 16))
+    weight = torch.empty(conv.width, channels, device=META)
+    x = torch.empty(16, channels, dtype=torch.bfloat16, device=META)
+    qkv = recur.conv(conv, x, weight, bias=weight[0])
+    recur.scan(scan, qkv, torch.empty(16, 2 * scan.heads, device=META), None)
+
+
 def launch_loss(kernels: Kernels, loss: Loss, vocabulary: int) -> None:
     logits = torch.empty(3, 64, vocabulary, dtype=torch.bfloat16, device=META)
     labels = torch.empty(1, 64, dtype=torch.long, device=META)
@@ -87,6 +114,7 @@ def record_other_launches() -> list[Launch]:
                 16, (heads.queries + 2 * heads.kv) * heads.dim, dtype=dtype, device=META
             )
             cache.attend(causal_layout(0, start, 16))(heads, qkv)
+        launch_mamba2()
         for size in (SIZES[1], SIZES[3], SIZES[-1]):
             models.step([1024], size, "greedy")()
         ones = torch.ones(1, device=META)
@@ -122,14 +150,16 @@ def resources_of(compiled: Any) -> Resources:
     return Resources(used["REG"], used["STACK"] + used["LOCAL"], compiled.metadata.shared)
 
 
-def kernel_names() -> set[str]:
+def kernel_names(model: str) -> set[str]:
+    """Those that the model must launch: the recurrent ones for the hybrid, or else the rest."""
     modules = [import_module(f"{gpu.__name__}.{each.name}") for each in iter_modules(gpu.__path__)]
+    modules = [module for module in modules if (module is recurrent) == (model == HYBRID)]
     return {name for module in modules for name in vars(module) if name.endswith("_kernel")}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = [*ARCHITECTURES, OTHERS]
+    models = [*ARCHITECTURES, HYBRID, OTHERS]
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--sm", nargs="+", type=int, default=CAPABILITIES, help="such as 89")
     args = parser.parse_args()
@@ -139,8 +169,8 @@ def main() -> None:
         if model == OTHERS:
             launches = record_other_launches()
         else:
-            launches = record_launches(model)
-            missing = kernel_names() - {launch.kernel.__name__ for launch in launches}
+            launches = record_hybrid_launches() if model == HYBRID else record_launches(model)
+            missing = kernel_names(model) - {launch.kernel.__name__ for launch in launches}
             faults += [f"no step launches {name}" for name in missing]
         for capability in args.sm:
             target = GPUTarget("cuda", capability, WARP_SIZE)

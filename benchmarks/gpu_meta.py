@@ -24,10 +24,12 @@ from foredraft.methods.eagle3.drafter import Eagle3Drafter
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.registry import method_config_of
 from foredraft.nn import weights
+from foredraft.nn.gated_delta import DeltaShape
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import TargetSpec
 from foredraft.targets.native.decoder import Decoder, NativeConfig, NativeTarget, NativeWeights
+from foredraft.targets.native.qwen3_5 import HybridConfig, HybridTarget
 
 META = torch.device("meta")
 DTYPE = torch.bfloat16
@@ -118,6 +120,20 @@ class MetaModels:
         keys, values = self.kernels.new_blocks(layers, shape.kv_heads, blocks, shape.head_dim)
         rope = torch.empty(blocks * BLOCK, shape.head_dim, device=META)
         return Pages(keys, values, np.zeros((0, 0), np.int32), rope)
+
+
+def hybrid_target() -> HybridTarget:
+    """Four layers of Qwen3.5-9B's shape. It has no graphs, so there is no step to go with it."""
+    shape = LayerShape(4096, 12288, 16, 4, 256, 1e-6, qk_norm=True)
+    rope = Rope(rope_theta=1e7, partial_rotary_factor=0.25)
+    delta = DeltaShape(heads=32, key_heads=16, key_dim=128, value_dim=128, conv_width=4)
+    config = HybridConfig(248320, shape, rope, (None,) * 4, False, delta, (False,) * 3 + (True,))
+    spec = TargetSpec("meta", "qwen3_5", 248320, 262144, 4, shape, rope, (4096, 4096), (), False)
+    with META:
+        stored = _stored(config.new_decoder())
+    with mock.patch.object(HybridConfig, "own_tensors", return_value=stored):
+        source = NativeWeights(config, stored, "meta")
+    return HybridTarget(spec, source, GpuKernels(META, DTYPE), DTYPE)
 
 
 def _stored(model: torch.nn.Module) -> Mapping[str, weights.Stored]:

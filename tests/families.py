@@ -31,6 +31,18 @@ QWEN35 = {
 }
 UNSET = {"head_dim": tiny.UNSET}
 NO_GQA = UNSET | {"num_key_value_heads": tiny.UNSET, "intermediate_size": tiny.UNSET}
+MLA = (
+    MIXTURE
+    | UNSET
+    | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+    | {"first_k_dense_replace": 1, "q_lora_rank": 20, "kv_lora_rank": 16, "v_head_dim": 10}
+    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4}
+)
+# With few heads, an indexer's scores tie at zero, and any of the tied keys may be picked.
+SPARSE = MLA | {"index_topk": 12, "index_head_dim": 16, "index_n_heads": 32}
+QWEN35_MOE = QWEN35 | MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 24}
+MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 14, "mamba_d_state": 6, "mamba_n_groups": 2}
+MAMBA2 |= {"mamba_chunk_size": 16}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -45,20 +57,12 @@ TEXT = {
     "mistral": ("mistral", "dense", {"sliding_window": 7}),
     "qwen3": ("qwen3", "dense", {}),
     "qwen3-moe": ("qwen3_moe", "hooked", MIXTURE | {"num_experts": 4}),
-    "qwen3.5": ("qwen3_5_text", "opaque", QWEN35),
+    "qwen3.5": ("qwen3_5_text", "dense", QWEN35),
     "gemma2": ("gemma2", "hooked", WINDOWED | {"attn_logit_softcapping": 0.3}),
     "gemma3": ("gemma3_text", "hooked", WINDOWED | {"query_pre_attn_scalar": 5}),
     "gemma4": ("gemma4_text", "hooked", GEMMA4),
     "gpt-oss": ("gpt_oss", "hooked", WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
-    "deepseek-v3": (
-        "deepseek_v3",
-        "hooked",
-        MIXTURE
-        | UNSET
-        | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
-        | {"first_k_dense_replace": 1, "q_lora_rank": 20, "kv_lora_rank": 16, "v_head_dim": 10}
-        | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4},
-    ),
+    "deepseek-v3": ("deepseek_v3", "hooked", MLA),
     "llama4": (
         "llama4_text",
         "hooked",
@@ -75,9 +79,25 @@ TEXT = {
         "opaque",
         UNSET | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
     ),
-    "lfm2": ("lfm2", "opaque", UNSET | {"layer_types": ["conv", "full_attention"] * 2}),
+    "lfm2": ("lfm2", "hooked", UNSET | {"layer_types": ["conv", "full_attention"] * 2}),
 }
 NAMES = [*TEXT, "llava"]
+# More, for the tests of recurrent and sparse layers alone.
+STATEFUL = {
+    "qwen3.5-moe": ("qwen3_5_moe_text", "hooked", QWEN35_MOE | {"intermediate_size": tiny.UNSET}),
+    "qwen3-next": ("qwen3_next", "hooked", QWEN35_MOE),
+    "bamba": ("bamba", "hooked", UNSET | MAMBA2 | {"attn_layer_indices": [1], "head_dim": 16}),
+    "falcon-h1": ("falcon_h1", "hooked", MAMBA2 | {"mamba_d_ssm": 112}),  # both in each layer
+    "nemotron-h": (
+        "nemotron_h",
+        "hooked",
+        {"layers_block_type": ["mamba", "attention", "mlp", "mamba"], "time_step_min": 0.5}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 14, "ssm_state_size": 6, "n_groups": 2}
+        | {"chunk_size": 16, "num_hidden_layers": tiny.UNSET},
+    ),
+    "deepseek-v3.2": ("deepseek_v32", "hooked", SPARSE),
+    "glm-5": ("glm_moe_dsa", "hooked", SPARSE | {"indexer_types": ["full", "shared"] * 2}),
+}
 
 VISION_TEMPLATE = tiny.TEMPLATE.replace(
     "{{ m.content }}",
@@ -100,7 +120,7 @@ def tier_of(name):
 def make(name, folder, **more):
     if name == "llava":
         return make_llava(folder, **more)
-    family, _, config = TEXT[name]
+    family, _, config = (TEXT | STATEFUL)[name]
     return tiny.make_target(folder, family, **config | more)
 
 

@@ -79,14 +79,19 @@ def qwen(folder, family, **text):
     return 9, "mm_token_type_ids", pixels
 
 
-@pytest.mark.parametrize("tier", ["auto", "opaque"])
+MAKERS = {
+    "gemma3": gemma3,
+    "qwen3-vl": lambda folder: qwen(folder, "qwen3_vl"),
+    "qwen3.5": lambda folder: qwen(folder, "qwen3_5", **families.QWEN35),
+}
+
+
 @pytest.mark.parametrize(
-    "make",
-    [gemma3, lambda f: qwen(f, "qwen3_vl"), lambda f: qwen(f, "qwen3_5", **families.QWEN35)],
-    ids=["gemma3", "qwen3-vl", "qwen3.5"],
+    ("name", "tier"),
+    [*((name, tier) for name in MAKERS for tier in ("hooked", "opaque")), ("qwen3.5", "dense")],
 )
-def test_models_whose_images_change_masks_or_positions(make, tier, tmp_path, monkeypatch):
-    size, types, media = make(tmp_path)
+def test_models_whose_images_change_masks_or_positions(name, tier, tmp_path, monkeypatch):
+    size, types, media = MAKERS[name](tmp_path)
     tiny.remove_end_tokens(tmp_path)
     prompt = [10, 11, *[IMAGE] * size, 12, 13, 14]
     ids = torch.tensor([prompt])

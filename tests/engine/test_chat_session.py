@@ -98,16 +98,17 @@ def drafting(target_folder, drafter_folder):
     return Engine.load(target_folder, drafter_folder, device="cpu")
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "vanilla MTP", "recurrent target"])
+@pytest.mark.parametrize("kind", ["eagle3", "hybrid target", "vanilla MTP", "opaque target"])
 def test_a_turn_prefills_only_its_new_tokens(kind, drafting, ascii_only, tmp_path):
     """The last two kinds have a state that prefix caching cannot share."""
     engine = drafting
     if kind == "vanilla MTP":
         engine = Engine.load(families.make_with_mtp(tmp_path, 3), "native", device="cpu")
         assert not engine._runner.drafter.forks
-    elif kind == "recurrent target":
-        engine = Engine.load(families.make("lfm2", tmp_path), "suffix", device="cpu")
-        assert not engine._runner.target.caches
+    elif kind != "eagle3":
+        tier = "opaque" if kind == "opaque target" else "auto"
+        engine = Engine.load(families.make("lfm2", tmp_path), "suffix", device="cpu", tier=tier)
+        assert bool(engine._runner.target.caches) == (kind == "hybrid target")
     chat = Watched(engine, **CHAIN)
     computed = 0
     for text in TURNS:

@@ -1,6 +1,7 @@
 """A smaller model as the drafter."""
 
 import json
+from contextlib import nullcontext
 from unittest import mock
 
 import families
@@ -111,3 +112,25 @@ def test_another_vocabulary_is_refused(target_folder, copy_of):
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(ForedraftError, match=r"another vocabulary .* is 'b', not 'a'"):
         Engine.load(target_folder, path.parent)
+
+
+def test_special_tokens_may_have_other_names(plain, target_folder, copy_of, caplog):
+    caplog.set_level("INFO", "foredraft")
+    path = copy_of(target_folder) / "tokenizer.json"
+    path.write_text(path.read_text().replace("<bot>", "<|Assistant|>"))
+    result = Engine.load(target_folder, path.parent).generate("hello", **CHAIN)
+    assert result.token_ids == plain.generate("hello", max_new_tokens=21).token_ids
+    assert result.target_passes == 4 and "such as '<|Assistant|>' for '<bot>'" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "is_reserved"), [("<unused7>", True), ("<div>", False)])
+def test_a_special_token_may_take_only_a_reserved_ones_place(
+    name, is_reserved, target_folder, copy_of
+):
+    path = copy_of(target_folder) / "tokenizer.json"
+    tokenizer = json.loads(path.read_text().replace("<think>", name))
+    tokenizer["added_tokens"] = [t for t in tokenizer["added_tokens"] if t["content"] != name]
+    path.write_text(json.dumps(tokenizer))
+    refused = pytest.raises(ForedraftError, match="is '<div>', not '<think>'")
+    with nullcontext() if is_reserved else refused:
+        assert Engine.load(target_folder, path.parent).generate("hello", **CHAIN).target_passes == 4

@@ -64,8 +64,8 @@ def test_a_forced_tier_runs_or_is_refused(target_folder, drafter_folder, plain, 
     for tier in ("hooked", "opaque"):
         result = Engine.load(target_folder, drafter_folder, tier=tier).generate("hi")
         assert result.token_ids == expected and f"): {tier} tier" in said.text
-    with pytest.raises(ForedraftError, match=r"--tier hooked cannot run .* linear_attention"):
-        tiny.load_target(families.make("qwen3.5", tmp_path), tier="hooked")
+    with pytest.raises(ForedraftError, match=r"--tier hooked cannot run .* its recurrence is not"):
+        tiny.load_target(families.make("jamba", tmp_path), tier="hooked")
 
 
 @pytest.mark.parametrize(

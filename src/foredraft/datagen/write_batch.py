@@ -22,6 +22,8 @@ _ANSWERS_PER_REQUEST = 2
 _FREE_MEMORY_SHARE = 0.5  # the rest is for a pass's activations, and for other programs
 # A request's hidden states are views, which keep those of a whole pass or a shared prefix alive.
 _HIDDEN_STATE_COPIES = 2
+# Of a hybrid target, for each request: its own, a checkpoint, and a copy while their storage grows.
+_RECURRENT_STATE_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class WriteBatch:
 
     size: int  # requests
     max_tokens: int | None  # that they may have together once they end. None on an accelerator
-    token_bytes: int  # in the KV cache, and as hidden states
+    token_bytes: int  # in the KV cache, as hidden states, and as a share of any recurrent state
     lacks_memory: bool = False  # whether `max_tokens` is lower than would pay
 
     def num_requests(self, length: int) -> int:
@@ -47,21 +49,23 @@ def choose_write_batch(
     spec = target.spec
     state_width = num_aux_layers * spec.shape.width + spec.end_widths[1]
     state_bytes = _HIDDEN_STATE_COPIES * state_width * target.kernels.dtype.itemsize
-    own_token_bytes = round(_kv_bytes_per_token(target)) + state_bytes
+    longest = in_whole_blocks(min(options.max_length, spec.context))
+    typical = min(longest, in_whole_blocks(_ANSWERS_PER_REQUEST * options.answer_tokens))
+    recurrent_bytes = _RECURRENT_STATE_COPIES * KVCacheManager(target).state_bytes
+    own_token_bytes = round(_kv_bytes_per_token(target) + recurrent_bytes / typical) + state_bytes
     token_bytes = max(world.all_gather_object(own_token_bytes))
     size = options.write_batch_size or min(world.all_gather_object(_size_that_pays(target)))
     if target.kernels.device.type != "cpu":
         return WriteBatch(size, None, token_bytes)
 
-    longest = in_whole_blocks(min(options.max_length, spec.context))
-    typical = min(longest, in_whole_blocks(_ANSWERS_PER_REQUEST * options.answer_tokens))
     memory = host_memory(world)
     fix = "lower --answer-tokens, or use a smaller or quantised target"
     memory.require(typical * token_bytes, "writing one answer", fix)
     affordable = int(_FREE_MEMORY_SHARE * memory.free / token_bytes)
     wanted = size * longest if options.write_batch_size else max(longest, size * typical)
     return WriteBatch(
-        size=size,
+        # Short requests would fit in `max_tokens`, but each has a whole recurrent state.
+        size=min(size, max(1, affordable // typical)) if recurrent_bytes else size,
         max_tokens=min(wanted, affordable),
         token_bytes=token_bytes,
         lacks_memory=affordable < size * typical,

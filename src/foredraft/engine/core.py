@@ -54,7 +54,7 @@ class EngineCore:
         )
         eager = EagerExecutor(target, aux_layers=aux_layers)
         wants_graphs = graphs and target.kernels.fused
-        if wants_graphs and isinstance(target, NativeTarget) and not target.is_shard:
+        if wants_graphs and isinstance(target, NativeTarget) and target.has_fixed_step:
             cache = GraphCache(target, kv_manager, compiles=False)
             return cls(scheduler, CudaGraphExecutor(cache, eager, uses_lookup=False), cache)
         return cls(scheduler, eager)

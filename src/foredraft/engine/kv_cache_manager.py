@@ -9,12 +9,17 @@ from foredraft.kernels.operands import BLOCK
 from foredraft.methods.base import Drafter
 from foredraft.targets.interface import Target
 
+# States get half of a budget, or less if that would leave each with a shorter text than this.
+_MIN_TOKENS_PER_STATE = 128
+
 
 class KVCacheManager:
     """Hands out slots, and says whether requests fit. All cores on one target share it.
 
     A slot is the index of one request's block table, and is the same in every KV cache. The caches
     allocate blocks themselves as tokens are written. They grow without limit until `reserve`.
+
+    In a hybrid model a slot also takes one recurrent state, and so does each checkpoint of it.
     """
 
     def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
@@ -22,6 +27,8 @@ class KVCacheManager:
         self._target = target
         self._drafter_caches = drafter.caches if drafter else ()
         self._caches = [*target.caches, *self._drafter_caches]
+        self._state_caches = [cache.states for cache in self._caches if cache.states]
+        self._num_states: int | None = None  # the size of each of those, or None for no limit
         self._num_slots = 0
         self._free_slots: list[int] = []  # a heap, so that the lowest is used first
 
@@ -35,8 +42,14 @@ class KVCacheManager:
         return sum(cache.block_bytes for cache in self._caches) / BLOCK
 
     @property
+    def state_bytes(self) -> int:
+        """What a slot or a checkpoint takes, whatever its length. 0 unless a model is a hybrid."""
+        return sum(states.state_bytes for states in self._state_caches)
+
+    @property
     def used_bytes(self) -> int:
-        return sum(cache.used * cache.block_bytes for cache in self._caches)
+        in_blocks = sum(cache.used * cache.block_bytes for cache in self._caches)
+        return in_blocks + self._num_used_states * self.state_bytes
 
     def reserve(self, num_blocks: int) -> None:
         """Give each cache exactly this many blocks from now on. They must be empty."""
@@ -46,6 +59,21 @@ class KVCacheManager:
         self._target.reserve(num_blocks)
         for cache in self._drafter_caches:
             cache.reserve(num_blocks)
+
+    def reserve_states(self, max_bytes: float) -> int:
+        """Set aside the recurrent states' share of a budget, and return the bytes of that share."""
+        state_bytes = self.state_bytes
+        if not state_bytes:
+            return 0
+        if max_bytes < state_bytes:
+            raise ForedraftError(
+                f"one request's recurrent state takes {state_bytes / 1e9:.3g} GB; raise --cache-gb"
+            )
+        bytes_per_state = state_bytes + max(state_bytes, _MIN_TOKENS_PER_STATE * self.token_bytes)
+        self._num_states = max(1, int(max_bytes / bytes_per_state))
+        for states in self._state_caches:
+            states.reserve(self._num_states)
+        return self._num_states * state_bytes
 
     def reserve_positions(self, count: int) -> None:
         """Prepare each cache's tables for texts of this many tokens."""
@@ -74,4 +102,40 @@ class KVCacheManager:
     def free_slot(self, slot: int) -> None:
         """Free the slot and its blocks in the target. `Proposer.reset` frees the drafter's."""
         self._target.reset(slot)
+        self.drop_checkpoints(slot)  # a core that does not draft has no proposer
         heapq.heappush(self._free_slots, slot)
+
+    # Recurrent states
+
+    @property
+    def has_spare_state(self) -> bool:
+        """Whether there is room for one more slot or checkpoint."""
+        return self._num_states is None or self._num_used_states < self._num_states
+
+    def shareable(self, slot: int, num_tokens: int) -> int:
+        """The most of the slot's first `num_tokens` computed tokens that another can start with."""
+        lengths = [
+            length for length in (num_tokens, *self.checkpoints(slot)) if length <= num_tokens
+        ]
+        for length in sorted(lengths, reverse=True):
+            if all(states.can_fork(slot, length) for states in self._state_caches):
+                return length
+        return 0
+
+    def checkpoints(self, slot: int) -> set[int]:
+        """The lengths at which the slot's state is kept, or will be."""
+        return {length for states in self._state_caches for length in states.checkpoints(slot)}
+
+    def request_checkpoint(self, slot: int, length: int) -> None:
+        for states in self._state_caches:
+            states.request_checkpoint(slot, length)
+
+    def drop_checkpoints(self, slot: int, but: int | None = None) -> None:
+        """Drop the slot's checkpoints, but for any at the length `but`."""
+        for states in self._state_caches:
+            states.drop_checkpoints(slot, but)
+
+    @property
+    def _num_used_states(self) -> int:
+        checkpoints = (states.num_checkpoints for states in self._state_caches)
+        return self.num_used_slots + max(checkpoints, default=0)

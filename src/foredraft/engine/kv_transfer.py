@@ -20,7 +20,7 @@ from foredraft.engine.core import run_to_completion
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no recurrent states and no latent caches
 
 
 class _Header(BaseModel):

@@ -61,6 +61,7 @@ class Runner:
         """Keep this rank's KV caches within a budget. Every rank must call it."""
         dims = self.setup.parallel_dims
         token_bytes = self.kv_manager.token_bytes or 1  # with no paged cache, `reserve` refuses
+        max_bytes -= self.kv_manager.reserve_states(max_bytes)
         num_blocks = int(max_bytes / token_bytes) // BLOCK
         num_blocks = min(dims.world.all_gather_object(num_blocks))
         num_padding_blocks = 1 if self._graphs is not None else 0
@@ -183,6 +184,8 @@ class Runner:
             return "the target is split over ranks"
         if not isinstance(self.target, NativeTarget):
             return "the target is not on the dense tier"
+        if not self.target.has_fixed_step:
+            return "the target has recurrent layers"
         if self.target.kernels.exact:
             return "the native kernels replay passes already"
         if self.drafter and not self.drafter.fixed:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from foredraft.core.errors import ForedraftError
@@ -12,6 +13,7 @@ from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.kv_snapshot import restore_snapshot, take_snapshot
 from foredraft.engine.request import NO_SLOT, Request, RequestOutput
 from foredraft.engine.spec.proposer import Proposer
+from foredraft.engine.state_checkpoints import choose_checkpoints
 from foredraft.kernels.operands import BLOCK
 from foredraft.targets.interface import Target
 
@@ -26,6 +28,7 @@ _MIN_TOKENS_TO_SHARE = 4
 # A request waits for a running one to prefill their common prefix, if that saves this many tokens.
 # Admission is in order, so the requests behind it wait too.
 _MIN_TOKENS_TO_WAIT_FOR = 16
+_WAITING_REQUESTS_COMPARED = 8  # with one that is admitted, to see where their prompts branch
 
 
 class SchedulerStats(NamedTuple):
@@ -54,7 +57,8 @@ class Scheduler:
     An admitted request has a slot: its block table in the target's KV cache and in the drafter's.
     Prefix caching works on whole requests and not on hashes of blocks: a finished request keeps its
     slot until newer ones or a full KV cache push it out, the least recently used first. A new
-    request shares blocks with the finished or running one that begins most like it.
+    request shares blocks with the finished or running one that begins most like it. A hybrid
+    model's prefix must also end where that request's recurrent state is, or has a checkpoint.
     """
 
     def __init__(
@@ -188,8 +192,11 @@ class Scheduler:
             hit = self._find_prefix(request)  # again after each eviction, which may have taken it
             if hit.worth_waiting:
                 return False
-            if self._has_room_for(request, hit):
+            has_state = self._kv_manager.has_spare_state
+            if has_state and self._has_room_for(request, hit):
                 break
+            if not has_state and self._drop_checkpoints(but=hit.num_tokens):
+                continue
             if self._prefix_cache:
                 self._evict_prefix()
             elif self._running:
@@ -203,6 +210,8 @@ class Scheduler:
             request.kv_snapshot = None
         elif hit.source and hit.num_tokens >= _MIN_TOKENS_TO_SHARE:
             self._share_prefix(hit.source, request, hit.num_tokens)
+        if self._prefix_caching and self._kv_manager.state_bytes:
+            self._plan_checkpoints(request)
         return True
 
     def _has_room_for(self, request: Request, hit: _PrefixHit) -> bool:
@@ -239,12 +248,51 @@ class Scheduler:
             for other in (*self._prefix_cache, *self._running)
             if _can_share(other, request)
         }
-        computed = {other: min(common[other], other.num_computed_tokens) for other in common}
+        computed = {
+            other: self._kv_manager.shareable(other.slot, min(length, other.num_computed_tokens))
+            for other, length in common.items()
+        }
         source = max(computed, key=computed.__getitem__, default=None)
         num_tokens = computed[source] if source else 0
-        upcoming = max((common.get(other, 0) for other in self._running), default=0)
+        upcoming = max(
+            (self._upcoming_prefix(other, common.get(other, 0)) for other in self._running),
+            default=0,
+        )
         worth_waiting = upcoming >= num_tokens + _MIN_TOKENS_TO_WAIT_FOR
         return _PrefixHit(source, num_tokens, worth_waiting)
+
+    def _upcoming_prefix(self, running: Request, num_common: int) -> int:
+        """How many of its first `num_common` tokens a running request will be able to share."""
+        if not self._kv_manager.state_bytes:
+            return num_common
+        to_come = range(running.num_computed_tokens + 1, num_common + 1)
+        checkpoints = self._kv_manager.checkpoints(running.slot)
+        return max((length for length in checkpoints if length in to_come), default=0)
+
+    def _plan_checkpoints(self, request: Request) -> None:
+        """Say where a hybrid model is to keep its state, in the prefill that the request starts."""
+        if request.media:
+            return
+        upcoming = islice(self._waiting, _WAITING_REQUESTS_COMPARED)
+        branch_points = [
+            _common_prefix_length(other, request)
+            for other in (*self._prefix_cache, *self._running, *upcoming)
+            if other is not request and not other.media
+        ]
+        start = request.num_computed_tokens
+        for length in choose_checkpoints(start, request.prompt_length, branch_points):
+            while self._prefix_cache and not self._kv_manager.has_spare_state:
+                self._evict_prefix()
+            if self._kv_manager.has_spare_state:
+                self._kv_manager.request_checkpoint(request.slot, length)
+
+    def _drop_checkpoints(self, but: int) -> bool:
+        """Drop one running request's checkpoints of other lengths. False if none has any."""
+        for request in self._running:
+            if self._kv_manager.checkpoints(request.slot) - {but}:
+                self._kv_manager.drop_checkpoints(request.slot, but)
+                return True
+        return False
 
     def _share_prefix(self, source: Request, request: Request, num_tokens: int) -> None:
         """Start the request's empty slot with the first `num_tokens` tokens of the source's."""
@@ -263,7 +311,7 @@ class Scheduler:
     def _take_over_slot(self, request: Request) -> bool:
         """Go on in the last request's slot, if this one begins with all that was computed there.
 
-        A recurrent state can be neither shared nor cut back, but it can be continued.
+        A state outside our caches can be neither shared nor cut back, but it can be continued.
         """
         if not self._prefix_cache:
             return False

@@ -10,6 +10,7 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from foredraft.kernels.memory import Arena, untouched_zeros
 from foredraft.kernels.operands import BLOCK, Attend, Heads, Norm, Pages
 from foredraft.kernels.packing import DTYPE_CODES, Packed, pack
 from foredraft.kernels.quantized import Weight
+from foredraft.kernels.state_operands import Conv, GateParameters, Recur, Scan, StatePass
 from foredraft.kernels.torch_ops import Kernels, Stack
 
 LEVELS = _cpu.instruction_sets()  # those that this processor runs, slowest first
@@ -29,6 +31,7 @@ LEVELS = _cpu.instruction_sets()  # those that this processor runs, slowest firs
 _TAPE_ROWS = 32
 _FLOAT_BYTES = 4
 _INDEX_BYTES = 8
+_NO_PAGING = (0,) * 11  # in place of `_CpuAttend.paging`
 
 
 class CpuKernels(Kernels):
@@ -112,6 +115,24 @@ class CpuKernels(Kernels):
         self._launch(ops, rows)
         return out
 
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None) -> Tensor:
+        rows, width = x.shape
+        group = len(norm.weight) if norm else width
+        assert width % group == 0
+        out = self._new(rows, width)
+        op = _cpu.gating(
+            _address(x, rows, width),
+            _address_of_columns(gates, rows, width),
+            _norm_address(norm, group),
+            out.data_ptr(),
+            width,
+            group,
+            gates.stride(0),
+            norm.eps if norm else 0.0,
+        )
+        self._launch(op, rows)
+        return out
+
     def noise(self, first: int, second: int, ids: Tensor) -> Tensor:
         assert ids.dtype is torch.int32 and ids.is_cpu and ids.is_contiguous()
         out = torch.empty(ids.shape, dtype=torch.float32)
@@ -151,25 +172,31 @@ class CpuKernels(Kernels):
     def attend(self, pages: Pages, layout: Layout) -> Attend:
         return _CpuAttend(self, pages, layout)
 
+    def recur(self, state_pass: StatePass) -> Recur:
+        return _CpuRecur(self, state_pass)
+
     def compile(self, stack: Stack) -> Stack:
         """Record the stack's ops once and replay them in C, as a CUDA graph does on a GPU.
 
-        `stack` may call only `linear`, `norm` and its `attend`, and take views: while it is
-        recorded no op runs, so any other use of a tensor would read garbage.
+        `stack` may call only `linear`, `norm`, `gate`, its `attend` and its `recur`, and take
+        views: while it is recorded no op runs, so any other use of a tensor would read garbage.
         """
         tape: _Tape | None = None
 
-        def replay(attend: _CpuAttend, *inputs: Tensor) -> tuple[Tensor, ...]:
+        def replay(
+            attend: _CpuAttend, *inputs: Tensor, recur: _CpuRecur | None = None
+        ) -> tuple[Tensor, ...]:
             nonlocal tape
             rows = attend.rows
+            layers = partial(stack, recur=recur) if recur else stack
             if rows > _TAPE_ROWS:
-                return stack(attend, *inputs)
+                return layers(attend, *inputs)
             if tape is None:
-                tape = self._record(stack, attend, inputs)
+                tape = self._record(layers, attend, inputs)
             buffers, outputs = tape.views(rows)
             for buffer, tensor in zip(buffers, inputs, strict=True):
                 buffer.copy_(tensor)
-            self._run(tape.ops, rows, attend.paging)
+            self._run(tape.ops, rows, attend.paging + recur.fields if recur else attend.paging)
             return outputs
 
         return replay
@@ -287,6 +314,75 @@ class _CpuAttend:
         )
         self._kernels._launch(op, rows, self.paging)
         return out
+
+
+class _CpuRecur:
+    """The convolutions and recurrences of one pass, in C."""
+
+    def __init__(self, kernels: CpuKernels, state_pass: StatePass) -> None:
+        self._kernels = kernels
+        self._pass = state_pass  # `fields` points into it
+        states, records = state_pass.states, state_pass.records
+        arrays = (state_pass.earlier, state_pass.own_records, state_pass.steps, state_pass.walks)
+        # Those of `StatePass` in csrc/ops.h.
+        self.fields = (
+            _address(states, *states.shape),
+            _address(records, *records.shape),
+            *(each.ctypes.data for each in arrays),
+            states.shape[1],
+            records.shape[1],
+            state_pass.earlier.shape[1],
+            len(state_pass.walks) - 1,
+        )
+
+    def conv(self, conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        rows = self._rows
+        assert conv.width - 1 <= self._pass.earlier.shape[1]
+        assert conv.record_offset + conv.channels <= self._pass.records.shape[1]
+        out = self._kernels._new(rows, conv.channels)
+        op = _cpu.conv(
+            _address_of_columns(x, rows, conv.channels),
+            _address(weight, conv.width, conv.channels),
+            _address(bias, conv.channels),
+            out.data_ptr(),
+            x.stride(0),
+            *conv,
+        )
+        self._kernels._launch(op, rows, _NO_PAGING + self.fields)
+        return out
+
+    def scan(
+        self, scan: Scan, qkv: Tensor, gates: Tensor, parameters: GateParameters | None
+    ) -> Tensor:
+        rows = self._rows
+        value_width = scan.heads * scan.value_dim
+        assert scan.heads % scan.key_heads == 0
+        assert scan.state_offset + scan.key_dim * value_width <= self._pass.states.shape[1]
+        assert scan.record_offset + scan.heads * scan.update_size <= self._pass.records.shape[1]
+        a_log, dt_bias = parameters or (None, None)
+        out = self._kernels._new(rows, value_width)
+        op = _cpu.scan(
+            _address(qkv, rows, sum(scan.qkv_widths)),
+            _address_of_columns(gates, rows, 2 * scan.heads),
+            _address(a_log, scan.heads),
+            _address(dt_bias, scan.heads),
+            out.data_ptr(),
+            gates.stride(0),
+            *scan,
+        )
+        self._kernels._launch(op, rows, _NO_PAGING + self.fields)
+        return out
+
+    @property
+    def _rows(self) -> int:
+        return _TAPE_ROWS if self._kernels._recording else len(self._pass.earlier)
+
+
+def _address_of_columns(tensor: Tensor, rows: int, width: int) -> int:
+    """The address of an fp32 matrix that may be some columns of a wider one."""
+    assert tensor.shape == (rows, width), f"expected {(rows, width)}, got {tuple(tensor.shape)}"
+    assert tensor.dtype is torch.float32 and tensor.is_cpu and tensor.stride(1) == 1
+    return tensor.data_ptr()
 
 
 def _norm_address(norm: Norm | None, width: int) -> int:

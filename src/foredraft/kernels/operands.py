@@ -34,6 +34,9 @@ class Heads(NamedTuple):
     scale: float | None = None  # of the scores; None is 1 / sqrt(dim)
     cap: float | None = None  # scores become cap * tanh(score / cap)
     sinks: Tensor | None = None  # [queries]: attention sinks, which take weight and have no value
+    # [T, k]: under sparse attention, the only entries that each token sees, padded with -1. Only
+    # `PagedAttend` takes it.
+    selected: Tensor | None = None
 
     def horizon(self, position: int) -> int:
         """The first position that a token at `position` attends to."""
@@ -59,6 +62,11 @@ class Pages:
     """
 
     keys: Tensor  # [layers, kv heads, blocks, BLOCK, dim], with the strides that the kernels chose
-    values: Tensor  # the same shape
+    values: Tensor  # the same shape. In a latent cache, the same tensor
     tables: NDArray[np.int32]  # [slots, blocks per slot]: the block tables
     rope: Tensor  # [positions, rotary] fp32: cosines, then sines, for a head's first dimensions
+
+    @property
+    def storages(self) -> tuple[Tensor, ...]:
+        """The keys and the values, or the one tensor that is both."""
+        return (self.keys,) if self.values is self.keys else (self.keys, self.values)

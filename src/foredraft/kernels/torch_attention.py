@@ -68,7 +68,8 @@ class PagedAttend:
     Each layer makes one fused call for all the trees together, and one for each long prefill chunk.
     """
 
-    def __init__(self, pages: Pages, layout: Layout) -> None:
+    def __init__(self, pages: Pages, layout: Layout, max_chunk: int | None = None) -> None:
+        """A longer prefill chunk than `max_chunk` is split over several calls."""
         self._pages = pages
         by_slot: dict[int, list[int]] = defaultdict(list)  # indices into the layout
         for index, token in enumerate(layout):
@@ -76,7 +77,10 @@ class PagedAttend:
         short = [indices for indices in by_slot.values() if len(indices) <= _MAX_PADDED_TOKENS]
         long = [indices for indices in by_slot.values() if len(indices) > _MAX_PADDED_TOKENS]
         self._batches = [_PaddedBatch(pages, layout, short)] if short else []
-        self._batches += [_PaddedBatch(pages, layout, [indices]) for indices in long]
+        for indices in long:
+            size = max_chunk or len(indices)
+            pieces = (indices[start : start + size] for start in range(0, len(indices), size))
+            self._batches += [_PaddedBatch(pages, layout, [piece]) for piece in pieces]
 
         # For each token of the pass, its first row in the batches' concatenated outputs.
         padded = np.concatenate([batch.grid.ravel() for batch in self._batches])
@@ -91,11 +95,10 @@ class PagedAttend:
 
     def __call__(self, heads: Heads, qkv: Tensor) -> Tensor:
         q, k, v = split_heads(heads, qkv, self._rope)
-        keys = self._pages.keys[heads.layer]
-        values = self._pages.values[heads.layer]
-        keys[:, self._write_blocks, self._write_offsets] = k.transpose(0, 1)
-        values[:, self._write_blocks, self._write_offsets] = v.transpose(0, 1)
-        outputs = [batch(heads, q, keys, values) for batch in self._batches]
+        storages = [storage[heads.layer] for storage in self._pages.storages]
+        for storage, new in zip(storages, (k, v), strict=False):
+            storage[:, self._write_blocks, self._write_offsets] = new.transpose(0, 1).to(storage)
+        outputs = [batch(heads, q, storages) for batch in self._batches]
         padded = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return padded[self._unpad]
 
@@ -117,13 +120,20 @@ class _PaddedBatch:
         self._block_tables = _indices(pages.tables[slots, :num_blocks], pages)
         self._masks: dict[tuple[int | None, bool, bool], Tensor] = {}  # one for each kind of layer
 
-    def __call__(self, heads: Heads, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        k = keys[:, self._block_tables].flatten(2, 3).transpose(0, 1)
-        v = values[:, self._block_tables].flatten(2, 3).transpose(0, 1)
+    def __call__(self, heads: Heads, q: Tensor, storages: list[Tensor]) -> Tensor:
+        """`storages` are one layer's keys and values, or the one tensor that is both."""
+        gathered = [
+            storage[:, self._block_tables].flatten(2, 3).transpose(0, 1).to(q.dtype)
+            for storage in storages
+        ]
+        k, v = gathered[0], gathered[-1]
         kind = (heads.window, heads.chunked, heads.causal)
         if kind not in self._masks:
             self._masks[kind] = self._mask(heads, num_entries=k.shape[2]).to(q.device)
-        out = masked_attention(heads, q[self._device_grid], k, v, self._masks[kind])
+        mask = self._masks[kind]
+        if heads.selected is not None:
+            mask = mask & _selection_mask(heads.selected[self._device_grid], k.shape[2])
+        out = masked_attention(heads, q[self._device_grid], k, v, mask)
         return out.flatten(2).flatten(0, 1)
 
     def _mask(self, heads: Heads, num_entries: int) -> Tensor:
@@ -138,6 +148,12 @@ class _PaddedBatch:
                 entry = token.branch[-1]
                 mask[row, entry : entry + 1 + token.ahead] = True
         return torch.from_numpy(mask).unflatten(0, self.grid.shape)[:, None]
+
+
+def _selection_mask(selected: Tensor, num_entries: int) -> Tensor:
+    """Entries [B, T, k], padded with -1 -> a mask [B, 1, T, num_entries]"""
+    mask = selected.new_zeros(*selected.shape[:2], 1 + num_entries, dtype=torch.bool)
+    return mask.scatter_(2, selected + 1, True)[:, None, :, 1:]
 
 
 def _indices(values: Any, pages: Pages) -> Tensor:

@@ -13,6 +13,7 @@ from foredraft.core.sampling import SamplingOps
 from foredraft.kernels import torch_fixed_attention, torch_losses, torch_sampling, torch_trees
 from foredraft.kernels.operands import BLOCK, Attend, Norm, Pages
 from foredraft.kernels.quantized import Weight, widen
+from foredraft.kernels.state_operands import Recur, StatePass
 from foredraft.kernels.step_operands import (
     BatchSampling,
     Candidates,
@@ -22,8 +23,10 @@ from foredraft.kernels.step_operands import (
 )
 from foredraft.kernels.torch_attention import PagedAttend, rms_norm
 from foredraft.kernels.torch_losses import Distillation, TokenLosses
+from foredraft.kernels.torch_recurrent import TorchRecur
 
 # A stack of layers: (attend, *inputs) -> outputs, where every tensor has one row for each token.
+# A hybrid model's also takes its `Recur`, as the keyword `recur`.
 Stack = Callable[..., tuple[Tensor, ...]]
 
 
@@ -95,6 +98,13 @@ class Kernels(SamplingOps):
         normed = [rms_norm(x, norm) for x, norm in parts]
         return normed[0] if len(normed) == 1 else torch.cat(normed, dim=-1)
 
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None) -> Tensor:
+        """x * sigmoid(gates), both [T, width]. Given one head's `norm`, norm(x) * silu(gates)."""
+        if norm is None:
+            return x * gates.sigmoid()
+        heads = x.float().unflatten(1, (-1, len(norm.weight)))
+        return (rms_norm(heads, norm).flatten(1) * F.silu(gates.float())).to(x.dtype)
+
     def top_k(self, logits: Tensor, k: int) -> tuple[list[list[int]], list[list[float]]]:
         """Each row's k best indices, best first, and their softmax probabilities."""
         probs, indices = logits.float().softmax(-1).topk(k)
@@ -108,6 +118,10 @@ class Kernels(SamplingOps):
     def attend(self, pages: Pages, layout: Layout) -> Attend:
         """Attention for one pass: it writes each token's key and value, then reads the cache."""
         return PagedAttend(pages, layout)
+
+    def recur(self, state_pass: StatePass) -> Recur:
+        """The convolutions and recurrences of one pass."""
+        return TorchRecur(state_pass)
 
     def compile(self, stack: Stack) -> Stack:
         """A faster equivalent of `stack`, whose outputs last only until its next call."""

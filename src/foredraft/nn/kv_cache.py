@@ -18,6 +18,7 @@ from foredraft.core.layout import Layout
 from foredraft.kernels.operands import BLOCK, Attend, Pages
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.rope import Rope
+from foredraft.nn.state_cache import StateCache
 
 _MIN_GROWTH = 16  # blocks, for the storage and for the width of the block tables
 
@@ -26,12 +27,22 @@ class PagedKVCache:
     """One model's KV cache, with its block tables and its block allocator.
 
     The storage grows on demand, unless `reserve` has fixed its size.
+
+    Attributes:
+        states: A hybrid model's recurrent state, which is committed, forked and freed with this.
     """
 
     def __init__(
-        self, kernels: Kernels, layers: int, kv_heads: int, dim: int, rope: Rope | None
+        self,
+        kernels: Kernels,
+        layers: int,
+        kv_heads: int,
+        dim: int,
+        rope: Rope | None,
+        states: StateCache | None = None,
     ) -> None:
         """With no `rope`, queries and keys are not rotated."""
+        self.states = states
         self._kernels = kernels
         self._rope = rope
         keys, values = kernels.new_blocks(layers, kv_heads, 0, dim)
@@ -44,7 +55,7 @@ class PagedKVCache:
     @cached_property
     def block_bytes(self) -> int:
         """The memory of one block: keys and values, for all layers."""
-        return sum(storage.untyped_storage().nbytes() for storage in self._new_storage(1))
+        return sum(storage.untyped_storage().nbytes() for storage in set(self._new_storage(1)))
 
     @property
     def used(self) -> int:
@@ -74,6 +85,8 @@ class PagedKVCache:
         """Free the storage of a cache that is empty. It grows on demand again."""
         self.reserve(0)
         self._can_grow = True
+        if self.states:
+            self.states.release()
 
     def pages(self, slots: Iterable[tuple[int, int]]) -> Pages:
         """Allocate blocks so that each (slot, entries) fits, and return the cache's tensors."""
@@ -95,6 +108,8 @@ class PagedKVCache:
         """
         if not length:
             return
+        if self.states:
+            self.states.fork(source, slot, length)
         blocks = self._block_table(source)
         num_shared = length // BLOCK
         for block in blocks[:num_shared]:
@@ -102,20 +117,28 @@ class PagedKVCache:
         if num_shared < len(blocks):
             copy = self._allocate_block()
             self._append_block(slot, copy)
-            for storage in (self._pages.keys, self._pages.values):
+            for storage in self._pages.storages:
                 storage[:, :, copy] = storage[:, :, blocks[num_shared]]
 
     def read(self, slot: int, entries: int) -> Tensor:
-        """The slot's first keys and values, as [2, layers, KV heads, entries, dim] on the CPU."""
+        """The slot's first keys and values, as [2, layers, KV heads, entries, dim] on the CPU.
+
+        In a latent cache, the first size is 1.
+        """
         blocks, offsets = self._locate(slot, entries)
-        keys = self._pages.keys[:, :, blocks, offsets].cpu()
-        values = self._pages.values[:, :, blocks, offsets].cpu()
-        return torch.stack([keys, values]).to(self._kernels.dtype)
+        parts = [storage[:, :, blocks, offsets].cpu() for storage in self._pages.storages]
+        return torch.stack(parts).to(self._kernels.dtype)
+
+    def can_write(self, entries: Tensor) -> bool:
+        """Whether `read` gives this shape."""
+        layers, kv_heads, _, _, dim = self._pages.keys.shape
+        sizes = (*entries.shape[:3], *entries.shape[4:])
+        return sizes == (len(self._pages.storages), layers, kv_heads, dim)
 
     def write(self, slot: int, entries: Tensor) -> None:
         """The inverse of `read`."""
         blocks, offsets = self._locate(slot, entries.shape[3])
-        for storage, new in zip((self._pages.keys, self._pages.values), entries, strict=True):
+        for storage, new in zip(self._pages.storages, entries, strict=True):
             storage[:, :, blocks, offsets] = new.to(storage)
 
     def commit(self, paths: Iterable[tuple[int, int, Sequence[int]]]) -> None:
@@ -123,6 +146,9 @@ class PagedKVCache:
 
         For each (slot, length, path), entry `length + path[i]` moves to `length + i`.
         """
+        paths = list(paths)
+        if self.states:
+            self.states.commit(paths)
         moves = [
             (slot, length + node, length + depth)
             for slot, length, path in paths
@@ -140,7 +166,7 @@ class PagedKVCache:
             ]
         )
         source, destination = torch.from_numpy(indices).to(self._kernels.device)
-        for storage in (self._pages.keys, self._pages.values):
+        for storage in self._pages.storages:
             # Indexing copies before the write, which matters because the ranges overlap.
             storage[:, :, destination[0], destination[1]] = storage[:, :, source[0], source[1]]
 
@@ -152,6 +178,8 @@ class PagedKVCache:
                 del self._ref_counts[block]
                 self._free_blocks.append(block)
         self._num_blocks.pop(slot, None)
+        if self.states:
+            self.states.reset(slot)
 
     def _block_table(self, slot: int) -> list[int]:
         num_blocks = self._num_blocks[slot]
@@ -196,11 +224,10 @@ class PagedKVCache:
     def _grow_storage(self) -> None:
         old_size = self._pages.keys.shape[2]
         new_size = max(_MIN_GROWTH, old_size + old_size // 2)
-        keys, values = self._new_storage(new_size)
-        keys[:, :, :old_size] = self._pages.keys
-        values[:, :, :old_size] = self._pages.values
-        self._pages.keys = keys
-        self._pages.values = values
+        old_storages = self._pages.storages
+        self._pages.keys, self._pages.values = self._new_storage(new_size)
+        for new, old in zip(self._pages.storages, old_storages, strict=True):
+            new[:, :, :old_size] = old
         self._free_blocks += reversed(range(old_size, new_size))
 
     @torch.inference_mode(False)  # it outlives the pass, and the next may write to it in any mode

@@ -61,6 +61,19 @@ class RMSNorm(nn.Module):
         return self.kernels.norm([(x, self)])
 
 
+class Weights(nn.Module):
+    """A small learnt tensor that some other layer's op reads, in fp32."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(shape))
+
+    def install(self, kernels: Kernels, weight: Tensor) -> None:
+        """Switch to decoding on `kernels`, with this weight."""
+        own = torch.empty(weight.shape, dtype=torch.float32, device=kernels.device)
+        self.weight = nn.Parameter(own.copy_(weight), requires_grad=False)
+
+
 def norm_and_join(*parts: tuple[Tensor, RMSNorm]) -> Tensor:
     """Apply each norm to its tensor [T, width], and concatenate the results along the width."""
     _, first_norm = parts[0]

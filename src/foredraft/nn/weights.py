@@ -20,7 +20,7 @@ from foredraft.core.files import locate, read_json
 from foredraft.core.progress import ReportProgress, ignore_progress
 from foredraft.kernels.quantized import Blocks, stack
 from foredraft.kernels.torch_ops import Kernels
-from foredraft.nn.layers import Foreign, Linear, RMSNorm
+from foredraft.nn.layers import Foreign, Linear, RMSNorm, Weights
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -237,7 +237,9 @@ def _foreign_layers(model: nn.Module) -> list[tuple[str, Foreign]]:
     return [(path, layer) for path, layer in model.named_modules() if isinstance(layer, Foreign)]
 
 
-def _weighted_layers(model: nn.Module) -> Iterator[tuple[Linear | RMSNorm, dict[str, int]]]:
+def _weighted_layers(
+    model: nn.Module,
+) -> Iterator[tuple[Linear | RMSNorm | Weights, dict[str, int]]]:
     """Each of our layers that has weights, with the number of rows of each part that it fuses.
 
     The parts are keyed by their checkpoint names. A layer that fuses nothing has one part.
@@ -246,5 +248,5 @@ def _weighted_layers(model: nn.Module) -> Iterator[tuple[Linear | RMSNorm, dict[
         if isinstance(layer, Linear) and layer.parts:
             parent_prefix = path[: path.rfind(".") + 1]
             yield layer, {parent_prefix + part: rows for part, rows in layer.parts.items()}
-        elif isinstance(layer, Linear | RMSNorm):
+        elif isinstance(layer, Linear | RMSNorm | Weights):
             yield layer, {path: len(layer.weight)}

@@ -22,13 +22,12 @@ from foredraft.targets.hf.model import HFModel
 from foredraft.targets.hf.paged import HFPagedTarget
 from foredraft.targets.hf.sequential import HFSequentialTarget, Rollback
 from foredraft.targets.interface import Target, TargetSpec, UnsupportedModel
+from foredraft.targets.native import qwen3_5
 from foredraft.targets.native.decoder import NativeConfig, NativeTarget, NativeWeights
+from foredraft.targets.native.vision import VisionTower
 from foredraft.targets.probe import Probe
 from foredraft.targets.quiet import summary
 
-# The native tier's layers are all alike, so its first few stand for the rest in the probe. The HF
-# model that they are compared with then need not be loaded whole.
-_PROBED_NATIVE_LAYERS = 2
 # A GGUF model is probed in full precision, for which it must be widened. To keep that cheap, its
 # vocabulary and its MLPs are cut down too. Neither size changes what the layers do.
 _PROBED_GGUF_SIZES = {"vocab_size": 1024, "intermediate_size": 256}
@@ -103,6 +102,8 @@ class TierSelector:
         try:
             if forced is not None and forced is not Tier.NATIVE:
                 raise UnsupportedModel(f"--tier {forced.value} was given")
+            if self.spec.family in qwen3_5.FAMILIES:
+                raise UnsupportedModel("its recurrent layers cannot be split over ranks")
             return self._load_native()
         except UnsupportedModel as reason:
             raise ForedraftError(
@@ -111,31 +112,36 @@ class TierSelector:
             ) from None
 
     def _load_native(self) -> Target:
-        config = NativeConfig.read(self.config, self.spec)
+        is_hybrid = self.spec.family in qwen3_5.FAMILIES
+        config = (qwen3_5.HybridConfig if is_hybrid else NativeConfig).read(self.config, self.spec)
+        target_class = qwen3_5.HybridTarget if is_hybrid else NativeTarget
         if self.adapter:
             raise UnsupportedModel("it has an adapter")
         if len(self.devices) > 1:
             raise UnsupportedModel("it is spread over several GPUs")
         weights = NativeWeights(config, self.checkpoint.stored, self.spec.name)
         kernels = self.lossy_kernels or self.kernels
+        # The first few layers stand for the rest, so the HF model need not be loaded whole.
+        num_probed = config.num_typical_layers
         if self.config.gguf:
-            self._probe_cut_down_gguf()
-            return NativeTarget(self.spec, weights, kernels, self.dtype, self.group, self.progress)
-        num_probed = min(_PROBED_NATIVE_LAYERS, self.spec.layers)
+            self._probe_cut_down_gguf(num_probed)
+            return target_class(self.spec, weights, kernels, self.dtype, self.group, self.progress)
         # The reference model is freed here, before the target takes its memory.
         probe = self._make_probe(self._load_hf_model(self.kernels, num_probed))
-        target = NativeTarget(self.spec, weights, kernels, self.dtype, self.group, self.progress)
+        target = target_class(self.spec, weights, kernels, self.dtype, self.group, self.progress)
         if self.lossy_kernels:
             # Load the first layers again, in full precision. `windows` has an entry for each layer.
             weights.config = replace(weights.config, windows=config.windows[:num_probed])
-            probe.check(NativeTarget(self.spec, weights, self.kernels, self.dtype, self.group))
+            probe.check(target_class(self.spec, weights, self.kernels, self.dtype, self.group))
         else:
             probe.check(target.first_layers(num_probed))
+        if isinstance(target, qwen3_5.HybridTarget) and self.config.sees_images:
+            target.vision = VisionTower(self.config, self.checkpoint.stored, self.kernels)
         return target
 
-    def _probe_cut_down_gguf(self) -> None:
+    def _probe_cut_down_gguf(self, num_layers: int) -> None:
         """Probe our decoder on a widened corner of the model, before the target takes memory."""
-        config = self.config.cut_down(num_hidden_layers=_PROBED_NATIVE_LAYERS, **_PROBED_GGUF_SIZES)
+        config = self.config.cut_down(num_hidden_layers=num_layers, **_PROBED_GGUF_SIZES)
         config.rounds_activations = False
         spec = config.spec()
         stored = top_left_corners(self.checkpoint.stored, config.skeleton())

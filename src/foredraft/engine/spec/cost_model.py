@@ -253,7 +253,9 @@ class AttentionCosts:
 
     def _time(self, slot: int, length: int) -> None:
         def seconds_per_position(num_tokens: int) -> float:
-            layout = causal_layout(slot, length, num_tokens)  # entries past `length` are scratch
+            # As draft tokens, which leave a recurrent state as it is.
+            chain = Tree(tokens=[0] * num_tokens, parents=list(range(-1, num_tokens - 1)))
+            layout = chain.layout(slot, length)
             seconds = min(_time_pass(self._target, layout) for _ in range(2))
             return max(0.0, seconds - self._pass_seconds(num_tokens)) / length
 

@@ -66,6 +66,28 @@ static PyObject *noise(PyObject *self, PyObject *args) {
     ENCODE(op, "O&O&II", AT(o->ids), AT(o->out), &o->first, &o->second);
 }
 
+static PyObject *gating(PyObject *self, PyObject *args) {
+    Op op = {GATING};
+    Gating *o = &op.gating;
+    ENCODE(op, "O&O&O&O&iiif", AT(o->x), AT(o->gates), AT(o->norm), AT(o->out), &o->width,
+           &o->group, &o->gates_stride, &o->eps);
+}
+
+static PyObject *conv(PyObject *self, PyObject *args) {
+    Op op = {CONV};
+    Conv *o = &op.conv;
+    ENCODE(op, "O&O&O&O&iiipn", AT(o->x), AT(o->weight), AT(o->bias), AT(o->out), &o->x_stride,
+           &o->channels, &o->width, &o->silu, &o->record_offset);
+}
+
+static PyObject *scan(PyObject *self, PyObject *args) {
+    Op op = {SCAN};
+    Scan *o = &op.scan;
+    ENCODE(op, "O&O&O&O&O&iiiiipnn", AT(o->qkv), AT(o->gates), AT(o->a_log), AT(o->dt_bias),
+           AT(o->out), &o->gates_stride, &o->heads, &o->key_heads, &o->key_dim, &o->value_dim,
+           &o->delta_rule, &o->state_offset, &o->record_offset);
+}
+
 /* The instruction sets that this processor runs, slowest first. A level is an index into them. */
 static struct {
     const char *name;
@@ -112,13 +134,16 @@ static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
 /* run(level, ops, rows, threads[, the rest of a Pass]) */
 static PyObject *run(PyObject *self, PyObject *args) {
     Pass p = {0};
+    StatePass *s = &p.state;
     const char *bytes;
     Py_ssize_t size;
     int level, status;
-    if (!PyArg_ParseTuple(args, "iy#ii|O&O&O&O&O&O&iiiii", &level, &bytes, &size, &p.rows, &p.threads,
-                          AT(p.layout), AT(p.branches), AT(p.tables), AT(p.rope), AT(p.keys),
-                          AT(p.values), &p.table_stride, &p.blocks, &p.extent, &p.rotary,
-                          &p.cache_dtype))
+    if (!PyArg_ParseTuple(args, "iy#ii|O&O&O&O&O&O&iiiiiO&O&O&O&O&O&nnii", &level, &bytes, &size,
+                          &p.rows, &p.threads, AT(p.layout), AT(p.branches), AT(p.tables),
+                          AT(p.rope), AT(p.keys), AT(p.values), &p.table_stride, &p.blocks,
+                          &p.extent, &p.rotary, &p.cache_dtype, AT(s->states), AT(s->records),
+                          AT(s->earlier), AT(s->own_records), AT(s->steps), AT(s->walks),
+                          &s->state_floats, &s->record_floats, &s->history, &s->walk_count))
         return NULL;
     if (level < 0 || level >= set_count) return PyErr_Format(PyExc_ValueError, "no level %d", level);
     Py_BEGIN_ALLOW_THREADS
@@ -133,7 +158,8 @@ static PyMethodDef functions[] = {
     {"attention", attention, METH_VARARGS}, {"top_k", top_k, METH_VARARGS},
     {"gather", gather, METH_VARARGS},       {"run", run, METH_VARARGS},
     {"noise", noise, METH_VARARGS},         {"instruction_sets", instruction_sets, METH_NOARGS},
-    {NULL},
+    {"gating", gating, METH_VARARGS},       {"conv", conv, METH_VARARGS},
+    {"scan", scan, METH_VARARGS},           {NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_cpu", NULL, 0, functions};

@@ -85,8 +85,32 @@ typedef struct {
     uint32_t first, second;
 } Noise;
 
+/* out = x * sigmoid(gates). With a norm, out = norm(each group of x) * silu(gates). */
 typedef struct {
-    enum { LINEAR, NORM, ATTENTION, TOP_K, GATHER, NOISE } kind;
+    const float *x, *gates, *norm;
+    float *out;
+    int width, group, gates_stride;
+    float eps;
+} Gating;
+
+/* These two, Step and StatePass are described by their namesakes in state_operands.py. */
+typedef struct {
+    const float *x, *weight, *bias;
+    float *out;
+    int x_stride, channels, width, silu;
+    ptrdiff_t record_offset;
+} Conv;
+
+typedef struct {
+    const float *qkv, *gates;
+    const float *a_log, *dt_bias; /* NULL if the gates are given as they are */
+    float *out;
+    int gates_stride, heads, key_heads, key_dim, value_dim, delta_rule;
+    ptrdiff_t state_offset, record_offset;
+} Scan;
+
+typedef struct {
+    enum { LINEAR, NORM, ATTENTION, TOP_K, GATHER, NOISE, GATING, CONV, SCAN } kind;
     union {
         Linear linear;
         Norm norm;
@@ -94,6 +118,9 @@ typedef struct {
         TopK top_k;
         Gather gather;
         Noise noise;
+        Gating gating;
+        Conv conv;
+        Scan scan;
     };
 } Op;
 
@@ -103,7 +130,23 @@ typedef struct {
     int32_t slot, prefix, branch_start, branch_size, ahead;
 } Row;
 
-/* What changes from one run of the same ops to the next. Only attention reads past `threads`. */
+enum { NONE = -1, EMPTY = -2 };
+
+typedef struct {
+    int32_t load, row, record, save;
+} Step;
+
+typedef struct {
+    float *states, *records;
+    const int32_t *earlier, *own_records;
+    const Step *steps;
+    const int32_t *walks;
+    ptrdiff_t state_floats, record_floats;
+    int history, walk_count;
+} StatePass;
+
+/* What changes from one run of the same ops to the next. The fields from `layout` on are for
+ * attention, but for `state`, which is for Conv and Scan. */
 typedef struct {
     int rows, threads;
     const Row *layout;
@@ -116,6 +159,7 @@ typedef struct {
     int extent; /* one past the highest cache entry of any row */
     int rotary; /* how many of a head's first dimensions RoPE turns */
     int cache_dtype; /* F32 or F16 */
+    StatePass state;
 } Pass;
 
 /* Each returns 0, or -1 if it could not allocate its scratch memory. */

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "noise.h"
+#include "recurrent.h"
 #include "threads.h"
 
 static size_t scratch_floats(const Op *ops, int count, const Pass *pass) {
@@ -9,6 +10,7 @@ static size_t scratch_floats(const Op *ops, int count, const Pass *pass) {
     for (const Op *op = ops; op < ops + count; op++) {
         const size_t need = op->kind == LINEAR      ? linear_scratch(&op->linear, pass->rows)
                             : op->kind == ATTENTION ? attention_scratch(&op->attention, pass)
+                            : op->kind == SCAN      ? scan_scratch(&op->scan)
                                                     : 0;
         if (need > most) most = need;
     }
@@ -29,6 +31,9 @@ static void work(const Op *ops, int count, const Pass *pass, Worker *me) {
         case TOP_K: run_top_k(&op->top_k, pass->rows, me); break;
         case GATHER: run_gather(&op->gather, pass->rows, me); break;
         case NOISE: run_noise(&op->noise, pass->rows, me); break;
+        case GATING: run_gating(&op->gating, pass->rows, me); break;
+        case CONV: run_conv(&op->conv, pass, me); break;
+        case SCAN: run_scan(&op->scan, &pass->state, me); break;
         }
     }
 }

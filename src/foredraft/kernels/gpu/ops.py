@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.layout import Layout
-from foredraft.kernels.gpu import attention, kv_cache, losses, noise, rowwise, trees
+from foredraft.kernels.gpu import attention, kv_cache, losses, noise, recurrent, rowwise, trees
 from foredraft.kernels.gpu import sampling as fused_sampling
 from foredraft.kernels.gpu.launcher import KernelFailure
 from foredraft.kernels.gpu.plan import Plan, plan_on_device, plan_on_host
 from foredraft.kernels.operands import Attend, Heads, Norm, Pages
+from foredraft.kernels.state_operands import Conv, GateParameters, Recur, Scan, StatePass
 from foredraft.kernels.step_operands import (
     BatchSampling,
     Candidates,
@@ -24,6 +25,7 @@ from foredraft.kernels.step_operands import (
 )
 from foredraft.kernels.torch_losses import Distillation, TokenLosses
 from foredraft.kernels.torch_ops import FusionLost, Kernels
+from foredraft.kernels.torch_recurrent import TorchRecur
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,12 @@ class GpuKernels(Kernels):
         if not all(_suits_kernels(x) for x, _ in parts):
             return super().norm(parts)
         return self.run("norm", _norm_and_join, super().norm, parts)
+
+    def gate(self, x: Tensor, gates: Tensor, norm: Norm | None) -> Tensor:
+        return self.run("gate", recurrent.gate, super().gate, x, gates, norm)
+
+    def recur(self, state_pass: StatePass) -> Recur:
+        return _FusedRecur(self, state_pass)
 
     def attend(self, pages: Pages, layout: Layout) -> Attend:
         new_reference = partial(super().attend, pages, layout)
@@ -165,6 +173,32 @@ class _FusedAttend:
     @cached_property
     def _reference(self) -> Attend:
         return self._new_reference()
+
+
+class _FusedRecur:
+    """The convolutions and recurrences of one pass."""
+
+    def __init__(self, kernels: GpuKernels, state_pass: StatePass) -> None:
+        self._kernels = kernels
+        self._plan = recurrent.send(state_pass)
+        self._reference = cache(partial(TorchRecur, state_pass))
+
+    def conv(self, conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        fused = partial(recurrent.conv, self._plan)
+        return self._kernels.run("convolution", fused, self._unfused_conv, conv, x, weight, bias)
+
+    def scan(
+        self, scan: Scan, qkv: Tensor, gates: Tensor, parameters: GateParameters | None
+    ) -> Tensor:
+        fused = partial(recurrent.scan, self._plan)
+        arguments = (scan, qkv, gates, parameters)
+        return self._kernels.run("recurrence", fused, self._unfused_scan, *arguments)
+
+    def _unfused_conv(self, *arguments: Any) -> Tensor:
+        return self._reference().conv(*arguments)
+
+    def _unfused_scan(self, *arguments: Any) -> Tensor:
+        return self._reference().scan(*arguments)
 
 
 def _suits_kernels(x: Tensor) -> bool:

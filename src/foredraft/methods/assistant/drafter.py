@@ -1,5 +1,6 @@
 """Decoding with a smaller language model as the drafter."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +17,11 @@ from foredraft.methods.base import Drafter
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.targets.interface import Target
 from foredraft.targets.source import TargetSource
+
+log = logging.getLogger(__name__)
+
+# How a vocabulary names the tokens that it keeps for later use, such as <unused7> or [control_8].
+_RESERVED_TOKEN = re.compile(r"<\D.*\d>|\[\D.*\d\]")
 
 
 def recognizes(files: DrafterFiles) -> bool:
@@ -57,6 +63,9 @@ class AssistantDrafter(Drafter):
         self._next_scratch: dict[int, int] = {}  # by slot: its next free KV cache entry
         self.aux_layers = ()
         self.caches = model.caches
+        for cache in self.caches:
+            if cache.states:
+                cache.states.lead = 1  # it has run the target's pending token
         self.vocabulary = torch.arange(vocab_size, dtype=torch.int32, device=model.kernels.device)
 
     def reset(self, slot: int) -> None:
@@ -152,13 +161,18 @@ class SavedAssistant:
         ours = _tokens_by_id(self._source)
         theirs = _tokens_by_id(source)
         # Either may have extra tokens at the end, as a chat model has over its base model.
-        for token_id in sorted(ours.keys() & theirs.keys()):
-            if ours[token_id] != theirs[token_id]:
+        shared_ids = sorted(ours.keys() & theirs.keys())
+        differing = [token_id for token_id in shared_ids if ours[token_id] != theirs[token_id]]
+        # A fine-tune may rename special tokens. Their ids are passed on as they are.
+        special = _special_ids(self._source, ours) & _special_ids(source, theirs)
+        for token_id in differing:
+            if token_id not in special:
                 raise ForedraftError(
                     f"drafter {files.name} has another vocabulary than {source.spec.name} "
                     f"(token {token_id} is {ours[token_id]!r}, not {theirs[token_id]!r}); "
                     "use a model of the same family"
                 )
+        self._renamed = [(ours[token_id], theirs[token_id]) for token_id in differing]
 
     def load(self, target: Target) -> AssistantDrafter:
         model = self._source.load()
@@ -166,6 +180,13 @@ class SavedAssistant:
             raise ForedraftError(
                 f"drafter {model.spec.name} runs on the opaque tier, which cannot take back "
                 "several passes cheaply; use a trained drafter"
+            )
+        if self._renamed:
+            log.info(
+                "The drafter has other names for %d of the target's special tokens, such as %r "
+                "for %r.",
+                len(self._renamed),
+                *self._renamed[0],
             )
         vocab_size = min(model.spec.vocabulary, target.spec.vocabulary)
         cut_head = None
@@ -177,3 +198,9 @@ class SavedAssistant:
 
 def _tokens_by_id(source: TargetSource) -> dict[int, str]:
     return {token_id: token for token, token_id in source.tokenizer.get_vocab().items()}
+
+
+def _special_ids(source: TargetSource, tokens: Mapping[int, str]) -> set[int]:
+    """Those of the added and the reserved tokens. A chat's markers are not always flagged."""
+    reserved = {token_id for token_id, name in tokens.items() if _RESERVED_TOKEN.fullmatch(name)}
+    return reserved | set(source.tokenizer.added_tokens_decoder)

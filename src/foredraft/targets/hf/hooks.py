@@ -1,14 +1,17 @@
-"""The three things that we hand to an HF model in place of its own.
+"""What we hand to an HF model in place of its own.
 
 Its attention function becomes ours. Each of its masks becomes a `MaskRule`, which only describes
 the mask. Its KV cache passes keys and values straight through, to the attention that stores them.
+Some families also have a few functions or methods replaced, for the length of a pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, wraps
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -29,6 +32,9 @@ class _Override(NamedTuple):
 
 # transformers finds our functions by name, and not every model passes arguments down to them.
 _override: ContextVar[_Override] = ContextVar("attention_override")
+_replacements: ContextVar[Mapping[str, Callable[..., Any]] | None] = ContextVar(
+    "function_replacements", default=None
+)
 
 
 class Window(NamedTuple):
@@ -93,6 +99,57 @@ def replace_attention(
         _override.reset(token)
         for config, implementation in zip(configs, implementations, strict=True):
             config._attn_implementation_internal = implementation
+
+
+@contextmanager
+def replace_functions(
+    sources: Sequence[ModuleType], functions: Mapping[str, Callable[..., Any]]
+) -> Iterator[None]:
+    """Route the calls that these Python modules make to functions of these names to `functions`.
+
+    Other threads, and later calls, still get transformers' own.
+    """
+    for source in sources:
+        for name in functions.keys() & vars(source).keys():
+            _make_replaceable(source, name)
+    token = _replacements.set(functions)
+    try:
+        yield
+    finally:
+        _replacements.reset(token)
+
+
+@cache
+def _make_replaceable(source: ModuleType, name: str) -> None:
+    original = getattr(source, name)
+
+    @wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (_replacements.get() or {}).get(name, original)(*args, **kwargs)
+
+    setattr(source, name, dispatch)
+
+
+@contextmanager
+def replace_methods(name: str, methods: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give each module this function as its method `name`."""
+    # A module on another device has a `forward` of its own already, which moves its inputs.
+    own = {module: vars(module)[name] for module in methods if name in vars(module)}
+    for module, method in methods.items():
+        vars(module)[name] = method
+    try:
+        yield
+    finally:
+        for module in methods:
+            del vars(module)[name]
+        for module, method in own.items():
+            vars(module)[name] = method
+
+
+def sources_of(decoder: nn.Module) -> list[ModuleType]:
+    """The Python modules that define the decoder's classes, apart from PyTorch's own."""
+    names = {type(module).__module__ for module in decoder.modules()}
+    return [sys.modules[name] for name in names if not name.startswith("torch.")]
 
 
 def configs_of(decoder: nn.Module, layers: nn.Module) -> list[Any]:
@@ -173,6 +230,16 @@ def _passthrough_cache_class() -> Any:
 
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
             return keys, values
+
+        def get_recurrent_state(self, *_: Any, **__: Any) -> None:
+            return None
+
+        def get_recurrent_states_to_keep(self, *_: Any, **__: Any) -> int:
+            return 0
+
+        def update_recurrent_state(self, state: Any, *_: Any, **__: Any) -> None:
+            if state is not None:  # a recurrence of ours returns none
+                raise UnsupportedModel("its recurrence is not the gated delta rule or Mamba-2's")
 
         def get_seq_length(self, layer_idx: int = 0) -> int | Tensor:
             if isinstance(self._offsets, Tensor) and layer_idx < len(self._devices):

@@ -151,9 +151,10 @@ def _hf_config(config: ModelConfig, num_layers: int | None) -> Any:
     """A copy of the transformers config, cut to `num_layers` if that is given."""
     hf_config = copy.deepcopy(config.whole)
     if num_layers:
-        hf_config.num_hidden_layers = num_layers
+        text_config = hf_config.get_text_config(decoder=True)
+        text_config.num_hidden_layers = num_layers
         if config.layer_kinds:
-            hf_config.layer_types = config.layer_kinds[:num_layers]
+            text_config.layer_types = config.layer_kinds[:num_layers]
     return hf_config
 
 

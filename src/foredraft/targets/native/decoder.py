@@ -1,4 +1,7 @@
-"""The native tier: our own decoder, for Llama, Mistral, Qwen2 and Qwen3."""
+"""The native tier: our own decoder, for Llama, Mistral, Qwen2 and Qwen3.
+
+`qwen3_5.py` extends it to a hybrid.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -29,6 +32,7 @@ from foredraft.targets.native.tensor_parallel import TensorParallelShard
 
 _EMBEDDING = "embed_tokens.weight"
 _HEAD = "lm_head.weight"
+_TYPICAL_LAYERS = 2
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,9 @@ class NativeConfig:
     @classmethod
     def read(cls, config: ModelConfig, spec: TargetSpec) -> Self:
         """Raises `UnsupportedModel` if the config asks for anything that `Decoder` lacks."""
-        _check_supported(config, spec)
+        if spec.family not in _FAMILIES:
+            raise UnsupportedModel(f"our decoder has no {spec.family} layers")
+        check_supported(config, layer_kinds={"full_attention", "sliding_attention"})
         family = _FAMILIES[spec.family]
         fields = config.text.to_dict()
 
@@ -82,18 +88,36 @@ class NativeConfig:
         window = fields.get("sliding_window") if family.windowed else None
         kinds = config.layer_kinds or ["sliding_attention"] * spec.layers
         windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)
+        rope = read_rope(fields)
+        if (rope.partial_rotary_factor or 1) < 1:
+            raise UnsupportedModel("its RoPE turns only part of each head")
         return cls(
             vocabulary=spec.vocabulary,
             shape=shape,
-            rope=_read_rope(fields),
+            rope=rope,
             windows=windows,
             tied=bool(fields.get("tie_word_embeddings")),
         )
 
+    @property
+    def num_typical_layers(self) -> int:
+        """How many of the first layers stand for all of them in the probe."""
+        return min(_TYPICAL_LAYERS, len(self.windows))
 
-def _check_supported(config: ModelConfig, spec: TargetSpec) -> None:
-    if spec.family not in _FAMILIES:
-        raise UnsupportedModel(f"our decoder has no {spec.family} layers")
+    def new_decoder(self) -> "Decoder":
+        return Decoder(self)
+
+    def own_tensors(self, stored: Mapping[str, Stored], owner: str) -> dict[str, Stored]:
+        """A checkpoint's tensors under the decoder's names. `owner` is for messages."""
+        return {
+            key.removeprefix("model."): tensor
+            for key, tensor in stored.items()
+            if not key.endswith("rotary_emb.inv_freq")  # old checkpoints cached it
+        }
+
+
+def check_supported(config: ModelConfig, layer_kinds: set[str]) -> None:
+    """Raise `UnsupportedModel` for other types of layer, and for what none of ours can do."""
     if config.remote:
         raise UnsupportedModel("it runs its own code")
     if config.quantised:
@@ -102,19 +126,16 @@ def _check_supported(config: ModelConfig, spec: TargetSpec) -> None:
         raise UnsupportedModel("its layers differ")
     if config.text.hidden_act != "silu":
         raise UnsupportedModel(f"its hidden_act is {config.text.hidden_act}")
-    other_kinds = set(config.layer_kinds) - {"full_attention", "sliding_attention"}
+    other_kinds = set(config.layer_kinds) - layer_kinds
     if other_kinds:
         raise UnsupportedModel(f"it has {min(other_kinds)} layers")
 
 
-def _read_rope(fields: dict[str, Any]) -> Rope:
+def read_rope(fields: dict[str, Any]) -> Rope:
     try:
-        rope = Rope.from_config(fields)
+        return Rope.from_config(fields)
     except ValidationError as error:
         raise UnsupportedModel(f"its RoPE is not ours ({describe(error)})") from None
-    if (rope.partial_rotary_factor or 1) < 1:
-        raise UnsupportedModel("its RoPE turns only part of each head")
-    return rope
 
 
 class Decoder(nn.Module):
@@ -144,18 +165,15 @@ class NativeWeights:
     """A target's tensors, checked against its config from the files' headers alone."""
 
     def __init__(self, config: NativeConfig, stored: Mapping[str, Stored], name: str) -> None:
-        self.stored = {
-            key.removeprefix("model."): tensor
-            for key, tensor in stored.items()
-            if not key.endswith("rotary_emb.inv_freq")  # old checkpoints cached it
-        }
+        owner = f"target {name}"
+        self.stored = config.own_tensors(stored, owner)
         self.config = config
         if config.tied and _head_differs(self.stored):
             self.config = replace(config, tied=False)  # as transformers does
         elif config.tied and _HEAD in self.stored:
             self.stored[_EMBEDDING] = self.stored.pop(_HEAD)  # keep one copy
         with torch.device("meta"):
-            weights.check(Decoder(self.config), self.stored, f"target {name}")
+            weights.check(self.config.new_decoder(), self.stored, owner)
 
 
 def _head_differs(stored: Mapping[str, Stored]) -> bool:
@@ -193,9 +211,11 @@ class NativeTarget(KVCacheMixin):
             self._config = replace(self._config, shape=self._shard.shape)
             stored = {key: self._shard.shard_tensor(key, tensor) for key, tensor in stored.items()}
         with torch.device("meta"):
-            decoder = Decoder(self._config)
+            decoder = self._config.new_decoder()
         ends = (decoder.embed_tokens, decoder.lm_head)
-        weights.load(decoder, stored, kernels, dtype, ends, report)
+        # A 16-bit checkpoint may keep a few tensors in fp32, which only another dtype rounds.
+        cast = None if dtype == stored[_EMBEDDING].dtype else dtype
+        weights.load(decoder, stored, kernels, cast, ends, report)
         self._set_decoder(decoder)
 
     def first_layers(self, count: int) -> Self:
@@ -209,13 +229,16 @@ class NativeTarget(KVCacheMixin):
 
     def _set_decoder(self, decoder: Decoder) -> None:
         """Run this decoder from now on, with an empty KV cache."""
-        shape = self._config.shape
         self._decoder = decoder
-        self._cache = PagedKVCache(
-            self.kernels, len(decoder.layers), shape.kv_heads, shape.head_dim, self._config.rope
-        )
+        self._cache = self._new_cache(decoder)
         # The decoder's forward, compiled once for each choice of aux layers.
         self._stacks: dict[tuple[int, ...], Stack] = {}
+
+    def _new_cache(self, decoder: Decoder) -> PagedKVCache:
+        shape = self._config.shape
+        return PagedKVCache(
+            self.kernels, len(decoder.layers), shape.kv_heads, shape.head_dim, self._config.rope
+        )
 
     def forward(
         self,
@@ -229,13 +252,19 @@ class NativeTarget(KVCacheMixin):
 
     def run(self, attend: Attend, ids: Tensor, aux_layers: tuple[int, ...]) -> HiddenStates:
         """`forward` on ids [T] with the caller's attention, as a CUDA graph needs."""
+        return self._hidden_states(self._stack(aux_layers)(attend, self.embed(ids)))
+
+    def _stack(self, aux_layers: tuple[int, ...]) -> Stack:
         if aux_layers not in self._stacks:
             self._stacks[aux_layers] = self._build_stack(aux_layers)
-        embeddings = self.embed(ids)
-        final, *aux_states = self._stacks[aux_layers](attend, embeddings)
-        # Both results are copies, because a compiled stack reuses its output buffers.
-        joined = torch.cat(aux_states, dim=1) if aux_layers else embeddings[:, :0]
-        return HiddenStates(joined, final.clone())
+        return self._stacks[aux_layers]
+
+    @staticmethod
+    def _hidden_states(outputs: Sequence[Tensor]) -> HiddenStates:
+        """Copies of the decoder's outputs, because a compiled stack reuses its buffers."""
+        final = outputs[0].clone()
+        aux_states = outputs[1:]
+        return HiddenStates(torch.cat(list(aux_states), 1) if aux_states else final[:, :0], final)
 
     def _build_stack(self, aux_layers: tuple[int, ...]) -> Stack:
         if self._shard:
@@ -243,8 +272,9 @@ class NativeTarget(KVCacheMixin):
         return self.kernels.compile(partial(self._decoder, aux_layers=aux_layers))
 
     @property
-    def is_shard(self) -> bool:
-        return self._shard is not None
+    def has_fixed_step(self) -> bool:
+        """Whether `run` is a whole pass, which a CUDA graph can then hold."""
+        return self._shard is None
 
     @property
     def caches(self) -> Sequence[PagedKVCache]:

@@ -2,12 +2,22 @@
 
 A drafter named `random` is an untrained EAGLE-3. The `replace` setting is the merge that other
 engines make: a long match of the suffix automaton takes the place of the whole draft.
+
+With --train, a drafter that is named after a method is first trained with those options, so that
+methods stand side by side on one feature set and one budget:
+
+    methods.py MODEL dflash:chain,tree dflash2:chain,tree --prompts FILE --out FOLDER \\
+        --train '{"data": "FEATURES", "steps": 500, "draft_vocab_size": 4096}'
+
+Acceptance lengths of the fixed trees are counts, so they need no quiet machine.
 """
 
 import argparse
+import json
 import tempfile
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 from foredraft import train_drafter
 from foredraft.data.readers.prompts import read_prompts
@@ -15,6 +25,7 @@ from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.engine.spec.proposer import TreePolicy
+from foredraft.methods.registry import METHOD_CONFIGS
 
 NODES, LONG_MATCH = 8, 4
 SETTINGS = {
@@ -40,22 +51,33 @@ class Replacing(TreePolicy):
         return branch
 
 
+def load(name: str, args: argparse.Namespace) -> Runner:
+    """The target with this drafter, which is trained first if it names a method."""
+    if args.train and name in METHOD_CONFIGS:
+        result = train_drafter(args.target, args.out / name, method=name, **args.train)
+        held_out = f"{result.acceptance_length:.3f} for a chain of {result.depth}"
+        print(f"{name}: {result.steps} steps, held-out acceptance length {held_out}", flush=True)
+        return Runner(Setup(args.target, result.folder, EngineConfig()))
+    if name != "random":
+        return Runner(Setup(args.target, name, EngineConfig()))
+    with tempfile.TemporaryDirectory() as folder:
+        train_drafter(args.target, folder, steps=1, limit=2, learning_rate=1e-12)
+        return Runner(Setup(args.target, folder, EngineConfig()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
     parser.add_argument("runs", nargs="+", metavar="DRAFTER:SETTING,...", help=", ".join(SETTINGS))
     parser.add_argument("--prompts", required=True)
     parser.add_argument("--limit", type=int)
+    parser.add_argument("--train", type=json.loads, help="train_drafter's keywords, as JSON")
+    parser.add_argument("--out", type=Path, default=Path("out/methods"), help="for --train")
     args = parser.parse_args()
 
     rows, runs = read_prompts(args.prompts, args.limit), {}
     for drafter, _, settings in (run.rpartition(":") for run in args.runs):
-        with tempfile.TemporaryDirectory() as folder:
-            if drafter == "random":
-                train_drafter(args.target, folder, steps=1, limit=2, learning_rate=1e-12)
-            runner = Runner(
-                Setup(args.target, folder if drafter == "random" else drafter, EngineConfig())
-            )
+        runner = load(drafter, args)
         runs |= {(drafter, name): (runner, SETTINGS[name]) for name in settings.split(",")}
     runs = {("none", "plain"): (runner, {"nodes": 0})} | runs
 

@@ -16,6 +16,7 @@ TREE = {"depth": 3, "width": 3, "nodes": 7, "suffix": False}
 METHODS = {
     "eagle3": {"layers": 2, "sliding_window": 12},
     "dflash": {"method": "dflash", "markov_rank": 4, "sliding_window": 12},
+    "dflash2": {"method": "dflash2", "selector_rank": 4},
     "medusa": {"method": "medusa"},
     "mtp": {"method": "mtp"},
 }

@@ -21,6 +21,7 @@ VARIANTS = {
     "dflash": {"layers": 2, "taps": (1, 3)},
     "dflash-window": WHOLE | {"sliding_window": 9, "block_size": 5, "weighting": "decay"},
     "dflash-dspark": {"markov_rank": 8, "confidence_head": True, "block_size": 3, "loss": "hard"},
+    "dflash2": WHOLE | {"layers": 2, "taps": (1, 3), "conv_kernel_size": 3},
     "medusa": {"blocks": 2},
     "medusa-whole": WHOLE | {"loss": "argmax"},
     "mtp": WHOLE,

@@ -101,7 +101,7 @@ def test_a_warm_start_takes_overrides(target_folder, drafter_folder, prompts_fil
     ("change", "name"),
     [
         ({"architectures": ["PEagleDraftModel"]}, "P-EAGLE"),
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash 2"),
+        ({"architectures": ["DFlash2BeamDraftModel"]}, "Beam's variant of DFlash 2"),
         ({"architectures": ["DFlashDraftModel"], "projector_type": "domino"}, "Domino"),
         ({"architectures": None, "speculators_model_type": "eagle"}, "EAGLE-1"),
     ],

@@ -72,6 +72,39 @@ def modelopt_dflash():
     return target.lm_head(module(**block(3), attention_mask=mask))[:, 1:]
 
 
+def modelopt_dflash2():
+    sizes = SIZES | {
+        "num_hidden_layers": 2,
+        "target_layer_ids": [0, 2],
+        "projector_type": "dflash2",
+    }
+    sizes |= {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 5, "selector_top_k": 6}
+    settings = {
+        "dflash_block_size": 4,
+        "dflash_mask_token_id": 3,
+        "dflash_use_torch_compile": False,
+    }
+    module = modelopt("dflash", settings | {"dflash_architecture_config": sizes})
+    target.get_exporter().export(drafter)
+    states = module(**block(3), attention_mask=torch.zeros(1, 1, 4, length + 4))[:, 1:]
+
+    def select(logits, state, previous):
+        unary, tokens = logits.topk(6)
+        return tokens, module.candidate_selector.score_candidates(tokens, unary, state, previous)
+
+    return greedy_path_logits(select, target.lm_head(states), states)
+
+
+def greedy_path_logits(select, logits, states):
+    """DFlash 2's scores along its greedy path. `select` gives one depth's candidates and scores."""
+    previous, rows = ids[:, -1], []
+    for depth in range(logits.shape[1]):
+        tokens, scores = select(logits[:, depth], states[:, depth], previous)
+        rows.append(torch.full_like(logits[:, depth], -torch.inf).scatter(1, tokens, scores))
+        previous = rows[-1].argmax(1)
+    return torch.stack(rows, dim=1)
+
+
 def speculators_logits(model):
     seen = []
     documents = torch.zeros(1, length, dtype=torch.long)
@@ -125,7 +158,10 @@ def load_in_speculators():
         x = layer(
             hidden_states=x, target_hidden=context, attention_mask=mask, position_embeddings=rope
         )
-    return model.lm_head(model.norm(x))[:, 1:]
+    states = model.norm(x)[:, 1:]
+    if config.speculators_model_type == "dflash2":
+        return greedy_path_logits(model.candidate_selector.select, model.lm_head(states), states)
+    return model.lm_head(states)
 
 
 def load_in_dflash():

@@ -42,6 +42,7 @@ def compare(job, target, folder, aux_layers):
     [
         ("modelopt_eagle3", (1, 2, 3)),
         ("modelopt_dflash", (1, 3)),
+        ("modelopt_dflash2", (1, 3)),
         ("speculators_eagle3", (1, 2, 3)),
     ],
 )
@@ -54,6 +55,11 @@ def test_their_drafter_gives_their_logits_here(job, aux_layers, target_folder, t
     [
         ("load_in_speculators", "speculators", {"taps": (1, 2, 3), "layers": 2}),
         ("load_in_speculators", "speculators", DFLASH),
+        (
+            "load_in_speculators",
+            "speculators",
+            DFLASH | {"method": "dflash2", "draft_vocab_size": None},
+        ),
         ("load_in_dflash", "vllm", DFLASH | {"draft_vocab_size": tiny.VOCABULARY}),
     ],
 )

@@ -49,6 +49,8 @@ OPTIONS = [
     WHOLE | {"sliding_window": 9, "num_attention_heads": 6},
     WHOLE | PARTIAL,
     WHOLE | STOPPED,
+    WHOLE | {"method": "dflash2"},
+    WHOLE | {"method": "dflash2", "draft_vocab_size": 200},
     {"method": "medusa", "draft_vocab_size": 200},
     {"method": "mtp", "draft_vocab_size": tiny.VOCABULARY},
 ]
@@ -77,7 +79,7 @@ def test_a_run_is_refused_just_where_its_export_would_be(options, target, tmp_pa
     assert foreseen == exported
 
 
-@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@pytest.mark.parametrize("method", ["eagle3", "dflash", "dflash2"])
 def test_a_run_for_every_engine_exports_to_every_engine(method, workspace):
     flags = " ".join(f"--for {engine}" for engine in ENGINES)
     run = "--data rows.jsonl --answer-tokens 4 --steps 2 --device cpu"

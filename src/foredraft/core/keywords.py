@@ -202,6 +202,12 @@ class TrainKeywords(DataKeywords, OverrideKeywords, total=False):
     mask_token_id: int | None
     markov_rank: int
     confidence_head: bool
+    # DFlash 2
+    conv_kernel_size: int
+    conv_group_size: int | None
+    selector_rank: int | None
+    selector_top_k: int
+    selector_loss: float
     # Medusa
     heads: int
     blocks: int

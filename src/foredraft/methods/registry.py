@@ -18,13 +18,14 @@ from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
 
 
 def _built_in_methods() -> Iterator[Method]:
-    """The `METHOD` of each folder in this package that has one."""
+    """The `METHOD` of each folder in this package that has one, and its `SUCCESSORS`."""
     for found in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
         if not found.ispkg:
             continue
         module = importlib.import_module(found.name)
         if hasattr(module, "METHOD"):
             yield module.METHOD
+            yield from getattr(module, "SUCCESSORS", ())  # methods that are built on its model
 
 
 def _plug_in_methods() -> Iterator[Method]:

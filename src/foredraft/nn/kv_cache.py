@@ -70,6 +70,7 @@ class PagedKVCache:
         """Have exactly this many blocks from now on. On a CPU, those never used take no memory."""
         assert not self._ref_counts
         self._pages.keys, self._pages.values = self._new_storage(blocks)
+        self._pages.tables[:] = 0  # padding reads stale entries, which may lie past the new end
         self._free_blocks = list(reversed(range(blocks)))
         self._can_grow = False
 

@@ -5,7 +5,7 @@ In shapes, T is the number of tokens, H the hidden size and V the vocabulary siz
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from foredraft.nn.rope import Rope
 
 # What a processor makes of a prompt's images: the model's inputs, apart from the token ids.
 Media = Mapping[str, Any]
+# As an aux layer: the last layer's output with its residual streams side by side. Any other aux
+# hidden state of a model with hyper-connections is the mean of the streams.
+LAST_LAYER_STREAMS = -1
 
 
 class UnsupportedModel(Exception):
@@ -46,12 +49,20 @@ class TargetSpec:
     embedding_scale: float = 1.0  # what the model multiplies its embedding's rows by
 
 
+class LogitScaling(NamedTuple):
+    """What a model makes of its head's output x: cap * tanh(scale * x / cap), or scale * x."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
 class EmbeddingAndHead(Protocol):
     """A target's embedding, final norm and LM head, which are all that a drafter borrows."""
 
     spec: TargetSpec
     kernels: Kernels
     dtype: torch.dtype  # of the weights
+    logit_scaling: LogitScaling
 
     def embed(self, ids: Tensor) -> Tensor:
         """[T] -> [T, H], the table's raw rows.

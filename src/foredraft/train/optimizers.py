@@ -38,7 +38,7 @@ def make_optimizers(
     matrices: list[nn.Parameter] = []
     vectors: list[nn.Parameter] = []
     for name, parameter in parameters.items():
-        is_head_or_embedding = "head" in name or "embed" in name
+        is_head_or_embedding = any(word in name for word in ("head", "embed", "codebook"))
         if options.optimizer == "muon" and parameter.ndim == 2 and not is_head_or_embedding:
             for_muon.append(parameter)
         elif parameter.ndim > 1:

@@ -1,7 +1,7 @@
 """A saved DFlash or DSpark drafter."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -38,7 +38,7 @@ class DFlashCheckpoint(DrafterCheckpoint):
     """A DFlash or DSpark drafter's files, read and checked. Its `config` is a `DFlashConfig`."""
 
     objective = BlockObjective
-    head_tensors = ("lm_head.weight", "markov_head.markov_w2.weight")
+    head_tensors: ClassVar[tuple[str, ...]] = ("lm_head.weight", "markov_head.markov_w2.weight")
 
     @classmethod
     def open(cls, files: DrafterFiles, source: TargetSource, _options: object) -> Self:
@@ -84,14 +84,17 @@ class DFlashCheckpoint(DrafterCheckpoint):
     def _in_speculators_layout(self, config_json: dict[str, Any]) -> dict[str, Any]:
         if self.config.embedding_scale != 1:
             raise self.unserved("speculators", "it has no input_embedding_scale")
+        kind, own_settings = self._speculators_settings()
         settings = {key: config_json[key] for key in _SPECULATORS_KEYS if key in config_json}
-        architecture = formats.SPECULATORS_DSPARK if self.config.is_dspark else formats.DFLASH
-        settings["architectures"] = [architecture]
+        settings |= own_settings
         settings["aux_hidden_state_layer_ids"] = list(self.aux_layers)
         settings["sliding_window_non_causal"] = not self.config.causal
-        return fields.as_speculator(
-            config_json, self.engine_method, self.config.depth, self.source, **settings
-        )
+        return fields.as_speculator(config_json, kind, self.config.depth, self.source, **settings)
+
+    def _speculators_settings(self) -> tuple[str, dict[str, Any]]:
+        """speculators' name for this variant, and the settings that only this variant has."""
+        architecture = formats.SPECULATORS_DSPARK if self.config.is_dspark else formats.DFLASH
+        return self.engine_method, {"architectures": [architecture]}
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
         return engines.as_read_by(

@@ -13,14 +13,14 @@ from foredraft.kernels.operands import Attend
 from foredraft.methods.base import Drafter, PendingStates, RootExpansion
 from foredraft.methods.dflash.model import DFlash
 from foredraft.nn.kv_cache import PagedKVCache
-from foredraft.targets.interface import Target
+from foredraft.targets.interface import LogitScaling, Target
 
 
 class _Block(NamedTuple):
     """The outputs of one request's block. It is the `state` of every node in its tree."""
 
-    states: Tensor  # [depth, H]
-    logits: Tensor  # [depth, Vd], without the Markov term
+    states: Tensor  # [depth, any]: from `DFlash.confidence_inputs`
+    terms: tuple[Tensor, ...]  # each [depth, any]: from `DFlash.position_terms`
 
 
 class DFlashDrafter(Drafter):
@@ -41,7 +41,8 @@ class DFlashDrafter(Drafter):
         self._model = model
         self._target = target
         self._write_context = kernels.compile(model.write_context)
-        self._forward = kernels.compile(model)
+        self._forward = kernels.compile(model) if model.only_kernel_ops else model
+        self._scaling = target.logit_scaling if model.lm_head is None else LogitScaling()
         self._cache = PagedKVCache(
             kernels, len(config.windows), config.shape.kv_heads, config.shape.head_dim, config.rope
         )
@@ -69,13 +70,14 @@ class DFlashDrafter(Drafter):
         else:
             for node in nodes:
                 node.state = node.given
-        if model.confidence_head is not None:
+        if model.has_confidence:
             states = torch.stack([node.state.states[node.depth] for node in nodes])
             probs = model.confidence(states, tokens).float().sigmoid().tolist()
             for node, prob in zip(nodes, probs, strict=True):
                 node.confidence = prob
-        logits = torch.stack([node.state.logits[node.depth] for node in nodes])
-        return model.add_markov_term(logits, tokens)
+        by_node = [[term[node.depth] for term in node.state.terms] for node in nodes]
+        terms = tuple(torch.stack(rows) for rows in zip(*by_node, strict=True))
+        return model.logits_after(terms, tokens)
 
     def begin(self, pending: PendingStates) -> RootExpansion:
         model = self._model
@@ -85,18 +87,21 @@ class DFlashDrafter(Drafter):
         model.write_context(context_attend, pending.features.aux_states)
         block_attend = window.run(pending.starts + pending.counts, model.config.block, causal=False)
         anchors = pending.last(pending.next_tokens.flatten())
-        states, logits = self._run_blocks(block_attend, anchors)
+        states, terms = self._run_blocks(block_attend, anchors)
 
         def extend(_attend: object, depth: int, tokens: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-            nodes_per_request = len(tokens) // len(logits)
-            node_logits = logits[:, depth].repeat_interleave(nodes_per_request, dim=0)
-            node_states = states[:, depth].repeat_interleave(nodes_per_request, dim=0)
-            return model.add_markov_term(node_logits, tokens), node_states
+            nodes_per_request = len(tokens) // len(states)
+            node_states, *node_terms = (
+                each[:, depth].repeat_interleave(nodes_per_request, dim=0)
+                for each in (states, *terms)
+            )
+            return model.logits_after(tuple(node_terms), tokens), node_states
 
-        return RootExpansion(model.add_markov_term(logits[:, 0], anchors), states[:, 0], extend)
+        root_terms = tuple(term[:, 0] for term in terms)
+        return RootExpansion(model.logits_after(root_terms, anchors), states[:, 0], extend)
 
     def confidence(self, states: Tensor, tokens: Tensor) -> Tensor | None:
-        if self._model.confidence_head is None:
+        if not self._model.has_confidence:
             return None
         return self._model.confidence(states, tokens).float().sigmoid()
 
@@ -108,15 +113,19 @@ class DFlashDrafter(Drafter):
             last = first + self._model.config.block - 1
             for entry in range(first, last + 1):
                 layout.append(TokenPosition(root.slot, entry, (entry,), ahead=last - entry))
-        states, logits = self._run_blocks(self._cache.attend(layout), anchors)
-        for root, block_states, block_logits in zip(roots, states, logits, strict=True):
-            root.state = _Block(block_states, block_logits)
+        states, terms = self._run_blocks(self._cache.attend(layout), anchors)
+        for index, root in enumerate(roots):
+            root.state = _Block(states[index], tuple(term[index] for term in terms))
 
-    def _run_blocks(self, attend: Attend, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """States [blocks, depth, H] and logits [blocks, depth, Vd], without the Markov term."""
+    def _run_blocks(self, attend: Attend, anchors: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The inputs of the confidence, and the position terms. Each is [blocks, depth, any]."""
         model = self._model
         (outputs,) = self._forward(attend, model.embed_blocks(anchors, self._target.embed))
         states = model.draft_states(outputs).clone()  # the next call overwrites `outputs`
         head = self._target.logits if model.lm_head is None else model.lm_head
-        logits = head(states.flatten(0, 1).contiguous())
-        return states, logits.unflatten(0, states.shape[:2])
+        rows = states.flatten(0, 1).contiguous()
+        logits = head(rows)
+        terms = model.position_terms(logits, rows, self._scaling)
+        results = (model.confidence_inputs(logits, rows, terms), *terms)
+        confidence_inputs, *by_block = (each.unflatten(0, states.shape[:2]) for each in results)
+        return confidence_inputs, by_block

@@ -127,7 +127,7 @@ def _causal_layers(engine: str, files: DrafterFiles, ours: DFlashConfig) -> tupl
 def _causal_layers_in_speculators_layout(
     engine: str, files: DrafterFiles, ours: DFlashConfig
 ) -> tuple[int, ...]:
-    non_causal_by_default = engine == "vllm"
+    non_causal_by_default = engine == "vllm" or files.speculator == "dflash2"
     if files.config.get("sliding_window_non_causal", non_causal_by_default):
         return ()
     return _all_layers(ours) if engine == "vllm" else _sliding_layers(ours)

@@ -5,7 +5,7 @@ setting may stand in `dflash_config` or at the top level, and each engine looks 
 """
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -28,15 +28,15 @@ ARCHITECTURES = {"qwen3": (DFLASH, DSPARK, SPECULATORS_DSPARK)}
 # Relatives of DFlash that are refused by name: the word that marks a config, and that name.
 _UNSUPPORTED_VARIANTS = {
     "domino": "Domino",
-    "dflash2": "DFlash 2",
+    "dflash2beam": "Beam's variant of DFlash 2",
     "dspine": "DSpine",
     "xpress": "XPress",
     "lilicorr": "LiLiCorr",
 }
 
 
-class _ConfigJson(fields.LlamaFields):
-    """The keys of config.json that we read, in every trainer's spelling."""
+class BackboneFields(fields.LlamaFields):
+    """The keys of config.json that DFlash and DFlash 2 share, in every trainer's spelling."""
 
     block_size: int = Field(ge=2)
     mask_token_id: NonNegativeInt
@@ -58,20 +58,39 @@ class _ConfigJson(fields.LlamaFields):
     markov_rank: NonNegativeInt = 0
     enable_confidence_head: bool = False
     # Other values of these select variants that are not implemented.
-    projector_type: Literal["dspark"] | None = None
     markov_head_type: Literal["vanilla"] = "vanilla"
     confidence_head_with_markov: bool = True
     attention_sink_bias: Literal[False] = False
     rope_is_neox_style: Literal[True] = True
     use_gemma_norm: Literal[False] = False
-    output_multiplier: Literal[1] = 1
     is_neox_style: Literal[True] = True
     attention_value_scale: Literal[1] = 1
+
+
+class _ConfigJson(BackboneFields):
+    """The keys of DFlash's and DSpark's config.json. These select variants that they are not."""
+
+    projector_type: Literal["dspark"] | None = None
+    output_multiplier: Literal[1] = 1
     conv_kernel_size: None = None
 
 
+_Fields = TypeVar("_Fields", bound=BackboneFields)
+
+
 def recognizes(files: DrafterFiles) -> bool:
-    return any(word in files.kind.lower() for word in ("dflash", "dspark", *_UNSUPPORTED_VARIANTS))
+    return _is_of_the_family(files) and not is_dflash2(files)
+
+
+def is_dflash2(files: DrafterFiles) -> bool:
+    """Whether the drafter has a selector, even if its architecture does not say so."""
+    section = files.config.get("dflash_config")
+    has_selector = isinstance(section, dict) and bool(section.get("selector_rank"))
+    return names_dflash2(files) or (has_selector and _is_of_the_family(files))
+
+
+def names_dflash2(files: DrafterFiles) -> bool:
+    return "dflash2" in files.kind.lower()
 
 
 def names_dspark(files: DrafterFiles) -> bool:
@@ -79,35 +98,20 @@ def names_dspark(files: DrafterFiles) -> bool:
     return "dspark" in files.kind.lower()
 
 
+def _is_of_the_family(files: DrafterFiles) -> bool:
+    return any(word in files.kind.lower() for word in ("dflash", "dspark", *_UNSUPPORTED_VARIANTS))
+
+
 def read(files: DrafterFiles, spec: TargetSpec) -> tuple[DFlashConfig, dict[str, Stored], Tensor]:
     """The config, the tensors by our names, and the target's id [Vd] for each row of the head."""
     with fields.reading(files.name):
-        parsed = _parse(files)
-        config = _read_config(files, parsed, spec)
-    fields.check_sizes(
-        files.name,
-        spec,
-        width=(parsed.hidden_size, spec.shape.width),
-        embedding_width=(parsed.hidden_size, spec.end_widths[0]),
-        vocabulary=(parsed.vocab_size, spec.vocabulary),
-        layer_count=(parsed.num_target_layers or spec.layers, spec.layers),
-    )
-    config = replace(
-        config,
-        own_embedding="embed_tokens.weight" in files.stored,
-        own_head="lm_head.weight" in files.stored,
-    )
+        config = read_config(files, parse(files, _ConfigJson), spec)
     with torch.device("meta"):
         model = DFlash(config)
-    if model.embed_tokens is None:
-        files.assume("it has no embedding, so it uses the target's", notable=False)
-    if model.lm_head is None:
-        files.assume("it has no head, so it uses the target's", notable=False)
-    stored = files.checked(model, files.stored, VOCABULARY_MAPS)
-    return config, stored, read_vocabulary(files, config.draft_vocabulary, spec)
+    return config, *read_tensors(files, model, spec)
 
 
-def _parse(files: DrafterFiles) -> _ConfigJson:
+def parse(files: DrafterFiles, schema: type[_Fields]) -> _Fields:
     """Validate config.json, in which `dflash_config` wins over the top level."""
     merged = {**files.config, **(files.config.get("dflash_config") or {})}
     description = f"{files.kind} {merged.get('projector_type')}".lower()
@@ -116,11 +120,41 @@ def _parse(files: DrafterFiles) -> _ConfigJson:
             raise files.refuse(variant)
     if files.has("mask_embedding.pt"):
         raise files.refuse("one with a mask embedding of its own (mask_embedding.pt)")
-    return _ConfigJson.read(merged)
+    return schema.read(merged)
 
 
-def _read_config(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> DFlashConfig:
-    """All but `own_embedding` and `own_head`, which only the tensors tell."""
+def read_config(files: DrafterFiles, parsed: BackboneFields, spec: TargetSpec) -> DFlashConfig:
+    """The architecture, checked against the target. Only the tensors tell what it borrows."""
+    config = _stated_config(files, parsed, spec)
+    fields.check_sizes(
+        files.name,
+        spec,
+        width=(parsed.hidden_size, spec.shape.width),
+        embedding_width=(parsed.hidden_size, spec.end_widths[0]),
+        vocabulary=(parsed.vocab_size, spec.vocabulary),
+        layer_count=(parsed.num_target_layers or spec.layers, spec.layers),
+    )
+    return replace(
+        config,
+        own_embedding="embed_tokens.weight" in files.stored,
+        own_head="lm_head.weight" in files.stored,
+    )
+
+
+def read_tensors(
+    files: DrafterFiles, model: DFlash, spec: TargetSpec
+) -> tuple[dict[str, Stored], Tensor]:
+    """The tensors of a meta-device model, and the target's id [Vd] for each row of its head."""
+    if model.embed_tokens is None:
+        files.assume("it has no embedding, so it uses the target's", notable=False)
+    if model.lm_head is None:
+        files.assume("it has no head, so it uses the target's", notable=False)
+    stored = files.checked(model, files.stored, VOCABULARY_MAPS)
+    return stored, read_vocabulary(files, model.config.draft_vocabulary, spec)
+
+
+def _stated_config(files: DrafterFiles, parsed: BackboneFields, spec: TargetSpec) -> DFlashConfig:
+    """All but `own_embedding` and `own_head`."""
     windows = _read_windows(parsed)
     has_both_heads = parsed.enable_confidence_head and parsed.markov_rank > 0
     if has_both_heads and not parsed.confidence_head_with_markov:
@@ -145,7 +179,7 @@ def _read_config(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> 
     )
 
 
-def _read_sample_from_anchor(files: DrafterFiles, parsed: _ConfigJson) -> bool:
+def _read_sample_from_anchor(files: DrafterFiles, parsed: BackboneFields) -> bool:
     if parsed.sample_from_anchor is not None:
         return parsed.sample_from_anchor
     if parsed.shift_label is not None:
@@ -156,7 +190,9 @@ def _read_sample_from_anchor(files: DrafterFiles, parsed: _ConfigJson) -> bool:
     return is_dspark
 
 
-def _read_aux_layers(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> tuple[int, ...]:
+def _read_aux_layers(
+    files: DrafterFiles, parsed: BackboneFields, spec: TargetSpec
+) -> tuple[int, ...]:
     """From the first key that lists them. `inputs` are numbered as ours, `outputs` one lower."""
     inputs = parsed.taps or parsed.aux_hidden_state_layer_ids
     if inputs:
@@ -183,7 +219,7 @@ def _read_aux_layers(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec)
     return aux_layers
 
 
-def _read_embedding_scale(files: DrafterFiles, parsed: _ConfigJson, spec: TargetSpec) -> float:
+def _read_embedding_scale(files: DrafterFiles, parsed: BackboneFields, spec: TargetSpec) -> float:
     """What the embedding's rows are multiplied by. Trainers differ if the target scales its own."""
     if parsed.input_embedding_scale is not None:
         return parsed.input_embedding_scale
@@ -205,7 +241,7 @@ def _read_embedding_scale(files: DrafterFiles, parsed: _ConfigJson, spec: Target
     return 1.0
 
 
-def _read_windows(parsed: _ConfigJson) -> tuple[int | None, ...]:
+def _read_windows(parsed: BackboneFields) -> tuple[int | None, ...]:
     """Each layer's sliding window. `use_swa` covers all layers, unless `layer_types` picks some."""
     layers = range(parsed.num_hidden_layers)
     if parsed.layer_types and len(parsed.layer_types) != len(layers):
@@ -219,7 +255,7 @@ def _read_windows(parsed: _ConfigJson) -> tuple[int | None, ...]:
     return tuple(window if layer in sliding else None for layer in layers)
 
 
-def _read_causal_layers(parsed: _ConfigJson) -> tuple[int, ...]:
+def _read_causal_layers(parsed: BackboneFields) -> tuple[int, ...]:
     """A flag covers all layers. With no flag, those that are typed as sliding are causal."""
     is_causal = parsed.causal if parsed.is_causal is None else parsed.is_causal
     if is_causal is not None:
@@ -229,7 +265,7 @@ def _read_causal_layers(parsed: _ConfigJson) -> tuple[int, ...]:
     return _layers_typed_as_sliding(parsed)
 
 
-def _layers_typed_as_sliding(parsed: _ConfigJson) -> tuple[int, ...]:
+def _layers_typed_as_sliding(parsed: BackboneFields) -> tuple[int, ...]:
     layer_types = parsed.layer_types or []
     return tuple(layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention")
 

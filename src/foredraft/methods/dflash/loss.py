@@ -1,6 +1,6 @@
 """Training DFlash on blocks at random anchors."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,16 @@ class BlockObjective(Objective):
     """Weigh a draft token by the acceptance that hangs on it (D-PACE), or by --loss-decay."""
 
 
+class Blocks(NamedTuple):
+    """The blocks of one training step. Each field starts with [depth, blocks]."""
+
+    states: Tensor  # [..., H]: the head's input
+    teacher_indices: Tensor  # on the host: where in the batch the target predicts the same token
+    valid: Tensor  # whether that is in the anchor's answer
+    decay_weights: Tensor  # by --loss-decay, and zero where not valid
+    previous: Tensor  # the true token before each drafted one
+
+
 class TrainableDFlash(TrainableDrafterBase):
     """A DFlash drafter being trained. Each step runs blocks at a random share of answer tokens."""
 
@@ -53,7 +63,7 @@ class TrainableDFlash(TrainableDrafterBase):
 
     def project(self, model: DFlash, states: Tensor, previous: Tensor) -> Tensor:
         logits = super().project(model, states, previous)
-        return model.add_markov_term(logits.flatten(0, 1), previous.flatten()).view(logits.shape)
+        return model.logits_after((logits.flatten(0, 1),), previous.flatten()).view(logits.shape)
 
     def head_parameters(self) -> list[Tensor]:
         parameters = super().head_parameters()
@@ -67,41 +77,47 @@ class TrainableDFlash(TrainableDrafterBase):
         return in_answer.sum(1)
 
     def loss(self, batch: Batch, progress: float, counts: Tensor | None = None) -> Tensor:
-        model = self.model
         device = batch.next_tokens.device
         drawn = self._draw_anchors(batch)
         anchors = batch.own_of(drawn)
-        states = self._run_blocks(model, batch, anchors)
-
-        # Each of these is [depth, blocks].
-        teacher_indices, valid = batch.teachers(anchors, model.config.depth)
+        teacher_indices, valid = batch.teachers(anchors, self.model.config.depth)
         valid &= torch.isin(anchors, drawn)  # a rank that drew none runs a stand-in, unweighted
-        decay = self._objective.loss_decay ** torch.arange(len(states))
-        decay_weights = upload(valid * decay[:, None], device)
-        valid = upload(valid, device)
-        previous = take(batch.next_tokens, teacher_indices - 1)
-
-        def weighted_sum(scores: TokenLosses, chunk: slice, chunk_states: Tensor) -> Tensor:
-            losses, label_probs, acceptance = scores
-            if self._block_objective.weighting == "dpace":
-                weights = dpace_weights(label_probs, valid[:, chunk])
-            else:
-                weights = decay_weights[:, chunk]
-            if acceptance is not None:
-                chunk_previous = previous[:, chunk]
-                losses = losses + self._confidence_losses(chunk_states, chunk_previous, acceptance)
-            return (losses * weights).sum()
-
-        has_confidence_head = model.confidence_head is not None
-        loss = self._distil(states, batch, teacher_indices, weighted_sum, has_confidence_head)
+        decay = self._objective.loss_decay ** torch.arange(len(valid))
+        blocks = Blocks(
+            states=self._run_blocks(self.model, batch, anchors),
+            teacher_indices=teacher_indices,
+            valid=upload(valid, device),
+            decay_weights=upload(valid * decay[:, None], device),
+            previous=take(batch.next_tokens, teacher_indices - 1),
+        )
+        loss = self._token_loss(batch, blocks)
         teacher_states = take(batch.features.final, teacher_indices).float()
-        loss = loss + self._feature_loss(states, teacher_states, decay_weights)
+        loss = loss + self._feature_loss(blocks.states, teacher_states, blocks.decay_weights)
         if counts is None:
             counts = self.counts(batch, progress)
         return loss / max(1.0, float((decay * counts).sum()))
 
     def export(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return formats.write(self.model.config, self._tensors(), self.vocabulary, self._target)
+
+    def _token_loss(self, batch: Batch, blocks: Blocks) -> Tensor:
+        """The weighted sum of the draft tokens' losses."""
+
+        def total(scores: TokenLosses, chunk: slice, states: Tensor, _logits: Tensor) -> Tensor:
+            losses = scores.losses
+            if scores.acceptance is not None:
+                previous = blocks.previous[:, chunk]
+                losses = losses + self._confidence_losses(states, previous, scores.acceptance)
+            return (losses * self._weights(blocks, scores, chunk)).sum()
+
+        needs_acceptance = self.model.confidence_head is not None
+        return self._distil(blocks.states, batch, blocks.teacher_indices, total, needs_acceptance)
+
+    def _weights(self, blocks: Blocks, scores: TokenLosses, chunk: slice) -> Tensor:
+        """[depth, chunk]: the loss weight of each draft token of some blocks."""
+        if self._block_objective.weighting == "dpace":
+            return dpace_weights(scores.label_probs, blocks.valid[:, chunk])
+        return blocks.decay_weights[:, chunk]
 
     def _confidence_losses(self, states: Tensor, previous: Tensor, acceptance: Tensor) -> Tensor:
         """[depth, blocks]: the confidence head is taught the acceptance rate, sum(min(p, q))."""

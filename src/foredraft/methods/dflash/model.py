@@ -9,6 +9,7 @@ from foredraft.kernels.operands import Attend
 from foredraft.methods.dflash.config import DFlashConfig
 from foredraft.nn.attention.batched import BatchedAttend, Inputs
 from foredraft.nn.layers import Attention, DecoderLayer, Linear, RMSNorm
+from foredraft.targets.interface import LogitScaling
 
 
 class MarkovHead(nn.Module):
@@ -34,15 +35,15 @@ class DFlash(nn.Module):
     The embedding, and a head for the whole vocabulary, are the target's unless the files have them.
     """
 
+    only_kernel_ops = True  # whether `kernels.compile` can record its forward
+
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__()
         self.config = config
         width = config.shape.width
         self.fc = Linear(len(config.taps) * width, width)
         self.hidden_norm = RMSNorm(width, config.shape.eps)
-        self.layers = nn.ModuleList(
-            DecoderLayer(config.shape, layer, window) for layer, window in enumerate(config.windows)
-        )
+        self.layers = nn.ModuleList(map(self._make_layer, range(len(config.windows))))
         for attention in self._attentions():
             is_causal = attention.heads.layer in config.causal
             attention.heads = attention.heads._replace(causal=is_causal)
@@ -86,11 +87,32 @@ class DFlash(nn.Module):
         """[blocks * block, H] -> [blocks, depth, H]: the positions that draft a token."""
         return states.unflatten(0, (-1, self.config.block))[:, -self.config.depth :]
 
-    def add_markov_term(self, logits: Tensor, previous: Tensor) -> Tensor:
-        """`logits` [N, Vd], corrected for the `previous` tokens [N] if there is a Markov head."""
+    def position_terms(
+        self, logits: Tensor, states: Tensor, scaling: LogitScaling
+    ) -> tuple[Tensor, ...]:
+        """All that `logits_after` needs of N positions, whichever tokens come before them.
+
+        `logits` [N, Vd] are the head's, for `states` [N, H]. `scaling` is what they have
+        been through, as those of the target's head may have.
+        """
+        return (logits,)
+
+    def logits_after(self, terms: tuple[Tensor, ...], previous: Tensor) -> Tensor:
+        """[N, Vd]: the logits of positions with these terms, given the `previous` tokens [N]."""
+        (logits,) = terms
         if self.markov_head is None:
             return logits
         return self.markov_head.markov_w2(self._markov_embed(previous), residual=logits)
+
+    @property
+    def has_confidence(self) -> bool:
+        return self.confidence_head is not None
+
+    def confidence_inputs(
+        self, logits: Tensor, states: Tensor, terms: tuple[Tensor, ...]
+    ) -> Tensor:
+        """What `confidence` reads of N positions, from `position_terms`' inputs and result."""
+        return states
 
     def confidence(self, states: Tensor, previous: Tensor) -> Tensor:
         """[N]: the log-odds that the token drafted from `states` [N, H] is accepted."""
@@ -102,8 +124,8 @@ class DFlash(nn.Module):
     def batched(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Logits [B, depth, Vd] and states [B, depth, H] of the block after each padded text.
 
-        The model must have its own embedding and head. A Markov head takes the likeliest token at
-        one depth as the previous token of the next.
+        The model must have its own embedding and head. The likeliest token at one depth is taken
+        as the previous token of the next.
         """
         assert self.lm_head is not None and self.embed_tokens is not None
         if inputs.embeds is not None or inputs.drafted is not None:
@@ -120,11 +142,15 @@ class DFlash(nn.Module):
 
         previous = anchors
         logits_by_depth = []
-        for head_logits in self.lm_head(states).unbind(1):
-            logits = self.add_markov_term(head_logits, previous)
+        for depth_states in states.unbind(1):
+            terms = self.position_terms(self.lm_head(depth_states), depth_states, LogitScaling())
+            logits = self.logits_after(terms, previous)
             logits_by_depth.append(logits)
             previous = inputs.vocabulary[logits.argmax(-1)]
         return torch.stack(logits_by_depth, dim=1), states
+
+    def _make_layer(self, layer: int) -> DecoderLayer:
+        return DecoderLayer(self.config.shape, layer, self.config.windows[layer])
 
     def _attentions(self) -> list[Attention]:
         return [module for module in self.layers.modules() if isinstance(module, Attention)]

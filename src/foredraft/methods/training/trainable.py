@@ -152,7 +152,7 @@ class TrainableDrafterBase:
         states = outputs[upload(steps, device), upload(output_indices, device)]  # [K, T, H]
         teacher_states = take(batch.features.final, teacher_positions).float()  # [T, H]
 
-        def weighted_sum(scores: TokenLosses, chunk: slice, _: Tensor) -> Tensor:
+        def weighted_sum(scores: TokenLosses, chunk: slice, *_: Tensor) -> Tensor:
             return (scores.losses * weights[:, chunk]).sum()
 
         head = self._head.weight
@@ -174,13 +174,13 @@ class TrainableDrafterBase:
         states: Tensor,
         batch: Batch,
         teacher_positions: Tensor,
-        total: Callable[[TokenLosses, slice, Tensor], Tensor],
+        total: Callable[[TokenLosses, slice, Tensor, Tensor], Tensor],
         needs_acceptance: bool = False,
     ) -> Tensor:
         """The distillation loss of `states` [K, T, H], computed for a chunk of T at a time.
 
         `teacher_positions` is [K, T], or [1, T] if all steps share them. `total` reduces one chunk
-        to a scalar. Its arguments are the chunk's losses, its slice of T and its states.
+        to a scalar. Its arguments are the chunk's losses, its slice of T, its states and logits.
         """
         objective = self._objective
         how = Distillation(objective.loss, objective.teacher_sharpness, needs_acceptance)
@@ -194,11 +194,15 @@ class TrainableDrafterBase:
             else:
                 stored_logits = take(batch.logits, teacher_positions[:, chunk])
                 teacher_logits = upload(stored_logits, states.device)[..., self.vocabulary]
-            logits = self.project(self.model, chunk_states, previous[:, chunk])
+            logits = self._distilled_logits(chunk_states, previous[:, chunk])
             scores = self._token_losses(logits, teacher_logits, labels[:, chunk], how)
-            return total(scores, chunk, chunk_states)
+            return total(scores, chunk, chunk_states, logits)
 
         return chunked(chunk_loss, states, self.head_parameters(), len(self.vocabulary))
+
+    def _distilled_logits(self, states: Tensor, previous: Tensor) -> Tensor:
+        """The logits that the loss scores. A head that decodes only a shortlist scores them all."""
+        return self.project(self.model, states, previous)
 
     def _feature_loss(self, states: Tensor, teacher: Tensor, weights: Tensor) -> Tensor | float:
         """The smooth-L1 distance from `states` [K, T, H] to the target's final states, `teacher`.

@@ -16,7 +16,7 @@ from torch import Tensor
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.losses import Head
 from foredraft.targets.hf.parts import Parts
-from foredraft.targets.interface import TargetSpec, UnsupportedModel
+from foredraft.targets.interface import LogitScaling, TargetSpec, UnsupportedModel
 
 # The values that stand in for the head's output. Zero shows the offset, one the scale, and the huge
 # one the soft cap.
@@ -62,6 +62,7 @@ class HFEmbeddingAndHead:
         self._transform = _measure_transform(
             parts, spec.vocabulary, kernels.device, reference_logits
         )
+        self.logit_scaling = LogitScaling(self._transform.scale, self._transform.cap)
 
     def embed(self, ids: Tensor) -> Tensor:
         table = self._parts.embedding.weight

@@ -16,7 +16,13 @@ from foredraft.nn.losses import Head
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.embedding_and_head import HFEmbeddingAndHead
 from foredraft.targets.hf.parts import find_parts
-from foredraft.targets.interface import KVCacheMixin, Media, TargetSpec, UnsupportedModel
+from foredraft.targets.interface import (
+    LAST_LAYER_STREAMS,
+    KVCacheMixin,
+    Media,
+    TargetSpec,
+    UnsupportedModel,
+)
 
 # What the families' `forward` methods call their cache argument.
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values", "state")
@@ -152,10 +158,13 @@ class HFModel:
 
         def after_layer(_module: object, _args: object, output: Any) -> None:
             states = output if isinstance(output, Tensor) else output[0]
-            aux_states[index] = self._residual_stream(states, num_tokens)
+            if index == LAST_LAYER_STREAMS:
+                aux_states[index] = self.kernels.place(states.reshape(num_tokens, -1)).clone()
+            else:
+                aux_states[index] = self._residual_stream(states, num_tokens)
 
         layers = self.parts.layers
-        if index < len(layers):
+        if 0 <= index < len(layers):
             return layers[index].register_forward_pre_hook(before_layer, with_kwargs=True)
         return layers[-1].register_forward_hook(after_layer)
 
@@ -178,6 +187,7 @@ class HFTarget(KVCacheMixin):
         self.spec = hf_model.spec
         self.kernels = hf_model.kernels
         self.dtype = self._embedding_and_head.dtype
+        self.logit_scaling = self._embedding_and_head.logit_scaling
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._embedding_and_head.embed(ids)

@@ -27,7 +27,13 @@ from foredraft.nn.losses import Head
 from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
 from foredraft.targets.config import ModelConfig
-from foredraft.targets.interface import KVCacheMixin, Media, TargetSpec, UnsupportedModel
+from foredraft.targets.interface import (
+    KVCacheMixin,
+    LogitScaling,
+    Media,
+    TargetSpec,
+    UnsupportedModel,
+)
 from foredraft.targets.native.tensor_parallel import TensorParallelShard
 
 _EMBEDDING = "embed_tokens.weight"
@@ -187,6 +193,7 @@ class NativeTarget(KVCacheMixin):
     """A `Target` that runs our `Decoder`, or this rank's tensor-parallel shard of it."""
 
     branches = True
+    logit_scaling = LogitScaling()
 
     def __init__(
         self,

@@ -70,7 +70,7 @@ def _llamacpp_flags(method: str, depth: int, drafter: str | None) -> list[str]:
 
 
 def _sglang_flags(method: str, depth: int, drafter: str | None) -> list[str]:
-    flags = ["--speculative-algorithm", method.upper() if drafter else "NEXTN"]
+    flags = ["--speculative-algorithm", "NEXTN" if method == "mtp" else method.upper()]
     if drafter:
         flags += ["--speculative-draft-model-path", drafter]
     if method in ("eagle3", "mtp"):

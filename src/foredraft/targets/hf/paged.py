@@ -155,6 +155,11 @@ class HFPagedTarget(HFTarget):
             return [*self._caches.values(), self._indexers.cache]
         return list(self._caches.values())
 
+    @property
+    def attention_layers(self) -> list[tuple[PagedKVCache, Heads]]:
+        """Each attention call's KV cache and settings, in order, for a drafter that reads them."""
+        return [(self._caches[call.cache_key], call.heads) for call in self._calls]
+
     def reset(self, slot: int) -> None:
         self._rope_deltas.pop(slot, None)
         super().reset(slot)

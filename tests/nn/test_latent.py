@@ -4,7 +4,9 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
-from foredraft.nn.attention.latent import Latent, LatentAttention
+from foredraft.core.layout import causal_layout
+from foredraft.kernels.torch_ops import Kernels
+from foredraft.nn.attention.latent import Latent, LatentAttention, cache_latents
 from foredraft.nn.attention.unrolled import UnrolledAttend
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
@@ -16,7 +18,7 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
     "scaling", [{"rope_type": "default"}, YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}]
 )
 @pytest.mark.parametrize("sizes", [Latent(10, 12, 8, 6, 5), Latent(None, 12, 3, 4, 11)])
-def test_it_is_deepseeks_attention(sizes, scaling):
+def test_both_forms_are_deepseeks_attention(sizes, scaling):
     torch.manual_seed(0)
     fields = scaling | {"rope_theta": 50.0}
     config = DeepseekV3Config(
@@ -37,3 +39,12 @@ def test_it_is_deepseeks_attention(sizes, scaling):
     expected = theirs(x[None], angles, torch.full((20, 20), -1e9).triu(1))[0][0]
     attend = UnrolledAttend(tiny.unfeatured([20]), sizes.narrow(rope))
     torch.testing.assert_close(ours(x, attend, None, 0 * x), expected, atol=1e-5, rtol=1e-4)
+
+    cache = cache_latents(ours, rope, Kernels(torch.device("cpu"), torch.float32))
+    with torch.no_grad():
+        decoded = [
+            ours(part, cache.attend(causal_layout(0, start, len(part))), None, 0 * part)
+            for start, part in ((0, x[:17]), (17, x[17:]))
+        ]
+    torch.testing.assert_close(torch.cat(decoded), expected, atol=1e-5, rtol=1e-4)
+    assert cache.read(0, 20).shape[2:] == (1, 20, sizes.kv_lora_rank + sizes.qk_rope_head_dim)

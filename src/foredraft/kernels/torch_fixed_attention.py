@@ -41,7 +41,9 @@ class FixedAttend:
             x.unflatten(0, self._positions.shape) for x in split_heads(heads, qkv, self._rope)
         )
         keys = self._write_and_read(self._pages.keys[heads.layer], k)
-        values = self._write_and_read(self._pages.values[heads.layer], v)
+        values = keys
+        if self._pages.values is not self._pages.keys:  # a latent cache has one tensor for both
+            values = self._write_and_read(self._pages.values[heads.layer], v)
         out = masked_attention(heads, q, keys, values, self._mask(heads))
         return out.flatten(2).flatten(0, 1)
 

@@ -16,6 +16,7 @@ from foredraft.core.layout import Layout, TokenPosition, causal_layout
 from foredraft.core.span import HiddenStates, Span
 from foredraft.kernels.operands import Attend
 from foredraft.methods.base import Drafter, PendingStates, RootExpansion
+from foredraft.nn.attention.query_scaling import QueryScaling, with_scaled_queries
 from foredraft.nn.kv_cache import PagedKVCache
 
 
@@ -39,15 +40,19 @@ class RecurrentDrafter(Drafter):
     A subclass supplies the model, through `_first_state`, `_run` and `_logits`.
     """
 
-    def __init__(self, cache: PagedKVCache) -> None:
-        self.caches = [cache]
-        self.fixed = True
-        self._cache = cache
+    def __init__(
+        self, caches: Sequence[PagedKVCache], query_scaling: QueryScaling | None = None
+    ) -> None:
+        """`_run_tokens` attends to the first of the `caches`."""
+        self.caches = caches
+        self.fixed = query_scaling is None  # which takes its positions from the host
+        self._query_scaling = query_scaling
         self._roots: dict[int, _Root] = {}  # by slot
         self._next_scratch: dict[int, int] = {}  # by slot: its next free KV cache entry
 
     def reset(self, slot: int) -> None:
-        self._cache.reset(slot)
+        for cache in self.caches:
+            cache.reset(slot)
         self._roots.pop(slot, None)
         self._next_scratch.pop(slot, None)
 
@@ -110,7 +115,11 @@ class RecurrentDrafter(Drafter):
 
     def _run_tokens(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
         """Call `_run` on tokens that `layout` places in the paged KV cache."""
-        return self._run(self._cache.attend(layout), torch.tensor(tokens), states)
+        attend = self.caches[0].attend(layout)
+        if self._query_scaling:
+            positions = torch.tensor([place.position for place in layout])
+            attend = with_scaled_queries(attend, self._query_scaling, positions)
+        return self._run(attend, torch.tensor(tokens), states)
 
     def _first_state(self, hidden_states: HiddenStates, /) -> Tensor:
         """The model's input state [T, H] at committed positions, from the target's."""

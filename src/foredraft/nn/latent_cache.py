@@ -14,6 +14,7 @@ from foredraft.kernels.operands import BLOCK, Attend
 from foredraft.kernels.torch_attention import PagedAttend
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.nn.kv_cache import PagedKVCache
+from foredraft.nn.rope import Rope
 from foredraft.nn.state_cache import StateCache
 
 # Of one request in one call. A mask has a row for each head of each token.
@@ -21,13 +22,19 @@ MAX_TOKENS_AT_ONCE = 64
 
 
 class LatentCache(PagedKVCache):
-    """A `PagedKVCache` of one KV head, whose values are its keys. It applies no RoPE."""
+    """A `PagedKVCache` of one KV head, whose values are its keys."""
 
     def __init__(
-        self, kernels: Kernels, layers: int, dim: int, states: StateCache | None = None
+        self,
+        kernels: Kernels,
+        layers: int,
+        dim: int,
+        states: StateCache | None = None,
+        rope: Rope | None = None,
     ) -> None:
+        """`rope` rotates the vector's first dimensions, so those are no part of a value."""
         self._dtype = kernels.cache_dtype
-        super().__init__(Kernels(kernels.device, kernels.dtype), layers, 1, dim, None, states)
+        super().__init__(Kernels(kernels.device, kernels.dtype), layers, 1, dim, rope, states)
         self.release()
 
     def attend(self, layout: Layout) -> Attend:

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, ValidationError
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import located
 from foredraft.core.options import describe
+from foredraft.nn.attention.latent import Latent
+from foredraft.nn.attention.query_scaling import QueryScaling
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
@@ -55,6 +57,31 @@ class LlamaFields(Fields):
             qkv_bias=self.attention_bias,
             out_bias=self.attention_bias,
         )
+
+
+class LatentFields(Fields):
+    """The sizes of multi-head latent attention."""
+
+    q_lora_rank: PositiveInt | None = None
+    kv_lora_rank: PositiveInt
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: int = Field(gt=0, multiple_of=2)
+    v_head_dim: PositiveInt
+
+    @property
+    def latent(self) -> Latent:
+        return Latent(**self.model_dump(include=set(LatentFields.model_fields)))
+
+
+class QueryScalingFields(Fields):
+    """The `llama_4_scaling` section."""
+
+    original_max_position_embeddings: PositiveInt
+    beta: float = Field(allow_inf_nan=False)
+
+    @property
+    def scaling(self) -> QueryScaling:
+        return QueryScaling(self.original_max_position_embeddings, self.beta)
 
 
 # The keys that the speculators library keeps in `transformer_layer_config`.

@@ -24,6 +24,7 @@ from foredraft.targets.gguf.find import find_gguf
 log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
+_MISTRAL_CONFIG = "params.json"  # in its place, in Mistral's own layout
 # A GGUF drafter is an ordinary language model, which is opened as a target is.
 _GGUF_CONFIG = {"model_type": "gguf"}
 
@@ -175,10 +176,12 @@ class DrafterFiles:
             return read_json(path)
         if find_gguf(self.name, "drafter"):
             return dict(_GGUF_CONFIG)
-        folder = locate(self.name, [CONFIG, _MEGATRON_TRACKER], "drafter")
+        folder = locate(self.name, [CONFIG, _MISTRAL_CONFIG, _MEGATRON_TRACKER], "drafter")
         for pattern in _MEGATRON_FILES:
             if any(folder.glob(pattern)):
                 raise self._megatron_error()
+        if (folder / _MISTRAL_CONFIG).exists() and not (folder / CONFIG).exists():
+            return read_json(folder / _MISTRAL_CONFIG)
         return read_json(folder / CONFIG)
 
     def _open_weights(self) -> dict[str, Stored]:

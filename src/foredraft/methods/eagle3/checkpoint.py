@@ -1,5 +1,6 @@
 """A saved EAGLE-3 drafter."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -70,7 +71,8 @@ class Eagle3Checkpoint(DrafterCheckpoint):
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
         same_embedding = self.embedding_scale(target) == 1
-        return engines.as_read_by(engine, self.files, self.config, target.spec, same_embedding)
+        unscaled = replace(self.config, query_scaling=None)  # no engine's EAGLE-3 scales queries
+        return engines.as_read_by(engine, self.files, unscaled, target.spec, same_embedding)
 
     def standalone(self, target: EmbeddingAndHead) -> Eagle3:
         return self.with_embedding(target).as_module(target)

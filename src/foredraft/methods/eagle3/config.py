@@ -1,8 +1,9 @@
 """Everything that fixes the function an EAGLE-3 drafter computes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foredraft.nn.attention.latent import Latent
+from foredraft.nn.attention.query_scaling import QueryScaling
 from foredraft.nn.layers import LayerShape
 from foredraft.nn.rope import Rope
 
@@ -29,6 +30,8 @@ class Eagle3Config:
     norm_before_fc: bool = False  # one norm across all aux hidden states
     norm_before_residual: bool = False  # the first layer's residual is the normed state
     norm_output: bool = False  # the next step reads the state after the final norm
+    # With latent attention only. It is newer than the fingerprints, so the `repr` leaves it out.
+    query_scaling: QueryScaling | None = field(default=None, repr=False)
 
     @property
     def head_rope(self) -> Rope:

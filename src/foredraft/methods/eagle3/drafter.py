@@ -7,8 +7,10 @@ from foredraft.core.span import HiddenStates
 from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.recurrent import RecurrentDrafter
+from foredraft.nn.attention.latent import cache_latents
 from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.targets.interface import Target
+from foredraft.targets.native.decoder import NativeTarget
 
 
 class Eagle3Drafter(RecurrentDrafter):
@@ -18,10 +20,16 @@ class Eagle3Drafter(RecurrentDrafter):
         config = model.config
         kernels = target.kernels
         shape = config.shape
-        cache = PagedKVCache(
-            kernels, config.layers, shape.kv_heads, shape.head_dim, config.head_rope
-        )
-        super().__init__(cache)
+        # A graph on the Triton kernels needs their attention, whose tiles a latent is too wide for.
+        has_triton_graphs = kernels.fused and isinstance(target, NativeTarget)
+        cache: PagedKVCache
+        if config.latent and not has_triton_graphs:
+            cache = cache_latents(model, config.rope, kernels)
+        else:
+            cache = PagedKVCache(
+                kernels, config.layers, shape.kv_heads, shape.head_dim, config.head_rope
+            )
+        super().__init__([cache], config.query_scaling)
         self.aux_layers = config.taps
         self.vocabulary = vocabulary.to(kernels.device, torch.int32)
         self._model = model

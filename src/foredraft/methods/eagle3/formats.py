@@ -20,7 +20,6 @@ from foredraft.methods.checkpoint.saved_rope import read_rope
 from foredraft.methods.eagle3.config import Eagle3Config, engine_aux_layers
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.training.vocabulary import VOCABULARY_MAPS, read_vocabulary, write_vocabulary
-from foredraft.nn.attention.latent import Latent
 from foredraft.nn.weights import Stored
 from foredraft.targets.interface import EmbeddingAndHead, TargetSpec
 
@@ -73,19 +72,9 @@ class _ConfigFields(fields.LlamaFields):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
     target_layer_ids: list[int] | None = None  # DFlash's key, which vLLM reads here too
     eagle_config: _EagleConfigFields = _EagleConfigFields()
+    llama_4_scaling: fields.QueryScalingFields | None = None
     # Variants that are not implemented.
-    llama_4_scaling: None = None
     logit_scale: Literal[1] = 1
-
-
-class _LatentFields(fields.Fields):
-    """The fields of config.json that size MLA."""
-
-    q_lora_rank: PositiveInt | None = None
-    kv_lora_rank: PositiveInt
-    qk_nope_head_dim: PositiveInt
-    qk_rope_head_dim: int = Field(gt=0, multiple_of=2)
-    v_head_dim: PositiveInt
 
 
 def recognizes(files: DrafterFiles) -> bool:
@@ -202,11 +191,13 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
         windows = _read_windows(parsed)
         latent = None
         if raw.get("kv_lora_rank"):
-            latent = Latent(**_LatentFields.read(raw).model_dump())
+            latent = fields.LatentFields.read(raw).latent
             parsed.head_dim = latent.dim
             parsed.num_key_value_heads = None  # MLA has a key for each head
             if any(windows):
                 raise ValueError("it has a sliding window in latent attention")
+        elif parsed.llama_4_scaling:
+            raise ValueError("it has llama_4_scaling without latent attention")
         is_qwen3_speculator = bool(files.speculator) and raw.get("model_type") == "qwen3"
         shape = replace(parsed.shape, qk_norm="Qwen3" in files.kind or is_qwen3_speculator)
     _assume_norm_flags(files, parsed)
@@ -233,6 +224,7 @@ def _read_config(files: DrafterFiles, spec: TargetSpec) -> Eagle3Config:
         norm_before_fc=parsed.norm_before_fc or parsed.eagle_config.norm_before_fc,
         norm_before_residual=parsed.norm_before_residual,
         norm_output=parsed.norm_output or parsed.eagle_config.return_hidden_post_norm,
+        query_scaling=parsed.llama_4_scaling.scaling if parsed.llama_4_scaling else None,
     )
 
 
@@ -362,6 +354,8 @@ def _write_sizes(config: Eagle3Config, target: EmbeddingAndHead) -> dict[str, An
     if config.latent:
         del sizes["head_dim"]
         sizes |= asdict(config.latent)
+    if config.query_scaling:
+        sizes["llama_4_scaling"] = config.query_scaling._asdict()
     if config.target_width != config.shape.width:
         sizes["target_hidden_size"] = config.target_width
     if any(config.windows):

@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from pydantic import model_validator
 from torch import Tensor
 
+from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3 import formats
 from foredraft.methods.eagle3.mixing import mix_states
 from foredraft.methods.eagle3.model import Eagle3
 from foredraft.methods.training.objective import Unrolling
 from foredraft.methods.training.trainable import TrainableDrafterBase, norm_gain
+from foredraft.nn.attention.query_scaling import with_scaled_queries
 from foredraft.nn.attention.unrolled import UnrolledAttend
 from foredraft.nn.batch import Batch
 from foredraft.nn.transfer import take, upload
@@ -87,11 +89,11 @@ class TrainableEagle3(TrainableDrafterBase):
         state = model.mix(batch.features.aux_states[batch.own].float())
         embeds = embed(batch.next_tokens[batch.own]).float()
         keep = upload(scored - batch.own.start, state.device)
-        state, head_input = model(attend, embeds, state, keep)
+        state, head_input = model(_at_step(model, attend, 0), embeds, state, keep)
         head_inputs = [head_input]
         for step in range(1, steps):
             embeds = embed(batch.tokens_after(scored, step)).float()
-            state, head_input = model(attend, embeds, state)
+            state, head_input = model(_at_step(model, attend, step), embeds, state)
             head_inputs.append(head_input)
         return torch.stack(head_inputs)
 
@@ -118,7 +120,7 @@ class TrainableEagle3(TrainableDrafterBase):
         head_inputs = []
         for step in range(steps):
             attend = UnrolledAttend(batch, model.config.head_rope)
-            next_state, head_input = model(attend, embeds, state)
+            next_state, head_input = model(_at_step(model, attend, 0), embeds, state)
             head_inputs.append(take(head_input, scored))
             if step + 1 < steps:
                 state = mix_states(state, next_state, batch, step)
@@ -128,6 +130,11 @@ class TrainableEagle3(TrainableDrafterBase):
         if self._basis is not None:
             teacher = teacher @ self._basis
         return super()._feature_loss(states, teacher, weights)
+
+
+def _at_step(model: Eagle3, attend: UnrolledAttend, step: int) -> Attend:
+    """The attention of one step of the unrolling, with the model's scaling of its queries."""
+    return with_scaled_queries(attend, model.config.query_scaling, attend.positions(step))
 
 
 def _principal_directions(matrix: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ from foredraft.kernels.operands import Attend
 from foredraft.methods.eagle3.config import Eagle3Config
 from foredraft.nn.attention.batched import BatchedAttend, Inputs
 from foredraft.nn.attention.latent import LatentAttention
+from foredraft.nn.attention.query_scaling import with_scaled_queries
 from foredraft.nn.layers import MLP, Attention, DecoderLayer, Linear, RMSNorm, norm_and_join
 
 
@@ -96,7 +97,11 @@ class Eagle3(nn.Module):
         states = self.mix(aux_states.flatten(0, 1)).unflatten(0, aux_states.shape[:2])
         if inputs.drafted is not None:
             states = torch.cat([states, inputs.drafted], dim=1)
-        attend = BatchedAttend(self.config.head_rope, inputs.real)
+        attend = with_scaled_queries(
+            BatchedAttend(self.config.head_rope, inputs.real),
+            self.config.query_scaling,
+            positions=(inputs.real.long().cumsum(1) - 1).clamp(min=0).flatten(),
+        )
         states, head_inputs = self(attend, embeds.flatten(0, 1), states.flatten(0, 1))
         logits = self.lm_head(head_inputs)
         batch_shape = inputs.real.shape

@@ -1,10 +1,12 @@
 """Saved MTP modules: a drafter's files, or the native modules in a target's."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 import torch
+from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.options import Options
@@ -18,10 +20,17 @@ from foredraft.methods.checkpoint.drafter_checkpoint import (
 )
 from foredraft.methods.checkpoint.files import DrafterFiles
 from foredraft.methods.mtp import formats
-from foredraft.methods.mtp.drafter import EagleModeDrafter, ModuleRunner, VanillaDrafter
+from foredraft.methods.mtp.drafter import (
+    EagleModeDrafter,
+    Head,
+    ModuleRunner,
+    Runner,
+    VanillaDrafter,
+)
 from foredraft.methods.mtp.loss import TrainableMtp
-from foredraft.methods.mtp.model import Mtp, skeleton
-from foredraft.methods.mtp.native import find_native
+from foredraft.methods.mtp.model import refusing_unsupported, skeleton
+from foredraft.methods.mtp.native import find_native, only_decodes
+from foredraft.methods.mtp.whole import WholeModel, WholeModuleRunner
 from foredraft.methods.training.objective import Unrolling
 from foredraft.nn.rope import Rope
 from foredraft.nn.weights import Stored
@@ -46,7 +55,9 @@ class MtpCheckpoint(DrafterCheckpoint):
     objective = Unrolling
 
     @classmethod
-    def open(cls, files: DrafterFiles, source: TargetSource, options: MtpOptions) -> Self:
+    def open(
+        cls, files: DrafterFiles, source: TargetSource, options: MtpOptions
+    ) -> "MtpCheckpoint":
         if files.speculator:  # these are a target's native modules, fine-tuned and saved apart
             return cls.from_native(files, source, options, formats.from_speculator(files))
         config, stored, vocabulary = formats.read(files, source)
@@ -59,7 +70,7 @@ class MtpCheckpoint(DrafterCheckpoint):
         source: TargetSource,
         options: MtpOptions,
         stored: Mapping[str, Stored] | None = None,
-    ) -> Self:
+    ) -> "MtpCheckpoint":
         """From tensors in a target's layout, which by default are the target's own."""
         native = find_native(source, stored)
         if native is None:
@@ -70,6 +81,9 @@ class MtpCheckpoint(DrafterCheckpoint):
         modules = 1 if options.mtp_mode == "eagle" else native.count
         config = native.config(source.spec.vocabulary, modules)
         vocabulary = torch.arange(source.spec.vocabulary)
+        if native.is_whole_model:
+            whole = WholeMtpCheckpoint(files, source, config, {}, vocabulary, mode=options.mtp_mode)
+            return replace(whole, stored=native.tensors_of_whole_model(whole.skeleton(), modules))
         tensors = native.tensors(modules)
         return cls(files, source, config, tensors, vocabulary, mode=options.mtp_mode)
 
@@ -85,18 +99,21 @@ class MtpCheckpoint(DrafterCheckpoint):
     def trained_depth(self) -> int:
         return self.config.modules
 
-    def skeleton(self) -> Mtp:
+    def skeleton(self) -> Any:
         return skeleton(self.config, self.source)
 
     def load(self, target: Target) -> Drafter:
         model = self.for_decoding(target)
+        head = target.logits if model.lm_head is None else model.lm_head
+        with refusing_unsupported(self.source):
+            return self._drafter(partial(ModuleRunner, model, target=target), head, target)
+
+    def _drafter(self, make_runner: Callable[[int], Runner], head: Head, target: Target) -> Drafter:
         modules = self.config.modules
         vocabulary = self.vocabulary.to(target.kernels.device, torch.int32)
-        head = target.logits if model.lm_head is None else model.lm_head
         if self.mode == "eagle" or (self.mode == "auto" and modules == 1):
-            return EagleModeDrafter(ModuleRunner(model, 0, target), vocabulary, head)
-        runners = [ModuleRunner(model, index, target) for index in range(modules)]
-        return VanillaDrafter(runners, vocabulary, head)
+            return EagleModeDrafter(make_runner(0), vocabulary, head)
+        return VanillaDrafter([make_runner(index) for index in range(modules)], vocabulary, head)
 
     def trainable(self, target: EmbeddingAndHead, objective: Unrolling) -> TrainableMtp:
         return TrainableMtp(self.as_module(target), self.vocabulary, target, objective).resumed()
@@ -131,6 +148,34 @@ class MtpCheckpoint(DrafterCheckpoint):
         if "d2t" in self.stored or len(self.vocabulary) < target.spec.vocabulary:
             applicable.append(hypotheses.vocabulary_hypothesis(self))
         return applicable
+
+
+class WholeMtpCheckpoint(MtpCheckpoint):
+    """Native modules that only transformers' own `MtpModel` can run. They only decode."""
+
+    def skeleton(self) -> WholeModel:
+        with refusing_unsupported(self.source):
+            return WholeModel(self.source.config, self.config.modules)
+
+    def load(self, target: Target) -> Drafter:
+        model = self.for_decoding(target).whole
+
+        def head(outputs: Tensor) -> Tensor:
+            return target.logits(model.head_inputs(outputs))
+
+        return self._drafter(partial(WholeModuleRunner, model, target=target), head, target)
+
+    def trainable(self, target: EmbeddingAndHead, objective: Unrolling) -> NoReturn:
+        raise only_decodes(self.source)
+
+    def write(self, target: EmbeddingAndHead) -> NoReturn:
+        raise only_decodes(self.source)
+
+    def package(self, engine: str, target: EmbeddingAndHead) -> NoReturn:
+        raise only_decodes(self.source)
+
+    def hypotheses(self, target: EmbeddingAndHead) -> NoReturn:
+        raise only_decodes(self.source)
 
 
 def open_native(source: TargetSource, options: Any, overrides: Collection[str]) -> MtpCheckpoint:

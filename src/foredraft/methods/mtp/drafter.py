@@ -1,13 +1,14 @@
 """Decoding with MTP modules, in either mode of `--mtp-mode`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from foredraft.core.draft_node import DraftNode
+from foredraft.core.errors import ForedraftError
 from foredraft.core.layout import Layout, TokenPosition, causal_layout
 from foredraft.core.span import HiddenStates, Span
 from foredraft.kernels.operands import Attend
@@ -21,30 +22,59 @@ from foredraft.targets.interface import Target
 Head = Callable[[Tensor], Tensor]  # [T, H] -> logits [T, Vd]
 
 
+class Runner(Protocol):
+    """One MTP module, with what it keeps of each slot's text."""
+
+    aux_layers: tuple[int, ...]
+    fixed: bool  # whether it is a `ModuleRunner` whose `run` needs nothing from the host
+
+    @property
+    def caches(self) -> Sequence[PagedKVCache]:
+        """Empty if it keeps the text in another way, which slots cannot share."""
+
+    def reset(self, slot: int) -> None:
+        """Free a slot."""
+
+    def first_states(self, hidden_states: HiddenStates) -> Tensor:
+        """What a first module reads of the target's hidden states."""
+
+    def run_layout(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
+        """The outputs for `tokens` at the places that `layout` gives, from the previous states."""
+
+
 class ModuleRunner:
-    """One MTP module with its KV cache."""
+    """A `Runner` for one module of an `Mtp`, on the paged KV cache."""
+
+    aux_layers: tuple[int, ...] = ()
 
     def __init__(self, model: Mtp, index: int, target: Target) -> None:
         module = model.layers[index]
         kernels = target.kernels
         shape = model.config.shape
         self._target = target
-        self.has_borrowed_layer = isinstance(module.block, BorrowedLayer)
-        if isinstance(module.block, BorrowedLayer):
-            # A layer of transformers' shows the shape of its keys only when it runs.
-            heads = module.block.heads(kernels.place(torch.ones(1, shape.width)))
+        self._borrowed = module.block if isinstance(module.block, BorrowedLayer) else None
+        self.fixed = self._borrowed is None
+        if self._borrowed:
             self._forward: Callable[..., tuple[Tensor, ...]] = module
-            self.cache = PagedKVCache(kernels, 1, heads.kv, heads.dim, model.rope)
+            self.caches = self._borrowed.new_caches(kernels, shape.width)
         else:
             self._forward = kernels.compile(module)
-            self.cache = PagedKVCache(kernels, 1, shape.kv_heads, shape.head_dim, model.rope)
+            self.caches = [PagedKVCache(kernels, 1, shape.kv_heads, shape.head_dim, model.rope)]
+
+    def reset(self, slot: int) -> None:
+        for cache in self.caches:
+            cache.reset(slot)
+
+    def first_states(self, hidden_states: HiddenStates) -> Tensor:
+        return hidden_states.final
 
     def run_layout(self, layout: Layout, tokens: list[int], states: Tensor) -> Tensor:
-        """`run`, for tokens at the places in the KV cache that `layout` gives."""
-        positions = None
-        if self.has_borrowed_layer:
-            positions = torch.tensor([place.position for place in layout])
-        return self.run(self.cache.attend(layout), torch.tensor(tokens), states, positions)
+        attend = self.caches[0].attend(layout)
+        if self._borrowed is None:
+            return self.run(attend, torch.tensor(tokens), states)
+        positions = torch.tensor([place.position for place in layout])
+        with self._borrowed.decoding(layout):
+            return self.run(attend, torch.tensor(tokens), states, positions)
 
     def run(
         self, attend: Attend, tokens: Tensor, states: Tensor, positions: Tensor | None = None
@@ -61,22 +91,32 @@ class ModuleRunner:
 class EagleModeDrafter(RecurrentDrafter):
     """Runs one module at every depth, on its own outputs, which are also the head's inputs."""
 
-    def __init__(self, runner: ModuleRunner, vocabulary: Tensor, head: Head) -> None:
-        super().__init__(runner.cache)
-        self.aux_layers = ()
+    def __init__(self, runner: Runner, vocabulary: Tensor, head: Head) -> None:
+        super().__init__(runner.caches)
+        self.aux_layers = runner.aux_layers
+        self.forks = bool(runner.caches)
         self.vocabulary = vocabulary
-        self.fixed = not runner.has_borrowed_layer
+        self.fixed = runner.fixed
         self._runner = runner
         self._head = head
 
+    def reset(self, slot: int) -> None:
+        super().reset(slot)
+        self._runner.reset(slot)
+
+    def carried(self, slot: int) -> dict[int, Tensor]:
+        _check_transferable(self.caches)
+        return {}
+
     def _first_state(self, hidden_states: HiddenStates) -> Tensor:
-        return hidden_states.final
+        return self._runner.first_states(hidden_states)
 
     def _run_tokens(self, layout: Layout, tokens: list[int], states: Tensor) -> tuple[Tensor, ...]:
         outputs = self._runner.run_layout(layout, tokens, states)
         return outputs, outputs
 
     def _run(self, attend: Attend, ids: Tensor, states: Tensor) -> tuple[Tensor, ...]:
+        assert isinstance(self._runner, ModuleRunner)
         outputs = self._runner.run(attend, ids, states)
         return outputs, outputs
 
@@ -113,11 +153,11 @@ class VanillaDrafter(Drafter):
     text's start are carried as zeros, and never run.
     """
 
-    def __init__(self, runners: list[ModuleRunner], vocabulary: Tensor, head: Head) -> None:
-        self.aux_layers = ()
+    def __init__(self, runners: Sequence[Runner], vocabulary: Tensor, head: Head) -> None:
+        self.aux_layers = runners[0].aux_layers
         self.vocabulary = vocabulary
         self.max_depth = len(runners)
-        self.caches = [runner.cache for runner in runners]
+        self.caches = [cache for runner in runners for cache in runner.caches]
         self.forks = False  # a slot also needs its `_last_outputs`
         self._runners = runners
         self._head = head
@@ -129,10 +169,11 @@ class VanillaDrafter(Drafter):
     def reset(self, slot: int) -> None:
         self._lengths.pop(slot, None)
         for module, runner in enumerate(self._runners):
-            runner.cache.reset(slot)
+            runner.reset(slot)
             self._last_outputs.pop((slot, module), None)
 
     def carried(self, slot: int) -> dict[int, Tensor]:
+        _check_transferable(self.caches)
         return {
             module: output
             for (owner, module), output in self._last_outputs.items()
@@ -144,7 +185,9 @@ class VanillaDrafter(Drafter):
             self._last_outputs[slot, module] = output
 
     def observe(self, spans: Mapping[int, Span]) -> None:
-        states = {slot: span.features.final for slot, span in spans.items()}
+        states = {
+            slot: self._runners[0].first_states(span.features) for slot, span in spans.items()
+        }
         for module in range(len(self._runners)):
             # Every module reads the same new tokens, each one position earlier than the last did.
             inputs = []
@@ -210,3 +253,11 @@ class VanillaDrafter(Drafter):
         return [
             F.pad(part, (0, 0, padding, 0)) for part, padding in zip(parts, paddings, strict=True)
         ]
+
+
+def _check_transferable(caches: Sequence[PagedKVCache]) -> None:
+    if not caches:
+        raise ForedraftError(
+            "these MTP modules keep transformers' own cache, which cannot be handed over; "
+            "use generate, or another drafter"
+        )

@@ -14,7 +14,7 @@ from foredraft.methods.checkpoint.engine_targets import Obstacle
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.loss import TrainableMtp
 from foredraft.methods.mtp.model import Mtp, skeleton
-from foredraft.methods.mtp.native import NativeModules, find_native
+from foredraft.methods.mtp.native import NativeModules, find_native, only_decodes
 from foredraft.methods.training.objective import Unrolling
 from foredraft.methods.training.sizing import Sizing
 from foredraft.methods.training.trainable import require_one_width
@@ -66,6 +66,8 @@ class MtpMethodConfig(MethodConfig, Unrolling, Vocabulary, Sizing):
         return ()
 
     def _check_fine_tuning(self, native: NativeModules, modules: int) -> None:
+        if native.is_whole_model:
+            raise only_decodes(native.source)
         sizing_options = self.model_fields_set & Sizing.model_fields.keys()
         if sizing_options:
             option = flag(min(sizing_options))

@@ -1,5 +1,7 @@
 """MTP modules, for training and decoding alike."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from foredraft.nn.layers import DecoderLayer, Linear, RMSNorm, norm_and_join
 from foredraft.nn.rope import Rope
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.borrowed import BorrowedLayer
+from foredraft.targets.hf.mtp_model import borrow_layers, shares_final_norm
 from foredraft.targets.interface import UnsupportedModel
 from foredraft.targets.source import TargetSource
 
@@ -22,14 +25,14 @@ class MtpModule(nn.Module):
     That layer is our Llama layer, or else borrowed: transformers' own class for the target.
     """
 
-    def __init__(self, config: MtpConfig, target: ModelConfig, index: int) -> None:
+    def __init__(self, config: MtpConfig, block: DecoderLayer | BorrowedLayer) -> None:
         super().__init__()
         width = config.shape.width
         eps = config.shape.eps
         self.enorm = RMSNorm(width, eps)
         self.hnorm = RMSNorm(width, eps)
         self.eh_proj = Linear(2 * width, width)
-        self.block = _make_layer(config, target, index)
+        self.block = block
         self.norm = RMSNorm(width, eps)
 
     def forward(
@@ -56,9 +59,10 @@ class Mtp(nn.Module):
     def __init__(self, config: MtpConfig, target: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.layers = nn.ModuleList(
-            MtpModule(config, target, index) for index in range(config.modules)
-        )
+        modules = [MtpModule(config, block) for block in _make_layers(config, target)]
+        self.layers = nn.ModuleList(modules)
+        if config.like_layer is not None and shares_final_norm(target):
+            modules[0].norm.requires_grad_(False)  # an export could not change it for them alone
         has_head = config.draft_vocabulary < config.vocabulary
         self.lm_head = Linear(config.shape.width, config.draft_vocabulary) if has_head else None
 
@@ -70,9 +74,15 @@ class Mtp(nn.Module):
 
 def skeleton(config: MtpConfig, source: TargetSource) -> Mtp:
     """The model on the meta device, with no weights."""
+    with refusing_unsupported(source), torch.device("meta"):
+        return Mtp(config, source.config)
+
+
+@contextmanager
+def refusing_unsupported(source: TargetSource) -> Iterator[None]:
+    """Turn the reason why a target's modules cannot be built or run into the user's error."""
     try:
-        with torch.device("meta"):
-            return Mtp(config, source.config)
+        yield
     except UnsupportedModel as reason:
         raise ForedraftError(
             f"the MTP modules of {source.spec.name}, of type {source.spec.family}, cannot be run, "
@@ -80,13 +90,14 @@ def skeleton(config: MtpConfig, source: TargetSource) -> Mtp:
         ) from None
 
 
-def _make_layer(config: MtpConfig, target: ModelConfig, index: int) -> DecoderLayer | BorrowedLayer:
+def _make_layers(config: MtpConfig, target: ModelConfig) -> Sequence[DecoderLayer | BorrowedLayer]:
     if config.like_layer is None:
-        return DecoderLayer(config.shape, 0)
-    layer = BorrowedLayer(target, config.like_layer)
+        return [DecoderLayer(config.shape, 0) for _ in range(config.modules)]
+    layers = borrow_layers(target, config.like_layer, config.modules)
     if target.text.model_type == "exaone_moe" and getattr(target.text, "mtp_layer_types", None):
-        layer.set_window(_exaone_window(target.text, index))
-    return layer
+        for index, layer in enumerate(layers):
+            layer.set_window(_exaone_window(target.text, index))
+    return layers
 
 
 def _exaone_window(text_config: Any, index: int) -> int | None:

@@ -1,44 +1,40 @@
 """A target's own MTP weights, read from its shards, since transformers drops them on load.
 
-Our names for them are those of `Mtp`: `layers.{module}.{part}`, with the decoder layer as `block`.
+transformers' table gives them the names of its `MtpModel`. Those of our `Mtp` differ in two parts.
 """
 
-import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from foredraft.core.errors import ForedraftError
 from foredraft.methods.mtp.config import MtpConfig
 from foredraft.methods.mtp.model import skeleton
 from foredraft.nn import weights
 from foredraft.nn.weights import Stored
+from foredraft.targets.hf import mtp_model
+from foredraft.targets.hf.mtp_table import MtpTable, mtp_keys
+from foredraft.targets.interface import UnsupportedModel
 from foredraft.targets.source import TargetSource
 
 NATIVE = "native"  # the --drafter value that selects them
 
-# From a checkpoint's name for each part of a module outside its decoder layer, to ours.
-_DEEPSEEK_PARTS = {
-    "enorm": "enorm",
-    "hnorm": "hnorm",
-    "eh_proj": "eh_proj",
-    "shared_head.norm": "norm",
-}
-_QWEN_PARTS = {
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "fc": "eh_proj",
-    "norm": "norm",
-}
-# DeepSeek's modules come with copies of the target's embedding and head, which are not read.
-_DEEPSEEK_COPIES = ("embed_tokens.", "shared_head.head.")
+_OUR_PARTS = {"mtp_block": "block", "post_norm": "norm"}  # by transformers' names
+_IN_MODULE = re.compile(r"layers\.(\d+)\.([^.]+)\.(.+)")
+_OUR_NORM = re.compile(r"layers\.\d+\.(enorm|hnorm|norm)\.weight")
+_SHARED_NORM = "shared_post_norm.weight"  # the one tensor of `MtpModel` that is in no module
 _FP8_SCALE = "_scale_inv"  # appended to a matrix's name
 _DEFAULT_FP8_BLOCK = (128, 128)
 _OTHER_QUANTISED = ("weight_scale", "weight_packed", "qweight")  # endings of names that we refuse
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -46,8 +42,16 @@ class NativeModules:
     """The MTP modules in a target's checkpoint, and the conversion to and from our model's form."""
 
     source: TargetSource
-    stored: dict[str, Stored]  # by our names, but with experts unfused and any FP8 scales beside
+    table: MtpTable
+    # By transformers' names, before it fuses any. Modules may share a tensor.
+    stored: dict[str, Stored]
+    scales: dict[str, Stored]  # by the name of each matrix that is in FP8
     count: int
+
+    @property
+    def is_whole_model(self) -> bool:
+        """Whether only transformers' own `MtpModel` can run them, and so they cannot be trained."""
+        return mtp_model.needs_whole_model(self.source.config)
 
     def config(self, draft_vocabulary: int, modules: int | None = None) -> MtpConfig:
         """The config of the first `modules`, which by default are all."""
@@ -67,35 +71,45 @@ class NativeModules:
 
     def tensors(self, modules: int) -> dict[str, Stored]:
         """The first `modules`, converted to what our model holds, and checked against it."""
-        spec = self.source.spec
-        names = [name for name in self.stored if _module_index(name) < modules]
-        tensors = {name: self._read(name) for name in names if not name.endswith(_FP8_SCALE)}
-        _fuse_experts(tensors)
-        for name in tensors:
+        model = skeleton(self.config(self.source.spec.vocabulary, modules), self.source)
+        converted = _with_parts(self._converted(modules), _OUR_PARTS)
+        for name in converted:
             if self._is_zero_centred_norm(name):
-                tensors[name] = 1 + tensors[name].float()
-        file = self.stored[names[0]].file
-        converted = {name: Stored.of(file, name, tensor) for name, tensor in tensors.items()}
-        model = skeleton(self.config(spec.vocabulary, modules), self.source)
-        weights.check(model, converted, f"the MTP module of {spec.name}")
-        return converted
+                converted[name] = converted[name].derived(lambda weight: 1 + weight.float())
+        return self._checked(model, converted)
+
+    def tensors_of_whole_model(self, model: nn.Module, modules: int) -> dict[str, Stored]:
+        """The same, for a model whose child `whole` is transformers' own."""
+        converted = self._converted(modules)
+        return self._checked(model, {f"whole.{name}": each for name, each in converted.items()})
 
     def to_target_layout(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The inverse of `tensors`: by the checkpoint's names, and in its precision."""
+        centred = {
+            name: tensor.float() - 1 if self._is_zero_centred_norm(name) else tensor
+            for name, tensor in tensors.items()
+        }
+        their_parts = {ours: theirs for theirs, ours in _OUR_PARTS.items()}
+        with _blaming_the_layout(self.source):
+            unfused = self.table.revert(_with_parts(centred, their_parts))
+
         written: dict[str, Tensor] = {}
+        last_trained = max(map(_module_index, tensors))
         for name, original in self.stored.items():
-            tensor = tensors[name] if name in tensors else _unfused_expert(name, tensors)
-            if tensor is None:  # an FP8 scale, or part of a module that was not trained
+            if _module_index(name) > last_trained:
                 continue
-            tensor = tensor.float()
-            if self._is_zero_centred_norm(name):
-                tensor = tensor - 1
+            tensor = unfused[name].float()
             dtype = original.read(slice(1)).dtype
-            if name + _FP8_SCALE in self.stored:
+            if name in self.scales:
                 scales = self._fp8_scales(tensor, dtype)
-                written[self.stored[name + _FP8_SCALE].name] = scales
+                written[self.scales[name].name] = scales
                 tensor = tensor / self._expand_scales(scales, tensor)
             tensor = tensor.to(dtype).contiguous()
+            if original.name in self.table.shared and not tensor.equal(original.read()):
+                raise ForedraftError(
+                    f"the target reads {original.name} too, and these modules have another; "
+                    "fine-tune the target's own again"
+                )
 
             # Qwen's modules share some tensors, so one name may come up for several of ours.
             first_written = written.setdefault(original.name, tensor)
@@ -104,19 +118,47 @@ class NativeModules:
                     f"the target's MTP modules share {original.name}, and these have one each; "
                     "train with --modules 1"
                 )
-        return written
+        return {key: tensor for key, tensor in written.items() if key not in self.table.shared}
+
+    def _converted(self, modules: int) -> dict[str, Stored]:
+        """The first `modules` as transformers holds them. Each keeps its name in the files."""
+        names = [name for name in self.stored if _module_index(name) < modules]
+        with _blaming_the_layout(self.source):
+            tensors = self.table.convert({name: self._read(name) for name in names})
+        file = self.stored[names[0]].file
+        return {
+            name: Stored.of(file, self.stored[name].name if name in self.stored else name, tensor)
+            for name, tensor in tensors.items()
+        }
+
+    def _checked(self, model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
+        """In a family that transformers does not map, a misfit is no sign of a damaged file."""
+        expected = weights.checkpoint_tensors(model)
+        unused = stored.keys() - expected.keys()
+        if unused:
+            raise _unknown_layout(self.source, f"nothing uses {stored[min(unused)].name}")
+        if not mtp_model.is_mapped(self.source.config):
+            for name, placeholder in expected.items():
+                if name not in stored or stored[name].shape != placeholder.shape:
+                    wanted = f"{name} of shape {list(placeholder.shape)}"
+                    raise _unknown_layout(self.source, f"they have no {wanted}")
+        weights.check(model, stored, f"the MTP module of {self.source.spec.name}")
+        return stored
 
     def _is_zero_centred_norm(self, name: str) -> bool:
         """Whether the checkpoint's norm multiplies by 1 + weight, where ours does not."""
-        is_our_norm = re.fullmatch(r"layers\.\d+\.(enorm|hnorm|norm)\.weight", name) is not None
-        return is_our_norm and self.source.spec.family.startswith(("qwen3_next", "qwen3_5"))
+        return _OUR_NORM.fullmatch(name) is not None and self._has_zero_centred_norms
+
+    @cached_property
+    def _has_zero_centred_norms(self) -> bool:
+        return mtp_model.has_zero_centred_norms(self.source.config)
 
     def _read(self, name: str) -> Tensor:
         """The tensor, dequantised if it is in FP8."""
         tensor = self.stored[name].read()
-        if name + _FP8_SCALE not in self.stored:
+        if name not in self.scales:
             return tensor
-        scales = self.stored[name + _FP8_SCALE].read().float()
+        scales = self.scales[name].read().float()
         dequantised = tensor.float() * self._expand_scales(scales, tensor)
         return dequantised.to(self.source.checkpoint.dtype)
 
@@ -144,106 +186,87 @@ def find_native(
 
     None if there are none. Those in an unknown layout are refused.
     """
-    per_module, shared = _collect(source, stored or source.checkpoint.stored)
-    if not per_module and not shared:
+    stored = stored or source.checkpoint.stored
+    own_keys = mtp_keys(stored, source.spec.layers)
+    if not own_keys:
         return None
-    for tensor in per_module.values():
-        if tensor.name.endswith(_OTHER_QUANTISED):
+    for key in own_keys:
+        if key.endswith(_OTHER_QUANTISED):
             raise ForedraftError(
-                f"the MTP weights of {source.spec.name} are quantised ({tensor.name}); "
+                f"the MTP weights of {source.spec.name} are quantised ({key}); "
                 "use a checkpoint that keeps them in 16 bits or block-scaled FP8"
             )
-    count = 1 + max(map(_module_index, per_module), default=0)
-    for module in range(count):
-        for name, tensor in shared.items():
-            per_module[f"layers.{module}.{name}"] = tensor
-    if "layers.0.eh_proj.weight" not in per_module:
-        raise _unknown_layout(source, "it has no matrix named eh_proj or fc")
-    return NativeModules(source, per_module, count)
+    unscaled = [key for key in stored if not key.endswith(_FP8_SCALE)]
+    with _blaming_the_layout(source):
+        table = MtpTable(source.config, unscaled, source.spec.layers)
+    keys = _keys_by_name(table, source)
+    if not keys:  # there was only a copy of the embedding or the head
+        return None
+    return NativeModules(
+        source=source,
+        table=table,
+        stored={name: stored[key] for name, key in keys.items()},
+        scales={
+            name: stored[key + _FP8_SCALE]
+            for name, key in keys.items()
+            if key + _FP8_SCALE in stored
+        },
+        count=1 + max(map(_module_index, keys)),
+    )
 
 
-def _collect(
-    source: TargetSource, stored: Mapping[str, Stored]
-) -> tuple[dict[str, Stored], dict[str, Stored]]:
-    """The MTP tensors by our names: those of single modules, and those that all modules share.
+def only_decodes(source: TargetSource) -> ForedraftError:
+    """The error for any use but decoding, of modules that need transformers' whole model."""
+    return ForedraftError(
+        f"the MTP modules of {source.spec.name}, of type {source.spec.family}, run only on "
+        "transformers' own cache, so they only decode; use --drafter native, or another method"
+    )
 
-    Qwen's modules are under `mtp.`, and share all but their decoder layer. DeepSeek's are numbered
-    as further layers of the target.
+
+def _keys_by_name(table: MtpTable, source: TargetSource) -> dict[str, str]:
+    """The checkpoint's key for each of transformers' names.
+
+    Qwen's modules share all but their decoder layers, and the table gives that to the first only.
     """
-    per_module = {}
-    shared = {}
-    for key, tensor in stored.items():
-        owner, _, parameter = key.rpartition(".")
-        qwen_part = owner.removeprefix("model.").removeprefix("mtp.")
-        qwen_layer = re.fullmatch(r"(?:model\.)?mtp\.layers\.(\d+)\.(.+)", key)
-        model_layer = re.fullmatch(r"model\.(?:language_model\.)?layers\.(\d+)\.(.+)", key)
-        if qwen_layer:
-            per_module[f"layers.{qwen_layer[1]}.block.{qwen_layer[2]}"] = tensor
-        elif qwen_part in _QWEN_PARTS and "mtp." in key:
-            shared[f"{_QWEN_PARTS[qwen_part]}.{parameter}"] = tensor
-        elif model_layer and int(model_layer[1]) >= source.spec.layers:
-            module = int(model_layer[1]) - source.spec.layers
-            if not model_layer[2].startswith(_DEEPSEEK_COPIES):
-                per_module[f"layers.{module}.{_from_deepseek(model_layer[2])}"] = tensor
-        elif re.search(r"(^|\.)(mtp|nextn)", key):
-            raise _unknown_layout(source, f"it has the tensor {key}")
-    return per_module, shared
+    keys = {}
+    for key, name in table.names.items():
+        if not (_IN_MODULE.fullmatch(name) or name == _SHARED_NORM) or name in keys:
+            raise _unknown_layout(source, f"nothing uses {key}")
+        keys[name] = key
+    later_modules = set(map(_module_index, keys)) - {0}
+    for name, key in list(keys.items()):
+        has_module_number = re.search(r"\.\d+\.", key)
+        if name.startswith("layers.0.") and not has_module_number:
+            for module in later_modules:
+                keys.setdefault(name.replace("layers.0.", f"layers.{module}.", 1), key)
+    return keys
 
 
-def _from_deepseek(name: str) -> str:
-    """Our name for a tensor within one of DeepSeek's modules."""
-    part, _, parameter = name.rpartition(".")
-    if part in _DEEPSEEK_PARTS:
-        return f"{_DEEPSEEK_PARTS[part]}.{parameter}"
-    return f"block.{name}"
+def _with_parts(by_name: Mapping[str, _T], parts: Mapping[str, str]) -> dict[str, _T]:
+    """The same, with these parts of a module renamed."""
+
+    def renamed(match: re.Match[str]) -> str:
+        return f"layers.{match[1]}.{parts.get(match[2], match[2])}.{match[3]}"
+
+    return {_IN_MODULE.sub(renamed, name): value for name, value in by_name.items()}
 
 
 def _module_index(name: str) -> int:
-    return int(name.split(".")[1])
+    """0 for a tensor that is in no module."""
+    match = _IN_MODULE.fullmatch(name)
+    return int(match[1]) if match else 0
+
+
+@contextmanager
+def _blaming_the_layout(source: TargetSource) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedModel as reason:
+        raise _unknown_layout(source, str(reason)) from None
 
 
 def _unknown_layout(source: TargetSource, reason: str) -> ForedraftError:
     return ForedraftError(
-        f"the MTP weights of {source.spec.name}, of type {source.spec.family}, are not in "
-        f"DeepSeek's or Qwen's layout ({reason}); use another method"
+        f"the MTP weights of {source.spec.name}, of type {source.spec.family}, are not in a layout "
+        f"that transformers' MtpModel maps ({reason}); use another method, or upgrade transformers"
     )
-
-
-def _fuse_experts(tensors: dict[str, Tensor]) -> None:
-    """Stack the experts' matrices as transformers' layers do. Checkpoints keep each one apart.
-
-    With E experts of width I, `gate_up_proj` is [E, 2 * I, H] and `down_proj` is [E, H, I].
-    """
-    first_expert = ".0.down_proj.weight"
-    prefixes = [
-        name.removesuffix(first_expert)
-        for name in tensors
-        if name.endswith(f"experts{first_expert}")
-    ]
-    for prefix in prefixes:
-        gate_ups = []
-        downs = []
-        for expert in itertools.count():
-            names = [f"{prefix}.{expert}.{part}_proj.weight" for part in ("gate", "up", "down")]
-            if not all(name in tensors for name in names):
-                break
-            gate, up, down = (tensors.pop(name) for name in names)
-            gate_ups.append(torch.cat([gate, up]))
-            downs.append(down)
-        if downs:
-            tensors[f"{prefix}.gate_up_proj"] = torch.stack(gate_ups)
-            tensors[f"{prefix}.down_proj"] = torch.stack(downs)
-
-
-def _unfused_expert(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """One expert's matrix, cut from the fused `tensors`. None if they hold no such `name`."""
-    match = re.fullmatch(r"(.+experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
-    if match is None:
-        return None
-    prefix, expert, part = match.groups()
-    if f"{prefix}.down_proj" not in tensors:
-        return None
-    if part == "down":
-        return tensors[f"{prefix}.down_proj"][int(expert)]
-    gate, up = tensors[f"{prefix}.gate_up_proj"][int(expert)].chunk(2)
-    return gate if part == "gate" else up

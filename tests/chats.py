@@ -9,8 +9,9 @@ from foredraft.data.chat.template import Chat
 
 
 def chat_with(template, tokenizer=None):
-    spec = SimpleNamespace(end_tokens=(0,), sees_images=False, name="it", vocabulary=260)
+    spec = SimpleNamespace(end_tokens=(0,), sees_images=False, name="it", context=4096)
     tokenizer = tokenizer or tiny.byte_tokenizer(template)
+    spec.vocabulary = max(260, len(tokenizer))
     return Chat(SimpleNamespace(spec=spec, tokenizer=tokenizer, is_gguf=False))
 
 

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 WITH_TORCH_AND_TRANSFORMERS = {
     *("torch", "filelock", "jinja2", "markupsafe"),
     *("transformers", "httpx", "huggingface-hub", "numpy", "pyyaml", "rich", "safetensors"),
+    "tokenizers",
 }
 # The start of a made-up part. Its last argument is --records=FILE.
 PART_PREAMBLE = """

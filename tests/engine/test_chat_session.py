@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from foredraft import Engine, ForedraftError
 from foredraft.engine.chat_session import ChatSession
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.penalties import Penalties
 from foredraft.engine.request import Request
 
 CHAIN = {"depth": 3, "width": 1, "max_new_tokens": 12}  # a fixed tree, so that passes repeat
@@ -26,8 +27,7 @@ def ascii_only(monkeypatch):
     tokenizer = tiny.byte_tokenizer()
     allowed = tokenizer.encode("".join(map(chr, range(32, 127))))
     bias = dict.fromkeys(set(range(tiny.VOCABULARY)) - set(allowed), -1e4)
-    penalties = DecodingConfig.penalties
-    monkeypatch.setattr(DecodingConfig, "penalties", lambda self: penalties(self, bias))
+    monkeypatch.setattr(DecodingConfig, "penalties", lambda self: Penalties(bias=bias))
 
 
 class Watched:

@@ -46,11 +46,20 @@ def decode(folder, target, *drafters):
             engine = Engine.load(target, drafter, cache_gb=0.001, **{mode: 2})
             found[f"{mode} {drafter}"] = results(engine)
         check_outputs_and_abort(engine._runner)
+        if mode == "data_parallel":
+            check_a_replica_gets_all_of_a_request(engine, Engine.load(target, drafters[-1]))
         with pytest.raises(ForedraftError, match="planted"):
             engine._runner.run_on_driver(planted)
         report = foredraft.benchmark(target, drafters[0], tiny.PROMPTS, **TREE, **{mode: 2})
         assert report["identical"] == 5
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(found))
+
+
+def check_a_replica_gets_all_of_a_request(engine, alone):
+    options = TREE | {"regex": "[a-c]{2,9}", "min_tokens": 5, "prediction": "abc"}
+    options |= {"logprobs": 1, "prompt_logprobs": True}
+    found = engine.generate_batch(tiny.PROMPTS[:2], **options)
+    assert found == alone.generate_batch(tiny.PROMPTS[:2], **options)
 
 
 def check_outputs_and_abort(runner):

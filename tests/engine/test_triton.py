@@ -72,6 +72,16 @@ def test_an_eager_step_samples_all_its_nodes_at_once(
     assert engine.generate("hi", **options) == reference.generate("hi", **options)
 
 
+@pytest.mark.parametrize("graphs", ["on", "off"])
+def test_the_sampler_takes_logits_that_a_grammar_and_min_p_have_masked(
+    on_triton, graphs, plain, target_folder
+):
+    engine = Engine.load(target_folder, graphs=graphs, **on_triton)
+    options = {"temperature": 3.0, "min_p": 0.3, "top_p": 0.9, "max_new_tokens": 3}
+    options |= {"regex": "[a-z]+", "nodes": 0} if graphs == "on" else {}
+    assert engine.generate([5], **options) == plain.generate([5], **options)
+
+
 def test_data_is_written_with_graphs_and_equals_the_cpus(on_triton, target_folder, tmp_path):
     (data := tmp_path / "rows.txt").write_text("a\nb c\nd e f")
     options = {"data": data, "answer_tokens": 4, "answer_temperature": 0.7, "write_batch_size": 3}

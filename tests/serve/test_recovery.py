@@ -35,7 +35,7 @@ def test_a_failed_step_drops_its_batch_and_the_server_goes_on(server):
     assert failed.status_code == 500
     assert "decoding failed" in failed.json()["error"]["message"]
     assert "planted fault" not in failed.text
-    assert "A step failed (planted fault)" in server.process.stderr.readline()
+    assert served.logged(server, "A step failed (planted fault)")
 
     after = complete(server, [HEALTHY, HEALTHY[::-1]]).json()
     assert after["choices"] == before["choices"]

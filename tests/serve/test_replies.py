@@ -1,4 +1,4 @@
-"""Tools and reasoning, on dictated replies, since a random model writes none."""
+"""A tokenizer's own response template, on dictated replies, since a random model writes none."""
 
 import json
 
@@ -36,13 +36,15 @@ def setup(tmp_path_factory):
 
 def answer(setup, reply, streams, **settings):
     body = ChatBody(messages=[{"role": "user", "content": "hi"}], tools=TOOLS, **settings)
-    (record,), (request,) = make_requests(body, setup, DecodingConfig(), parses=True)
-    choice, pieces = ChatChoice(request, setup.chat, record.tools), []
+    (request,) = make_requests(body, setup, DecodingConfig()).requests
+    choice, pieces = ChatChoice(request, setup.chat), []
     for token in setup.chat.tokenize(reply + "<end>", special=False):
         request.emit(token, False)
         if streams or request.finish_reason:
             pieces.append(
-                choice.piece(ChoiceUpdate(0, request.text.take(), slice(0), request.finish_reason))
+                choice.piece(
+                    ChoiceUpdate(0, request.text.take(), slice(0, 0), request.finish_reason)
+                )
             )
     deltas = [piece["delta"] for piece in pieces]
     calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]

@@ -108,7 +108,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"best_guess": 1}, 400, "best_guess is not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format"),
         ({"tools": [{"type": "function"}]}, 400, "tool calls"),
         ({"logit_bias": {"999": 1}}, 400, "logit_bias"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set"),
@@ -189,7 +189,9 @@ def test_the_queue_dropped_clients_and_draining(tmp_path):
         *_, last, done = filter(None, lasting.iter_lines())
         assert '"finish_reason": "length"' in last and done == "data: [DONE]"
         streams.pop().close()
-        assert server.process.wait(60) == 0 and "Traceback" not in server.process.stderr.read()
+        assert server.process.wait(60) == 0
+        server.reader.join()
+        assert "Traceback" not in "".join(server.said)
 
 
 def test_a_port_in_use_gets_one_line(server, target_folder, capsys):

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import torch
 
+from foredraft.data.grammar.constraint import Constraint
 from foredraft.engine.core import EngineCore, run_to_completion
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
@@ -36,6 +37,8 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     coarsest = torch.bfloat16 if target.kernels.bits else target.kernels.dtype
     rounding = _LAST_PLACES * torch.finfo(coarsest).eps * float(logits.abs().max())
     rounding = max(rounding, _LEAST_ROUNDING)
+    if constraint := _constraint_after(runner, plain, start[plain.prompt_length :]):
+        logits = constraint.apply(logits)
 
     def wins_if_favoured(token: int) -> bool:
         nudged = logits.clone()
@@ -49,3 +52,14 @@ def is_tie(runner: Runner, plain: Request, drafted: Request) -> bool:
     winner = sampler.sample(logits, position)
     logits[winner] -= rounding
     return {winner, sampler.sample(logits, position)} == set(tokens)
+
+
+def _constraint_after(runner: Runner, request: Request, tokens: list[int]) -> Constraint | None:
+    rules = request.rules
+    if rules is None:
+        return None
+    matcher = runner.setup.replies.compiler.matcher(rules.grammar) if rules.grammar else None
+    constraint: Constraint | None = Constraint(rules, matcher)
+    for token in tokens:
+        constraint = constraint and constraint.after(token)
+    return constraint

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 # Room for a long thought and its answer. A small model that repeats itself still ends.
 _MAX_NEW_TOKENS = 4096
 _NOT_FOR_ONE_USER = {"batch_size", "tensor_parallel", "data_parallel"}
+_NOT_FOR_A_TERMINAL = {"logprobs", "prompt_logprobs", "continue_final_message", "prediction"}
+_TOOLS = {"tools", "tool_choice", "parallel_tool_calls"}  # nothing here could run them
 _HELP = """\
 /clear     start a new conversation
 /exit      leave, as Ctrl-D does
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", metavar="N", help=f"in each answer (default: {_MAX_NEW_TOKENS})"
     )
-    left_out = {"max_new_tokens", *_NOT_FOR_ONE_USER}
+    left_out = {"max_new_tokens", *_NOT_FOR_ONE_USER, *_NOT_FOR_A_TERMINAL, *_TOOLS}
     for options in (*DECODING_GROUPS, EngineConfig):
         add_options(parser, options, only=options.model_fields.keys() - left_out)
 

@@ -13,7 +13,7 @@ from foredraft.data.chat.images import with_images
 from foredraft.data.readers.examples import Example
 from foredraft.data.readers.prompts import read_prompts
 from foredraft.engine.config import DECODING_GROUPS, DecodingConfig
-from foredraft.engine.engine import Completion
+from foredraft.engine.engine import Completion, check_not_failed
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
@@ -63,6 +63,8 @@ def run(
     examples = (
         [Example(single, "--prompt")] if prompts is None else read_prompts(prompts, None, field)
     )
+    if not as_json and (decoding.logprobs is not None or decoding.prompt_logprobs):
+        raise ForedraftError("log-probabilities are printed only as JSON; add --json")
     setup = Setup(target, drafter, engine_config)
     requests = setup.requests(examples, decoding)
     runner = Runner(setup)
@@ -77,18 +79,16 @@ def run(
             print(shown, end="", flush=True)
             start += len(piece)
         print(flush=True)
+        check_not_failed(request)
 
     def each() -> None:
         for example, request in zip(examples, runner.run(requests, decoding), strict=True):
             completion = Completion.of(request)
-            fields = asdict(completion)
-            title = example.where
-            if completion.lossy:
-                title += " (lossy)"
-            else:
-                del fields["lossy"]
+            title = f"{example.where} (lossy)" if completion.lossy else example.where
             text = _coloured(request) if colour else completion.text
-            print(json.dumps(fields) if as_json else f"--- {title}\n{text}", flush=True)
+            print(
+                json.dumps(_fields(completion)) if as_json else f"--- {title}\n{text}", flush=True
+            )
 
     def decode() -> None:
         if len(requests) == 1 and not as_json:
@@ -101,6 +101,18 @@ def run(
         log.info("%s", speed)
 
     runner.run_on_driver(decode)
+
+
+def _fields(completion: Completion) -> dict[str, Any]:
+    """A line of JSON has only the fields that say something."""
+    fields = {name: value for name, value in asdict(completion).items() if value is not None}
+    if not completion.lossy:
+        del fields["lossy"]
+    if completion.message and completion.message.keys() == {"role", "content"}:
+        del fields["message"]
+    for name in fields.keys() & {"logprobs", "prompt_logprobs"}:
+        fields[name] = [entry._asdict() for entry in fields[name]]
+    return fields
 
 
 def _coloured(request: Request, start: int = 0, end: int | None = None) -> str:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from foredraft.cli.flags import DRAFTER_HELP, add_options, add_target, with_ranks
-from foredraft.engine.config import DECODING_GROUPS
+from foredraft.engine.config import DECODING_GROUPS, AnswerConfig
 from foredraft.engine.setup import EngineConfig
 from foredraft.serve.options import ServerConfig
 from foredraft.serve.run import BATCH_SIZE, serve
@@ -19,8 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-new-tokens", metavar="N", help="for requests that give no limit")
     add_options(parser, ServerConfig)
     own = {"batch_size", "max_new_tokens", "seed", "system"}
+    per_request = {"min_tokens", "logprobs", "prompt_logprobs", "continue_final_message"}
     for options in DECODING_GROUPS:
-        add_options(parser, options, only=options.model_fields.keys() - own)
+        if options is not AnswerConfig:
+            add_options(parser, options, only=options.model_fields.keys() - own - per_request)
     add_options(parser, EngineConfig)
 
 

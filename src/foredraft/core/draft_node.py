@@ -15,9 +15,12 @@ class DraftNode:
     token: int
     depth: int = 0
 
-    # The lookup's place in the text. It is advanced past `token` only when that is first needed.
+    # Its places in the lookup's text, in the request's grammar and in its prediction. They are
+    # advanced past `token` only when that is first needed.
     match: Any = None
-    matched: bool = False  # whether `match` is past `token`, or is still the parent's
+    constraint: Any = None
+    prediction: Any = None
+    advanced: bool = False  # whether those are past `token`, or are still the parent's
 
     given: Any = None  # the parent's `state`
     # These three are set when the drafter expands the node.

@@ -49,16 +49,35 @@ class GenerateKeywords(TypedDict, total=False):
 
     # Sampling
     max_new_tokens: int
+    min_tokens: int
     temperature: float
     top_k: int
     top_p: float
+    min_p: float
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    logit_bias: Mapping[int, float]
     seed: int
     stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int | None
+    prompt_logprobs: bool
     system: str | None
     chat_template_kwargs: Mapping[str, Any]
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    continue_final_message: bool
+    parse_special_tokens: bool
+    # The answer's form
+    json_schema: Mapping[str, Any] | type | str | Path | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    prediction: str | None
     # Scheduling
     batch_size: int
     share_prefixes: bool

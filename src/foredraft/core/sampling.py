@@ -6,6 +6,7 @@ its tokens under the very noise that the target will use.
 """
 
 import hashlib
+import math
 from dataclasses import dataclass
 
 import torch
@@ -45,6 +46,12 @@ def keyed_noise(first: int | Tensor, second: int | Tensor, ids: Tensor) -> Tenso
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
+def within_gap(logits: Tensor, gap: float | Tensor) -> Tensor:
+    """Min-p for logits [..., V]: a copy without the tokens that are over `gap` below the best."""
+    floor = logits.amax(-1, keepdim=True).float() - gap
+    return logits.masked_fill(logits < floor, -torch.inf)
+
+
 class SamplingOps:
     """The ops that sampling needs, in PyTorch. A device's kernels may override them."""
 
@@ -66,10 +73,23 @@ class Sampler:
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
 
     @property
     def greedy(self) -> bool:
         return self.temperature == 0 or self.top_k == 1
+
+    @property
+    def filters(self) -> bool:
+        """Whether a token's chance depends on the other tokens that are allowed."""
+        return not self.greedy and bool(self.top_k or self.top_p < 1 or self.min_p)
+
+    @property
+    def logit_gap(self) -> float:
+        """How far below the best logit `min_p` lets a token's be."""
+        if self.greedy or not self.min_p:
+            return math.inf
+        return -self.temperature * math.log(self.min_p)
 
     def perturb(
         self,
@@ -80,7 +100,7 @@ class Sampler:
     ) -> Tensor:
         """Logits [V] over the temperature, plus the noise for `position`; as they are, if greedy.
 
-        Neither top-k nor top-p is applied. `ids` names each logit's token in a draft vocabulary.
+        No filter is applied. `ids` names each logit's token in a draft vocabulary.
         """
         if self.greedy:
             return logits
@@ -90,7 +110,9 @@ class Sampler:
         return self._scale(logits).add_(ops.noise(first_key, second_key, ids))
 
     def sample(self, logits: Tensor, position: int, ops: SamplingOps = _TORCH_OPS) -> int:
-        """The token at `position`, from logits [V]: temperature, then top-k, then top-p."""
+        """The token at `position`, from logits [V]: temperature, min-p, top-k, then top-p."""
+        if self.logit_gap < math.inf:
+            logits = within_gap(logits, self.logit_gap)
         if 0 < self.top_k < len(logits):
             kth_logit = logits.topk(self.top_k).values[-1]
             logits = logits.masked_fill(logits < kth_logit, -torch.inf)

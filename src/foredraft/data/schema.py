@@ -38,7 +38,8 @@ PART_FIELDS = (
 )
 SPEAKER_FIELDS = ("role", "from", "speaker", "author", "sender")
 
-_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\""""
+# The closing quote is optional, or each quote of an unclosed string would start a scan to the end.
+_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
 # A string, or the end of another item, and the space before the next item if it has no comma.
 _ITEM_END = re.compile(rf"""({_STRING}|[\d\]}}])(\s+(?=['"\d\[{{-]))?""")
 _LITERAL_SKELETON = 100_000  # characters outside strings; `ast` takes about 1 KB for each

@@ -1,15 +1,17 @@
 """A conversation on one engine core, whose KV caches last from turn to turn."""
 
 import logging
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
 from foredraft.data.chat.images import Message
-from foredraft.data.chat.reply_parser import Part, ReplyParser
+from foredraft.data.chat.reply_parser import Part
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.prompts import with_system
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.engine import check_not_failed
 from foredraft.engine.request import Request
+from foredraft.engine.request_builder import RequestBuilder
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import Setup
 
@@ -56,17 +58,16 @@ class ChatSession:
             assert isinstance(part.value, str)
             fields[part.field] = fields.get(part.field, "") + part.value
             show(part)
+        check_not_failed(request)
         if request.finish_reason or fields["content"]:
             self.messages = [*messages, {"role": "assistant", **fields}]
         return request
 
     def _parts(self, request: Request, should_stop: Callable[[], bool]) -> Iterator[Part]:
-        """Decode the request. Its thought is told from its content where transformers can."""
-        chat = self._setup.chat
-        parser = None
-        if chat.response_template is not None:
-            parser = ReplyParser(chat, list(request.tokens), tools=None)
-        stream = request.text = chat.stream(self._options.stop, special=parser is not None)
+        """Decode the request, and tell its thought from its content."""
+        assert request.reply
+        parser = request.reply.parser(list(request.tokens))
+        stream = request.text = request.reply.stream(self._options.stop)
         self._core.add_request(request)
         try:
             is_last = False
@@ -78,7 +79,7 @@ class ChatSession:
                     self._core.step()
                     is_last = request.finish_reason is not None
                 text = stream.take()
-                parts = parser.feed(text, is_last) if parser else [Part("content", text)]
+                parts = parser.feed(text, is_last)
                 yield from (_as_text(part) for part in parts if part.value)
         finally:
             self._core.abort(request)  # what it has computed stays in the prefix cache
@@ -87,9 +88,10 @@ class ChatSession:
         """The messages without as many of the oldest turns as an answer needs for room."""
         context = self._setup.context(self._options)
         answer_room = min(self._options.max_new_tokens, max(1, _MIN_ANSWER_SHARE * context))
+        unbounded = RequestBuilder(self._setup.replies, self._options, context=sys.maxsize)
 
         def length(kept: Sequence[Message]) -> int:
-            return len(_encode(self._setup, kept, self._options))
+            return len(unbounded.encode(Example(kept, "the chat")).encoded.tokens)
 
         if length(messages) + answer_room <= context:
             return messages
@@ -115,17 +117,8 @@ def check_can_chat(setup: Setup, options: DecodingConfig) -> None:
 def _new_request(
     setup: Setup, messages: Sequence[Message], options: DecodingConfig, where: str = "the message"
 ) -> Request:
-    example = Example(_encode(setup, messages, options), where)
-    # The tokens have the system message already.
-    (request,) = setup.requests([example], options.model_copy(update={"system": None}))
+    (request,) = setup.requests([Example(messages, where)], options)
     return request
-
-
-def _encode(setup: Setup, messages: Sequence[Message], options: DecodingConfig) -> list[int]:
-    example = Example(messages, "the chat")
-    if options.system is not None:
-        example = with_system(example, options.system, setup.chat, options.chat_template_kwargs)
-    return setup.chat.encode_literally(example.messages, options.chat_template_kwargs)
 
 
 def _as_text(part: Part) -> Part:

@@ -12,11 +12,13 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.chat.template import Chat
+from foredraft.data.grammar.compiler import GrammarCompiler
+from foredraft.data.grammar.constraint import Constraint, Rules
 from foredraft.distributed.group import Group
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import EngineCore
@@ -41,11 +43,12 @@ class Signal(Enum):
 
 
 class _NewRequest(NamedTuple):
-    """A request in a form that can be pickled. The replica makes its text stream anew."""
+    """A request that can be pickled. The replica makes its text stream and constraint anew."""
 
     request: Request
     stops: tuple[str, ...]
-    keeps_special_tokens: bool
+    kept_tokens: frozenset[int]
+    rules: Rules | None
 
 
 class _StepOrder(NamedTuple):
@@ -64,6 +67,8 @@ class _RequestUpdate(NamedTuple):
     tokens: list[int]
     from_draft: list[bool]
     logprobs: list[Logprobs]
+    prompt_logprobs: list[Logprobs] | None  # all of them, once the first new token is there
+    failure: str | None
     passes: list[Pass]
     num_cached_tokens: int
     first_token_seconds: float
@@ -87,8 +92,11 @@ class Replica:
         self._requests: dict[int, Request] = {}  # by id
 
     def step(self, new: dict[int, _NewRequest], aborted_ids: list[int]) -> _StepReply:
-        for request_id, (request, stops, keeps_special_tokens) in new.items():
-            request.text = self._chat.stream(stops, keeps_special_tokens)
+        for request_id, (request, stops, kept_tokens, rules) in new.items():
+            request.text = self._chat.stream(stops, kept_tokens)
+            if rules:
+                matcher = self._compiler.matcher(rules.grammar) if rules.grammar else None
+                request.constraint = Constraint(rules, matcher)
             self._requests[request_id] = request
             self.core.add_request(request)
         for request_id in self._requests.keys() & aborted_ids:
@@ -109,6 +117,10 @@ class Replica:
             if request.finish_reason:
                 del self._requests[request_id]
         return _StepReply(updates)
+
+    @cached_property
+    def _compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self._chat)
 
 
 class _Assignment(NamedTuple):
@@ -184,6 +196,7 @@ class DataParallelEngine:
             request_id = next(self._request_ids)
             self._running[request] = _Assignment(rank, request_id)
             new_by_rank[rank][request_id] = _picklable_copy(request)
+            request.constraint = None  # its replica follows the grammar
             load[rank] += 1
         return new_by_rank
 
@@ -218,18 +231,25 @@ def _picklable_copy(request: Request) -> _NewRequest:
     copy = replace(
         request, tokens=list(request.tokens), text=None, from_draft=[], logprobs=[], passes=[]
     )
+    copy.constraint = None
+    copy.reply = None
+    if request.prompt_logprobs is not None:
+        copy.prompt_logprobs = []
     if request.media:
         copy.media = partial(dict, request.media())  # the original may be a closure
     if request.relaxed:
         copy.relaxed = replace(request.relaxed)
-    return _NewRequest(copy, tuple(request.text.stops), request.text.special)
+    return _NewRequest(copy, tuple(request.text.stops), request.text.kept, request.rules)
 
 
 def _update_since(request: Request, num_new_tokens: int, num_passes: int) -> _RequestUpdate:
+    has_first_token = num_new_tokens == 0 < request.num_new_tokens
     return _RequestUpdate(
         tokens=request.tokens[request.prompt_length + num_new_tokens :],
         from_draft=request.from_draft[num_new_tokens:],
         logprobs=request.logprobs[num_new_tokens:],
+        prompt_logprobs=request.prompt_logprobs if has_first_token else None,
+        failure=request.failure,
         passes=request.passes[num_passes:],
         num_cached_tokens=request.num_cached_tokens,
         first_token_seconds=request.first_token_seconds,
@@ -241,6 +261,10 @@ def _apply_update(update: _RequestUpdate, request: Request) -> None:
     for token, from_draft in zip(update.tokens, update.from_draft, strict=True):
         request.emit(token, from_draft)
     request.logprobs += update.logprobs
+    if update.prompt_logprobs is not None:
+        request.prompt_logprobs = update.prompt_logprobs
+    if update.failure:
+        request.fail(update.failure)
     request.passes += update.passes
     request.num_cached_tokens = update.num_cached_tokens
     request.first_token_seconds = update.first_token_seconds

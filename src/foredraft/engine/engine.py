@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self, Unpack, runtime_checkable
 
@@ -17,7 +17,7 @@ from foredraft.data.chat.template import Prompt
 from foredraft.data.readers.prompts import as_examples
 from foredraft.engine import kv_transfer
 from foredraft.engine.config import DecodingConfig
-from foredraft.engine.request import FinishReason, Request
+from foredraft.engine.request import FinishReason, Logprobs, Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
 
@@ -32,18 +32,43 @@ class Completion:
     target_passes: int  # after prefill
     # After relaxed acceptance or 8-bit weights, the text may not be the target's.
     lossy: bool = False
+    # For a chat: OpenAI's assistant message, in which a thought and tool calls are set apart.
+    message: dict[str, Any] | None = field(default=None, compare=False)  # a call's id is random
+    # These are None unless the option that they are named after was given.
+    logprobs: list[Logprobs] | None = None  # for each of `token_ids`
+    prompt_logprobs: list[Logprobs] | None = None  # for each token of the prompt but the first
+    accepted_prediction_tokens: int | None = None  # those of the prediction that the answer has
+    rejected_prediction_tokens: int | None = None
 
     @classmethod
     def of(cls, request: Request) -> Self:
         """The result of a finished request."""
         assert request.text and request.finish_reason
+        check_not_failed(request)
+        message = None
+        if request.reply:
+            prompt = request.tokens[: request.prompt_length]
+            message = request.reply.message(
+                prompt, request.text_tokens, request.text.stops, request.min_tokens
+            )
+        accepted, rejected = request.prediction_counts() or (None, None)
         return cls(
             text=request.text.text,
             token_ids=request.new_tokens,
             finish_reason=request.finish_reason,
             target_passes=len(request.passes),
             lossy=request.lossy,
+            message=message,
+            logprobs=None if request.top_logprobs is None else request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            accepted_prediction_tokens=accepted,
+            rejected_prediction_tokens=rejected,
         )
+
+
+def check_not_failed(request: Request) -> None:
+    if request.failure:
+        raise ForedraftError(request.failure)
 
 
 @runtime_checkable
@@ -140,6 +165,7 @@ class Engine:
         for _ in self._runner.steps(request, config):
             if piece := request.text.take():
                 yield piece
+        check_not_failed(request)
 
 
 def _as_prompt(prompt: Any) -> Any:

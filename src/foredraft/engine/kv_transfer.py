@@ -14,10 +14,11 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
-from foredraft.data.readers.examples import Example
+from foredraft.data.chat.reply_syntax import ReplyStart
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import run_to_completion
 from foredraft.engine.request import Request
+from foredraft.engine.request_builder import EncodedPrompt
 from foredraft.engine.runner import Runner
 
 FORMAT_VERSION = 2  # 1 had no recurrent states and no latent caches
@@ -31,11 +32,14 @@ class _Header(BaseModel):
     options: dict[str, object]  # the decoding options that the user gave
     prompt: list[int]
     pending: int  # the first new token
+    reply_start: ReplyStart | None = None  # for a chat
 
 
 def prefill(runner: Runner, request: Request, options: DecodingConfig) -> bytes:
     """Run the request up to its first new token, and serialize it."""
     _check_transferable(runner, request)
+    if options.logprobs is not None or options.prompt_logprobs:
+        raise ForedraftError("log-probabilities are not handed over; use generate")
     request.prefill_only = True
     with closing(runner.new_local_core(options)) as core:
         run_to_completion(core, [request])
@@ -45,6 +49,7 @@ def prefill(runner: Runner, request: Request, options: DecodingConfig) -> bytes:
         options=options.model_dump(mode="json", exclude_unset=True, exclude={"system"}),
         prompt=request.tokens[:-1],
         pending=request.tokens[-1],
+        reply_start=request.reply.start if request.reply else None,
     )
     # There is no snapshot if the first token ended the request.
     return _serialize(header, request.kv_snapshot or {})
@@ -57,7 +62,10 @@ def resume(runner: Runner, data: bytes) -> Request:
         if runner.setup.identity.get(model) != fingerprint:
             raise ForedraftError(f"this request was prefilled with another {model}; load the same")
     options = DecodingConfig.parse(header.options)
-    (request,) = runner.setup.requests([Example(header.prompt, "the request")], options)
+    builder = runner.setup.builder(options)
+    prompt = EncodedPrompt(runner.setup.chat.encode(header.prompt, {}), header.reply_start)
+    builder.check_room(prompt, "the request")
+    (request,) = runner.setup.requests_for(builder, [prompt])
     _check_transferable(runner, request)
     request.emit(header.pending, from_draft=False)
     if not request.finish_reason:

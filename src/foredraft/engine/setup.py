@@ -10,21 +10,17 @@ from pydantic import Field, model_validator
 from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Chat
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.prompts import encode_prompt, with_system
 from foredraft.engine.auto_drafter import choose_drafter
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.driver import init_parallel_dims
 from foredraft.engine.request import Request
+from foredraft.engine.request_builder import EncodedPrompt, ReplySupport, RequestBuilder
 from foredraft.engine.spec.relaxed_acceptance import RelaxedAcceptance, think_tokens
 from foredraft.methods.base import SavedDrafter
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.registry import LOOKUP_NAME, MethodOptions, options_for
 from foredraft.targets.source import Bits, DeviceConfig, KVCacheDtype, Quantize, TargetSource
-
-
-class PromptTooLong(ForedraftError):
-    """A prompt leaves no room for an answer in the model's context, or in the KV cache."""
 
 
 class EngineConfig(DeviceConfig, MethodOptions):
@@ -83,6 +79,7 @@ class Setup:
             kv_cache_dtype=engine_config.kv_cache_dtype,
         )
         self.chat = Chat(self.source)
+        self.replies = ReplySupport(self.chat)
         if needs_template and not self.chat.has_template:  # before a drafter fetches the weights
             raise ForedraftError(
                 f"{target} has no chat template; chat with an instruction-tuned model, or "
@@ -94,6 +91,8 @@ class Setup:
         drafter, self.announcement = choose_drafter(drafter, self.source, engine_config.adapter)
         self.drafter_name = None if drafter is None else str(drafter)
         self.drafts = drafter is not None
+        # A server sets this, since any request may bring a grammar or a prediction to draft from.
+        self.expects_any_request = False
         self._lookup_only = drafter == LOOKUP_NAME
         self.saved = self._open_drafter(drafter)  # `Runner` loads it, and then clears this
         self.engine_method: str | None = None  # what other engines call the drafter's method
@@ -116,7 +115,8 @@ class Setup:
 
     def needs_proposer(self, options: DecodingConfig) -> bool:
         """Whether an engine core with these options may have anything to draft."""
-        return self.drafts and options.nodes != 0
+        has_source = self.drafts or self.expects_any_request or options.may_give_drafts
+        return has_source and options.nodes != 0
 
     def context(self, options: DecodingConfig) -> int:
         """The most tokens in one request: the model's context, or less if the KV cache is small."""
@@ -126,44 +126,38 @@ class Setup:
 
     def requests(self, examples: Sequence[Example], options: DecodingConfig) -> list[Request]:
         """Check the options, and tokenize each example's prompt into a request."""
+        builder = self.builder(options)
+        return self.requests_for(builder, [builder.encode(example) for example in examples])
+
+    def builder(self, options: DecodingConfig) -> RequestBuilder:
         self.check_tree(options)
-        context = self.context(options)
+        return RequestBuilder(self.replies, options, self.context(options))
+
+    def requests_for(
+        self, builder: RequestBuilder, prompts: Sequence[EncodedPrompt]
+    ) -> list[Request]:
+        """A request for each prompt, with a seed of its own."""
+        options = builder.options
         think_markers = None
         if options.relaxed_thinking:
             think_markers = think_tokens(options, self.chat, self.source.spec.vocabulary)
-
         requests = []
-        for index, example in enumerate(examples):
-            template_options = options.chat_template_kwargs
-            if options.system is not None:
-                example = with_system(example, options.system, self.chat, template_options)
-            tokens, media = encode_prompt(example, self.chat, template_options)
-            if len(tokens) >= context:
-                raise self._too_long(example, len(tokens), context)
+        for index, prompt in enumerate(prompts):
             relaxed = None
             if think_markers:
                 begin, end = think_markers
                 relaxed = RelaxedAcceptance(
                     options.relaxed_top_k, options.relaxed_delta, begin, end
                 )
-            penalties = options.penalties()
-            request = Request(
-                tokens=tokens,
-                max_length=min(context, len(tokens) + options.max_new_tokens),
-                sampler=options.sampler(index),
-                end_tokens=self.chat.end_tokens,
-                text=self.chat.stream(options.stop),
-                media=media,
-                relaxed=relaxed,
-                penalties=penalties if penalties else None,
-                lossy=self.lossy(options),
-            )
+            request = builder.request(prompt, index, relaxed)
+            request.lossy = self.lossy(options)
+            request.may_draft = self.drafts or request.has_own_drafts
             requests.append(request)
         return requests
 
     def check_tree(self, options: DecodingConfig) -> None:
         """Refuse speculative options that this engine's drafter cannot follow."""
-        if not self.drafts and options.drafting_flags:
+        if not (self.drafts or options.may_give_drafts) and options.drafting_flags:
             flag = options.drafting_flags[0]
             raise ForedraftError(f"{flag} was given but no drafter; add --drafter")
         if self._lookup_only and not options.suffix:
@@ -182,14 +176,3 @@ class Setup:
         if config.quantize == "drafter":
             raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
         return None
-
-    def _too_long(self, example: Example, num_tokens: int, context: int) -> PromptTooLong:
-        owner = "model"
-        fix = "shorten it"
-        if context < self.source.spec.context:
-            owner = "cache"
-            fix = "shorten it, or raise --cache-gb"
-        return PromptTooLong(
-            f"{example.where} has {num_tokens} tokens, which leaves no room in the {owner}'s "
-            f"context of {max(0, context)}; {fix}"
-        )

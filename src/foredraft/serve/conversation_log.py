@@ -27,17 +27,20 @@ class ConversationLog:
                 f"cannot write --log-conversations {path} ({error.strerror}); give another file"
             ) from None
 
-    def add(self, example: Example, request: Request, answer: dict[str, Any] | None) -> None:
-        """Log a chat as messages. A completion has no `answer`, and is logged as token ids."""
-        if answer is None:
-            mask = [0] * request.prompt_length + [1] * len(request.new_tokens)
-            record: dict[str, Any] = {"input_ids": request.tokens, "loss_mask": mask}
-        else:
-            record = {"messages": [*example.messages, answer]}
-            if example.tools:
-                record["tools"] = example.tools
-            if example.template_options:
-                record["chat_template_kwargs"] = example.template_options
+    def add_chat(self, example: Example) -> None:
+        """Its messages end with the answer."""
+        record: dict[str, Any] = {"messages": example.messages}
+        if example.tools:
+            record["tools"] = example.tools
+        if example.template_options:
+            record["chat_template_kwargs"] = example.template_options
+        self._add(record)
+
+    def add_completion(self, request: Request) -> None:
+        mask = [0] * request.prompt_length + [1] * len(request.new_tokens)
+        self._add({"input_ids": request.tokens, "loss_mask": mask})
+
+    def _add(self, record: dict[str, Any]) -> None:
         try:
             self._append(json.dumps(record).encode() + b"\n")
             self._failing = False

@@ -5,14 +5,18 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 
 from foredraft.data.chat.template import Chat
-from foredraft.data.readers.examples import Example
-from foredraft.engine.request import Request
 from foredraft.serve.conversation_log import ConversationLog
-from foredraft.serve.protocol import ApiError, Body, ChatBody
-from foredraft.serve.replies import ChatChoice, Json, TextChoice, usage
+from foredraft.serve.errors import ApiError
+from foredraft.serve.intake import Intake
+from foredraft.serve.protocol import Body, ChatBody, CompletionBody, Json, StreamOptions
+from foredraft.serve.replies import ChatChoice, Choice, TextChoice, token_counts, usage
 from foredraft.serve.worker import ChoiceUpdate
+
+# An update of more tokens is formatted on another thread, so that other clients' streams go on.
+_MAX_QUICK_TOKENS = 256
 
 
 class Generation:
@@ -25,8 +29,7 @@ class Generation:
     def __init__(
         self,
         body: Body,
-        examples: list[Example],
-        requests: list[Request],
+        intake: Intake,
         *,
         chat: Chat,
         model_name: str,
@@ -34,16 +37,12 @@ class Generation:
         conversation_log: ConversationLog | None,
     ) -> None:
         self._body = body
-        self._examples = examples
-        self._requests = requests
+        self._intake = intake
         self._conversation_log = conversation_log
         self._header = _header(body, model_name, lossy)
-        self._choices: list[ChatChoice | TextChoice] = []
-        for example, request in zip(examples, requests, strict=True):
-            if isinstance(body, ChatBody):
-                self._choices.append(ChatChoice(request, chat, example.tools))
-            else:
-                self._choices.append(TextChoice(request, chat))
+        self.id: str = self._header["id"]
+        self._choices = _new_choices(body, intake, chat)
+        self._outcomes: list[str] = []  # of the choices that have ended, or the error that ends all
         self._updates = asyncio.Queue[ChoiceUpdate | ApiError]()
         self._event_loop = asyncio.get_running_loop()
 
@@ -54,32 +53,57 @@ class Generation:
 
     async def chunks(self) -> AsyncIterator[Json]:
         """A streamed reply. Its status is already sent, so an error becomes the last chunk."""
+        options = self._body.stream_options or StreamOptions()
         try:
             async for choice in self._choice_updates():
-                yield self._header | {"choices": [choice]}
+                chunk = self._header | {"choices": [choice]}
+                if options.include_usage and options.continuous_usage_stats:
+                    chunk["usage"] = token_counts(self._choices, self._body.n)
+                yield chunk
         except ApiError as error:
             yield error.body
             return
-        if self._body.stream_options and self._body.stream_options.include_usage:
-            yield self._header | {"choices": [], "usage": usage(self._requests, self._body.n)}
+        if options.include_usage:
+            yield self._header | {"choices": [], "usage": await self._usage()}
 
     async def whole(self) -> Json:
         """A reply that is not streamed. The worker then posts each choice once, when it ends."""
         choices = [choice async for choice in self._choice_updates()]
         choices.sort(key=lambda choice: choice["index"])
-        return self._header | {"choices": choices, "usage": usage(self._requests, self._body.n)}
+        return self._header | {"choices": choices, "usage": await self._usage()}
+
+    def summary(self) -> str:
+        """For the log."""
+        requests = self._intake.requests
+        prompt_tokens = sum(request.prompt_length for request in requests[:: self._body.n])
+        return (
+            f"prompt_tokens={prompt_tokens} "
+            f"new_tokens={sum(request.num_new_tokens for request in requests)} "
+            f"passes={sum(len(request.passes) for request in requests)} "
+            f"end={','.join(dict.fromkeys(self._outcomes)) or 'cancelled'}"
+        )
+
+    async def _usage(self) -> Json:
+        if self._body.prediction:  # each answer is then followed through it again
+            return await asyncio.to_thread(usage, self._choices, self._body.n)
+        return usage(self._choices, self._body.n)
 
     async def _choice_updates(self) -> AsyncIterator[Json]:
         """An entry of `choices` for each update, until all the requests have finished."""
-        unfinished = len(self._requests)
-        while unfinished:
+        while len(self._outcomes) < len(self._choices):
             update = await self._updates.get()
             if isinstance(update, ApiError):
+                self._outcomes = [f"error_{update.status}"]
                 raise update
             choice = self._choices[update.index]
-            entry = choice.piece(update) if self._body.stream else choice.whole(update)
+            entry_for = choice.piece if self._body.stream else choice.whole
+            is_long = update.tokens.stop - update.tokens.start > _MAX_QUICK_TOKENS
+            if is_long or choice.request.prompt_logprobs:
+                entry = await asyncio.to_thread(entry_for, update)
+            else:
+                entry = entry_for(update)
             if update.finish_reason:
-                unfinished -= 1
+                self._outcomes.append(entry["finish_reason"])
                 self._log_conversation(update.index)
             yield entry
 
@@ -87,8 +111,24 @@ class Generation:
         if self._conversation_log is None:
             return
         choice = self._choices[index]
-        answer = choice.message if isinstance(choice, ChatChoice) else None
-        self._conversation_log.add(self._examples[index], self._requests[index], answer)
+        example = self._intake.examples[index]
+        if isinstance(choice, ChatChoice):
+            answered = replace(example, prompt=[*example.messages, choice.message])
+            self._conversation_log.add_chat(self._intake.builder.as_rendered(answered))
+        else:
+            self._conversation_log.add_completion(choice.request)
+
+
+def _new_choices(body: Body, intake: Intake, chat: Chat) -> list[Choice]:
+    if not isinstance(body, CompletionBody):
+        return [ChatChoice(request, chat) for request in intake.requests]
+    echoes: list[str | None] = [None] * len(body.prompts)
+    if body.echo:
+        echoes = [each if isinstance(each, str) else chat.spell(each) for each in body.prompts]
+    return [
+        TextChoice(request, chat, echoes[index // body.n], has_answer=body.max_tokens != 0)
+        for index, request in enumerate(intake.requests)
+    ]
 
 
 def _header(body: Body, model_name: str, lossy: bool) -> Json:

@@ -1,127 +1,146 @@
-"""From an HTTP body to the engine's requests, or to an error before it has cost anything."""
+"""From an HTTP body to the engine's requests, or to an error before it has cost the others much."""
 
-import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from foredraft.core.errors import ForedraftError
+from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.python_api import as_python
 from foredraft.data.chat.images import image_sources
 from foredraft.data.chat.messages import read_messages
-from foredraft.data.chat.template import Chat
+from foredraft.data.chat.template import Chat, PromptTooLong
+from foredraft.data.grammar.compiler import BadGrammar
 from foredraft.data.readers.examples import Example
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
-from foredraft.engine.setup import PromptTooLong, Setup
-from foredraft.serve.protocol import MAX_CHOICES, ApiError, Body, ChatBody, CompletionBody
+from foredraft.engine.request_builder import EncodedPrompt, RequestBuilder
+from foredraft.engine.setup import Setup
+from foredraft.serve import limits
+from foredraft.serve.errors import ApiError
+from foredraft.serve.protocol import Body, ChatBody, CompletionBody, TokenizeBody
+from foredraft.serve.request_options import request_options
 
-# The body's fields that are options of ours with the same name and meaning.
-_SAMPLING = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
-_COMPLETION_TOKENS = 16  # OpenAI's default
+# Clients call /tokenize to learn how far over the context a text is, so it takes several.
+_TOKENIZE_CONTEXTS = 4
 
 
-def make_requests(
-    body: Body, setup: Setup, defaults: DecodingConfig, parses: bool
-) -> tuple[list[Example], list[Request]]:
-    """An example and an engine request for each choice: `body.n` for each prompt, in order.
+class Intake(NamedTuple):
+    """An example and an engine request for each choice: `n` for each prompt, in order."""
 
-    `parses` says that this model's replies can be parsed. A chat's text then keeps its special
-    tokens, which the parser needs.
-    """
-    try:
+    examples: list[Example]
+    requests: list[Request]
+    builder: RequestBuilder
+
+
+def make_requests(body: Body, setup: Setup, defaults: DecodingConfig) -> Intake:
+    with _as_bad_request(None):
+        options = request_options(body, setup, defaults)
+        builder = setup.builder(options)
+    with _as_bad_request("messages" if isinstance(body, ChatBody) else "prompt"):
         if isinstance(body, ChatBody):
-            prompts = [_chat_example(body, parses)]
+            examples = [_chat_example(body)]
         else:
             assert isinstance(body, CompletionBody)
-            prompts = _completion_examples(body, setup.chat)
-        examples = [example for example in prompts for _ in range(body.n)]
-        options = _options(body, setup, defaults)
-        requests = setup.requests(examples, options)
-    except (ForedraftError, ValueError) as error:
-        param = "messages" if isinstance(body, ChatBody) else "prompt"
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        raise ApiError(400, str(error), param, code) from None
-    vocabulary = setup.source.spec.vocabulary
-    if not all(0 <= token < vocabulary for token in body.logit_bias):
-        raise ApiError(400, f"logit_bias has a token outside 0 to {vocabulary - 1}", "logit_bias")
+            examples = _completion_examples(body, setup.chat, setup.context(options))
+        prompts = [_with_media_loaded(builder.encode(example)) for example in examples]
+    if options.prompt_logprobs:
+        _check_prompt_logprobs(prompts, body.n, options.logprobs or 0)
+    with _as_bad_request(None):
+        requests = setup.requests_for(builder, [each for each in prompts for _ in range(body.n)])
     for request in requests:
-        request.penalties = options.penalties(body.logit_bias) or None
-        if isinstance(body, ChatBody):
-            request.top_logprobs = body.top_logprobs if body.logprobs else None
-            request.text = setup.chat.stream(options.stop, special=parses)
-        else:
-            request.top_logprobs = body.logprobs
-        if request.media:  # images are processed now, so that the engine's thread need not
-            request.media = partial(dict, request.media())
-    return examples, requests
+        if request.reply:
+            request.text = request.reply.stream(options.stop)
+    return Intake([each for each in examples for _ in range(body.n)], requests, builder)
 
 
-def _completion_examples(body: CompletionBody, chat: Chat) -> list[Example]:
-    """`prompt` is a text or token ids, or a list of either. No chat template is applied."""
-    given: Any = body.prompt
-    is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
-    prompts = [given] if is_one_prompt else given
-    if len(prompts) * body.n > MAX_CHOICES:
-        raise ValueError(f"a request may ask for {MAX_CHOICES} completions at most")
+def tokenize(body: TokenizeBody, setup: Setup, defaults: DecodingConfig) -> list[int]:
+    """The ids that the same prompt or messages would have in a completion."""
+    limit = _TOKENIZE_CONTEXTS * setup.source.spec.context
+    if (body.prompt is None) == (body.messages is None):
+        raise ApiError(400, "give either a prompt or messages", "prompt")
+    if body.prompt is not None:
+        with _as_bad_request("prompt"):
+            setup.chat.check_length(body.prompt, limit)
+            return setup.chat.tokenize(body.prompt, special=body.add_special_tokens)
+    chat_body = ChatBody.read(body.model_dump(exclude={"prompt", "add_special_tokens"}))
+    with _as_bad_request("messages"):
+        builder = RequestBuilder(setup.replies, request_options(chat_body, setup, defaults), limit)
+        return builder.encode(_chat_example(chat_body)).encoded.tokens
+
+
+def detokenize(tokens: list[int], setup: Setup) -> str:
+    chat = setup.chat
+    limit = _TOKENIZE_CONTEXTS * chat.context
+    if len(tokens) > limit or (tokens and not chat.knows(tokens)):
+        raise ApiError(400, f"give at most {limit} ids, from 0 to {chat.vocabulary - 1}", "tokens")
+    return chat.spell(tokens)
+
+
+@contextmanager
+def _as_bad_request(param: str | None) -> Iterator[None]:
+    try:
+        yield
+    except PromptTooLong as error:
+        raise ApiError(400, str(error), param, "context_length_exceeded") from None
+    except ForedraftError as error:
+        code = "invalid_grammar" if isinstance(error, BadGrammar) else None
+        raise ApiError(400, as_python(str(error)), param, code) from None
+
+
+def _completion_examples(body: CompletionBody, chat: Chat, context: int) -> list[Example]:
+    """No chat template is applied, and a special token's spelling is that token."""
+    if len(body.prompts) * body.n > limits.MAX_CHOICES:
+        raise ForedraftError(f"a request may ask for {limits.MAX_CHOICES} completions at most")
     examples = []
-    for prompt in prompts:
-        ids = chat.tokenize(prompt, special=True) if isinstance(prompt, str) else prompt
-        examples.append(Example(ids, "the prompt"))
+    for prompt in body.prompts:
+        if isinstance(prompt, str):
+            chat.check_length(prompt, context)
+            prompt = chat.tokenize(prompt, special=True)
+        examples.append(Example(prompt, "the prompt"))
+        if len(prompt) >= context:  # it will be refused, so the rest need no tokenizing
+            break
     return examples
 
 
-def _chat_example(body: ChatBody, parses: bool) -> Example:
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-    tools = body.tools if body.tools and body.tool_choice == "auto" else None
-    if tools and not parses:
-        raise ApiError(400, "transformers cannot parse this model's tool calls", "tools")
+def _chat_example(body: ChatBody) -> Example:
+    limits.check_nested_json(body.messages)
     try:
-        messages = read_messages(body.messages, strict=False)
+        messages = read_messages([_refusal_as_text(each) for each in body.messages], strict=False)
     except ValueError as error:
-        raise ValueError(f"the conversation {error}") from None
-    for source in image_sources(messages):
-        if not isinstance(source, str) or not source.startswith("data:"):
-            raise ValueError(
-                "an image must be a data: URL, since the server opens no file or address"
-            )
+        raise ForedraftError(f"the conversation {error!s:.300}") from None
+    except (TypeError, AttributeError, RecursionError) as error:  # a message may be any JSON
+        raise ForedraftError(
+            f"a message is malformed ({first_line(error):.100}); mend it"
+        ) from None
+    limits.check_images(image_sources(messages))
     # The example has the template's options too, so that the conversation log keeps them.
-    return Example(messages, "the prompt", tools=tools, template_options=body.chat_template_kwargs)
+    return Example(messages, "the prompt", template_options=body.chat_template_kwargs)
 
 
-def _options(body: Body, setup: Setup, defaults: DecodingConfig) -> DecodingConfig:
-    """The server's defaults, with the body's settings over them."""
-    given = body.model_dump(include=_SAMPLING, exclude_none=True)
-    given["seed"] = secrets.randbits(63) if body.seed is None else body.seed
-    if body.top_k is not None:
-        given["top_k"] = max(0, body.top_k)  # vLLM's clients turn it off with -1, and we with 0
-    if body.stop is not None:
-        given["stop"] = (body.stop,) if isinstance(body.stop, str) else tuple(body.stop)
-    if isinstance(body, ChatBody):
-        given["chat_template_kwargs"] = _template_options(
-            body.chat_template_kwargs, setup.chat, defaults
-        )
-    given["max_new_tokens"] = _max_new_tokens(body, setup, defaults)
-    return defaults.model_copy(update=given)
+def _refusal_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    """To the model, what an assistant said in refusing is an answer like any other."""
+    content = message.get("content") or message.get("refusal")
+    if isinstance(content, list):
+        content = [
+            {"type": "text", "text": part.get("refusal", "")}
+            if isinstance(part, dict) and part.get("type") == "refusal"
+            else part
+            for part in content
+        ]
+    return {**message, "content": content} if content else message
 
 
-def _max_new_tokens(body: Body, setup: Setup, defaults: DecodingConfig) -> int:
-    """The body's limit, or else the server's flag, or else OpenAI's default for the route."""
-    if isinstance(body, ChatBody) and body.max_completion_tokens:
-        return body.max_completion_tokens
-    if body.max_tokens:
-        return body.max_tokens
-    if "max_new_tokens" in defaults.model_fields_set:
-        return defaults.max_new_tokens
-    return setup.source.spec.context if isinstance(body, ChatBody) else _COMPLETION_TOKENS
+def _with_media_loaded(prompt: EncodedPrompt) -> EncodedPrompt:
+    """Images are processed now, so that the engine's thread need not."""
+    media = prompt.encoded.media
+    if media is None:
+        return prompt
+    return prompt._replace(encoded=prompt.encoded._replace(media=partial(dict, media())))
 
 
-def _template_options(
-    given: Mapping[str, Any], chat: Chat, defaults: DecodingConfig
-) -> dict[str, Any]:
-    """A client may set the template's variables, but never the template."""
-    refused = given.keys() & chat.reserved_options
-    if refused:
-        message = f"chat_template_kwargs cannot set {min(refused)}"
-        raise ApiError(400, message, "chat_template_kwargs")
-    return {**defaults.chat_template_kwargs, **given}
+def _check_prompt_logprobs(prompts: list[EncodedPrompt], choices: int, num_top: int) -> None:
+    num_tokens = choices * sum(len(prompt.encoded.tokens) for prompt in prompts)
+    if num_tokens * max(1, num_top) > limits.MAX_PROMPT_LOGPROBS:
+        problem = f"echo would give over {limits.MAX_PROMPT_LOGPROBS:,} log-probabilities"
+        raise ApiError(400, f"{problem}; send fewer prompts, or lower logprobs", "echo")

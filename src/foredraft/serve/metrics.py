@@ -2,7 +2,7 @@
 
 import collections
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.request import Request
@@ -15,9 +15,11 @@ _LATENCY_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)  # in seconds
 class Metrics:
     """All that /metrics reports, in a registry of its own, so that a process can serve twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, drafter: str | None) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        info = Info("drafter", "The drafter", namespace=_NAMESPACE, registry=self.registry)
+        info.info({"name": drafter or "none"})
         counter, histogram, gauge = self._counter, self._histogram, self._gauge
 
         self.refused = counter("refused", "Requests that got an error", "status")

@@ -22,6 +22,10 @@ class ServerConfig(Options):
     """Requests that may wait beyond the batch. More get 429."""
     max_body_mb: float = Field(8.0, gt=0)
     """Larger requests get 413."""
+    allow_origin: tuple[str, ...] = Field((), json_schema_extra={"metavar": "URL"})
+    """Let web pages from this origin call the server (CORS). * allows any."""
+    log_requests: bool = True
+    """Log a line for each request, and not only for each error."""
     log_conversations: Path | None = None
     """Append each finished conversation to this file, as data for train."""
     speculative_config: str | None = None

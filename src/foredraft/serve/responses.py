@@ -18,15 +18,19 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 class EventStream(StreamingResponse):
-    """Sends each value as a server-sent event, and then OpenAI's `[DONE]`.
+    """Sends each value as a server-sent event.
 
     It notices a client that leaves even while nothing is being sent, as when its request is still
     queued. `on_close` is called however the response ends.
     """
 
-    def __init__(self, values: AsyncIterator[Any], on_close: Callable[[], None]) -> None:
+    def __init__(
+        self, values: AsyncIterator[Any], on_close: Callable[[], None], named: bool = False
+    ) -> None:
+        """Events are `named` by their type in the Responses API. Others end with `[DONE]`."""
+        events = _named_events(values) if named else _events(values)
         super().__init__(
-            _events(values), media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
         )
         self._on_close = on_close
 
@@ -53,6 +57,11 @@ async def unless_disconnected(work: Awaitable[_T], receive: Receive) -> _T | Non
 async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def _named_events(values: AsyncIterator[Any]) -> AsyncIterator[str]:
+    async for value in values:
+        yield f"event: {value['type']}\ndata: {json.dumps(value)}\n\n"
 
 
 async def _events(values: AsyncIterator[Any]) -> AsyncIterator[str]:

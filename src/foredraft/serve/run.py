@@ -64,6 +64,7 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
         runner.capture_graphs(defaults)
+        setup.expects_any_request = True  # only now, so that rarely used graphs are not captured
         # A full collection would otherwise walk all of transformers, and stall every request.
         gc.freeze()
         stack.callback(gc.unfreeze)
@@ -118,7 +119,7 @@ def _run(
 
     assert listener is not None
     setup = runner.setup
-    metrics = Metrics()
+    metrics = Metrics(setup.drafter_name)
     worker = Worker(runner, defaults, server_config.max_queue, metrics)
     service = Service(
         setup=setup,
@@ -129,6 +130,8 @@ def _run(
         api_key=server_config.api_key or os.environ.get("FOREDRAFT_API_KEY"),
         max_body_bytes=int(1e6 * server_config.max_body_mb),
         conversation_log=conversation_log,
+        allowed_origins=server_config.allow_origin,
+        logs_requests=server_config.log_requests,
     )
     # The second Ctrl-C stops at once. Under torchrun that is the third SIGINT, since it repeats
     # the terminal's signal.
@@ -176,6 +179,8 @@ def _announce(runner: Runner, listener: socket.socket, model_name: str, has_key:
     if capacity:
         size_gb = capacity * runner.kv_manager.token_bytes / 1e9
         log.info("The cache holds up to %d tokens (%.3g GB).", capacity, size_gb)
+    if runner.setup.chat.has_template:
+        log.info("%s", runner.setup.replies.syntax.description)
     url_host = f"[{host}]" if ":" in host else host  # an IPv6 address goes in brackets
     log.info("Serving %s at http://%s:%d/v1", model_name, url_host, port)
 

@@ -15,8 +15,9 @@ from foredraft.engine.data_parallel import DataParallelEngine
 from foredraft.engine.driver import keep_alive
 from foredraft.engine.request import FinishReason, Request, RequestOutput
 from foredraft.engine.runner import Runner
+from foredraft.serve.errors import ApiError
+from foredraft.serve.fair_share import FairQueue
 from foredraft.serve.metrics import Metrics
-from foredraft.serve.protocol import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -62,18 +63,22 @@ class Worker:
         self._options = options
         self._metrics = metrics
         num_replicas = runner.setup.parallel_dims.data_parallel.size
-        self._max_requests = options.batch_size * num_replicas + max_queue
+        num_slots = options.batch_size * num_replicas
+        self._max_requests = num_slots + max_queue
+        self._reserved_places = max_queue // 4  # in the queue, for jobs of one request
+        self._queue = FairQueue(num_slots)
         self._inbox: queue.SimpleQueue[tuple[Literal["add", "abort"], Job]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # guards `_num_requests`
-        self._num_requests = 0  # in the inbox or in the core
-        self._choices: dict[Request, _Choice] = {}  # for each request in the core
+        self._num_requests = 0  # in the inbox, the queue or the core
+        self._choices: dict[Request, _Choice] = {}  # for each request in the queue or the core
         self._core = self._new_core()
 
     def check_room(self, count: int) -> None:
         """Raise the client's error unless `count` more requests can be taken."""
         if self.draining:
             raise ApiError(503, "the server is shutting down")
-        if self._num_requests + count > self._max_requests:
+        reserved = self._reserved_places if count > 1 and self._num_requests else 0
+        if self._num_requests + count + reserved > self._max_requests:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
 
     def submit(self, job: Job) -> None:
@@ -96,7 +101,9 @@ class Worker:
             elif time.monotonic() - last_keep_alive > _KEEP_ALIVE_SECONDS:
                 keep_alive(self._runner.setup.parallel_dims, self._runner.target)
                 last_keep_alive = time.monotonic()
-            self._metrics.record_state(self._core.stats, self._runner.kv_manager)
+            stats = self._core.stats
+            stats = stats._replace(num_waiting=stats.num_waiting + len(self._queue))
+            self._metrics.record_state(stats, self._runner.kv_manager)
         self._close_core(ApiError(503, "the server is shutting down"))
 
     def _new_core(self) -> EngineCore | DataParallelEngine:
@@ -107,22 +114,25 @@ class Worker:
             return self.draining and self._num_requests == 0
 
     def _read_inbox(self, wait: bool) -> None:
-        """Pass everything in the inbox to the core. With `wait`, wait briefly for the first."""
+        """Carry out everything in the inbox. With `wait`, wait briefly for the first."""
         while True:
             try:
                 action, job = self._inbox.get(block=wait, timeout=_IDLE_POLL_SECONDS)
             except queue.Empty:
                 return
             wait = False
+            if action == "add":
+                self._queue.add(job, job.requests)
             for position, request in enumerate(job.requests):
                 if action == "add":
                     self._choices[request] = _Choice(job, position)
-                    self._core.add_request(request)
                 elif request in self._choices:
                     self._core.abort(request)
                     self._release(request, "cancelled")
 
     def _step(self) -> None:
+        for request in self._queue.start():
+            self._core.add_request(request)
         try:
             outputs = self._core.step()
         except Exception as error:
@@ -141,6 +151,10 @@ class Worker:
         num_earlier_tokens = request.num_new_tokens - len(output.new_tokens)
         if num_earlier_tokens == 0:
             self._metrics.first_token.observe(time.monotonic() - job.arrived)
+        if request.failure:
+            self._release(request, "failed")
+            job.post(ApiError(400, request.failure, code="invalid_grammar"))
+            return
         if output.finish_reason:
             self._release(request, output.finish_reason)
         if job.streams or output.finish_reason:
@@ -158,8 +172,9 @@ class Worker:
             choice.job.post(error)
 
     def _release(self, request: Request, outcome: str) -> None:
-        """Count a request that has left the core, and make room for another."""
+        """Count a request that has ended, and make room for another."""
         job = self._choices.pop(request).job
+        self._queue.remove(job, request)
         self._metrics.record_request(request, outcome, time.monotonic() - job.arrived)
         with self._lock:
             self._num_requests -= 1

@@ -25,6 +25,7 @@ STEPS = {
     "eagle3": ("eagle3", TREE, {}),
     "eagle3-sampled": ("eagle3", TREE, FILTERED),
     "eagle3-default-tree": ("eagle3", {}, {}),
+    "plain-min-p": (None, {}, FILTERED | {"min_p": 0.2}),
     "dflash": ("dflash", TREE, {}),
     "medusa": ("medusa", TREE, {}),
     "mtp": ("mtp", TREE, {}),

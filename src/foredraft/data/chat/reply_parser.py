@@ -1,15 +1,18 @@
 """Splitting a chat reply into reasoning, content and tool calls, as its text arrives."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from foredraft.data.chat.template import Chat
-from foredraft.data.schema import REASONING
+from foredraft.data.chat.call_reader import read_calls_at
+from foredraft.data.chat.reply_syntax import ReplyStart, ReplySyntax
+from foredraft.data.chat.text import unfinished_length
+from foredraft.data.chat.tool_use import ToolUse
 
-# What transformers' parser, or our reading of its result, raises for a malformed tool call.
-_PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError)
+# Text that opens like a bare call is held back for this many characters and the longest name.
+_BARE_CALL_START = 72
 
 
 class Part(NamedTuple):
@@ -18,81 +21,158 @@ class Part(NamedTuple):
     field: str  # content, reasoning_content or tool_calls
     value: str | list[dict[str, Any]]
 
+    def append_to(self, message: dict[str, Any]) -> None:
+        """It makes a new value, since a list of calls may be shared with a delta already made."""
+        if self.field in message:
+            message[self.field] = message[self.field] + self.value
+        else:
+            message[self.field] = self.value
 
-class ReplyParser:
-    """Turns the events of transformers' response parser into parts of an OpenAI message.
 
-    If the model writes a malformed tool call, that call and all that follows become content.
-    """
-
-    def __init__(self, chat: Chat, prompt: Sequence[int], tools: list[Any] | None) -> None:
-        self._parser = chat.reply_parser(prompt, tools)
-        self._failed = False
-        self._unparsed = ""  # the open region's text, in case it turns out to be malformed
-        self._started_fields: set[str] = set()  # those that are no longer empty
-        self._num_calls = 0
+class Parser(Protocol):
+    """Reads one reply. However its text is cut into pieces, the parts join up to the same."""
 
     def feed(self, text: str, is_last: bool) -> list[Part]:
         """The parts that this text completes."""
-        if self._failed:
-            return [Part("content", text)]
-        parts: list[Part] = []
-        num_fed = 0
-        try:
-            # By characters, so that a failure loses nothing that came before it.
-            for character in text:
-                num_fed += 1
-                self._unparsed += character
-                parts.extend(self._parts(self._parser.feed(character)))
-            if is_last:
-                _, events = self._parser.finalize()
-                parts.extend(self._parts(events))
-        except _PARSE_ERRORS:
-            self._failed = True
-            parts.append(Part("content", self._unparsed + text[num_fed:]))
-        return parts
-
-    def _parts(self, events: Iterable[dict[str, Any]]) -> Iterator[Part]:
-        """Text is passed on as it comes, and a tool call only once it is whole."""
-        for event in events:
-            part = None
-            if event["field"] == "tool_calls":
-                if event["type"] == "region_close":
-                    part = self._calls_part(event["value"])
-            elif event["type"] == "region_chunk":
-                part = self._text_part(event["field"], event["text"])
-            if part is not None:
-                if part.value:
-                    self._started_fields.add(part.field)
-                yield part
-
-    def _calls_part(self, value: Any) -> Part:
-        calls = value if isinstance(value, list) else [value]
-        formatted = [_tool_call(index, call) for index, call in enumerate(calls, self._num_calls)]
-        self._num_calls += len(formatted)
-        self._unparsed = ""
-        return Part("tool_calls", formatted)
-
-    def _text_part(self, region: str, text: str) -> Part | None:
-        self._unparsed = self._unparsed.partition(text)[2] if text else ""
-        field = "reasoning_content" if region in REASONING else "content"
-        # The space that sets a thought or a call apart belongs to no field. Space that opens a
-        # plain answer is the model's own.
-        opens_plain_answer = field == "content" and not self._started_fields
-        if field not in self._started_fields and not opens_plain_answer:
-            text = text.lstrip()
-        return Part(field, text) if text else None
 
 
-def _tool_call(index: int, call: dict[str, Any]) -> dict[str, Any]:
-    """A parsed call in OpenAI's format, where the arguments are JSON text."""
-    function = call.get("function", call)
-    arguments = function.get("arguments", function.get("parameters", {}))
+class ContentParser:
+    """For a reply with no markup."""
+
+    def feed(self, text: str, is_last: bool) -> list[Part]:
+        return [Part("content", text)]
+
+
+class ReplyParser:
+    """Passes text on as it comes, and a tool call once it is whole.
+
+    If the model writes a malformed call, that call and all that follows become content. The white
+    space that sets a thought or a call apart belongs to no field.
+    """
+
+    def __init__(self, syntax: ReplySyntax, start: ReplyStart, tools: ToolUse | None) -> None:
+        self._syntax = syntax
+        self._parameters = {}
+        self._triggers: tuple[str, ...] = ()
+        self._bare_call: re.Pattern[str] | None = None
+        if tools:
+            self._parameters = {name: each.parameters for name, each in tools.functions.items()}
+            self._triggers = syntax.calls.triggers
+            if syntax.calls.is_bare:
+                self._bare_call = re.compile(syntax.calls.bare_call_pattern(tools.functions))
+
+        self._text = ""  # that has been fed and not yet passed on
+        self._is_last = False
+        self._parts: list[Part] = []
+        self._may_think = start == "free"
+        self._follows_markup = False
+        self._thought_has_begun = False
+        self._num_calls = 0
+        # Each state reads what it can, and returns whether the next state should go on at once.
+        self._state = self._in_thought if start == "thought" else self._between
+
+    def feed(self, text: str, is_last: bool) -> list[Part]:
+        self._text += text
+        self._is_last = is_last
+        self._parts = []
+        while self._state():
+            pass
+        return self._parts
+
+    def _between(self) -> bool:
+        """At the start, or after markup: what comes next is not known yet."""
+        text = self._text.lstrip()
+        opening = self._syntax.thought.opening if self._syntax.thought and self._may_think else ""
+        skipped = self._syntax.headers + (self._syntax.calls.trailers if self._num_calls else ())
+        markers = [*filter(None, [opening]), *self._triggers, *skipped]
+        if not self._is_last and (not text or self._may_grow_into_markup(text, markers)):
+            return False
+
+        if text.startswith(self._triggers) or (self._bare_call and self._bare_call.match(text)):
+            self._text = text
+            self._state = self._in_call
+        elif marker := max(filter(text.startswith, markers), key=len, default=""):
+            self._text = text.removeprefix(marker)
+            self._follows_markup = True
+            if marker == opening:
+                self._state = self._in_thought
+        else:
+            if self._follows_markup:  # space that opens a plain answer is the model's own
+                self._text = text
+            self._state = self._in_content
+        return True
+
+    def _may_grow_into_markup(self, text: str, markers: Iterable[str]) -> bool:
+        if any(marker.startswith(text) and marker != text for marker in markers):
+            return True
+        if self._bare_call is None or text[0] not in "{`<" or self._bare_call.match(text):
+            return False
+        return len(text) < _BARE_CALL_START + max(map(len, self._parameters))
+
+    def _in_thought(self) -> bool:
+        assert self._syntax.thought
+        closing = self._syntax.thought.closing
+        if not self._thought_has_begun:
+            self._text = self._text.lstrip()
+            self._thought_has_begun = bool(self._text)
+        if not self._pass_on("reasoning_content", [closing]):
+            return False
+        self._text = self._text.removeprefix(closing)
+        self._may_think = bool(self._syntax.headers)  # Harmony's thought may be several messages
+        self._follows_markup = True
+        self._state = self._between
+        return True
+
+    def _in_content(self) -> bool:
+        if not self._pass_on("content", self._triggers + self._syntax.headers):
+            return False
+        self._state = self._between
+        return True
+
+    def _in_call(self) -> bool:
+        read = read_calls_at(self._text, self._syntax.calls, self._parameters)
+        if read is None:
+            if self._is_last:
+                self._pass_on("content", ())
+            return False
+        calls, length = read
+        first = self._num_calls
+        formatted = [tool_call(index, *call) for index, call in enumerate(calls, first)]
+        self._parts.append(Part("tool_calls", formatted))
+        self._num_calls += len(calls)
+        self._text = self._text[length:]
+        self._follows_markup = True
+        self._state = self._between
+        return True
+
+    def _pass_on(self, field: str, markers: Sequence[str]) -> bool:
+        """Give the field all text that is surely before any marker. True if one now comes next."""
+        text = self._text
+        position = min(_positions(text, markers), default=None)
+        if position is not None:
+            passed = text[:position].rstrip()
+            self._text = text[position:]
+        else:
+            passed = text
+            if markers and not self._is_last:
+                passed = text[: len(text) - unfinished_length(text, markers)].rstrip()
+            self._text = text[len(passed) :]
+        if passed:
+            self._parts.append(Part(field, passed))
+        return position is not None
+
+
+def _positions(text: str, markers: Iterable[str]) -> Iterator[int]:
+    return (text.index(marker) for marker in markers if marker in text)
+
+
+def tool_call(index: int, name: str, arguments: Any) -> dict[str, Any]:
+    """A call in OpenAI's format, where the arguments are JSON text."""
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
     return {
         "index": index,
-        "id": f"call{secrets.token_hex(3)[:5]}",  # Mistral's templates want nine characters
+        "id": f"c{secrets.token_hex(4)}",  # Mistral's templates want nine letters and digits
         "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
+        "function": {"name": name, "arguments": arguments},
     }

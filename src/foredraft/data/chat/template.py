@@ -2,14 +2,16 @@
 
 import inspect
 import re
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.chat.images import Processor, as_parts, as_text, check_parts, image_sources
+from foredraft.data.chat.literal import Marks, any_of, defused, with_text_parts_joined
 from foredraft.data.chat.text import TextStream
 from foredraft.data.chat.tool_calls import with_arguments
 from foredraft.targets.interface import Media
@@ -20,6 +22,15 @@ from foredraft.targets.tokenizer import first_with
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _PROBE = "FOREDRAFTPROMPT"  # rendered in place of a message, to see what a template does with it
+_TAG = re.compile(r"<\S+>|\[\S+\]")
+# A text that may be far too long is counted in pieces, as tokenizing takes 150 bytes a character.
+_PIECE_CHARACTERS = 1 << 14
+_TOKENS_PER_CUT = 16  # more than a cut between two pieces adds
+_USUAL_TOKEN_CHARACTERS = 4
+
+
+class PromptTooLong(ForedraftError):
+    """A prompt leaves no room for an answer in the model's context, or in the KV cache."""
 
 
 class Encoded(NamedTuple):
@@ -37,13 +48,14 @@ class Chat:
         self._source = source
         self._spec = source.spec
         self._tokenizer = source.tokenizer
+        self._token_bytes: dict[int, bytes] = {}
         self.has_template = bool(self._tokenizer.chat_template)
         self.end_tokens = frozenset({*self._spec.end_tokens, self._tokenizer.eos_token_id} - {None})
 
     # From prompts to tokens
 
     def encode(self, prompt: Prompt, template_options: Mapping[str, Any]) -> Encoded:
-        """The ids that the target should continue."""
+        """The ids that the target should continue. A special token's spelling is that token."""
         if not isinstance(prompt, str | list | tuple):
             raise ForedraftError("a prompt must be a string, a list of messages or a list of ids")
         if not prompt:
@@ -58,6 +70,50 @@ class Chat:
             ids = self.tokenize(prompt, special=True)
         else:
             ids = self.tokenize_rendered(self.render(prompt, template_options))
+        return self._checked(ids)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        *,
+        limit: int,
+        literal: bool,
+        own_tags: str = "",
+    ) -> Encoded:
+        """As `encode`, or with `literal` as `encode_literally`. See `check_length` for `limit`."""
+        check_parts(messages)
+        if image_sources(messages):
+            messages = [with_text_parts_joined(message) for message in as_parts(messages)]
+            parts = (part for message in messages for part in message["content"])
+            self.check_length("".join(str(part.get("text", "")) for part in parts), limit)
+            if literal:
+                messages = defused(messages, self._control_spellings)
+                options = _with_variables(
+                    options, partial(defused, control_tokens=self._control_spellings)
+                )
+            return self.encode_images(messages, options)
+        if literal:
+            return self._checked(self.encode_literally(messages, options, own_tags, limit))
+        text = self.render(messages, options)
+        self.check_length(text, limit)
+        return self._checked(self.tokenize_rendered(text))
+
+    def check_length(self, text: str, limit: int) -> None:
+        """Refuse a text that is far over `limit` tokens, at a cost that the limit bounds."""
+        if len(text) <= max(_PIECE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * limit):
+            return
+        at_least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            at_least += len(self.tokenize(piece, special=False)) - _TOKENS_PER_CUT
+            if at_least > limit:
+                raise PromptTooLong(
+                    f"the text has over {limit} tokens, which is too long for the context; "
+                    "shorten it"
+                )
+
+    def _checked(self, ids: list[int]) -> Encoded:
         if not ids or not self.knows(ids):
             raise ForedraftError(
                 f"the prompt's tokens are not among the {self._spec.vocabulary} of "
@@ -66,37 +122,40 @@ class Chat:
         return Encoded(ids)
 
     def encode_literally(
-        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        own_tags: str = "",
+        limit: int | None = None,
     ) -> list[int]:
-        """As `encode`, but a special token's spelling in a message is tokenized as ordinary text.
+        """As `encode`, but a control token's spelling in a message or an option is ordinary text.
 
-        So only the template can end a turn or open one. Every field of a message is a string.
+        So only the template can end a turn or open one. The spellings in `own_tags` keep their
+        meaning in the system's and the assistant's messages.
         """
-        spellings: dict[str, str] = {}  # by the mark that stands for each while it is rendered
-        stem = f"FOREDRAFT{secrets.token_hex(8)}N"
+        marks = Marks(self._control_spellings)
+        marked = []
+        for message in messages:
+            kept = own_tags if message.get("role") in ("system", "assistant") else ""
+            if message.get("tool_calls"):  # JSON text may hide a spelling behind escapes
+                message = with_arguments(message, as_object=True)
+            marked.append(marks.hide(with_text_parts_joined(message), kept))
+        rendered = self.render(marked, _with_variables(options, marks.hide))
+        if limit is not None:
+            self.check_length(marks.restore(rendered), limit)
+        if marks.stem not in rendered:
+            return self.tokenize_rendered(rendered)
 
-        def hide(spelling: re.Match[str]) -> str:
-            mark = f"{stem}{len(spellings)}X"
-            spellings[mark] = spelling[0]
-            return mark
-
-        marked = [
-            {key: self._special_spellings.sub(hide, value) for key, value in message.items()}
-            for message in messages
-        ]
-        rendered = self.render(marked, options)
         tokens: list[int] = []
         unmarked = ""  # the text since the last marked part, to be tokenized as usual
-        for part in self._special_spellings.split(rendered):
-            if stem not in part:
+        for part in self._control_spellings.split(rendered):
+            if marks.stem not in part:
                 unmarked += part
                 continue
             tokens += self.tokenize(unmarked, False) if tokens else self.tokenize_rendered(unmarked)
             unmarked = ""
-            text = re.sub(rf"{stem}\d+X", lambda mark: spellings[mark[0]], part)
-            tokens += self.continuation(text, literal=True)
-        tokens += self.tokenize(unmarked, False) if tokens else self.tokenize_rendered(unmarked)
-        return tokens
+            tokens += self.continuation(marks.restore(part), literal=True)
+        return tokens + self.tokenize(unmarked, False)
 
     def encode_images(self, messages: Any, options: Mapping[str, Any], answer: str = "") -> Encoded:
         """Encode a conversation that has images, through the target's processor.
@@ -154,14 +213,27 @@ class Chat:
     def tokenize(self, text: str, special: bool, literal: bool = False) -> list[int]:
         """With `special`, the tokenizer adds its own special tokens, such as BOS.
 
-        With `literal`, it takes no part of the text for a special token.
+        With `literal`, it adds none, and takes no part of the text for a control token.
         """
         try:
             text.encode()
         except UnicodeEncodeError:
             raise ForedraftError("the prompt is not valid Unicode; pass it as UTF-8") from None
-        splitting = {"split_special_tokens": True} if literal else {}
-        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False, **splitting)
+        if not literal:
+            return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        if not self._tokenizer.is_fast:
+            return self._tokenizer.encode(
+                text, add_special_tokens=False, verbose=False, split_special_tokens=True
+            )
+        tokens = []
+        for token in self._plain_tokenizer.encode_batch([text])[0].ids:
+            # A vocabulary may have a control token among its ordinary pieces.
+            name = self._control_tokens.get(token)
+            if name and name in text:
+                tokens += [each for character in name for each in self.continuation(character)]
+            else:
+                tokens.append(token)
+        return tokens
 
     def tokenize_rendered(self, text: str) -> list[int]:
         """Tokenize what the chat template wrote.
@@ -257,12 +329,24 @@ class Chat:
         """The text with its special tokens."""
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
-    def stream(self, stops: Sequence[str], special: bool = False) -> TextStream:
-        """A detokenizer for one request. With `special`, its text keeps special tokens."""
-        return TextStream(self.spell if special else self.decode, stops, special)
+    def stream(self, stops: Sequence[str], kept: frozenset[int] = frozenset()) -> TextStream:
+        """A detokenizer for one request. Of the special tokens, its text has only those `kept`."""
+        if not kept:
+            return TextStream(self.decode, stops)
+        dropped = self.special_tokens - kept
+
+        def decode(ids: Sequence[int]) -> str:
+            return self.spell([token for token in ids if token not in dropped])
+
+        return TextStream(decode, stops, kept)
 
     def token_bytes(self, token: int) -> bytes:
         """The UTF-8 bytes of a token, which may be only part of a character."""
+        if token not in self._token_bytes:
+            self._token_bytes[token] = self._find_bytes(token)
+        return self._token_bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
         text = self.spell([token])
         name = self._tokenizer.convert_ids_to_tokens(token) or ""
         if "\ufffd" not in text:
@@ -274,23 +358,83 @@ class Chat:
             return bytes.fromhex(name[3:5])
         return _byte_level_bytes(name) or text.encode()
 
-    @cached_property
+    @property
     def response_template(self) -> dict[str, Any] | None:
-        """How transformers parses this model's replies, if it can."""
-        if own := getattr(self._tokenizer, "response_template", None):
-            return own
-        try:
-            from transformers.cli.serving.utils import get_response_template
-
-            return get_response_template(self._tokenizer, self._source.config.whole)
-        except (ImportError, AttributeError):  # older releases have none of their own
-            return None
+        """How transformers parses this model's replies, if its tokenizer says."""
+        return getattr(self._tokenizer, "response_template", None) or None
 
     def reply_parser(self, prompt: Sequence[int], tools: list[Any] | None) -> Any:
         """transformers' streaming parser, which splits a reply into thought, text and calls."""
         return self._tokenizer.get_response_parser(
             self.response_template, prefix=self.spell(prompt), tools=tools
         )
+
+    # The vocabulary
+
+    @property
+    def vocabulary(self) -> int:
+        return self._spec.vocabulary
+
+    @property
+    def context(self) -> int:
+        return self._spec.context
+
+    @cached_property
+    def num_tokens(self) -> int:
+        """In the tokenizer. The model's `vocabulary` is often padded to more."""
+        return len(self._tokenizer)
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The tokens that are matched before any merge, special or not, by their spelling."""
+        added = self._tokenizer.added_tokens_decoder
+        special = zip(
+            self._tokenizer.all_special_tokens, self._tokenizer.all_special_ids, strict=True
+        )
+        return {each.content: token for token, each in added.items()} | dict(special)
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        """Those that `decode` leaves out."""
+        added = self._tokenizer.added_tokens_decoder
+        flagged = (token for token, each in added.items() if each.special)
+        return frozenset({*flagged, *self._tokenizer.all_special_ids})
+
+    def special_tokens_in(self, text: str) -> frozenset[int]:
+        spelled = (self.added_tokens[each] for each in self._control_spellings.findall(text))
+        return self.special_tokens.intersection(spelled)
+
+    def tokenizer_json(self) -> str | None:
+        """The contents of a tokenizer.json, or None for a tokenizer that is written in Python."""
+        return self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else None
+
+    @cached_property
+    def _control_tokens(self) -> dict[int, str]:
+        """The special tokens, and any other added tag that the template writes, as DeepSeek's."""
+        template = self._tokenizer.chat_template or ""
+        source = " ".join(template.values()) if isinstance(template, dict) else template
+        return {
+            token: spelling
+            for spelling, token in self.added_tokens.items()
+            if token in self.special_tokens or (_TAG.fullmatch(spelling) and spelling in source)
+        }
+
+    @cached_property
+    def _control_spellings(self) -> re.Pattern[str]:
+        return any_of(self._control_tokens.values())
+
+    @cached_property
+    def _plain_tokenizer(self) -> Tokenizer:
+        """One with no added tokens, on the same vocabulary in memory.
+
+        transformers' `split_special_tokens` is a switch on the shared tokenizer, so it would also
+        affect what other threads tokenize meanwhile.
+        """
+        backend = self._tokenizer.backend_tokenizer
+        plain = Tokenizer(backend.model)
+        plain.normalizer = backend.normalizer
+        plain.pre_tokenizer = backend.pre_tokenizer
+        return plain
 
     # The template and its options
 
@@ -319,25 +463,20 @@ class Chat:
         """Refuse a template that rejects a system message, or leaves it out."""
         question = {"role": "user", "content": "q"}
         self.render([question], options)  # any other fault of the template keeps its own message
+        if not self.takes_system(options):
+            raise ForedraftError(
+                f"the chat template of {self._spec.name} takes no system message; drop --system"
+            )
+
+    def takes_system(self, options: Mapping[str, Any]) -> bool:
+        messages = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "q"}]
         with suppress(ForedraftError):
-            if _PROBE in self.render([{"role": "system", "content": _PROBE}, question], options):
-                return
-        raise ForedraftError(
-            f"the chat template of {self._spec.name} takes no system message; drop --system"
-        )
+            return _PROBE in self.render(messages, options)
+        return False
 
     def template_source(self, options: Mapping[str, Any]) -> str:
         """The Jinja source of the template that these options select."""
         return self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-
-    @cached_property
-    def _special_spellings(self) -> re.Pattern[str]:
-        """Matches any special token, the longest first, as one group."""
-        added = self._tokenizer.added_tokens_decoder.values()
-        spellings = {token.content for token in added if token.special}
-        spellings.update(self._tokenizer.all_special_tokens)
-        longest_first = sorted(filter(None, spellings), key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     @cached_property
     def _processor(self) -> Processor:
@@ -367,6 +506,13 @@ class Chat:
             return False
         prints_the_list = "'type'" in text or '"type"' in text
         return _PROBE in text and not prints_the_list
+
+
+def _with_variables(options: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """The template's options, with each changed but one that is itself a template."""
+    return {
+        name: value if name == "chat_template" else change(value) for name, value in options.items()
+    }
 
 
 def _thought_as_part(message: Mapping[str, Any]) -> Mapping[str, Any]:

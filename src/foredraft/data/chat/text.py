@@ -1,6 +1,6 @@
 """Incremental detokenization, with stop strings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 # A token's text can depend on the tokens before it, so this many are decoded again with it.
 _CONTEXT_TOKENS = 4
@@ -17,10 +17,13 @@ class TextStream:
     """
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str], special: bool = False
+        self,
+        decode: Callable[[Sequence[int]], str],
+        stops: Sequence[str],
+        kept: frozenset[int] = frozenset(),
     ) -> None:
         self.stops = stops
-        self.special = special  # whether `decode` keeps special tokens
+        self.kept = kept  # the special tokens that `decode` keeps
         self.text = ""  # up to the stop string, once one is found
         self.ends: list[int] = []  # for each token, the length of `text` after it
         self._decode = decode
@@ -29,12 +32,12 @@ class TextStream:
         self._taken_chars = 0
         self._closed = False
 
-    def push(self, token: int) -> bool:
+    def push(self, token: int, may_stop: bool = True) -> bool:
         """Add a token, and say whether it completes a stop string."""
         self._window.append(token)
         decoded = self._decode(self._window)
         complete = decoded.rstrip(_REPLACEMENT)  # the rest of a split character may follow
-        self._append(complete)
+        self._append(complete, may_stop)
         self.ends.append(len(self.text))
         if complete == decoded and len(self._window) > 2 * _CONTEXT_TOKENS:
             self._shorten_window()
@@ -43,21 +46,17 @@ class TextStream:
     def close(self) -> None:
         """End the stream. An unfinished character is added as it decodes."""
         if not self._closed:
-            self._append(self._decode(self._window))
+            self._append(self._decode(self._window), may_stop=True)
         self._closed = True
 
     def take(self) -> str:
         """The text since the last call, less any ending that may yet grow into a stop string."""
         end = len(self.text)
         if not self._closed:
-            end -= self._partial_stop_length()
+            end -= unfinished_length(self.text, self.stops)
         piece = self.text[self._taken_chars : end]
         self._taken_chars = end
         return piece
-
-    def _partial_stop_length(self) -> int:
-        prefixes = (stop[:size] for stop in self.stops for size in range(1, len(stop)))
-        return max((len(prefix) for prefix in prefixes if self.text.endswith(prefix)), default=0)
 
     def _shorten_window(self) -> None:
         context = self._window[-_CONTEXT_TOKENS:]
@@ -67,13 +66,25 @@ class TextStream:
             self._window = context
             self._window_chars = len(decoded)
 
-    def _append(self, window_text: str) -> None:
+    def _append(self, window_text: str, may_stop: bool) -> None:
         """Add what is new in the window's text, and cut at the first stop string that it ends."""
         old_length = len(self.text)
         self.text += window_text[self._window_chars :]
         self._window_chars = max(self._window_chars, len(window_text))
         found = (self.text.find(stop, max(0, old_length + 1 - len(stop))) for stop in self.stops)
         starts = [start for start in found if start >= 0]
-        if starts:
+        if starts and may_stop:
             self.text = self.text[: min(starts)]
             self._closed = True
+
+
+def unfinished_length(text: str, markers: Iterable[str]) -> int:
+    """The length of the text's longest ending that more text could make into one of the markers."""
+    longest = 0
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
+    return longest

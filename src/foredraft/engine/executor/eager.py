@@ -10,10 +10,12 @@ from foredraft.core.span import HiddenStates
 from foredraft.core.tree import Tree
 from foredraft.engine.executor import ExecutionResult, PrefillChunk, ScheduledBatch
 from foredraft.engine.executor.sampling import Draw, sample_rows
-from foredraft.engine.request import Choice, Pass, Request
+from foredraft.engine.request import Choice, Pass, Request, logprobs_of
 from foredraft.engine.spec.acceptance import accept_path
 from foredraft.engine.spec.proposer import Proposer
 from foredraft.targets.interface import Target
+
+_PROMPT_LOGIT_ROWS = 64  # at once, since a whole chunk's logits take hundreds of megabytes
 
 
 class EagerExecutor:
@@ -146,10 +148,25 @@ class EagerExecutor:
     ) -> None:
         """A chunk's keys and values are in place. The drafter is next, unless it is idle."""
         for request, num_tokens in chunks:
-            self.advance(request, states[offset : offset + num_tokens])
+            chunk_states = states[offset : offset + num_tokens]
+            if request.prompt_logprobs is not None:
+                self._score_prompt(request, chunk_states.final)
+            self.advance(request, chunk_states)
             offset += num_tokens
         if self.proposer:
             self.proposer.after_prefill([chunk.request for chunk in chunks])
+
+    def _score_prompt(self, request: Request, final: Tensor) -> None:
+        """Add a chunk's log-probabilities, unless they are there from before a preemption."""
+        scored = request.prompt_logprobs
+        assert scored is not None
+        first = request.num_computed_tokens
+        end = min(first + len(final), request.prompt_length - 1)
+        for start in range(len(scored), end, _PROMPT_LOGIT_ROWS):
+            stop = min(start + _PROMPT_LOGIT_ROWS, end)
+            logits = self._target.logits(final[start - first : stop - first])
+            following = request.tokens[start + 1 : stop + 1]
+            scored += logprobs_of(logits, following, request.top_logprobs or 0)
 
 
 def _completed_prefills(chunks: Sequence[PrefillChunk], offset: int) -> dict[Request, int]:

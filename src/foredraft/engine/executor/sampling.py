@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foredraft.core.sampling import Sampler, noise_keys
+from foredraft.core.sampling import Sampler, noise_keys, within_gap
 from foredraft.kernels.step_operands import BatchSampling
 from foredraft.kernels.torch_ops import Kernels
 
@@ -28,6 +28,8 @@ def sample_rows(logits: Tensor, draws: Sequence[Draw], kernels: Kernels) -> list
     def tensor(values: Sequence[object], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=logits.device)
 
+    if any(each.min_p for each in samplers):
+        logits = within_gap(logits, tensor([[each.logit_gap] for each in samplers], torch.float32))
     sampling = BatchSampling(
         keys=tensor([[noise_keys(each.seed, position)] for each, position in draws], torch.long),
         temperature=tensor([each.temperature for each in samplers], torch.float32),

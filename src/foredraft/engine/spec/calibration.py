@@ -66,6 +66,13 @@ class AcceptanceCalibrator:
         node.prob = min(MAX_PROB, prior * accepted / predicted)
 
     @staticmethod
+    def force(node: DraftNode) -> None:
+        """Mark the only token that the grammar allows. No other node falls in its bin."""
+        node.prior = 1.0
+        node.evidence = (_NO_DRAFTER_PROB, 0)
+        node.prob = MAX_PROB
+
+    @staticmethod
     def beside_drafter(repeat_prob: float) -> float:
         """The drafter has seen the text too, so beside it a match counts for less."""
         return repeat_prob * repeat_prob

@@ -1,10 +1,13 @@
 """The draft nodes of one step, from which a tree policy picks what the target verifies."""
 
 import heapq
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foredraft.core.draft_node import DraftNode
@@ -17,6 +20,9 @@ from foredraft.methods.base import Drafter, Lookup
 
 # The nodes that a drafter pass is to expand, each as (path_prob, node).
 Frontier = list[tuple[float, DraftNode]]
+
+# Processor time for one request's masks in a step, after which its tree stops growing.
+_MAX_MASK_SECONDS = 0.025
 
 
 class Candidate(NamedTuple):
@@ -33,6 +39,10 @@ class CandidatePool:
     Nodes have two sources. The drafter gives a node its top-k children when a policy calls
     `expand`, which costs a drafter pass. The lookup (the suffix automaton) gives any node one child
     as soon as the node's children are read, at almost no cost. A token from both is one node.
+    A request's prediction takes the lookup's place wherever it is trusted more.
+
+    Under a grammar, a node's children are tokens that its own mask allows. Where that allows only
+    one, the child is certain and needs no source.
     """
 
     def __init__(
@@ -41,7 +51,7 @@ class CandidatePool:
         *,
         kernels: Kernels,
         drafter: Drafter | None,
-        draft_vocabulary: Sequence[int],
+        draft_vocabulary: NDArray[np.int64],
         lookup: Lookup | None,
         calibrators: Mapping[bool, AcceptanceCalibrator],
         take_spans: Callable[[Sequence[Request]], Mapping[int, Span]],
@@ -50,7 +60,7 @@ class CandidatePool:
         num_prefill_tokens: int,
     ) -> None:
         self.requests = {request.slot: request for request in requests}
-        self.roots = [DraftNode(request.slot, request.tokens[-1]) for request in requests]
+        self.roots = [_root(request) for request in requests]
         self.drafter = drafter
         self.chains = chains  # whether `best_first` follows only each node's best child
         self.num_prefill_tokens = num_prefill_tokens  # that share this step's target pass
@@ -61,6 +71,7 @@ class CandidatePool:
         self._take_spans = take_spans  # gives the positions that the drafter has yet to observe
         # By slot. Each expanded node takes one scratch entry of the drafter's KV cache.
         self.scratch_left = dict.fromkeys(self.requests, scratch)
+        self._mask_seconds = dict.fromkeys(self.requests, 0.0)
 
     def can_expand(self, node: DraftNode, parent: DraftNode | None = None) -> bool:
         """Whether the drafter can give `node` children. Pass `parent` unless it is known to have
@@ -91,15 +102,23 @@ class CandidatePool:
             logits = self.drafter.expand(nodes)
         if not all(request.sampler.greedy for request in requests):
             logits = self._add_sampling_noise(logits, nodes, requests)
+        if any(request.constraint for request in requests):
+            logits = self._mask(logits, nodes)
         top_columns, top_probs = self._kernels.top_k(
             logits, min(width, len(self._draft_vocabulary))
         )
         for node, columns, probs in zip(nodes, top_columns, top_probs, strict=True):
             self.scratch_left[node.slot] -= 1
-            node.ranked = [self._draft_vocabulary[column] for column in columns]
+            tokens = self._draft_vocabulary[columns].tolist()
             if node.confidence is not None:
                 probs = [node.confidence * prob for prob in probs]
-            self._add_children(node, dict(zip(node.ranked, probs, strict=True)))
+            allowed = {
+                token: prob
+                for token, prob in zip(tokens, probs, strict=True)
+                if self._may_follow(node, token)
+            }
+            node.ranked = list(allowed)
+            self._add_children(node, allowed)
         return num_tokens
 
     def best_first(self, roots: Sequence[DraftNode], max_depth: int) -> Iterator[Candidate]:
@@ -135,11 +154,10 @@ class CandidatePool:
 
     def lookup_child(self, parent: DraftNode) -> DraftNode | None:
         """The child that the lookup suggests, if there is one."""
-        suggestion = self._suggestion(parent)
-        if suggestion is None or not self.children(parent):
+        if not self.children(parent):
             return None
-        token, _ = suggestion
-        return parent.children[token]
+        suggestion = self._suggestion(parent)
+        return parent.children[suggestion[0]] if suggestion else None
 
     def lookup_chain(
         self, root: DraftNode, max_length: int, min_prob: float = 0.0
@@ -191,14 +209,55 @@ class CandidatePool:
         ]
         return torch.stack(noisy)
 
+    def _mask(self, logits: Tensor, nodes: Sequence[DraftNode]) -> Tensor:
+        """Spread the drafter's probability over what each node's grammar allows."""
+        barred = np.zeros(logits.shape, bool)
+        for row, node in enumerate(nodes):
+            self._advance(node)
+            if node.constraint:
+                columns = node.constraint.barred()[self._draft_vocabulary]
+                if not columns.all():  # which would give NaNs
+                    barred[row] = columns
+        return logits.masked_fill(torch.from_numpy(barred).to(logits.device), -torch.inf)
+
+    def _may_follow(self, parent: DraftNode, token: int) -> bool:
+        """Whether to draft this token under a node that has been advanced."""
+        constraint = parent.constraint
+        if constraint is None:
+            return True
+        if constraint.error or self._mask_seconds[parent.slot] > _MAX_MASK_SECONDS:
+            return False
+        # The parent's own pass gives an end token, and nothing can follow that.
+        return constraint.allows(token) and token not in constraint.rules.end_tokens
+
+    def _advance(self, node: DraftNode) -> None:
+        """Move the node's places, which it has from its parent, past its own token."""
+        if node.advanced:
+            return
+        node.advanced = True
+        if self._lookup:
+            node.match = self._lookup.advance(node.match, node.token)
+        if node.prediction:
+            node.prediction = node.prediction.after(node.token)
+        if node.constraint:
+            start = time.thread_time()
+            node.constraint = node.constraint.after(node.token)
+            self._mask_seconds[node.slot] += time.thread_time() - start
+
     def _suggestion(self, parent: DraftNode) -> tuple[int, int] | None:
-        """The token that the lookup expects after `parent`, and the length of its match."""
-        if not self._lookup:
-            return None
-        if not parent.matched:
-            parent.match = self._lookup.advance(parent.match, parent.token)
-            parent.matched = True
-        return self._lookup.suggest(parent.match)
+        """The token expected after `parent` with no drafter, and the length of its match."""
+        self._advance(parent)
+        if parent.constraint and parent.constraint.forced is not None:
+            suggestions = [(parent.constraint.forced, 0)]
+        else:
+            predicted = parent.prediction.suggestion if parent.prediction else None
+            looked_up = self._lookup.suggest(parent.match) if self._lookup else None
+            suggestions = [each for each in (predicted, looked_up) if each]
+        best = None
+        for token, length in suggestions:
+            if (best is None or length > best[1]) and self._may_follow(parent, token):
+                best = token, length
+        return best
 
     def _add_children(self, parent: DraftNode, drafter_probs: dict[int, float]) -> None:
         """Add the drafter's tokens and the lookup's under `parent`, and set each one's `prob`."""
@@ -211,7 +270,22 @@ class CandidatePool:
         for token, drafter_prob in probs.items():
             child = parent.children.get(token)
             if child is None:
-                child = DraftNode(parent.slot, token, parent.depth + 1, parent.match)
+                places = parent.match, parent.constraint, parent.prediction
+                child = DraftNode(parent.slot, token, parent.depth + 1, *places)
                 parent.children[token] = child
             child.given = parent.state
-            calibrator.estimate(child, drafter_prob, match_length, token == lookup_token)
+            if parent.constraint and parent.constraint.forced is not None:
+                calibrator.force(child)
+            else:
+                calibrator.estimate(child, drafter_prob, match_length, token == lookup_token)
+
+
+def _root(request: Request) -> DraftNode:
+    """The caller sets its `match`."""
+    return DraftNode(
+        request.slot,
+        request.tokens[-1],
+        constraint=request.constraint,
+        prediction=request.prediction,
+        advanced=True,
+    )

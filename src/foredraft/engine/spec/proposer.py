@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
 from foredraft.core.draft_node import DraftNode
 from foredraft.core.span import HiddenStates, Span
 from foredraft.core.tree import Tree
@@ -75,18 +77,28 @@ class Proposer:
         self._target = target
         self._lookup = lookup
         self._calibrators = calibrators or dict.fromkeys((True, False), AcceptanceCalibrator())
-        self._draft_vocabulary: list[int] = drafter.vocabulary.tolist() if drafter else []
+        self._draft_vocabulary = np.array(drafter.vocabulary.tolist() if drafter else [], np.int64)
         self._slots: dict[int, _SlotState] = {}
 
-    def propose(self, requests: Sequence[Request], num_prefill_tokens: int = 0) -> list[Tree]:
-        """Each request's tree, for a target pass that also holds `num_prefill_tokens`."""
+    def propose(
+        self,
+        requests: Sequence[Request],
+        num_prefill_tokens: int = 0,
+        policy: TreePolicy | None = None,
+    ) -> list[Tree]:
+        """Each request's tree, for a target pass that also holds `num_prefill_tokens`.
+
+        `policy` takes the place of the proposer's own for this step.
+        """
+        policy = policy or self.policy
         self.limit_backlog(requests)
-        if self.policy.skips_drafting(requests, num_prefill_tokens):
+        may_draft = any(request.may_draft for request in requests)
+        if not may_draft or policy.skips_drafting(requests, num_prefill_tokens):
             return [Tree(request.tokens[-1:], [-1]) for request in requests]
         pool = self._new_pool(requests, num_prefill_tokens)
         for root in pool.roots:
             self._slots[root.slot].root = root
-        return pool.trees(self.policy.choose(pool))
+        return pool.trees(policy.choose(pool))
 
     def lookup_chains(self, requests: Sequence[Request], depth: int) -> list[list[DraftNode]]:
         """Each request's chain of at most `depth` nodes, from the lookup alone."""
@@ -121,6 +133,8 @@ class Proposer:
 
     def limit_backlog(self, requests: Sequence[Request], max_length: int = _MAX_BACKLOG) -> None:
         """Sync the drafter for each request that has more than `max_length` pending positions."""
+        if self.drafter is None:
+            return
         behind = [
             request
             for request in requests
@@ -197,8 +211,8 @@ class Proposer:
         )
         for root in pool.roots:
             request = pool.requests[root.slot]
-            root.match = self._sync_lookup(request, len(request.tokens))
-            root.matched = True
+            if request.may_draft:
+                root.match = self._sync_lookup(request, len(request.tokens))
         return pool
 
     def _sync_drafter(self, requests: Sequence[Request], leave_pending: int) -> None:

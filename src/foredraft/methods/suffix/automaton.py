@@ -1,5 +1,6 @@
 """A suffix automaton: finds a text's longest repeated suffix in amortised constant time a token."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -74,6 +75,18 @@ class Automaton:
     def following(self, match: Match) -> int:
         """A token that followed the match in the text, favouring recent ones."""
         return next(reversed(self._edges[match.state]))
+
+    def first_ends(self, text: Sequence[int]) -> list[int]:
+        """By state, the position after its substrings' first occurrence in the automaton's text."""
+        ends = [0] * len(self._links)
+        prefix = 0
+        for end, token in enumerate(text, start=1):
+            prefix = self._edges[prefix][token]
+            state = prefix
+            while state > 0 and not ends[state]:
+                ends[state] = end
+                state = self._links[state]
+        return ends
 
     def _continuable(self, state: int, length: int) -> Match:
         """Make a match. If it occurs only at the text's end, where nothing follows, shorten it."""

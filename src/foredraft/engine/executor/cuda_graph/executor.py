@@ -2,6 +2,9 @@
 
 It starts a batch's next step as soon as the tokens of one are known. So the device is at work while
 the host calibrates, streams the text, takes in new requests and schedules.
+
+A grammar runs on the host, and a node's mask depends on the draft tokens above it. So for a batch
+with a constrained request, the host drafts, and the graph gets the trees with their nodes' masks.
 """
 
 import math
@@ -12,6 +15,7 @@ from typing import NamedTuple, get_args
 from torch import Tensor
 
 from foredraft.core.span import HiddenStates
+from foredraft.core.tree import Tree
 from foredraft.engine.executor import ExecutionResult, ScheduledBatch
 from foredraft.engine.executor.cuda_graph.graph_cache import GraphCache
 from foredraft.engine.executor.cuda_graph.inputs import (
@@ -22,12 +26,12 @@ from foredraft.engine.executor.cuda_graph.inputs import (
     sampling_mode,
 )
 from foredraft.engine.executor.cuda_graph.results import StepResult
-from foredraft.engine.executor.cuda_graph.size_policy import PLAIN, first_sizes
+from foredraft.engine.executor.cuda_graph.size_policy import PLAIN, GraphSizePolicy, first_sizes
 from foredraft.engine.executor.cuda_graph.step import FixedStep
 from foredraft.engine.executor.eager import EagerExecutor
 from foredraft.engine.request import Request
 from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
-from foredraft.engine.spec.fixed_trees import BatchSizeSchedule, TreeSize
+from foredraft.engine.spec.fixed_trees import BatchSizeSchedule, DynamicTree, TreeSize
 from foredraft.engine.spec.proposer import TreePolicy
 from foredraft.kernels.operands import BLOCK, Pages
 from foredraft.kernels.torch_ops import FusionLost
@@ -55,10 +59,10 @@ class _Launch(NamedTuple):
     text_lengths: dict[Request, int]  # its requests in order, each with its tokens before the step
     drafts: list[Draft]
     step: FixedStep
-    is_adaptive: bool  # whether the size policy chose the tree
     results: Tensor  # [B, any]
     hidden_states: HiddenStates  # [B * (depth + 1)]
-    start: float
+    size_policy: GraphSizePolicy | None = None  # that chose the tree's size, and is to learn
+    start: float = 0.0
 
 
 class CudaGraphExecutor:
@@ -110,7 +114,7 @@ class CudaGraphExecutor:
                 sizes = [self._fixed_size(policy)]
             for size in sizes:
                 for sampling in get_args(SamplingMode):
-                    self._run_graph([], batch_size, size, sampling, is_adaptive=False)
+                    self._run_graph([], batch_size, size, sampling)
 
     def _take_step_ahead(self, decodes: Sequence[Request]) -> tuple[_Launch | None, list[Request]]:
         """The step that is under way, and those of `decodes` that it is for. Others sit it out.
@@ -162,13 +166,34 @@ class CudaGraphExecutor:
     def _launch(self, requests: Sequence[Request]) -> _Launch:
         batch_size = bucket(len(requests))
         policy = self._tree_policy(len(requests))
-        is_adaptive = isinstance(policy, AdaptiveTreePolicy)
-        # The adaptive policy grows trees on the host, so here the size policy stands in for it.
-        size = self._size_policy.choose(batch_size) if is_adaptive else self._fixed_size(policy)
+        if not any(request.may_draft for request in requests):
+            policy = None
+        is_constrained = any(request.constraint for request in requests)
+        size_policy = None
+        if isinstance(policy, AdaptiveTreePolicy):
+            # It gives each step a tree of any size, so here a size policy stands in for it.
+            size_policy = self._graphs.host_size_policy if is_constrained else self._size_policy
+            size = size_policy.choose(batch_size)
+            policy = DynamicTree(*size)
+        elif is_constrained:
+            size = getattr(policy, "size", PLAIN)
+        else:
+            size = self._fixed_size(policy)
         if self.proposer:
             self.proposer.policy.drafter_idle = size.nodes == 0
             self.proposer.limit_backlog(requests)
-        return self._run_graph(requests, batch_size, size, sampling_mode(requests), is_adaptive)
+
+        start = perf_counter()
+        trees = self._draft_on_host(requests, policy, size) if is_constrained else []
+        launch = self._run_graph(requests, batch_size, size, sampling_mode(requests), trees)
+        return launch._replace(size_policy=size_policy, start=start)
+
+    def _draft_on_host(
+        self, requests: Sequence[Request], policy: TreePolicy | None, size: TreeSize
+    ) -> list[Tree]:
+        if self.proposer and size.nodes:
+            return self.proposer.propose(requests, policy=policy)
+        return [Tree(request.tokens[-1:], [-1]) for request in requests]
 
     def _run_graph(
         self,
@@ -176,20 +201,23 @@ class CudaGraphExecutor:
         batch_size: int,
         size: TreeSize,
         sampling: SamplingMode,
-        is_adaptive: bool,
+        trees: Sequence[Tree] = (),
     ) -> _Launch:
-        start = perf_counter()
+        """The graph drafts, unless it is given `trees`."""
         target = self._graphs.target
-        drafter = self._drafter_for(size)
-        drafts, pending_states = self._prepare_drafts(requests, size)
+        drafted_size = PLAIN if trees else size
+        drafter = self._drafter_for(drafted_size)
+        drafts, pending_states = self._prepare_drafts(requests, drafted_size)
         slots = [request.slot for request in requests]
         aux_layers = self._eager.aux_layers
-        calibrates = bool(self.proposer and self.proposer.calibrates and size.nodes)
+        calibrates = bool(self.proposer and self.proposer.calibrates and drafted_size.nodes)
 
         def run() -> tuple[FixedStep, Tensor, HiddenStates]:
             pages, num_blocks = self._reserve_blocks(requests, size, drafter)
             tables = block_tables(pages, slots, self._graphs.padding_slot, batch_size, num_blocks)
-            inputs = gather_inputs(requests, drafts, tables, size.depth, target.spec.vocabulary)
+            inputs = gather_inputs(
+                requests, drafts, tables, size.depth, target.spec.vocabulary, trees, size.nodes
+            )
             step = FixedStep(target, drafter, aux_layers, size, sampling, calibrates, pages)
             return step, *self._graphs.get(step, inputs)(inputs, pending_states)
 
@@ -198,7 +226,7 @@ class CudaGraphExecutor:
         except FusionLost:  # it comes before the commit, so the second run writes the same
             step, results, hidden_states = run()
         text_lengths = {request: len(request.tokens) for request in requests}
-        return _Launch(text_lengths, drafts, step, is_adaptive, results, hidden_states, start)
+        return _Launch(text_lengths, drafts, step, results, hidden_states)
 
     def _prepare_drafts(
         self, requests: Sequence[Request], size: TreeSize
@@ -248,9 +276,9 @@ class CudaGraphExecutor:
             request: StepResult(row, size.depth)
             for request, row in zip(launch.text_lengths, rows, strict=False)  # padding comes last
         }
-        if launch.is_adaptive:
+        if launch.size_policy:
             mean_tokens = sum(len(result.tokens) for result in results.values()) / len(results)
-            self._size_policy.learn(len(rows), size, mean_tokens, perf_counter() - launch.start)
+            launch.size_policy.learn(len(rows), size, mean_tokens, perf_counter() - launch.start)
         return {request: results[request] for request in requests}
 
     def _emit(

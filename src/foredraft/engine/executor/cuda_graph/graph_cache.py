@@ -29,6 +29,8 @@ class GraphCache:
         self.padding_slot = kv_manager.allocate_slot()
         # Keyed by whether the lookup is used, which changes the best tree size.
         self.size_policies: dict[bool, GraphSizePolicy] = defaultdict(GraphSizePolicy)
+        # Drafting on the host has other costs, and a grammar gives other acceptance.
+        self.host_size_policy = GraphSizePolicy()
         self._captured: dict[Hashable, StepGraph] = {}
         self._storage_sizes: tuple[int, ...] = ()
         self._memory_pool: Any = None  # shared by the graphs
@@ -45,7 +47,9 @@ class GraphCache:
         if self.target.kernels.fused:  # a wide table costs nothing, so one graph fits every context
             table_width = max(table_width, len(step.pages[0].rope) // BLOCK)
         kind = (step.size, step.sampling, step.calibrates, step.aux_layers, step.drafter is None)
-        key = (kind, inputs.penalty_ids.shape, table_width)  # that shape has the batch size
+        # These shapes have the batch size too.
+        shapes = (inputs.penalty_ids.shape, inputs.masks.shape, inputs.logit_gaps.shape)
+        key = (kind, shapes, table_width)
         if key not in self._captured:
             graph = StepGraph(step, inputs, table_width, self.compiles, self._memory_pool)
             self._captured[key] = graph

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from foredraft.core.draft_node import DraftNode
 from foredraft.core.sampling import noise_keys
+from foredraft.core.tree import Tree
+from foredraft.engine.executor.cuda_graph.masks import tree_arrays
 from foredraft.engine.executor.cuda_graph.penalties import penalty_arrays
 from foredraft.engine.request import Request
 from foredraft.engine.spec.calibration import DRAFTER_PROB_EDGES, AcceptanceCalibrator
@@ -47,11 +49,17 @@ class StepInputs(NamedTuple, Generic[_A]):
     temperature: _A
     top_k: _A
     top_p: _A
+    logit_gaps: _A  # [B, 1] for `within_gap`, or [B, 0] if no request has min-p
 
     # As `penalty_arrays` describes them.
     penalty_ids: _A
     penalty_terms: _A
     penalty_rates: _A
+
+    # As `tree_arrays` describes them. N is 0 unless the host has built the trees.
+    tree_tokens: _A
+    tree_parents: _A
+    masks: _A
 
     # [blocks, 2, B]: the target's and the drafter's block tables. They come last and block by
     # block, so that a short batch sends only the start of a wide table.
@@ -67,9 +75,18 @@ class Draft(NamedTuple):
 
 
 def gather_inputs(
-    requests: Sequence[Request], drafts: Sequence[Draft], tables: Array, depth: int, vocabulary: int
+    requests: Sequence[Request],
+    drafts: Sequence[Draft],
+    tables: Array,
+    depth: int,
+    vocabulary: int,
+    trees: Sequence[Tree] = (),
+    max_nodes: int = 0,
 ) -> StepInputs[Array]:
-    """The rows past the requests' are padding: a text of one token, which has no room to draft."""
+    """The rows past the requests' are padding: a text of one token, which has no room to draft.
+
+    `trees` are the requests' if the host has built them, with `max_nodes` draft tokens at most.
+    """
     batch_size = tables.shape[2]
 
     def filled(value: float, *shape: int) -> Array:
@@ -77,6 +94,9 @@ def gather_inputs(
         return np.full((batch_size, *shape), value, dtype)
 
     penalty_ids, penalty_terms, penalty_rates = penalty_arrays(requests, batch_size, vocabulary)
+    tree_shape = (batch_size, 1 + max_nodes if trees else 0)
+    tree_tokens, tree_parents, masks = tree_arrays(requests, trees, tree_shape, vocabulary)
+    has_min_p = any(request.sampler.logit_gap < np.inf for request in requests)
     inputs = StepInputs(
         lengths=filled(1),
         max_depths=filled(0),
@@ -92,9 +112,13 @@ def gather_inputs(
         temperature=filled(0.0),
         top_k=filled(vocabulary),
         top_p=filled(1.0),
+        logit_gaps=filled(np.inf, int(has_min_p)),
         penalty_ids=penalty_ids,
         penalty_terms=penalty_terms,
         penalty_rates=penalty_rates,
+        tree_tokens=tree_tokens,
+        tree_parents=tree_parents,
+        masks=masks,
         tables=tables,
     )
     inputs.chain_path_probs[:, 0] = 1
@@ -166,3 +190,4 @@ def _fill_sampler(inputs: StepInputs[Array], row: int, request: Request, vocabul
     inputs.temperature[row] = sampler.temperature
     inputs.top_k[row] = min(sampler.top_k or vocabulary, vocabulary)
     inputs.top_p[row] = sampler.top_p
+    inputs.logit_gaps[row] = sampler.logit_gap

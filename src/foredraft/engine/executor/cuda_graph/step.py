@@ -14,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foredraft.core.sampling import within_gap
 from foredraft.core.span import HiddenStates
 from foredraft.engine.executor.cuda_graph.inputs import SamplingMode, StepInputs
+from foredraft.engine.executor.cuda_graph.masks import PADDING, apply_masks
 from foredraft.engine.executor.cuda_graph.penalties import penalize
 from foredraft.engine.executor.cuda_graph.results import pack_results
 from foredraft.engine.spec.fixed_trees import TreeSize
@@ -41,7 +43,7 @@ class PaddedTrees(NamedTuple):
     tokens: Tensor  # [B, N]
     parents: Tensor  # [B, N]
     is_real: Tensor  # [B, N]: false for padding
-    candidates: Candidates  # that the nodes were chosen from
+    candidates: Candidates | None  # that the nodes were chosen from, unless the host chose them
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,9 @@ class FixedStep:
 
     def draft(self, inputs: _Inputs, pending_states: HiddenStates) -> PaddedTrees:
         """The root and the `size.nodes` likeliest of the lookup's and the drafter's nodes."""
+        if inputs.tree_tokens.shape[1]:
+            is_real = inputs.tree_parents != PADDING
+            return PaddedTrees(inputs.tree_tokens, inputs.tree_parents * is_real, is_real, None)
         if self.drafter:
             candidates = self._run_drafter(self.drafter, inputs, pending_states)
         else:
@@ -168,8 +173,12 @@ class FixedStep:
         if inputs.penalty_ids.shape[1]:
             penalties = (inputs.penalty_ids, inputs.penalty_terms, inputs.penalty_rates)
             logits = penalize(logits, tokens, ancestors, *penalties)
+        if inputs.masks.shape[1]:
+            logits = apply_masks(logits, inputs.masks)
         if self.sampling == "greedy":
             return logits.argmax(2), hidden_states
+        if inputs.logit_gaps.shape[1]:
+            logits = within_gap(logits, inputs.logit_gaps[:, :, None])
         samples = self.target.kernels.sample(logits, depths, self._batch_sampling(inputs))
         return samples, hidden_states
 

@@ -65,10 +65,10 @@ WHEELS_PYTHON ?= 3.12
 WHEELS_ARCH   ?= x86_64
 DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest '$(WHEELS)' \
 	--only-binary :all: --implementation cp --python-version $(WHEELS_PYTHON) \
-	$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28,--platform manylinux$(glibc)_$(WHEELS_ARCH))
+	$(foreach glibc,2014 _2_17 _2_24 _2_27 _2_28 _2_31,--platform manylinux$(glibc)_$(WHEELS_ARCH))
 gpu-wheels:
 	rm -f '$(WHEELS)'/*.whl
-	$(DOWNLOAD) pydantic pytest httpx ijson prompt-toolkit python-dateutil
+	$(DOWNLOAD) pydantic pytest httpx ijson llguidance prompt-toolkit python-dateutil
 	$(DOWNLOAD) --no-deps accelerate gguf peft psutil pillow matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	du -sh '$(WHEELS)'
 

@@ -140,10 +140,9 @@ def test_export_gives_llama_cpp_the_file(run, q8, original, prompts_file, tmp_pa
     assert torch.equal(exported["fc.weight"], trained["fc.weight"])
 
 
-def test_other_engines_need_the_safetensors(run):
-    out, _ = run("export {D} --to vllm --target {Q8} --out {tmp}/vllm")
-    assert "vllm serve TARGET_FOLDER " in out
-    _, err = run("export {D} --to speculators --target {Q8} --out {tmp}/out", status=2)
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm", "speculators"])
+def test_other_engines_need_the_safetensors(engine, run):
+    _, err = run(f"export {{D}} --to {engine} --target {{Q8}} --out {{tmp}}/out", status=2)
     assert "is a GGUF file; name those with --target" in err and err.count("\n") == 1
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import reduce
+from pathlib import Path
 
 import pytest
 import tiny
@@ -54,7 +55,9 @@ def test_an_export_decodes_as_its_original_trains(engine, options, target, tmp_p
     result = export_drafter(folder, tmp_path / "out", to=engine)
     tiny.assert_decodes_as_trained(trainable, load_drafter(result.folder, target), target)
     assert str(result.folder) in result.command
-    assert result.command in (result.folder / "README.md").read_text()
+    anywhere = result.command.replace(str(result.folder), ".")
+    anywhere = anywhere.replace(target.spec.name, Path(target.spec.name).name)
+    assert anywhere in (result.folder / "README.md").read_text()
 
 
 def test_each_engine_gets_aux_layers_in_its_own_numbering(saved, tmp_path):
@@ -70,7 +73,7 @@ def test_each_engine_gets_aux_layers_in_its_own_numbering(saved, tmp_path):
             "decoding_type": "Eagle3",
             "max_draft_len": 3,
             "eagle3_layers_to_capture": [0, 1, 3],
-            "speculative_model": str(tmp_path / "trtllm"),
+            "speculative_model": ".",
         }
     }
     served = json.loads(shlex.split(out["vllm"].command)[-1])
@@ -252,7 +255,7 @@ def test_the_command_measures_for_the_card_and_keeps_a_full_folder(
     command = ["export", str(drafter_folder), "--to", "sglang", "--out", str(tmp_path)]
     assert main([*command, "--prompts", str(prompts_file)]) == 0
     printed = capsys.readouterr()
-    assert printed.out.startswith("python -m sglang.launch_server")
+    assert printed.out.startswith("sglang serve --model-path")
     assert f"Drafter {tmp_path}: " in printed.err
     assert ".partial" not in printed.err
     trained = json.loads((drafter_folder / "run.json").read_text())["result"]["acceptance_length"]

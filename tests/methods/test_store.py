@@ -23,7 +23,7 @@ def test_format_version_1(drafter_folder):
     """Users keep these files, and other engines read them: this layout may only ever grow."""
     assert {path.name for path in drafter_folder.iterdir()} == {
         *("config.json", "model.safetensors"),
-        *("metrics.jsonl", "run.json", "training.png"),
+        *("metrics.jsonl", "run.json", "training.png", "held_out_prompts.jsonl"),
     }
     config = json.loads((drafter_folder / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLMEagle3"]

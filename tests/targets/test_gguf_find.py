@@ -36,7 +36,7 @@ def downloaded(tmp_path, monkeypatch):
             fetched.extend(fnmatch.filter(FILES, pattern))
         return tmp_path
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", {REPO: FILES}.__getitem__)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, **_: {REPO: FILES}[repo])
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     return fetched
 

@@ -131,10 +131,13 @@ def test_a_run_says_which_engines_will_load_its_drafter(options, lines, workspac
     assert said.startswith(lines[0]) and lines[-1] in said and "dense tier" in said
 
 
-def test_speculators_is_refused_a_gguf_target(workspace):
+def test_a_drafter_for_a_gguf_file_is_exported_with_the_safetensors(workspace, caplog):
+    caplog.set_level("INFO")
     file = tiny_gguf.make_gguf(workspace / "gguf", kind="Q8_0", **tiny_gguf.SMALL)
-    with pytest.raises(ForedraftError, match="reads the target's safetensors; give those"):
-        stored.train(target=file, for_="speculators")
+    stored.train(target=file, for_="speculators", steps=1)
+    assert "serve safetensors; give export those as --target" in caplog.text
+    export_drafter("out", "exported", to="speculators", target="gguf/original")
+    assert "weights differ" not in caplog.text
 
 
 def test_a_warm_start_is_tried_on_the_engine_first(workspace):

@@ -17,7 +17,7 @@ from foredraft.datagen.write_batch import choose_write_batch
 from foredraft.distributed.group import SINGLE_RANK
 from foredraft.engine.core import EngineCore
 from foredraft.methods.training import sizing
-from foredraft.train.dry_run import Needs
+from foredraft.train.dry_run.needs import Needs
 from foredraft.train.forecast import report_budget
 from foredraft.train.options import TrainingConfig
 from foredraft.train.plan import Plan

@@ -13,6 +13,7 @@ from foredraft import DrafterModel, ForedraftError, diagnose, export_drafter
 from foredraft.core.files import atomic_folder
 from foredraft.train import trainer
 from foredraft.train.folder import RunFolder
+from foredraft.train.held_out_prompts import HELD_OUT_FILE
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -68,7 +69,7 @@ def test_a_users_file_under_a_name_like_ours_is_kept(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["metrics.jsonl", "training.png", "run.json", "hidden_state_sanity.json"]
+    "name", ["metrics.jsonl", "training.png", "run.json", "hidden_state_sanity.json", HELD_OUT_FILE]
 )
 def test_overwrite_spares_a_users_file_beside_a_drafter(name, drafter_folder):
     shutil.copytree(drafter_folder, "out")
@@ -108,7 +109,7 @@ def test_files_that_appear_during_a_run_outlive_it(monkeypatch, caplog):
 
     monkeypatch.setattr(trainer.Trainer, "run", run_and_write)
     train()
-    ours = {"config.json", "model.safetensors", "metrics.jsonl", "run.json"}
+    ours = {"config.json", "model.safetensors", "metrics.jsonl", "run.json", HELD_OUT_FILE}
     assert contents("out").keys() == ours | set(mine)
     assert "files that the run did not write" in caplog.text
 
@@ -149,7 +150,7 @@ def test_a_replaced_export_loses_its_card_and_engine_settings(replace):
         train(overwrite=True, seed=1)
     else:
         DrafterModel.from_pretrained("first").save_pretrained("out")
-    left = contents("out").keys() - {"metrics.jsonl", "run.json"}
+    left = contents("out").keys() - {"metrics.jsonl", "run.json", HELD_OUT_FILE}
     assert left == {"config.json", "model.safetensors", "LICENSE"}
 
 

@@ -17,7 +17,7 @@ from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.nn.attention import unrolled
 from foredraft.targets.source import DeviceConfig, TargetSource
 from foredraft.train import learner, optimizers
-from foredraft.train.dry_run import _peak_saved_bytes
+from foredraft.train.dry_run.made_up import peak_saved_bytes
 from foredraft.train.optimizers import Muon
 
 QUICK = {"steps": 4, "limit": 5, "answer_tokens": 12, "device": "cpu"}
@@ -179,7 +179,7 @@ def test_trackers_get_the_metrics(target_folder, tmp_path, monkeypatch):
 def test_a_dry_run_writes_nothing(budget, target_folder, tmp_path, capfd):
     command = ["train", str(target_folder), "--out", str(tmp_path / "o"), "--dry-run", *budget]
     assert main(command) == 0
-    memory, disk, time = capfd.readouterr().out.splitlines()
+    memory, disk, time, *_ = capfd.readouterr().out.splitlines()
     assert "activations" in memory and "features" in disk and "training" in time
     assert "--steps" in budget or time.startswith("Time: about 5 min")
     assert not (tmp_path / "o").exists()
@@ -194,7 +194,9 @@ def test_activations_grow_linearly(method, tmp_path, monkeypatch):
     for length in (1024, 4096):
         sample = tiny.sample_of(target, trainable.aux_layers, [5] * length, [True] * length)
         batch = pack([sample], torch.device("cpu"))
-        kept.append(_peak_saved_bytes(lambda batch=batch: trainable.loss(batch, 1.0)))
+        kept.append(
+            peak_saved_bytes(lambda batch=batch: trainable.loss(batch, 1.0), trainable.model)
+        )
     assert kept[1] < 4.2 * kept[0]
 
 

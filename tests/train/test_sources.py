@@ -8,6 +8,7 @@ import time
 
 import datasets
 import pytest
+import sglang_like
 import tiny
 import torch
 import vllm_like
@@ -374,3 +375,53 @@ def test_a_confidence_head_needs_final_states_in_a_warm_start_too(
     options = {"warm_start": start, "steps": 1, "loss": "hard", "feature_loss": 0}
     with pytest.raises(ForedraftError, match="no confidence head"):
         train_drafter(target_folder, tmp_path / "out", data=bare, **options)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("repeats_final", [False, True])
+def test_tensorrt_llms_lists_give_the_same_loss(
+    repeats_final, texts, model, train_on_all, tmp_path
+):
+    entries = []
+    for number, text in enumerate(texts):
+        planes = vllm_like.planes_of(model, text.tokens, AUX_LAYERS)
+        planes[:, -1] = model.model.norm(planes[:, -1])
+        aux_states = planes if repeats_final else planes[:, :-1]
+        entries.append(
+            {"id": number + 1, "input_ids": torch.tensor(text.tokens)}
+            | {"hidden_state": planes[:, -1].clone(), "aux_hidden_states": aux_states.flatten(1)}
+        )
+    (tmp_path / "lists").mkdir()
+    torch.save(entries[:10], tmp_path / "lists/data_10.pt")
+    torch.save(entries[10:], tmp_path / "lists/data_14.pt")
+    # Neither has a loss mask, so the chat template gives it.
+    singles = dump(
+        "modelopt", model, texts, tmp_path / "singles", lambda held, _: held.pop("loss_mask")
+    )
+    expected = train_on_all("a", data=singles)
+    assert train_on_all("b", data=tmp_path / "lists") == pytest.approx(expected, rel=1e-4)
+
+
+def test_sglangs_stream_gives_the_same_loss(collected, texts, model, train_on_all, tmp_path):
+    hard = {"loss": "hard", "feature_loss": 0}
+    records = {"prompts": write_records(texts, tmp_path / "rows.jsonl"), "answers": "data"}
+    with sglang_like.serving(model, [0, 1, 2]) as server:
+        streamed = {"data": server.url, "server_model": "served-name"} | records
+        with pytest.MonkeyPatch.context() as patch:  # it would answer the held-out row
+            patch.setattr("foredraft.datagen.collector.Collector._can_answer", False)
+            loss = train_on_all("a", **streamed | hard)
+            assert loss == pytest.approx(train_on_all("b", data=collected, **hard), rel=1e-4)
+
+            server.chunk = 8
+            patch.setattr(remote, "_PAUSES", ())
+            with pytest.raises(ForedraftError, match="--chunked-prefill-size -1"):
+                train_on_all("c", **streamed | hard)
+
+        with pytest.raises(ForedraftError, match=r"sends no final hidden state.*loss"):
+            train_on_all("d", **streamed)
+        with pytest.raises(ForedraftError, match=r"captures the taps \[1, 2, 3\].*layer-ids 0 2$"):
+            train_on_all("d", **streamed | hard | {"taps": (1, 3)})
+        server.info = {}
+        with pytest.raises(ForedraftError, match="captures no aux layers"):
+            train_on_all("d", **streamed | hard)
+        assert not (tmp_path / "d").exists()

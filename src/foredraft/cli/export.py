@@ -1,6 +1,7 @@
 """`foredraft export`."""
 
 import argparse
+import sys
 from typing import Any
 
 from foredraft.cli.flags import add_options
@@ -14,4 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(drafter: str, out: str, **options: Any) -> None:
-    print(export_drafter(drafter, out, **options).command)
+    result = export_drafter(drafter, out, **options)
+    if result.url:
+        print(f"Pushed to {result.url}", file=sys.stderr)
+    print(result.command)

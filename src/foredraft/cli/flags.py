@@ -32,7 +32,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="a model's folder or hub id, FILE.gguf, or OWNER/REPO:Q4_K_M",
+        help="a model's folder, OWNER/REPO[/SUBFOLDER][@REVISION], FILE.gguf or OWNER/REPO:Q4_K_M",
     )
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from foredraft.cli.flags import add_flag, add_options, add_target, is_first_rank
+from foredraft.cli.train_report import bench_command, result_lines
 from foredraft.core.errors import ForedraftError
 from foredraft.datagen.options import DataConfig, ParallelConfig, with_recipe
 from foredraft.methods.registry import DEFAULT_METHOD, METHOD_CONFIGS
@@ -23,6 +24,7 @@ _MAIN = (
     "warm_start",
     "device",
     "dry_run",
+    "plan_for",
 )
 _GROUPS = {
     "the run": ("epochs", "seed", "overwrite", "eval_depth", "eval_steps", "save_steps", "track"),
@@ -34,7 +36,7 @@ _GROUPS = {
         "write_batch_size",
         "write_share",
     ),
-    "hidden states (--data may be a folder from collect, another tool's dump, or vLLM's URL)": (
+    "hidden states (--data may be a folder from collect, another tool's dump, or a server's URL)": (
         *("features", "storage", "disk_gb", "prompts", "final_state", "ignore_sanity"),
     ),
     "a server's URL": ("server_model", "server_timeout", "prefetch"),
@@ -112,11 +114,7 @@ def run(target: str, **given: Any) -> None:
         print(result.needs)
         return
     drafter = out or str(result.folder)
-    basis = "" if result.own_answers else " on the data's answers (decoding will differ)"
-    print(
-        f"Saved in {drafter} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
-        f"for a chain of {result.depth}{basis}: {result.acceptance_length:.3f}\n"
-        f"Measure it with: {shlex.join(['foredraft', 'bench', target, '--drafter', drafter])}"
-    )
+    print(*result_lines(result, drafter), sep="\n")
+    print(f"Measure it with: {bench_command(result, target, drafter, options)}")
     if out is None:
         print(f"Chat with it: {shlex.join(['foredraft', 'chat', target])}")

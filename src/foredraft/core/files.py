@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from foredraft.core import hub
 from foredraft.core.errors import ForedraftError, first_line
 
 _PARTIAL = re.compile(r"\.(.+)\.partial")  # the name under which `atomic` has a file written
@@ -43,7 +43,7 @@ def located(name: str | None) -> str | None:
 def locate(
     name: str | Path, patterns: Sequence[str], what: str, revision: str | None = None
 ) -> Path:
-    """The folder `name`, or a local copy of the hub repository's files that match `patterns`.
+    """The folder `name`, or a local copy of those of its files on the hub that match `patterns`.
 
     `what` names it in errors, as "target" does.
     """
@@ -52,77 +52,8 @@ def locate(
         return path
     if path.is_file():
         raise ForedraftError(f"{what} {name} is a file; give the folder that holds config.json")
-    return _download(name, patterns, what, revision)
-
-
-def _download(name: str | Path, patterns: Sequence[str], what: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled, tqdm
-
-    class SlowDownloadsOnly(tqdm):
-        """A progress bar that appears only on a terminal, after two seconds."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            hidden = are_progress_bars_disabled() or not sys.stderr.isatty()
-            kwargs.update(delay=2, leave=False, disable=hidden)
-            super().__init__(*args, **kwargs)
-
-    with _hub_errors(name, what):
-        return Path(
-            snapshot_download(
-                str(name),
-                revision=revision,
-                allow_patterns=list(patterns),
-                tqdm_class=SlowDownloadsOnly,
-            )
-        )
-
-
-def hub_files(repo: str, what: str) -> list[str]:
-    """The names of a hub repository's files, or those in the cache if the hub does not answer."""
-    from huggingface_hub import list_repo_files
-
-    try:
-        with _hub_errors(repo, what):
-            return list_repo_files(repo)
-    except ForedraftError:
-        if cached := cached_files(repo):
-            return cached
-        raise
-
-
-def cached_files(repo: str) -> list[str]:
-    """The names of the files that the hub's cache has of a repository's main branch."""
-    from huggingface_hub import constants, errors
-    from huggingface_hub.file_download import repo_folder_name
-
-    try:
-        folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo, repo_type="model")
-        snapshot = folder / "snapshots" / (folder / "refs" / "main").read_text().strip()
-    except (OSError, errors.HFValidationError):
-        return []
-    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-
-
-@contextmanager
-def _hub_errors(name: str | Path, what: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise ForedraftError(
-            f"{what} {name} is gated; accept its terms on the hub and run `hf auth login`"
-        ) from None
-    except errors.HFValidationError:
-        raise ForedraftError(
-            f"{what} {str(name)!r} is not a folder or a hub id; check the path"
-        ) from None
-    except Exception as error:  # the hub client's transport errors share no base class
-        raise ForedraftError(
-            f"{what} {name} is not a folder, and the hub did not serve it "
-            f"({first_line(error):.80}); check the name, your login and the connection"
-        ) from None
+    on_hub = hub.parse_or_refuse(name, what)
+    return hub.download(on_hub.at(revision or on_hub.revision), patterns, what)
 
 
 def read_json(path: Path) -> dict[str, Any]:

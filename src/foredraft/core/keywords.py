@@ -20,6 +20,7 @@ class DeviceKeywords(TypedDict, total=False):
     adapter: str | Path | None
     trust_remote_code: bool
     hub_kernels: bool
+    processor_kwargs: Mapping[str, Any]
 
 
 class OverrideKeywords(TypedDict, total=False):
@@ -124,6 +125,10 @@ class ExportKeywords(OverrideKeywords, total=False):
     yarn_factor: float | None
     yarn_original_length: int | None
     prompts: str | Path | None
+    push: str | None
+    public: bool
+    base_model: str | None
+    license: str | None
     threads: int | None
     trust_remote_code: bool
 
@@ -187,6 +192,7 @@ class TrainKeywords(DataKeywords, OverrideKeywords, total=False):
     eval_steps: int | None
     save_steps: int | None
     track: str | Sequence[str]
+    plan_for: str | None
     # Several methods
     layers: int | None
     num_attention_heads: int | None

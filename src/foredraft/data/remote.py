@@ -64,6 +64,7 @@ class Server:
         self._lock = threading.Lock()
         self._paused_until = 0.0  # by time.monotonic; Retry-After holds for every thread
         self._refused: set[str] = set()  # extensions that this server does not take
+        self.is_sglang = False  # its list of models says so
         self._client = _http_client(timeout)
         self._model = self._find_model(target, model)
 
@@ -98,6 +99,10 @@ class Server:
         # Only a success without them shows that they were the cause, and not the record.
         self._remember_refused([name for name in wanted if name not in sent])
         return reply
+
+    def call(self, route: str, body: dict[str, Any] | None) -> dict[str, Any]:
+        """One request to a route of the server's own, outside /v1. With no body, it is a GET."""
+        return self._request(route, None if body is None else json.dumps(body).encode())
 
     def each(
         self, work: Callable[[_Item], _Result], items: Iterable[_Item], ahead: int
@@ -140,7 +145,7 @@ class Server:
 
     def _post(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         # json.dumps escapes to ASCII, so it also takes the lone surrogates that httpx would refuse.
-        return self._request(route, json.dumps({"model": self._model, **body}).encode())
+        return self._request(f"v1/{route}", json.dumps({"model": self._model, **body}).encode())
 
     def _remember_refused(self, names: list[str]) -> None:
         with self._lock:
@@ -230,7 +235,7 @@ class Server:
     def _list_models(self, required: bool) -> dict[str, str]:
         """Each served name, with the folder or hub id behind it. The route is optional."""
         reply = self._with_retries(
-            lambda: self._request("models", None), threading.Event(), backoff=False
+            lambda: self._request("v1/models", None), threading.Event(), backoff=False
         )
         if isinstance(reply, Failure):
             if reply.status == 404 or not required:
@@ -239,8 +244,9 @@ class Server:
                 f"the server at {self.url} {reply}; check the URL, and that it is running"
             )
         try:
+            self.is_sglang = any(each.get("owned_by") == "sglang" for each in reply["data"])
             return {str(each["id"]): str(each.get("root") or each["id"]) for each in reply["data"]}
-        except (KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError):
             return {}
 
     def _request(self, route: str, body: bytes | None) -> dict[str, Any]:
@@ -249,7 +255,7 @@ class Server:
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get("FOREDRAFT_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"  # httpx drops it on a redirect elsewhere
-        url = f"{self.url}/v1/{route}"
+        url = f"{self.url}/{route}"
         try:
             response = self._client.request(method, url, content=body, headers=headers)
         except httpx.LocalProtocolError:  # its message would quote the key
@@ -308,5 +314,5 @@ def _seconds_until(retry_after: str) -> float | None:
 
 def _short_name(model: str) -> str:
     """The model's own name, from a hub id, a folder or a snapshot in the hub's cache."""
-    repository = re.sub(r"/snapshots/\w+/?$", "", model)
+    repository = re.sub(r"/snapshots/\w+/?$|@.*", "", model)
     return re.split(r"/|--", repository.rstrip("/"))[-1].lower()

@@ -79,7 +79,8 @@ class AnswerGenerator:
         A request that is among the `resumable` ones goes on from the tokens that it has there.
         """
         self._target = target
-        self._core = _new_core(target, aux_layers, batch, tasks.max_length) if target else None
+        longest = tasks.max_length + tasks.max_image_room
+        self._core = _new_core(target, aux_layers, batch, longest) if target else None
         self._batch = batch
         self._resumable = dict(resumable)
         self._next_task: Task | None = None  # it waits for memory
@@ -145,7 +146,9 @@ class AnswerGenerator:
         if task.given:
             return max(len(conversation.tokens) for conversation in task.given)
         prompt_length = len(task.prompt.tokens) if task.prompt else _USER_TURN_TOKENS
-        return min(prompt_length + self._tasks.options.answer_tokens, self._tasks.max_length)
+        return min(
+            prompt_length + self._tasks.options.answer_tokens, self._tasks.max_length_of(task)
+        )
 
     def _has_room(self, elapsed: float, allowed: float) -> bool:
         """Whether to start another record. None starts if the deadline would waste its prefill."""
@@ -187,7 +190,7 @@ class AnswerGenerator:
         temperature = 0.0 if task.held_out else options.answer_temperature
         return Request(
             tokens=list(task.prompt.tokens),
-            max_length=min(len(task.prompt.tokens) + options.answer_tokens, self._tasks.max_length),
+            max_length=self._longest(task),
             sampler=Sampler(temperature, seed=derive_seed(options.seed, task.origin)),
             end_tokens=self._tasks.chat.end_tokens,
             hidden_states=[],

@@ -102,7 +102,7 @@ def _collect(
     ranks = collector.ranks
     limit = collector.limit
     size = collector.size(limit, counting=True, least=1)
-    needed = size.bytes(collector.manifest)
+    needed = collector.disk_bytes(size)
     log.info(
         "About %d rows and up to %d tokens: %s.",
         size.records,

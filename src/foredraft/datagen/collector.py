@@ -107,6 +107,8 @@ class Collector:
         named = self.data if isinstance(self.data, str) else options.data
         settings["data"] = None if is_url(named) else located(named)
         settings["answers"] = SERVER if self.server else options.answers
+        if spec.sees_images:
+            settings["processor_kwargs"] = self.source.processor_options
         if self.local:
             settings["dtype"] = str(self.source.dtype).removeprefix("torch.")
         return Manifest(
@@ -135,6 +137,12 @@ class Collector:
         if self.data is None and self.options.answers == "data":
             raise ForedraftError("--answers data needs rows; give them, or drop it")
         return estimate(self.tasks(SINGLE_RANK), limit, counting, least)
+
+    def disk_bytes(self, size: SizeEstimate, num_records: int | None = None) -> int:
+        """The space for a feature set of that size, or for `num_records` of it."""
+        spec = self.source.spec
+        row_width = len(self.aux_layers) * spec.shape.width + spec.end_widths[1]
+        return size.bytes(row_width, self._storage, num_records)
 
     def tasks(self, group: Group) -> Tasks:
         """A new pass over the data, which the ranks of `group` divide."""
@@ -290,7 +298,7 @@ class Collector:
         if self.options.storage != "auto":
             return self.options.storage
         # bf16 rather than fp16, which some models' residual streams overflow.
-        return "float32" if self.source.dtype == torch.float32 else "bfloat16"
+        return "float32" if self.source.expected_dtype == torch.float32 else "bfloat16"
 
     @property
     def _runs_target(self) -> bool:

@@ -41,7 +41,8 @@ class DataConfig(Options):
     answer_temperature: float = Field(0.0, ge=0)
     """For training answers. Held-out ones are always greedy."""
     max_length: int = Field(1024, ge=8)
-    """The longest conversation, in tokens. Prompts near it are skipped, and given answers cut."""
+    """The longest conversation, in tokens. Prompts near it are skipped, and given answers cut.
+    Images count toward it only if it is given."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """JSON options for the chat template. Use those that you will decode with."""
     max_bad_share: float = Field(0.1, ge=0, le=1)

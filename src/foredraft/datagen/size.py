@@ -13,8 +13,8 @@ from rich import filesize
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import nearest_existing
-from foredraft.data.features.feature_set import Manifest, stored_bytes
-from foredraft.data.features.shards import row_bytes
+from foredraft.data.features.feature_set import stored_bytes
+from foredraft.data.features.shards import Storage, row_bytes
 from foredraft.datagen.answer_generator import prompt_request
 from foredraft.datagen.tasks import Task, Tasks, num_held_out
 
@@ -37,16 +37,16 @@ class SizeEstimate:
     def tokens(self) -> int:
         return round((self.records or 0) * self.tokens_per_record)
 
-    def bytes(self, manifest: Manifest, records: int | None = None) -> int:
+    def bytes(self, row_width: int, storage: Storage | None, records: int | None = None) -> int:
         """The disk space for so many records. Default: all."""
         if records is None:
             records = self.records or 0
         size = records * (_BYTES_PER_CONVERSATION + _BYTES_PER_TOKEN * self.tokens_per_record)
-        if manifest.storage:
+        if storage:
             held_out = num_held_out(records)
-            bytes_per_position = held_out * row_bytes(manifest.row_width, "float32")
+            bytes_per_position = held_out * row_bytes(row_width, "float32")
             training = records - held_out
-            bytes_per_position += training * row_bytes(manifest.row_width, manifest.storage)
+            bytes_per_position += training * row_bytes(row_width, storage)
             size += bytes_per_position * (self.tokens_per_record - 1)
         return round(size)
 
@@ -122,7 +122,7 @@ def _count_tokens(task: Task, tasks: Tasks) -> _TokenCount:
     for followup in (None, *followups):
         if followup:
             length += len(tasks.chat.tokenize(followup, special=False)) + _TEMPLATE_TOKENS_PER_TURN
-        answer_length = min(tasks.options.answer_tokens, tasks.max_length - length)
+        answer_length = min(tasks.options.answer_tokens, tasks.max_length_of(task) - length)
         if answer_length > 0:
             length += answer_length
             generated += answer_length

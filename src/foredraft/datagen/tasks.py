@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.sampling import derive_seed
-from foredraft.data.chat.images import image_sources
+from foredraft.data.chat.images import as_text, image_sources
 from foredraft.data.chat.masks import BrokenCall, Masked, Masker
 from foredraft.data.chat.template import Chat, Encoded
 from foredraft.data.features.dumps import Dumps
@@ -34,6 +34,8 @@ _HOLD_OUT_EVERY = 20  # one record in this many is held out,
 _MAX_HELD_OUT = 128  # until this many are
 _SHUFFLE_WINDOW = 1 << 23  # characters of records that are held for shuffling
 _RECORD_OVERHEAD = 200  # characters that a record counts for in that window, beyond its repr
+# Unless --max-length is given, a row's images may take this many tokens beyond it.
+_MAX_IMAGE_TOKENS = 16_384
 _TRUNCATED = "cut at --max-length, and kept"
 _TOLERATED_BAD_RECORDS = 10  # this many are named in warnings, and pass whatever their share
 _MIN_RECORDS_FOR_SHARE = 100  # with fewer, the share of bad ones is judged only at the end
@@ -54,19 +56,22 @@ class Task:
     prompt: Encoded | None = None
     given: tuple[Conversation, ...] = ()
     media: Callable[[], Media] | None = None  # the images of what is given
+    image_room: int = 0  # the tokens that its images may take beyond --max-length
 
 
 class Unusable(Exception):
     """A record cannot be used.
 
     `reason` completes "rows ..." in the count of skipped records. With a `message`, the record is
-    also a bad one: the user is warned, and it counts toward --max-bad-share.
+    also a bad one: the user is warned, and it counts toward --max-bad-share. Without `is_bad`,
+    only the first such message is shown, and none counts.
     """
 
-    def __init__(self, reason: str, message: str | None = None) -> None:
-        super().__init__(reason, message)
+    def __init__(self, reason: str, message: str | None = None, is_bad: bool = True) -> None:
+        super().__init__(reason, message, is_bad)
         self.reason = reason
         self.message = message
+        self.is_bad = is_bad
 
 
 class Tasks:
@@ -96,6 +101,9 @@ class Tasks:
         # An answer needs two tokens to have one that is scored.
         answer_room = max(2, min(options.answer_tokens, self.max_length // 4))
         self.longest_prompt = self.max_length - answer_room
+        self.max_image_room = 0
+        if spec.sees_images and "max_length" not in options.model_fields_set:
+            self.max_image_room = min(_MAX_IMAGE_TOKENS, spec.context - self.max_length)
         self.skipped: Counter[str] = Counter()  # this rank's records, by reason
         self.first_problem = ""
         self.num_read = 0  # of all ranks' records
@@ -142,6 +150,10 @@ class Tasks:
                 yield task
         self._check_bad_share()
 
+    def max_length_of(self, task: Task) -> int:
+        """The most tokens that its conversation may have, with the answer."""
+        return self.max_length + task.image_room
+
     def count(self, at_most: int | None) -> int:
         """The number of records, usable or not."""
         assert self.data is not None
@@ -152,14 +164,18 @@ class Tasks:
             records = read_examples(self.data, self.options.columns, warn=False)
         return sum(1 for _ in itertools.islice(records, at_most))
 
-    def skip(self, reason: str, message: str | None = None) -> None:
+    def skip(self, reason: str, message: str | None = None, is_bad: bool = True) -> None:
         """Count a skipped record. The arguments are those of `Unusable`."""
         self.skipped[reason] += 1
         if message is None:
             return
-        self._num_bad += 1
         if not self.first_problem:
             self.first_problem = message
+        if not is_bad:
+            if self.skipped[reason] == 1:
+                log.warning("Skipped, as others like it will be: %s", message)
+            return
+        self._num_bad += 1
         if self._num_bad <= _TOLERATED_BAD_RECORDS:
             log.warning("Skipped: %s", message)
         if self._num_tried >= _MIN_RECORDS_FOR_SHARE:
@@ -181,18 +197,30 @@ class Tasks:
             prompt = self._encode_prompt(example)
         except ForedraftError as error:
             raise _rejection(example, str(error)) from None
-        if len(prompt.tokens) > self.longest_prompt:
+        image_room = 0
+        if prompt.media:
+            text_length = len(self._encode_prompt(_without_images(example)).tokens)
+            image_room = self._image_room(
+                example, len(prompt.tokens), text_length, self.longest_prompt
+            )
+        if len(prompt.tokens) > self.longest_prompt + image_room:
             raise Unusable("too long")
-        return replace(task, example=example, prompt=prompt)
+        return replace(task, example=example, prompt=prompt, image_room=image_room)
 
-    def conversation(self, key: int, text: Masked, where: str) -> Conversation:
-        """The text, cut at --max-length. Raises `Unusable` if no token of it is scored."""
-        cut = Conversation(key, text.tokens[: self.max_length], text.mask[: self.max_length])
+    def conversation(
+        self, key: int, text: Masked, where: str, has_images: bool = False
+    ) -> Conversation:
+        """The text, cut at --max-length. Raises `Unusable` if no token of it is scored.
+
+        One with images is not cut, since that could fall inside an image.
+        """
+        length = len(text.tokens) if has_images else self.max_length
+        cut = Conversation(key, text.tokens[:length], text.mask[:length])
         if not cut.teaches:
             whole = Conversation(key, text.tokens, text.mask)
             fix = "within --max-length; raise that" if whole.teaches else "in it; give it an answer"
             raise Unusable("with no scored token", f"{where} has no token to score {fix}")
-        if len(text.tokens) > self.max_length:
+        if len(text.tokens) > length:
             self.skipped[_TRUNCATED] += 1
         return cut
 
@@ -220,7 +248,7 @@ class Tasks:
             return task if record is None else self._from_record(task, record)
         except Unusable as unusable:
             if is_own:
-                self.skip(unusable.reason, unusable.message)
+                self.skip(unusable.reason, unusable.message, unusable.is_bad)
             return None
         finally:
             if not is_own:
@@ -233,7 +261,7 @@ class Tasks:
             return self.to_answer(task, record)
         text, media = self._encode_with_answer(record)
         key = key_of(text.tokens, image_sources(record.prompt))
-        given = self.conversation(key, text, record.where)
+        given = self.conversation(key, text, record.where, has_images=media is not None)
         # Only the target's own answers show what decoding would accept.
         if task.held_out and self._can_answer:
             try:
@@ -275,13 +303,31 @@ class Tasks:
             if not image_sources(messages):
                 return self.masker.conversation(messages, tools, example.template_options), None
             text, media = self.masker.with_images(messages, tools, example.template_options)
+            alone = self.masker.conversation(as_text(messages), tools, example.template_options)
         except BrokenCall as error:
             raise Unusable("with an unusable tool call", f"{example.where}: {error}") from None
         except ForedraftError as error:
             raise _rejection(example, f"{example.where}: {error}") from None
-        if len(text.tokens) > self.max_length:  # a cut could fall inside an image
+        image_room = self._image_room(example, len(text.tokens), len(alone.tokens), self.max_length)
+        if len(text.tokens) > self.max_length + image_room:
             raise Unusable("too long")
         return text, media
+
+    def _image_room(self, example: Example, length: int, text_length: int, limit: int) -> int:
+        """How far a row's images raise `limit`. Raises `Unusable` if only they make it too long."""
+        image_tokens = max(0, length - text_length)
+        room = min(image_tokens, self.max_image_room)
+        if text_length <= limit < length - room:
+            fix = "shrink them, or set their size with --processor-kwargs"
+            if self.max_length + room < self._spec.context:
+                fix = f"raise --max-length, {fix}"
+            raise Unusable(
+                "too long with their images",
+                f"{example.where}: its images take {image_tokens:,} tokens, and leave no room in "
+                f"{self.max_length + room:,}; {fix}",
+                is_bad=False,
+            )
+        return room
 
     def _check_bad_share(self) -> None:
         share = self.options.max_bad_share
@@ -304,6 +350,10 @@ def _is_held_out(index: int) -> bool:
 def _contains(sorted_origins: Origins | Sequence[int], origin: int) -> bool:
     index = int(np.searchsorted(sorted_origins, origin))
     return index < len(sorted_origins) and sorted_origins[index] == origin
+
+
+def _without_images(example: Example) -> Example:
+    return replace(example, prompt=as_text(example.messages))
 
 
 def _rejection(example: Example, message: str) -> Unusable:

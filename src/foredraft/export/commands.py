@@ -1,78 +1,111 @@
-"""The shell command with which each engine serves an exported drafter."""
+"""The shell commands with which each engine serves an exported drafter."""
 
-import logging
 import shlex
-from pathlib import Path
+from dataclasses import dataclass
 
-from foredraft.core.files import located
-from foredraft.methods.checkpoint.drafter_checkpoint import Package
+from foredraft.core.hub import HubName
+from foredraft.export.names import Place
 from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE
-from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags, write_trtllm_file
-from foredraft.targets.source import TargetSource
+from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags
 
-log = logging.getLogger(__name__)
-
-_SAFETENSORS = "TARGET_FOLDER"  # the user puts the folder of the target's safetensors in its place
 _TARGET_FILE = "target.gguf"
 
 
-def serving_command(
-    engine: str, method: str, package: Package, *, source: TargetSource, staging: Path, folder: Path
-) -> str:
-    """The command that serves `package` from `folder`. `method` is the method's name in vLLM.
+@dataclass(frozen=True)
+class Serving:
+    """How an engine is to run an export."""
 
-    TensorRT-LLM's command names a config file. That is written to `staging`, whose files are
-    later moved to `folder`.
-    """
-    out = str(folder.resolve())
-    if engine == "speculators":  # its files name the target
-        return shlex.join(["vllm", "serve", out])
+    engine: str
+    method: str  # its name in vLLM
+    depth: int
+    in_target: bool  # whether the export is a whole target, with its MTP modules
+    needs_converting: bool = False  # for llama.cpp: a plug-in's method, which writes no GGUF file
 
-    drafter = None if package.in_target else out
-    if engine == "llamacpp":
-        flags = engine_flags(engine, method, package.depth, drafter and f"{drafter}/{GGUF_FILE}")
-        return _llama_cpp_commands(source, out, package, flags)
+    def commands(self, target: Place, export: Place) -> str:
+        """One command a line. The last one serves, and any others fetch or convert its files."""
+        script = _Script()
+        if self.in_target:
+            target = export
+        if self.engine == "llamacpp":
+            self._add_llama_cpp(script, target, export)
+        elif self.engine == "trtllm":
+            self._add_trtllm(script, target, export)
+        elif self.engine == "speculators" and target.hub and target.hub == HubName(target.hub.repo):
+            script.add("vllm", "serve", export.name)  # its files name the target
+        else:
+            self._add_vllm_or_sglang(script, target, export)
+        return "\n".join(script.lines)
 
-    model = out if package.in_target else _safetensors_of(source)
-    if engine == "trtllm":
-        write_trtllm_file(staging, method, package.depth, drafter, package.trtllm)
-        return shlex.join(["trtllm-serve", model, "--config", f"{out}/{TRTLLM_FILE}"])
-    flags = engine_flags(engine, method, package.depth, drafter)
-    if engine == "vllm":
-        return shlex.join(["vllm", "serve", model, *flags])
-    return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", model, *flags])
+    def _add_vllm_or_sglang(self, script: "_Script", target: Place, export: Place) -> None:
+        drafter = None if self.in_target else export.name
+        model = script.model_arguments(target)
+        if self.engine == "sglang":
+            flags = engine_flags("sglang", self.method, self.depth, drafter)
+            script.add("sglang", "serve", "--model-path", *model, *flags)
+        else:
+            flags = engine_flags("vllm", self.method, self.depth, drafter)
+            script.add("vllm", "serve", *model, *flags)
+
+    def _add_trtllm(self, script: "_Script", target: Place, export: Place) -> None:
+        """Its settings name the drafter as ".", so it runs in the export's folder."""
+        folder = script.folder_of(export)
+        model = ["."] if self.in_target else script.model_arguments(target, inside=folder)
+        script.add("env", "-C", folder, "trtllm-serve", *model, "--config", TRTLLM_FILE)
+
+    def _add_llama_cpp(self, script: "_Script", target: Place, export: Place) -> None:
+        convert = ("python", "convert_hf_to_gguf.py")
+        drafter = None
+        if not self.in_target:
+            folder = script.folder_of(export)
+            drafter = f"{folder}/{GGUF_FILE}"
+            if self.needs_converting:
+                of_target = ("--target-model-dir", script.folder_of(target))
+                script.add(*convert, folder, "--outtype", "bf16", *of_target, "--outfile", drafter)
+        if target.gguf_file:
+            model = f"{script.folder_of(target, only=target.gguf_file)}/{target.gguf_file}"
+        elif target.is_local_gguf:
+            model = target.path
+        else:
+            model = _TARGET_FILE
+            script.add(*convert, script.folder_of(target), "--outfile", model)
+        flags = engine_flags("llamacpp", self.method, self.depth, drafter)
+        script.add("llama-server", "-m", model, *flags)
 
 
-def converting_command(source: TargetSource, folder: Path) -> str:
-    """The command with which llama.cpp's converter makes the GGUF file of an exported drafter."""
-    model = _safetensors_of(source)
-    out = folder.resolve()
-    command = ["python", "convert_hf_to_gguf.py", str(out), "--outtype", "bf16"]
-    command += ["--target-model-dir", model if Path(model).is_dir() else _SAFETENSORS]
-    return shlex.join([*command, "--outfile", str(out / GGUF_FILE)])
+class _Script:
+    """Shell commands, with the downloads that they need before them."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def add(self, *words: str) -> None:
+        line = shlex.join(words)
+        if line not in self.lines:
+            self.lines.append(line)
+
+    def folder_of(self, place: Place, only: str | None = None, inside: str | None = None) -> str:
+        """A local folder with its files, or `only` that one. It is relative to `inside`, if any."""
+        hub = place.hub
+        if hub is None:
+            return place.path
+        folder = hub.repo.replace("/", "--")
+        words = ["hf", "download", hub.repo]
+        if hub.revision:
+            words += ["--revision", hub.revision]
+        prefix = f"{hub.subfolder}/" if hub.subfolder else ""
+        if prefix or only:
+            words += ["--include", prefix + _all_shards(only or "*")]
+        self.add(*words, "--local-dir", f"{inside}/{folder}" if inside else folder)
+        return f"{folder}/{hub.subfolder}" if hub.subfolder else folder
+
+    def model_arguments(self, place: Place, inside: str | None = None) -> list[str]:
+        """How a server's command names its model. None of them takes a subfolder."""
+        hub = place.hub
+        if hub is None or hub.subfolder:
+            return [self.folder_of(place, inside=inside)]
+        return [hub.repo, "--revision", hub.revision] if hub.revision else [hub.repo]
 
 
-def _safetensors_of(source: TargetSource) -> str:
-    """What the command calls the target, for an engine that reads no GGUF file."""
-    file = source.config.gguf
-    if file is None:
-        return str(located(source.spec.name))
-    log.info(
-        "In the command, %s stands for the safetensors that %s was made from.",
-        _SAFETENSORS,
-        file.path.name,
-    )
-    return _SAFETENSORS
-
-
-def _llama_cpp_commands(source: TargetSource, out: str, package: Package, flags: list[str]) -> str:
-    """The line that serves it, after one that converts the target if that is no GGUF file yet."""
-    file = source.config.gguf
-    if file and not package.in_target:
-        return shlex.join(["llama-server", "-m", str(located(str(file.path))), *flags])
-    model = out if package.in_target else str(located(source.spec.name))
-    convert = ["python", "convert_hf_to_gguf.py", model, "--outfile", _TARGET_FILE]
-    if not package.in_target and not Path(model).is_dir():  # it is a hub id
-        convert.append("--remote")
-    serve = ["llama-server", "-m", _TARGET_FILE, *flags]
-    return f"{shlex.join(convert)}\n{shlex.join(serve)}"
+def _all_shards(file: str) -> str:
+    """A pattern for a split GGUF file's shards, from the name of its first."""
+    return file.replace("-00001-of-", "-*-of-")

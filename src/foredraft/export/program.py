@@ -12,7 +12,7 @@ from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.nn.attention.batched import Inputs
 from foredraft.targets.interface import EmbeddingAndHead
 
-_FILE = "drafter.pt2"
+PROGRAM_FILE = "drafter.pt2"
 
 
 class _Program(nn.Module):
@@ -34,10 +34,8 @@ class _Program(nn.Module):
         return logits, self.vocabulary.clone()
 
 
-def write_program(
-    checkpoint: DrafterCheckpoint, target: EmbeddingAndHead, *, staging: Path, folder: Path
-) -> str:
-    """Write the program to `staging` and check it. Returns a command that runs it from `folder`."""
+def write_program(checkpoint: DrafterCheckpoint, target: EmbeddingAndHead, staging: Path) -> None:
+    """Write the program to `staging`, and check it."""
     program = _Program(checkpoint.standalone(target), checkpoint.vocabulary).requires_grad_(False)
     width = len(checkpoint.aux_layers) * target.spec.shape.width
     generator = torch.Generator().manual_seed(0)
@@ -52,9 +50,11 @@ def write_program(
     # Tracing assumes that no size is 1, and a program that keeps its example inputs refuses such
     # sizes. They are checked below instead.
     exported.example_inputs = None
-    torch.export.save(exported, staging / _FILE)
+    for node in exported.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it has this machine's paths
+    torch.export.save(exported, staging / PROGRAM_FILE)
 
-    reloaded = torch.export.load(staging / _FILE).module()
+    reloaded = torch.export.load(staging / PROGRAM_FILE).module()
     for inputs in (random_inputs(1, 1), random_inputs(3, 20)):
         logits, _ = reloaded(*inputs)
         expected, _ = program(*inputs)
@@ -63,8 +63,12 @@ def write_program(
                 "the program gives other logits than the drafter; report this fault"
             )
 
+
+def program_command(checkpoint: DrafterCheckpoint, folder: Path) -> str:
+    """A command that runs the program in `folder` once."""
+    width = len(checkpoint.aux_layers) * checkpoint.source.spec.shape.width
     code = (
-        f"import torch; drafter = torch.export.load({str(folder.resolve() / _FILE)!r}).module(); "
+        f"import torch; drafter = torch.export.load({str(folder / PROGRAM_FILE)!r}).module(); "
         f"print(drafter(torch.tensor([[0, 1]]), torch.randn(1, 2, {width}))[0].shape)"
     )
     return shlex.join(["python", "-c", code])

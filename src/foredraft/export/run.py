@@ -11,21 +11,25 @@ from pydantic import Field
 from foredraft.bench.measure import benchmark
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import check_new_folder, user_path
+from foredraft.core.hub import HubName
 from foredraft.core.keywords import ExportKeywords
 from foredraft.core.python_api import python_api
 from foredraft.core.threads import MAX_THREADS, set_threads
-from foredraft.export.card import BENCHMARK_DEPTH, write_card
-from foredraft.export.commands import converting_command, serving_command
+from foredraft.export.card import BENCHMARK_DEPTH, Card, license_of
+from foredraft.export.commands import Serving
 from foredraft.export.gguf_file import write_gguf
 from foredraft.export.in_target import write_target
-from foredraft.export.program import write_program
+from foredraft.export.names import Place, parse_base_model, public_provenance
+from foredraft.export.program import program_command, write_program
+from foredraft.export.push import Destination
 from foredraft.export.staging import staging_folder
 from foredraft.export.verify import verify_export
-from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
+from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
 from foredraft.methods.checkpoint.files import DrafterFiles, Overrides
 from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE
 from foredraft.methods.checkpoint.ownership import seal_card
 from foredraft.methods.checkpoint.provenance import Provenance, provenance_for, target_of
+from foredraft.methods.checkpoint.serving import write_trtllm_file
 from foredraft.methods.checkpoint.store import open_checkpoint, save_drafter
 from foredraft.methods.registry import NATIVE_NAME
 from foredraft.targets.interface import EmbeddingAndHead
@@ -34,6 +38,8 @@ from foredraft.targets.source import DeviceConfig, TargetSource
 log = logging.getLogger(__name__)
 
 TORCH_EXPORT = "torch-export"
+# With --push and no --prompts, a target up to this size is loaded to measure the drafter.
+_MAX_BYTES_MEASURED_UNASKED = 8e9
 
 
 class ExportConfig(Overrides):
@@ -49,6 +55,14 @@ class ExportConfig(Overrides):
     """The length that is stretched. Default: the longest that it was trained on."""
     prompts: str | Path | None = None
     """Measure it on these for the model card, which loads the whole target."""
+    push: str | None = Field(None, json_schema_extra={"metavar": "OWNER/REPO"})
+    """Also upload it to this repository on the Hugging Face Hub."""
+    public: bool = False
+    """Let anyone see a repository that --push makes."""
+    base_model: str | None = Field(None, json_schema_extra={"metavar": "OWNER/REPO"})
+    """The hub id of a target that is a local copy. The export's files then name that."""
+    license: str | None = None
+    """The hub's name of the card's licence, such as mit. Default: the target's."""
     threads: int | None = Field(None, ge=1, le=MAX_THREADS)
     """CPU threads. Default: OMP_NUM_THREADS, or one for each physical core."""
     trust_remote_code: bool = False
@@ -61,13 +75,14 @@ class ExportResult:
 
     folder: Path
     command: str
+    url: str | None = None  # of the repository that it was pushed to
 
 
 @dataclass(frozen=True)
 class _Staged:
     """An export that is in its staging folder, and the names by which foredraft loads it there."""
 
-    command: str
+    serving: Serving | None  # None for a program, which no engine serves
     target: str | Path
     drafter: str | Path
     overrides: tuple[str, ...] = ()  # the --set pairs that `drafter`'s files do not hold
@@ -84,36 +99,69 @@ def export_drafter(
 def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportResult:
     set_threads(config.threads)
     check_new_folder(folder, "--out", [drafter])
-    target_name = target_of(DrafterFiles(drafter, config.set), config.target)
-    source = _open_target(target_name, config)
-    if source.is_gguf and config.to == "speculators":
+    base_model = parse_base_model(config.base_model)
+    destination = _destination(config)
+    source = _open_target(target_of(DrafterFiles(drafter, config.set), config.target), config)
+    if source.is_gguf and config.to not in ("llamacpp", TORCH_EXPORT):
         raise ForedraftError(
-            f"speculators reads the target's safetensors, and {target_name} is a GGUF file; "
-            "name those with --target"
+            f"{ENGINES[config.to]} reads the target's safetensors, and {source.spec.name} is a "
+            "GGUF file; name those with --target"
         )
     checkpoint = _with_yarn(open_checkpoint(drafter, source, config), config)
     target = source.load_embedding_and_head()
-    provenance = provenance_for(checkpoint)
-    _warn_of_other_target(provenance, source)
+    _warn_of_other_target(provenance_for(checkpoint), source)
+    public_target = Place.public(source, base_model)
+    provenance = public_provenance(provenance_for(checkpoint), source, public_target)
+    licence = {"license": config.license} if config.license else license_of(source, public_target)
+    if destination:
+        _warn_of_bare_card(public_target, licence)
 
     with staging_folder(folder) as staging, torch.no_grad():
         if config.to == TORCH_EXPORT:
-            command = write_program(checkpoint, target, staging=staging, folder=folder)
+            write_program(checkpoint, target, staging)
             # foredraft does not decode with a program, so the original stands in for it.
-            staged = _Staged(command, target_name, drafter, overrides=config.set)
+            staged = _Staged(None, source.spec.name, drafter, overrides=config.set)
         else:
-            staged = _write_for_engine(checkpoint, target, config, staging=staging, folder=folder)
-        write_card(
-            staging,
-            checkpoint,
-            provenance,
+            staged = _write_for_engine(checkpoint, target, provenance, config, staging)
+        published = Place(HubName(config.push)) if config.push else Place(None, ".")
+        card = Card(
             engine=config.to,
-            command=staged.command,
-            benchmark_report=_benchmark(staged, config),
+            command=_command(staged, checkpoint, public_target, published),
+            target=public_target,
+            license=licence,
+            benchmark_report=_benchmark(staged, source, config),
             config_changed=bool(config.set or config.yarn_factor),
         )
+        card.write(staging, checkpoint, provenance)
         seal_card(staging)
-    return ExportResult(folder, staged.command)
+    command = _command(staged, checkpoint, Place.local(source), Place(None, str(folder.resolve())))
+    if "convert_hf_to_gguf.py" in command:
+        log.info("Run these in llama.cpp's source folder, which has convert_hf_to_gguf.py.")
+    url = destination.upload(folder) if destination else None
+    return ExportResult(folder, command, url)
+
+
+def _destination(config: ExportConfig) -> Destination | None:
+    if config.push is None:
+        if config.public:
+            raise ForedraftError("--public needs --push; add it")
+        return None
+    destination = Destination(config.push, config.public)
+    destination.check()
+    return destination
+
+
+def _warn_of_bare_card(target: Place, licence: dict[str, str]) -> None:
+    if target.hub is None:
+        log.warning("The target is a local one, so the card has no base model; see --base-model.")
+    if not licence:
+        log.warning("The target's licence was not found, so the card has none; see --license.")
+
+
+def _command(staged: _Staged, checkpoint: DrafterCheckpoint, target: Place, export: Place) -> str:
+    if staged.serving is None:
+        return program_command(checkpoint, Path(export.path))
+    return staged.serving.commands(target, export)
 
 
 def _open_target(name: str | Path, config: ExportConfig) -> TargetSource:
@@ -154,45 +202,55 @@ def _warn_of_other_target(provenance: Provenance, source: TargetSource) -> None:
 def _write_for_engine(
     checkpoint: DrafterCheckpoint,
     target: EmbeddingAndHead,
+    provenance: Provenance,
     config: ExportConfig,
-    *,
     staging: Path,
-    folder: Path,
 ) -> _Staged:
     """Write the files that the engine loads into `staging`, then reload and verify them."""
     source = checkpoint.source
     package = checkpoint.tidied(target).package(config.to, target)
-    command = serving_command(
-        config.to,
-        str(checkpoint.engine_method),
-        package,
-        source=source,
-        staging=staging,
-        folder=folder,
-    )
+    serving = Serving(config.to, str(checkpoint.engine_method), package.depth, package.in_target)
+    if config.to == "trtllm":
+        drafter = None if package.in_target else "."
+        write_trtllm_file(staging, serving.method, package.depth, drafter, package.trtllm)
     drafter_config, tensors = package.contents
     if package.in_target:
         write_target(source, tensors, staging)
-        staged = _Staged(command, target=staging, drafter=NATIVE_NAME)
+        staged = _Staged(serving, target=staging, drafter=NATIVE_NAME)
         source = _open_target(staging, config)
     else:
-        save_drafter(staging, drafter_config, tensors, provenance_for(checkpoint))
-        staged = _Staged(command, target=source.spec.name, drafter=staging)
+        if config.to == "speculators":  # it takes a bare hub id or a path
+            verifier = drafter_config["speculators_config"]["verifier"]
+            verifier["name_or_path"] = provenance.target.partition("@")[0]
+        save_drafter(staging, drafter_config, tensors, provenance)
+        staged = _Staged(serving, target=source.spec.name, drafter=staging)
     reloaded = open_checkpoint(staged.drafter, source, Overrides())
     verify_export(checkpoint, reloaded, engine=config.to, package=package, target=target)
     if config.to != "llamacpp" or package.in_target:
         return staged
     gguf_contents = reloaded.as_gguf(target)
-    if gguf_contents is None:  # a plug-in's method
-        return replace(staged, command=f"{converting_command(source, folder)}\n{command}")
-    write_gguf(staging / GGUF_FILE, gguf_contents, source)
-    return staged
+    if gguf_contents is not None:
+        write_gguf(staging / GGUF_FILE, gguf_contents, source)
+        return staged
+    if source.is_gguf:
+        raise ForedraftError(
+            "llama.cpp's converter writes this method's GGUF file, and reads the target's "
+            "safetensors; name those with --target"
+        )
+    return replace(staged, serving=replace(serving, needs_converting=True))
 
 
-def _benchmark(staged: _Staged, config: ExportConfig) -> dict[str, Any] | None:
-    """The `bench` report for the model card, if --prompts was given."""
+def _benchmark(
+    staged: _Staged, source: TargetSource, config: ExportConfig
+) -> dict[str, Any] | None:
+    """The `bench` report for the model card. A card that is pushed gets one if that is cheap."""
     if not config.prompts:
-        return None
+        if not config.push:
+            return None
+        if not source.has_weights or source.weight_bytes > _MAX_BYTES_MEASURED_UNASKED:
+            log.info("For acceptance by category in the card, add --prompts.")
+            return None
+        log.info("Measuring it for the card on the built-in prompts; --prompts gives others.")
     return benchmark(
         staged.target,
         staged.drafter,

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from foredraft.core.files import user_path
+from foredraft.core.files import locate, user_path
 from foredraft.targets.quiet import quiet, summary
 
 
@@ -21,12 +21,14 @@ def auto_config_error(name: str, config: Mapping[str, Any]) -> str | None:
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         return None
     path = user_path(name)
+    if not path.exists():
+        path = locate(name, ["config.json"], "drafter")
     try:
         with quiet():
             if isinstance(nested, dict):
                 AutoConfig.for_model(**copy.deepcopy(nested))
             else:
-                AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
+                AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # its validators raise many types
         return f"transformers rejects its config ({summary(error.__cause__ or error)})"
     return None

@@ -12,7 +12,8 @@ import torch
 from pydantic import Field
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import locate, read_json
+from foredraft.core.files import locate, read_json, user_path
+from foredraft.core.hub import HubName
 from foredraft.core.options import Options
 from foredraft.core.progress import progress_bar
 from foredraft.core.threads import MAX_THREADS, set_threads
@@ -72,6 +73,8 @@ class DeviceConfig(Options):
     """Run the Python code that comes with the model."""
     hub_kernels: bool = False
     """Let transformers download kernels from the Hugging Face Hub, and run them."""
+    processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """JSON options for a vision model's processor, such as {"do_image_splitting": false}."""
 
 
 class TargetSource:
@@ -95,9 +98,10 @@ class TargetSource:
         self.bits: int = bits  # what `quantize` rounds to
         self._kv_cache_dtype = kv_cache_dtype
         self.trusted = device_config.trust_remote_code
+        self.processor_options = device_config.processor_kwargs
         self._device_config = device_config
         set_threads(device_config.threads)
-        self._devices = choose_devices(device_config.device)
+        self.devices = choose_devices(device_config.device)
         self._base_name = str(name)
         self._adapter: Path | None = None
         # Where to look for the tokenizer. A fine-tune may bring its own, with a new chat template.
@@ -108,6 +112,8 @@ class TargetSource:
         if gguf_path:
             _ = self.checkpoint  # its sizes are checked against its tensors before they are used
         self.spec = self.config.spec()
+        if self.processor_options and not self.spec.sees_images:
+            raise ForedraftError(f"{name} takes no images; drop --processor-kwargs")
         if quantize == "all" and (self.config.quantised or self.has_blocks):
             raise ForedraftError(
                 f"{name} is quantised already; drop --quantize, or use --quantize drafter"
@@ -121,7 +127,7 @@ class TargetSource:
             )
         if self._device_config.hub_kernels:
             raise ForedraftError(f"--hub-kernels does not apply to the GGUF file {name}; drop it")
-        if len(self._devices) > 1:
+        if len(self.devices) > 1:
             raise ForedraftError(
                 f"the GGUF file {name} cannot be spread over GPUs; give one with --device, or use "
                 "--tensor-parallel"
@@ -141,9 +147,18 @@ class TargetSource:
             self._base_name = _base_of(name, folder, other_adapter=adapter)
             adapter = name
             folder = locate(self._base_name, patterns, f"the base model of {name},")
+        # The weights are fetched later, and must be of the config's commit.
+        if not user_path(self._base_name).exists():
+            self._base_name = str(HubName.of_snapshot(folder) or self._base_name)
         self._adapter = None if adapter is None else _open_adapter(adapter)
         self.folders = [folder] if self._adapter is None else [self._adapter, folder]
         return ModelConfig(str(name), folder, self.trusted, device_config.hub_kernels)
+
+    @property
+    def snapshot(self) -> HubName | None:
+        """The hub's folder that was named, at the commit that is read. None for a local model."""
+        is_an_adapter = self._adapter is not None and self._device_config.adapter is None
+        return HubName.of_snapshot(self.folders[0] if is_an_adapter else self.config.folder)
 
     @property
     def is_gguf(self) -> bool:
@@ -184,12 +199,22 @@ class TargetSource:
     @property
     def device(self) -> torch.device:
         """The first of the target's devices, on which the drafter runs."""
-        return self._devices[0]
+        return self.devices[0]
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the loaded weights. Without `--dtype`, asking for it fetches them."""
         return self._requested_dtype or self.checkpoint.dtype
+
+    @property
+    def expected_dtype(self) -> torch.dtype:
+        """`dtype` if that takes no download, and otherwise the one that the config states."""
+        if self.has_weights:
+            return self.dtype
+        stated = getattr(self.config.whole, "dtype", None)
+        return self._requested_dtype or (
+            stated if isinstance(stated, torch.dtype) else torch.bfloat16
+        )
 
     def hub_kernel_policy(self) -> AbstractContextManager[None]:
         """The context in which transformers may build, load or first run this model."""
@@ -198,6 +223,7 @@ class TargetSource:
     def beside(self, name: str | Path) -> "TargetSource":
         """The source of a smaller model that drafts for this one, on this one's first device."""
         overrides: dict[str, Any] = {"device": str(self.device), "tier": "auto", "adapter": None}
+        overrides["processor_kwargs"] = {}
         if find_gguf(name, "drafter"):  # these are for the target, and it keeps its own types
             overrides |= {"dtype": "auto", "hub_kernels": False}
         device_config = self._device_config.model_copy(update=overrides)
@@ -264,7 +290,7 @@ class TargetSource:
             checkpoint=self.checkpoint,
             kernels=kernels,
             dtype=self.dtype,
-            devices=self._devices,
+            devices=self.devices,
             adapter=self._adapter,
             group=group,
         )
@@ -284,7 +310,7 @@ class TargetSource:
             self.spec.name,
             self.spec.family,
             self._describe_weights(),
-            ", ".join(map(str, self._devices)),
+            ", ".join(map(str, self.devices)),
             kernels.name,
             choice,
         )

@@ -49,6 +49,10 @@ class Progress(_Versioned):
     cursor: NonNegativeInt = 0  # conversations used in this epoch
     checked: float = -1.0  # the share of the run that was done at the last evaluation, if any
     best: float = 0.0  # the held-out acceptance length of the saved drafter
+    # Each held-out answer's tokens and passes: with the saved drafter, and before any training.
+    best_counts: list[tuple[int, int]] = []
+    counts_before: list[tuple[int, int]] = []
+    ended_at_its_best: bool = True  # whether the last evaluation was the best
     started: float = 0.0  # when training began, on the run's clock
     seconds: float = 0.0  # when this was saved, on the run's clock
 

@@ -15,7 +15,7 @@ from foredraft.train.options import TrainingConfig
 
 # The default size of a micro-batch, in tokens.
 _CPU_MICRO_BATCH_TOKENS = 512
-_GPU_MICRO_BATCH_TOKENS = 8192
+GPU_MICRO_BATCH_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,5 @@ class RunConfig:
         """The tokens in one optimiser step, over all ranks and micro-batches."""
         if self.training.batch_tokens:
             return self.training.batch_tokens
-        micro_batch = _CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else _GPU_MICRO_BATCH_TOKENS
+        micro_batch = _CPU_MICRO_BATCH_TOKENS if device.type == "cpu" else GPU_MICRO_BATCH_TOKENS
         return micro_batch * self.training.accumulate * parallel_dims.drafter_data_parallel.size

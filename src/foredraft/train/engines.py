@@ -66,13 +66,20 @@ def report_engines(method_config: MethodConfig, source: TargetSource) -> None:
         log.info("%s", line)
 
 
+def report_gguf_target(engines: Sequence[str], source: TargetSource) -> None:
+    if source.is_gguf and set(engines or ENGINES) != {"llamacpp"}:
+        log.info("Engines other than llama.cpp serve safetensors; give export those as --target.")
+
+
 def check_warm_start(saved: DrafterCheckpoint, engines: Sequence[str]) -> None:
     """Training keeps a warm start's architecture, so export it now as a trial."""
     for engine in engines:
         method = saved.engine_method
         if method is None:
             _refuse_if(_NOT_RUN._replace(fix="drop --warm-start"), engine)
-        _refuse_if(_target_obstacle(engine, str(method), saved.source, saved.aux_layers), engine)
+        _refuse_if(
+            target_obstacle(engine, str(method), saved.source.spec, saved.aux_layers), engine
+        )
     target = saved.source.load_embedding_and_head()
     for engine in engines:
         differences = _trial_export(saved, engine, target)
@@ -92,20 +99,12 @@ def _trial_export(saved: DrafterCheckpoint, engine: str, target: EmbeddingAndHea
         return open_checkpoint(folder, saved.source, Overrides()).differences(engine, target)
 
 
-def _target_obstacle(
-    engine: str, method: str, source: TargetSource, aux_layers: Sequence[int]
-) -> Obstacle | None:
-    if engine == "speculators" and source.is_gguf:
-        return Obstacle("it reads the target's safetensors", "give those as the target")
-    return target_obstacle(engine, method, source.spec, aux_layers)
-
-
 def _obstacle(method_config: MethodConfig, engine: str, source: TargetSource) -> Obstacle | None:
     method = method_config.engine_method(source)
     if method is None:
         return _NOT_RUN
     aux_layers = method_config.default_aux_layers(source)
-    obstacle = _target_obstacle(engine, method, source, aux_layers)
+    obstacle = target_obstacle(engine, method, source.spec, aux_layers)
     return obstacle or method_config.obstacle(engine, source)
 
 

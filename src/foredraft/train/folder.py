@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,11 @@ from foredraft.methods.checkpoint.ownership import (
 )
 from foredraft.nn.weights import SINGLE
 from foredraft.train.checkpoint import Progress, is_checkpoint
+from foredraft.train.held_out_prompts import (
+    HELD_OUT_FILE,
+    is_held_out_prompts,
+    write_held_out_prompts,
+)
 from foredraft.train.metrics import METRICS_FILE, PLOT_FILE
 from foredraft.train.record import FORMAT_VERSION, Figures, RunRecord, check_version
 from foredraft.train.sanity.check import REPORT_FILE
@@ -44,6 +49,7 @@ class RunFolder:
     config.json, model.safetensors   the best drafter so far
     metrics.jsonl, training.png      its metrics
     hidden_state_sanity.json         the report on hidden states that were made elsewhere
+    held_out_prompts.jsonl           the user's prompts that it was not trained on
     run.json                         the record, written when the run ends
     unfinished/                      deleted when the run ends
         data/                        the conversations, as a feature set
@@ -113,7 +119,7 @@ class RunFolder:
             if self.record.exists():  # any work here is that of a run that has finished
                 _remove_conversations(self.data)
             self._write_note(saving=False)
-            for name in (RUN_RECORD, PLOT_FILE, REPORT_FILE):
+            for name in (RUN_RECORD, PLOT_FILE, REPORT_FILE, HELD_OUT_FILE):
                 (self.path / name).unlink(missing_ok=True)
             self.data.mkdir(exist_ok=True)
 
@@ -127,12 +133,27 @@ class RunFolder:
         yield
         self._write_note(saving=False)
 
+    @property
+    def held_out_prompts(self) -> Path | None:
+        path = self.path / HELD_OUT_FILE
+        return path if path.is_file() else None
+
+    def save_held_out_prompts(self, conversations: FeatureSet, image_token: int | None) -> None:
+        with self._reporting_os_errors():
+            write_held_out_prompts(self.path / HELD_OUT_FILE, conversations, image_token)
+
     def finish(
-        self, settings: Mapping[str, Any], inputs: Mapping[str, str], result: Figures
+        self,
+        settings: dict[str, Any],
+        inputs: dict[str, str],
+        commits: dict[str, str],
+        result: Figures,
     ) -> None:
         """Write the record. From then on, what is left in `unfinished/` counts for nothing."""
         files = {name: digest_file(self.path / name) for name in (CONFIG, SINGLE)}
-        record = RunRecord(settings=dict(settings), inputs=dict(inputs), files=files, result=result)
+        record = RunRecord(
+            settings=settings, inputs=inputs, commits=commits, files=files, result=result
+        )
         record.write(self.record)
 
     def remove_work(self) -> None:
@@ -155,6 +176,7 @@ class RunFolder:
             SINGLE: lambda _: has_our_config(self.path) or self._weights_are_recorded(),
             RUN_RECORD: is_run_record,
             METRICS_FILE: _is_metrics,
+            HELD_OUT_FILE: lambda path: is_held_out_prompts(_first_bytes(path)),
             PLOT_FILE: self._is_plot,
             REPORT_FILE: lambda path: {"fault", "top1_agreement"} <= json_in(path).keys(),
         }

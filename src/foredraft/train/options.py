@@ -27,7 +27,7 @@ class TrainingConfig(Overrides):
     warm_start: Source | None = None
     """A drafter to go on from. It keeps its method, sizes, aux layers and vocabulary."""
     prompts: Source | None = None
-    """The rows, where --data is the URL of a vLLM server that extracts hidden states."""
+    """The rows, where --data is the URL of a vLLM or SGLang server that extracts hidden states."""
     features: Literal["auto", "stored", "online"] = "auto"
     """Keep features on disk, or run the target at every step. auto stores what is free to."""
     write_share: float = Field(0.55, gt=0, lt=1)
@@ -69,7 +69,9 @@ class TrainingConfig(Overrides):
     overwrite: bool = False
     """Replace a drafter, or a run with other data or settings, that the output folder holds."""
     dry_run: bool = False
-    """Print the memory, disk and time that the run needs, and write nothing."""
+    """Print the memory, disk, time and tokens that the run needs. It needs no weights."""
+    plan_for: str | None = Field(None, json_schema_extra={"metavar": "GPUS"})
+    """A dry run for GPUs that need not be here, such as 8xH100. It prints the torchrun line."""
 
     @field_validator("track", "for_", mode="before")
     @classmethod

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from foredraft.core.digest import digest_file
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import located, user_path
+from foredraft.core.files import locate, located, user_path
+from foredraft.core.hub import HubName
 from foredraft.data.remote import is_url
 from foredraft.datagen.storage.identity import SERVER
 from foredraft.datagen.storage.inputs import drafter_digest
 from foredraft.distributed.group import Group
 from foredraft.methods.base import TrainableDrafter
+from foredraft.methods.checkpoint.files import CONFIG
 from foredraft.methods.registry import DEFAULT_METHOD, NATIVE_NAME, method_config_of
 from foredraft.targets.source import TargetSource
 from foredraft.train.checkpoint import Progress
 from foredraft.train.config import RunConfig
 from foredraft.train.drafter import choose_drafter
-from foredraft.train.engines import check_warm_start, report_engines
+from foredraft.train.engines import check_warm_start, report_engines, report_gguf_target
 from foredraft.train.metrics import check_trackers
 from foredraft.train.sources.choose import choose_source
 
@@ -35,6 +37,7 @@ _INCIDENTAL_OPTIONS = {
     "max_bad_share",
     "nvtx",
     "overwrite",
+    "plan_for",
     "precision",
     "save_steps",
     "track",
@@ -81,12 +84,29 @@ class Plan:
             check_warm_start(self.drafter.warm_start, engines)
         elif not self.drafter.warm_start and not engines:
             report_engines(self.drafter.options, self.target_source)
+        report_gguf_target(engines, self.target_source)
+
+    @cached_property
+    def commits(self) -> dict[str, str]:
+        """The inputs that came from the hub, each as OWNER/REPO@COMMIT."""
+        source = self.target_source
+        folders = {"target": source.config.folder}
+        if len(source.folders) > 1:
+            folders["adapter"] = source.folders[0]
+        name = self.config.training.warm_start
+        if name and name != NATIVE_NAME and not user_path(name).exists():
+            folders["warm_start"] = locate(name, [CONFIG], "drafter")
+        snapshots = {what: HubName.of_snapshot(folder) for what, folder in folders.items()}
+        return {what: str(snapshot) for what, snapshot in snapshots.items() if snapshot}
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The options that decide the result. Paths among them only say where the inputs lay."""
         config = self.config
-        settings = {"the target": located(config.target), "method": self.drafter.method}
+        settings: dict[str, Any] = {
+            "the target": located(config.target),
+            "method": self.drafter.method,
+        }
         for options in (config.data, config.training, self.drafter.options):
             settings |= options.model_dump(mode="json", exclude=_INCIDENTAL_OPTIONS)
         for name in ("data", "prompts", "warm_start"):
@@ -95,6 +115,7 @@ class Plan:
             settings["answers"] = SERVER
         adapter = config.device.adapter
         settings["dtype"] = config.device.dtype
+        settings["processor_kwargs"] = config.device.processor_kwargs
         settings["adapter"] = None if adapter is None else located(str(adapter))
         return settings
 

@@ -1,7 +1,7 @@
 """`run.json`: what a finished run was made from, what it saved, and its result."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -25,6 +25,11 @@ class Figures(BaseModel):
     skipped: dict[str, int]
     seconds: float
     own_answers: bool = True
+    interval: tuple[float, float] | None = None
+    before: float | None = None
+    gain_interval: tuple[float, float] | None = None
+    epochs: float | None = None
+    more_would_help: Literal["data", "time"] | None = None
 
 
 class RunRecord(BaseModel):
@@ -33,6 +38,7 @@ class RunRecord(BaseModel):
     format_version: PositiveInt = FORMAT_VERSION
     settings: dict[str, Any]
     inputs: dict[str, str] = {}  # digests of the target, the data and so on
+    commits: dict[str, str] = {}  # of the inputs that came from the hub, as OWNER/REPO@COMMIT
     files: dict[str, str] = {}  # digests of the drafter's files, by name
     result: Figures
 

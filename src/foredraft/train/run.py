@@ -2,9 +2,9 @@
 
 import logging
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from foredraft.datagen.size import SizeEstimate, check_room
 from foredraft.datagen.storage.lock import check_writable, claimed
 from foredraft.distributed.world import distributed_world
 from foredraft.methods.base import TrainableDrafter
+from foredraft.methods.checkpoint.cache import cache_folder
 from foredraft.methods.checkpoint.provenance import Provenance
 from foredraft.methods.checkpoint.store import save_drafter
+from foredraft.train import statistics
 from foredraft.train.checkpoint import Progress, load_checkpoint
 from foredraft.train.config import RunConfig
-from foredraft.train.dry_run import Needs, measure_needs
+from foredraft.train.dry_run.needs import Needs
+from foredraft.train.dry_run.run import needs_elsewhere, needs_here
 from foredraft.train.folder import RunFolder
 from foredraft.train.forecast import report_budget, time_target
 from foredraft.train.learner import Learner
@@ -64,6 +67,12 @@ class TrainResult:
     seconds: float
     own_answers: bool = True  # whether the held-out answers are the target's, as in decoding
     needs: Needs | None = None  # for a dry run, which fills in nothing else
+    interval: tuple[float, float] | None = None  # at 95%. None with too few held-out answers
+    before: float | None = None  # a warm start's acceptance length, on the same answers
+    gain_interval: tuple[float, float] | None = None  # at 95%, of the rise from that
+    epochs: float | None = None
+    more_would_help: Literal["data", "time"] | None = None
+    held_out_prompts: Path | None = None  # a file for `bench`, if the prompts were the user's
 
 
 @python_api
@@ -77,25 +86,29 @@ def train_drafter(
     Calling it again with the same ones goes on from the last checkpoint.
     """
     clock = Clock()
-    config = RunConfig.parse(str(target), with_recipe(keywords))
+    options = with_recipe(keywords)
+    config = RunConfig.parse(str(target), options)
+    as_given = options | {"out": out}
+    if config.training.plan_for:
+        planned = cache_folder() if out is None else output_folder(out, config)
+        return _dry_run_result(planned, needs_elsewhere(config, planned, as_given), clock)
     with distributed_world(config.device.device) as world:
         folder = RunFolder(output_folder(out, config))
         plan = Plan(config, folder.path, world)
         start = plan.parallel_dims.run_on_first_rank(lambda: find_start(plan, folder))
         if isinstance(start, RunRecord):
             log.info("This run has finished already; pass --overwrite to run it again.")
-            return TrainResult(folder.path, **start.result.model_dump())
-        if config.training.dry_run:
-            return _dry_run(plan, folder, clock)
-        return _run(plan, folder, start, clock)
+            result = TrainResult(folder.path, **start.result.model_dump())
+        elif config.training.dry_run:
+            return _dry_run_result(folder.path, needs_here(plan, as_given, clock), clock)
+        else:
+            result = _run(plan, folder, start, clock)
+        return replace(result, held_out_prompts=folder.held_out_prompts)
 
 
-def _dry_run(plan: Plan, folder: RunFolder, clock: Clock) -> TrainResult:
-    size = plan.data.estimate_size(counting=True)
-    plan.parallel_dims.run_on_first_rank(plan.review_engines)
-    needs = measure_needs(plan, size, clock)
+def _dry_run_result(folder: Path, needs: Needs, clock: Clock) -> TrainResult:
     return TrainResult(
-        folder=folder.path,
+        folder=folder,
         acceptance_length=0.0,
         depth=0,
         steps=0,
@@ -113,8 +126,10 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
     on_first_rank = plan.parallel_dims.run_on_first_rank
     size = None if resumed else _checked_size(plan, folder)
     inputs = on_first_rank(lambda: plan.inputs)
+    commits = on_first_rank(lambda: plan.commits)
     on_first_rank(lambda: check_writable(folder.work))  # before the target is loaded
     on_first_rank(plan.review_engines)
+    plan.data.check_ready(plan.drafter.needs_final_state)
     if size and isinstance(plan.data, GeneratedSource):
         _look_ahead(plan, plan.data, size, clock)
     with claimed(folder.work, plan.parallel_dims):
@@ -133,7 +148,10 @@ def _run(plan: Plan, folder: RunFolder, resumed: Progress | None, clock: Clock) 
             conversations = plan.data.prepare_conversations(folder, digests, size, clock)
         result = _train(plan, inputs, conversations, resumed, folder, clock)
         figures = Figures.model_validate(result, from_attributes=True)
-        on_first_rank(lambda: folder.finish(plan.settings, inputs, figures))
+        if conversations.manifest.settings.get("data"):  # the prompts are the user's
+            image_token = getattr(plan.target_source.config.whole, "image_token_id", None)
+            on_first_rank(lambda: folder.save_held_out_prompts(conversations, image_token))
+        on_first_rank(lambda: folder.finish(plan.settings, inputs, commits, figures))
     on_first_rank(folder.remove_work)
     return result
 
@@ -219,6 +237,8 @@ def _train(
         save_drafter=save,
     )
     trainer.run()
+    epochs = progress.epoch + progress.cursor / len(conversations.training)
+    before = progress.counts_before
     return TrainResult(
         folder=folder.path,
         acceptance_length=progress.best,
@@ -230,6 +250,11 @@ def _train(
         skipped=conversations.manifest.skipped,
         seconds=clock.now(),
         own_answers=conversations.manifest.own_held_out,
+        interval=statistics.interval(progress.best_counts),
+        before=statistics.acceptance_length(before) if before else None,
+        gain_interval=statistics.gain_interval(before, progress.best_counts),
+        epochs=epochs,
+        more_would_help=statistics.more_would_help(epochs, progress.ended_at_its_best),
     )
 
 
@@ -242,10 +267,12 @@ def _check_enough_conversations(plan: Plan, conversations: FeatureSet) -> None:
 
 
 def _provenance(plan: Plan, conversations: FeatureSet) -> Provenance:
+    snapshot = plan.target_source.snapshot
     return Provenance(
         method=plan.drafter.method,
         taps=plan.drafter.aux_layers,
         target=plan.target_source.spec.name,
+        target_commit=snapshot.revision if snapshot else None,
         target_fingerprint=plan.data.target_fingerprint,
         target_sample=plan.target_source.weight_sample if plan.target_source.has_weights else None,
         max_trained_length=int(conversations.lengths[conversations.training].max()),

@@ -15,7 +15,7 @@ from foredraft.core.stop import Stopped, deferred_signals
 from foredraft.datagen.clock import Clock, SaveSchedule
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.methods.base import TrainableDrafter
-from foredraft.methods.training.replay import replay_acceptance
+from foredraft.methods.training.replay import replay_answers
 from foredraft.train.checkpoint import Progress, save_checkpoint
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
@@ -23,6 +23,7 @@ from foredraft.train.loader import BatchLoader, Position, Step
 from foredraft.train.metrics import LogMetrics, metrics_logger
 from foredraft.train.optimizers import learning_rate_scale
 from foredraft.train.options import TrainingConfig
+from foredraft.train.statistics import acceptance_length
 
 log = logging.getLogger(__name__)
 
@@ -190,13 +191,18 @@ class Trainer:
         progress = self.progress
         start = self.clock.now()
         with self.learner.unsharded():
-            acceptance = self._held_out_acceptance_length()
+            counts = self._held_out_counts()
+            acceptance = acceptance_length(counts)
+            if progress.step == 0:
+                progress.counts_before = counts
             progress.checked = done
             log.info("step %d: held-out acceptance length %.3f", progress.step, acceptance)
             is_best = acceptance >= progress.best
             if is_best:
                 self.parallel_dims.run_on_first_rank(self.save_drafter)
                 progress.best = acceptance
+                progress.best_counts = counts
+            progress.ended_at_its_best = is_best
         metrics = {"acceptance_length": acceptance, "seconds": self.clock.now()}
         self._log_metrics(progress.step, metrics)
         # The checkpoint must know this score, or a resumed run might save a worse drafter over it.
@@ -205,12 +211,10 @@ class Trainer:
         self._last_eval_seconds = self.parallel_dims.world.broadcast(self.clock.now() - start)
         self._last_eval_step = progress.step
 
-    def _held_out_acceptance_length(self) -> float:
-        own = replay_acceptance(self.trainable, self.loader.held_out(), self.eval_depth)
-        counts = self.parallel_dims.drafter_data_parallel.all_gather_object(own)
-        num_tokens = sum(tokens for tokens, _ in counts)
-        num_passes = sum(passes for _, passes in counts)
-        return self.parallel_dims.world.broadcast(num_tokens / max(num_passes, 1))
+    def _held_out_counts(self) -> list[tuple[int, int]]:
+        own = replay_answers(self.trainable, self.loader.held_out(), self.eval_depth)
+        by_rank = self.parallel_dims.drafter_data_parallel.all_gather_object(own)
+        return self.parallel_dims.world.broadcast([each for counts in by_rank for each in counts])
 
     def _save_checkpoint(self) -> None:
         with self._save_schedule:

@@ -151,12 +151,18 @@ class Processor:
     It is loaded at the first image, so that text alone needs none of its libraries.
     """
 
-    def __init__(self, name: str, folder: Path, trusted: bool) -> None:
+    def __init__(
+        self, name: str, folder: Path, trusted: bool, settings: Mapping[str, Any] | None = None
+    ) -> None:
+        """`settings` replace those of the processor's own files."""
         from transformers import AutoProcessor
 
+        settings = settings or {}
         try:
             with quiet():
-                self._processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trusted)
+                self._processor = AutoProcessor.from_pretrained(
+                    folder, **{**settings, "trust_remote_code": trusted}
+                )
             # Without a processor's files, AutoProcessor gives a tokenizer, and this raises.
             self._processor.image_processor  # noqa: B018
         except Exception as error:  # processors raise many types
@@ -164,6 +170,18 @@ class Processor:
                 f"cannot load the image processor of {name} ({summary(error)}); "
                 + fix_for(error, "restore its preprocessor_config.json")
             ) from None
+        self._check_known(settings)
+
+    def _check_known(self, settings: Mapping[str, Any]) -> None:
+        """transformers ignores a setting that a processor lacks."""
+        images = self._processor.image_processor
+        declared = getattr(getattr(images, "valid_kwargs", None), "__annotations__", {})
+        known = {*declared, *images.to_dict(), *self._processor.to_dict()}
+        if unknown := settings.keys() - known:
+            raise ForedraftError(
+                f"the image processor has no setting {min(unknown)}; mend --processor-kwargs, "
+                "with the keys of the model's preprocessor_config.json"
+            )
 
     def __call__(self, messages: Sequence[Message], options: Mapping[str, Any]) -> dict[str, Any]:
         """The model's inputs for a batch of one. `options` are the chat template's."""

@@ -34,7 +34,7 @@ class _ProducerStates(NamedTuple):
 
 @dataclass(frozen=True)
 class StateConverter:
-    """Turns the tensors that ModelOpt, SpecForge or vLLM wrote for a conversation into a `Sample`.
+    """Turns the tensors that another program wrote for a conversation into a `Sample`.
 
     In every producer's files, row t belongs to token t. None of them says which layers its states
     come from, so only the number of `aux_layers` can be checked.
@@ -105,6 +105,8 @@ def _find_states(tensors: Mapping[str, Any], where: str) -> _ProducerStates:
     if "token_ids" in tensors and isinstance(stacked, Tensor) and stacked.ndim == 3:
         # vLLM, and so speculators: [tokens, aux layers + 1, width]
         return _ProducerStates(stacked[:, :-1].flatten(1), stacked[:, -1], final_is_raw=True)
+    if "id" in tensors and isinstance(tensors.get("hidden_state"), Tensor):
+        return _from_trtllm(tensors)
     final_is_raw = bool(tensors.get("hidden_states_prenorm", False))
     for aux_name, final_name in _TENSOR_NAMES:
         states = tensors.get(aux_name)
@@ -118,3 +120,13 @@ def _find_states(tensors: Mapping[str, Any], where: str) -> _ProducerStates:
             return _ProducerStates(states[:, :0], states, final_is_raw)
         return _ProducerStates(states, None, final_is_raw)
     raise ForedraftError(f"{where} has no hidden states; give a dump of features")
+
+
+def _from_trtllm(tensors: Mapping[str, Any]) -> _ProducerStates:
+    """Its final state is normed. If layer -1 was asked for, the aux hidden states repeat it."""
+    final = tensors["hidden_state"].flatten(0, -2)
+    aux_states = tensors.get("aux_hidden_states", final).flatten(0, -2)
+    width = final.shape[1]
+    if aux_states[:, -width:].equal(final):
+        aux_states = aux_states[:, :-width]
+    return _ProducerStates(aux_states, final, final_is_raw=False)

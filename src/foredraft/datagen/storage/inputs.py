@@ -26,8 +26,7 @@ def data_digest(data: str | Dumps, columns: Columns, images: bool, out: Path) ->
     """
     if isinstance(data, Dumps):
         names = [*data.names.values()]
-        files = [Path(data.where(key)) for key in data.names]
-        return digest_value([names, digest_large_files([*files, *data.mask_files])])
+        return digest_value([names, digest_large_files([*data.files, *data.mask_files])])
     if not user_path(data).exists():
         return _hub_digest(data, columns)
     own = out.resolve()

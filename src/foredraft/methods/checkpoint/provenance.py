@@ -4,13 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import cached_files, user_path
+from foredraft.core.files import user_path
+from foredraft.core.hub import HubName, cached_files
 from foredraft.core.options import describe
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import CONFIG, DrafterFiles
+from foredraft.methods.checkpoint.local_targets import recall_target
 from foredraft.methods.registry import (
     NATIVE_METHOD,
     method_of,
@@ -28,10 +30,23 @@ class Provenance(BaseModel):
     method: str
     taps: tuple[int, ...]  # the aux layers
     target: str
+    target_commit: str | None = None  # if the target came from the hub
+    target_key: str | None = Field(None, pattern="^[0-9a-f]+$")  # see `local_targets`
     target_fingerprint: str | None  # None if it was trained without the target's layers at hand
     target_sample: WeightSample | None = None  # recognises the target in another quantisation
     max_trained_length: int | None  # in tokens. None if another tool trained it
     chat_template_kwargs: dict[str, Any] = {}
+
+    def as_section(self) -> dict[str, Any]:
+        """What is stored. The keys that only some targets have are left out for the others."""
+        absent = {key for key in ("target_commit", "target_key") if getattr(self, key) is None}
+        return self.model_dump(exclude=absent)
+
+    @property
+    def local_target(self) -> str | None:
+        """Where an export's target lies, if it was a local one of this machine and still is."""
+        path = recall_target(self.target_key) if self.target_key else None
+        return path if path and Path(path).exists() else None
 
     def has_other_target(self, source: TargetSource) -> bool:
         """Whether it is known to be for other weights. Another quantisation is not such."""
@@ -45,8 +60,9 @@ class Provenance(BaseModel):
     def _sample_from_disk(self) -> WeightSample | None:
         """For a drafter from before samples were stored, if its target is still on this machine."""
         with suppress(ForedraftError):
-            if user_path(self.target).is_dir() or "config.json" in cached_files(self.target):
-                original = TargetSource(self.target, DeviceConfig(device="cpu"))
+            name = self.local_target or self.target
+            if user_path(name).is_dir() or CONFIG in cached_files(HubName.parse(name)):
+                original = TargetSource(name, DeviceConfig(device="cpu"))
                 if original.has_weights and original.fingerprint == self.target_fingerprint:
                     return original.weight_sample
         return None
@@ -81,6 +97,8 @@ def provenance_for(checkpoint: DrafterCheckpoint) -> Provenance:
         method=method.name,
         taps=checkpoint.aux_layers,
         target=saved.target if saved else checkpoint.source.spec.name,
+        target_commit=saved.target_commit if saved else None,
+        target_key=saved.target_key if saved else None,
         target_fingerprint=saved.target_fingerprint if saved else None,
         target_sample=saved.target_sample if saved else None,
         max_trained_length=saved.max_trained_length if saved else None,
@@ -93,13 +111,17 @@ def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
     provenance = provenance_of(files)  # a damaged section is an error even if a target is given
     if given:
         return given
+    if provenance and provenance.local_target:
+        return provenance.local_target
     named = provenance.target if provenance else None
     if not named:
         with suppress(KeyError, TypeError):
             named = files.raw["speculators_config"]["verifier"]["name_or_path"]
     if not named:
         raise ForedraftError(f"drafter {files.name} does not name its target; pass --target")
-    if Path(named).is_absolute() and not Path(named).exists():
+    # An export names a local target by its path's last part, which must not be taken for a hub id.
+    was_local = provenance is not None and provenance.target_key is not None and "/" not in named
+    if (was_local or Path(named).is_absolute()) and not Path(named).exists():
         raise ForedraftError(
             f"drafter {files.name} names the target {named}, which is not there; pass --target"
         )

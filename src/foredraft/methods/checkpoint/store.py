@@ -175,7 +175,7 @@ def save_drafter(
 
     What we wrote about a drafter that is replaced, such as its model card, is deleted with it.
     """
-    text = json.dumps(config | {"foredraft": provenance.model_dump()}, indent=2) + "\n"
+    text = json.dumps(config | {"foredraft": provenance.as_section()}, indent=2) + "\n"
     try:
         with atomic(folder / SINGLE) as weights_path, atomic(folder / CONFIG) as config_path:
             config_path.write_text(text, encoding="utf-8")

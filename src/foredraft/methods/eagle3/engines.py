@@ -161,6 +161,9 @@ def _refusal(engine: str, files: DrafterFiles, ours: Eagle3Config) -> str | None
         return _sglang_refusal(files, ours)
     if engine == "llamacpp":
         return _llamacpp_refusal(files, ours)
+    sizes_fc_for = files.config.get("num_aux_hidden_states") or 3
+    if engine == "vllm" and files.speculator and sizes_fc_for != len(ours.taps):
+        return "in speculators' layout it takes three taps, unless num_aux_hidden_states is set"
     if engine == "trtllm" and files.speculator:
         return _NO_SPECULATORS_LAYOUT
     return None

@@ -1,5 +1,6 @@
 """Measuring acceptance length on stored hidden states, without running the target."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class Pass(NamedTuple):
     proposed: int  # draft tokens
     accepted: int  # draft tokens
     emitted: int  # the accepted tokens, and the bonus token unless the answer has ended
+    answer: int = 0  # which of its batch's answers it belongs to
 
 
 def replay_passes(batch: Batch, draft_tokens: Tensor) -> Iterator[Pass]:
@@ -29,14 +31,15 @@ def replay_passes(batch: Batch, draft_tokens: Tensor) -> Iterator[Pass]:
     positions = (batch.positions[batch.scored] + 1).tolist()
     starts = (batch.offsets[batch.scored] == 0).nonzero()[:, 0].tolist()
     ends = [*starts[1:], len(answer_tokens)]
-    for start, end in zip(starts, ends, strict=True):
+    for answer, (start, end) in enumerate(zip(starts, ends, strict=True)):
         pending = start
         while pending < end - 1:
             remaining = end - 1 - pending
             proposed = min(depth, remaining)
             expected = answer_tokens[pending + 1 : pending + 1 + proposed]
             accepted = _common_prefix_length(chains[pending], expected)
-            yield Pass(positions[pending], proposed, accepted, emitted=min(accepted + 1, remaining))
+            emitted = min(accepted + 1, remaining)
+            yield Pass(positions[pending], proposed, accepted, emitted, answer)
             pending += accepted + 1
 
 
@@ -44,13 +47,21 @@ def replay_acceptance(
     trainable: TrainableDrafter, batches: Iterable[Batch], depth: int
 ) -> tuple[int, int]:
     """The emitted tokens and the target passes, when chains of `depth` tokens are drafted."""
-    num_tokens = 0
-    num_passes = 0
+    counts = replay_answers(trainable, batches, depth)
+    return sum(tokens for tokens, _ in counts), sum(passes for _, passes in counts)
+
+
+def replay_answers(
+    trainable: TrainableDrafter, batches: Iterable[Batch], depth: int
+) -> list[tuple[int, int]]:
+    """The same for each answer that takes a pass."""
+    counts = []
     for batch in batches:
-        for target_pass in replay_passes(batch, trainable.replay(batch, depth)):
-            num_tokens += target_pass.emitted
-            num_passes += 1
-    return num_tokens, num_passes
+        passes = replay_passes(batch, trainable.replay(batch, depth))
+        for _, grouped in itertools.groupby(passes, key=lambda each: each.answer):
+            emitted = [each.emitted for each in grouped]
+            counts.append((sum(emitted), len(emitted)))
+    return counts
 
 
 def _common_prefix_length(chain: list[int], expected: list[int]) -> int:

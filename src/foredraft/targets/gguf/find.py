@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import cached_files, hub_files, locate, user_path
+from foredraft.core.files import user_path
+from foredraft.core.hub import HubName, cached_files, download, hub_files
 from foredraft.targets.gguf.header import MAGIC
 
 SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
-_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<tag>.*))?")
+_TAG = re.compile(r":([^@]*)")  # before or after a revision
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 # Files that accompany a model in its repository, and are not it.
 _COMPANION = re.compile(r"mmproj|^imatrix|[._-]imatrix\.gguf$|^(mtp|eagle3|dflash)-", re.IGNORECASE)
@@ -32,9 +33,10 @@ def find_gguf(name: str | Path, what: str) -> Path | None:
     folder, _, tag = str(name).rpartition(":")
     if folder and user_path(folder).is_dir():
         return _in_folder(user_path(folder), tag, what)
-    match = _HUB_NAME.fullmatch(str(name))
-    if match and not _is_gguf_name(match["repo"]):
-        return _on_hub(match["repo"], match["tag"], what)
+    tagged = _TAG.search(str(name))
+    on_hub = HubName.parse(_TAG.sub("", str(name), count=1))
+    if on_hub and "/" in on_hub.repo and not _is_gguf_name(str(on_hub.at(None))):
+        return _on_hub(on_hub, tagged[1] if tagged else None, what)
     if _is_gguf_name(path.name):
         raise ForedraftError(
             f"{what} {name} does not exist; check the path, or name a file on the hub as "
@@ -66,10 +68,10 @@ def _in_folder(folder: Path, tag: str | None, what: str) -> Path | None:
     return folder / shards[0] if shards else None
 
 
-def _on_hub(repo: str, tag: str | None, what: str) -> Path | None:
+def _on_hub(repo: HubName, tag: str | None, what: str) -> Path | None:
     if tag is None:
         # Do not ask the hub about an ordinary model. A GGUF repository may have a config too.
-        if "config.json" in cached_files(repo) and "gguf" not in repo.lower():
+        if "config.json" in cached_files(repo) and "gguf" not in str(repo).lower():
             return None
         try:
             files = hub_files(repo, what)
@@ -77,10 +79,10 @@ def _on_hub(repo: str, tag: str | None, what: str) -> Path | None:
             return None
     else:
         files = hub_files(repo, what)
-    shards = _choose(files, repo, tag, what)
+    shards = _choose(files, str(repo), tag, what)
     if not shards:
         return None
-    return locate(repo, [glob.escape(shard) for shard in shards], what) / shards[0]
+    return download(repo, [glob.escape(shard) for shard in shards], what) / shards[0]
 
 
 def _choose(files: list[str], place: str, tag: str | None, what: str) -> list[str]:

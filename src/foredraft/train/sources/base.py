@@ -73,6 +73,9 @@ class DataSource(ABC):
     def select_aux_layers(self, aux_layers: tuple[int, ...]) -> None:
         self.aux_layers = aux_layers
 
+    def check_ready(self, needs_final_state: bool) -> None:  # noqa: B027 (most have nothing to check)
+        """Before any answers are written, refuse a source that could not give their states."""
+
     @cached_property
     def embedding_and_head(self) -> EmbeddingAndHead:
         """The parts of the target that the drafter borrows. No more of it is loaded than needed."""

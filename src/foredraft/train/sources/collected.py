@@ -59,7 +59,7 @@ class CollectedSource(DataSource):
         return self.collector.size(self.record_limit, counting, least=_MIN_RECORDS)
 
     def disk_bytes(self, size: SizeEstimate, num_records: int | None = None) -> int:
-        return size.bytes(self.collector.manifest, num_records)
+        return self.collector.disk_bytes(size, num_records)
 
     def prepare_conversations(
         self, folder: RunFolder, digests: dict[str, str], size: SizeEstimate, clock: Clock
@@ -87,7 +87,9 @@ class CollectedSource(DataSource):
     def _server(self, url: str) -> Server:
         return self._config.data.server(url, self._config.target)
 
-    def _state_converter(self, needs_final_state: bool) -> StateConverter:
+    def _state_converter(
+        self, needs_final_state: bool, layers_are_known: bool = False
+    ) -> StateConverter:
         """For hidden states in another tool's layout."""
         converter = StateConverter(
             self.embedding_and_head,
@@ -95,6 +97,6 @@ class CollectedSource(DataSource):
             self._config.training.final_state,
             needs_final_state,
         )
-        if self.aux_layers:
+        if self.aux_layers and not layers_are_known:
             log.info("These features name no layers; assuming taps %s.", list(self.aux_layers))
         return converter

@@ -10,7 +10,8 @@ from foredraft.data.remote import is_url
 from foredraft.datagen.answer_generator import reading_request
 from foredraft.datagen.collector import Collector
 from foredraft.engine.core import EngineCore, run_to_completion
-from foredraft.targets.interface import EmbeddingAndHead, Target
+from foredraft.targets.interface import EmbeddingAndHead, Target, TargetSpec
+from foredraft.train.config import RunConfig
 from foredraft.train.sources.collected import CollectedSource
 
 
@@ -31,28 +32,26 @@ class GeneratedSource(CollectedSource):
 
     def _make_collector(self) -> Collector:
         options = self._config.data
+        source = self._target_source
         return Collector(
-            source=self._target_source,
+            source=source,
             data=options.data,
             options=options,
             aux_layers=self.aux_layers,
-            stores=self._stores_hidden_states(),
+            stores=stores_hidden_states(self._config, source.spec, source.device.type == "cpu"),
             local=True,
             server=self._server(options.answers) if is_url(options.answers) else None,
             ranks=self._parallel_dims,
         )
 
-    def _stores_hidden_states(self) -> bool:
-        features = self._config.training.features
-        if features != "auto":
-            return features == "stored"
-        # They are free where the target generates the answers. On a CPU, computing them again is
-        # too slow. And a stored conversation has no images to compute them from.
-        return (
-            self._config.data.answers == "target"
-            or self._target_source.device.type == "cpu"
-            or self._target_source.spec.sees_images
-        )
+
+def stores_hidden_states(config: RunConfig, spec: TargetSpec, on_cpu: bool) -> bool:
+    features = config.training.features
+    if features != "auto":
+        return features == "stored"
+    # They are free where the target generates the answers. On a CPU, computing them again is too
+    # slow. And a stored conversation has no images to compute them from.
+    return config.data.answers == "target" or on_cpu or spec.sees_images
 
 
 class OnlineHiddenStates:

@@ -1,13 +1,15 @@
-"""Hidden states that a vLLM server extracts while the run trains."""
+"""Hidden states that a vLLM or SGLang server extracts while the run trains."""
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 
 from foredraft.data.features.feature_set import FeatureSet
 from foredraft.data.features.samples import Conversation, FeatureSource, Sample
+from foredraft.data.features.sglang_stream import SglangFeatures, check_sglang
 from foredraft.data.features.stream import StreamedFeatures
-from foredraft.data.remote import is_url
+from foredraft.data.remote import Server, is_url
 from foredraft.datagen.collector import Collector
 from foredraft.distributed.group import Group
 from foredraft.train.sources.collected import CollectedSource
@@ -19,9 +21,16 @@ class StreamedSource(CollectedSource):
     names_aux_layers = False
     inapplicable_options = frozenset({"features", "storage", "disk_gb"})
 
+    def check_ready(self, needs_final_state: bool) -> None:
+        if self._source_server.is_sglang:
+            spec = self._target_source.spec
+            check_sglang(self._source_server, spec, self.aux_layers, needs_final_state)
+
     def hidden_states(self, conversations: FeatureSet, needs_final_state: bool) -> FeatureSource:
-        converter = self._state_converter(needs_final_state)
-        stream = StreamedFeatures(self._server(self._url), converter, self._config.data.prefetch)
+        server = self._source_server
+        converter = self._state_converter(needs_final_state, layers_are_known=server.is_sglang)
+        kind = SglangFeatures if server.is_sglang else StreamedFeatures
+        stream = kind(server, converter, self._config.data.prefetch)
         return BroadcastHiddenStates(stream, self._parallel_dims.context_parallel)
 
     def _make_collector(self) -> Collector:
@@ -30,7 +39,7 @@ class StreamedSource(CollectedSource):
         if is_url(answers):
             answering_server = self._server(answers)
         elif answers == "target":  # which runs on the server
-            answering_server = self._server(self._url)
+            answering_server = self._source_server
         return Collector(
             source=self._target_source,
             data=self._config.training.prompts,
@@ -42,9 +51,9 @@ class StreamedSource(CollectedSource):
             ranks=self._parallel_dims,
         )
 
-    @property
-    def _url(self) -> str:
-        return str(self._config.data.data)
+    @cached_property
+    def _source_server(self) -> Server:
+        return self._server(str(self._config.data.data))
 
 
 @dataclass

@@ -1,0 +1,64 @@
+"""What `foredraft train` says at its end: the result, how sure it is, and what to do next."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from foredraft.core.options import flag
+from foredraft.train.run import TrainResult
+
+_BENCH_PROMPTS = 20
+# bench must load the target as training did.
+_OF_THE_TARGET = ("adapter", "dtype", "device")
+_MORE = {
+    "data": "More data would help more than more time on this data",
+    "time": "More time would help, even with no more data",
+}
+
+
+def result_lines(result: TrainResult, drafter: str) -> list[str]:
+    basis = "" if result.own_answers else " on the data's answers (decoding will differ)"
+    count = result.held_out_conversations
+    if result.interval:
+        sureness = "95% interval {:.2f} to {:.2f}, from {} answers".format(*result.interval, count)
+    else:
+        sureness = f"from {count} answer{'s' * (count != 1)}, with no interval; do not rely on it"
+    lines = [
+        f"Saved in {drafter} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
+        f"for a chain of {result.depth}{basis}: {result.acceptance_length:.3f} ({sureness})"
+    ]
+    if result.before is not None:
+        lines.append(_before_and_after(result, result.before))
+    if result.more_would_help and result.epochs is not None:
+        lines.append(f"{_MORE[result.more_would_help]}: it trained for {result.epochs:.1f} epochs.")
+    return lines
+
+
+def _before_and_after(result: TrainResult, before: float) -> str:
+    line = f"Before: {before:.3f}. After: {result.acceptance_length:.3f}."
+    if result.acceptance_length <= before:
+        return f"{line} Training did not improve it."
+    if result.gain_interval is None:
+        return line
+    low, high = result.gain_interval
+    doubt = "" if low > 0 else ", so it may be chance"
+    return f"{line} The gain's 95% interval is {low:+.2f} to {high:+.2f}{doubt}."
+
+
+def bench_command(
+    result: TrainResult, target: str, drafter: str, options: Mapping[str, Any]
+) -> str:
+    """It takes the user's held-out prompts, since those that were trained on would flatter."""
+    words = ["foredraft", "bench", target, "--drafter", drafter]
+    if result.held_out_prompts:
+        words += ["--prompts", str(result.held_out_prompts), "--limit", str(_BENCH_PROMPTS)]
+    for name in _OF_THE_TARGET:
+        if options.get(name):
+            words += [flag(name), str(options[name])]
+    for name in ("chat_template_kwargs", "processor_kwargs"):
+        if options.get(name):
+            words += [flag(name), json.dumps(options[name])]
+    if options.get("trust_remote_code"):
+        words.append("--trust-remote-code")
+    return shlex.join(words)

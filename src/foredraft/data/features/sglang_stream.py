@@ -1,0 +1,96 @@
+"""Hidden states from an SGLang server that was started with `--enable-return-aux-hidden-states`.
+
+They come in the reply to its own `/generate` route, as JSON. It gives no final state.
+"""
+
+import uuid
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.core.errors import ForedraftError
+from foredraft.data.features.converter import StateConverter
+from foredraft.data.features.samples import Conversation, Sample
+from foredraft.data.remote import Failure, Server
+from foredraft.methods.eagle3.config import engine_aux_layers
+from foredraft.methods.eagle3.engines import sglang_aux_layers
+from foredraft.targets.interface import TargetSpec
+
+
+class SglangFeatures:
+    """A `FeatureSource` that asks the server, for `prefetch` conversations ahead of their use."""
+
+    def __init__(self, server: Server, converter: StateConverter, prefetch: int) -> None:
+        self._server = server
+        self._converter = converter
+        self._prefetch = prefetch
+
+    def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:
+        where = f"the server at {self._server.url}"
+        with closing(self._server.each(self._request, wanted, self._prefetch)) as replies:
+            for conversation, states in replies:
+                if states is None:
+                    yield None
+                else:
+                    yield self._converter.sample(conversation, {"hidden_states": states}, where)
+
+    def _request(self, conversation: Conversation) -> Tensor:
+        tokens = conversation.tokens[:-1]
+        body = {
+            "input_ids": tokens,
+            "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+            "return_hidden_states": True,
+            # Tokens that are found in its prefix cache are not run, and so would have no states.
+            "cache_salt": uuid.uuid4().hex,
+        }
+        reply = self._server.call("generate", body)
+        try:
+            states = torch.tensor(reply["meta_info"]["hidden_states"][0], dtype=torch.float32)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise Failure("gave no hidden states") from None
+        if states.ndim != 2 or len(states) != len(tokens):
+            raise Failure("gave the states of only some tokens (pass it --chunked-prefill-size -1)")
+        if not states.isfinite().all():
+            raise Failure("gave states that are not finite")
+        return states
+
+
+def check_sglang(
+    server: Server, spec: TargetSpec, aux_layers: tuple[int, ...], needs_final_state: bool
+) -> None:
+    """Refuse a server or a drafter for which the stream would be useless, or silently wrong."""
+    if needs_final_state:
+        raise ForedraftError(
+            "SGLang sends no final hidden state to teach from; train EAGLE-3 or DFlash with "
+            "--loss hard --feature-loss 0 and no confidence head, or stream from vLLM"
+        )
+    try:
+        settings = server.call("server_info", None)
+    except Failure as failure:
+        raise ForedraftError(f"the server at {server.url} {failure}; check it") from None
+    captured = _captured_layers(settings, spec)
+    if captured != aux_layers:
+        has = f"captures the taps {list(captured)}" if captured else "captures no aux layers"
+        listed = " ".join(str(layer - 1) for layer in aux_layers)
+        fix = f"pass --taps {' '.join(map(str, captured))}, or " if captured else ""
+        raise ForedraftError(
+            f"the server at {server.url} {has}, and the drafter reads {list(aux_layers)}; "
+            f"{fix}start it with --enable-return-aux-hidden-states --speculative-algorithm DFLASH "
+            f"--return-aux-hidden-state-layer-ids {listed}"
+        )
+
+
+def _captured_layers(settings: dict[str, Any], spec: TargetSpec) -> tuple[int, ...]:
+    """In our numbering. SGLang's names the layer that a hidden state leaves."""
+    convention = settings.get("aux_hidden_state_capture")
+    listed = settings.get("return_aux_hidden_state_layer_ids")
+    if convention is None:
+        return ()
+    if not listed:
+        return tuple(sorted(engine_aux_layers(spec.layers)))
+    if convention == "eagle3":
+        return tuple(sorted(sglang_aux_layers(listed, spec)))
+    return tuple(sorted(layer + 1 for layer in listed))

@@ -3,7 +3,7 @@ VENV   ?= .venv
 MODEL  ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN    := $(VENV)/bin
 
-.PHONY: install test lint demo peers gpu-compile gpu-sim gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
+.PHONY: install test lint demo peers engine-check gpu-compile gpu-sim gpu-check gpu-check-cpu gpu-wheels arm-check avx-vnni-check
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ demo: install
 # What benchmarks/ compares against. llama.cpp is compiled for this processor, which takes minutes.
 peers: install
 	$(BIN)/pip install --quiet --constraint constraints.txt 'llama-cpp-python'
+
+# The engines' own classes load our exports, on the CPU. It installs about 2 GB under build/.
+engine-check: install
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/engine_check.py build/engines
 
 # Needs no GPU: it compiles the Triton kernels for an A100 and an H100, and fails on a spill.
 gpu-compile: install

@@ -85,7 +85,7 @@ def test_vllm_accepts_as_much_as_we_do(method, engine, tmp_path):
     }
     if engine == "vllm":
         assert json.loads(shlex.split(result.command)[-1]) == speculation
-    command = [python, HERE / "in_vllm.py", tmp_path / "length", target]
+    command = [python, HERE / "vllm_acceptance.py", tmp_path / "length", target]
     subprocess.run([*command, json.dumps(speculation), json.dumps(prompts)], check=True)
     theirs = float((tmp_path / "length").read_text())
     chain = {"depth": 3, "width": 1, "suffix": False, "batch_size": 4}

@@ -3,7 +3,7 @@
 A random drafter is always wrong, so alone it would never have a draft token committed.
 """
 
-import random
+import math
 from contextlib import closing
 from unittest import mock
 
@@ -115,10 +115,10 @@ def assert_decodes_exactly(folder, drafter, reference, samples=6, **load):
         for key in run.keys() & alone.keys():
             torch.testing.assert_close(run[key], alone[key], **close)
     by_depth = {}
-    for key in random.Random(0).sample(sorted(alone), len(alone)):
+    for key in reversed(alone):  # a late step shows what the earlier ones left wrong
         by_depth.setdefault(len(key[1]), []).append(key)
     for keys in by_depth.values():
-        for text, path in keys[: samples // len(by_depth)]:
+        for text, path in keys[:: math.ceil(len(keys) * len(by_depth) / samples)]:
             with torch.no_grad():
                 expected = reference(list(text), list(path))
             torch.testing.assert_close(alone[text, path], expected, **close)

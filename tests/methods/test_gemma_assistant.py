@@ -141,6 +141,15 @@ def test_a_warm_start_learns_and_goes_back_into_its_own_layout(gemma, prompts_fi
     assert report["acceptance_length"] == length > 1.3
 
 
+def test_on_a_gpu(gpu, gemma, prompts_file, tmp_path):
+    first = make_assistant(tmp_path / "first", **CLUSTERED)
+    options = {"steps": 3, "answer_tokens": 4, "data": prompts_file, "device": gpu}
+    tuned = tiny.overfit(gemma, tmp_path / "tuned", warm_start=first, **options)
+    engine = Engine.load(gemma, tuned, device=gpu, dtype="float32")
+    plain, drafted = (engine.generate("hi", max_new_tokens=6, nodes=nodes) for nodes in (0, 3))
+    assert plain.token_ids == drafted.token_ids
+
+
 def test_what_it_cannot_read_is_refused(gemma, target_folder, tmp_path):
     folder = make_assistant(tmp_path, **CLUSTERED)
     with pytest.raises(ForedraftError, match=r"is Gemma 4's assistant, and .* of the type llama"):

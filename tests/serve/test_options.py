@@ -204,6 +204,7 @@ def test_the_method_must_be_the_drafters(method, target_folder, drafter_folder):
     ("method", "options", "depth"),
     [
         ("mtp", {"method": "mtp"}, 1),
+        ("dflash", {"method": "dflash2", "block_size": 6}, 5),
         ("dspark", {"method": "dflash", "markov_rank": 4, "block_size": 7}, 7),
     ],
 )

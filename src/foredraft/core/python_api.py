@@ -90,7 +90,7 @@ def _choices(name: str, kind: Any) -> tuple[str, ...]:
         "drafter": ("auto", "suffix", "native", "none"),
         "for_": ("vllm", "sglang", "trtllm", "speculators", "llamacpp"),
         "tier": ("dense", "hooked", "opaque"),
-        "method": ("eagle3", "dflash", "medusa", "mtp"),
+        "method": ("eagle3", "dflash", "dflash2", "medusa", "mtp"),
     }
     return get_args(kind) if get_origin(kind) is Literal else open_ended.get(name, ())
 

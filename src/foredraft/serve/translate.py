@@ -28,6 +28,8 @@ _METHODS = {
     "mtp": "mtp",
     "draft_model": "assistant",
 }
+# The methods of ours that the engines run under another's name.
+_SERVED_AS = {"dflash2": "dflash", "gemma4-assistant": "mtp", "mistral-eagle": "eagle3"}
 _VLLM_NGRAM_LENGTH = 5  # where neither prompt_lookup_min nor prompt_lookup_max is given
 _VLLM_SUFFIX_DEPTH = 8  # where num_speculative_tokens is not
 _GLOBAL_POOL_TOKENS = 1 << 20  # TensorRT-LLM counts its pool in requests, and we in tokens
@@ -82,13 +84,14 @@ def check_method(config: ForeignSpeculativeConfig, drafter: str) -> None:
     if config.kind not in _METHODS or drafter == LOOKUP_NAME:
         return
     found, _ = identify(drafter, Overrides())
-    if found != _METHODS[config.kind]:
-        name = "draft_model" if found == "assistant" else found
+    served_as = _SERVED_AS.get(found, found)
+    if served_as != _METHODS[config.kind]:
+        name = "draft_model" if found == "assistant" else served_as
         raise ForedraftError(
             f"{FLAG} has the method {config.kind}, and {drafter} is of the method {name}; "
             "change the method or the model"
         )
-    if config.kind == "eagle":
+    if config.kind == "eagle" and found == "eagle3":
         log.warning("In vLLM the method eagle is EAGLE-1. %s is served as eagle3.", drafter)
 
 

@@ -268,5 +268,5 @@ def _blaming_the_layout(source: TargetSource) -> Iterator[None]:
 def _unknown_layout(source: TargetSource, reason: str) -> ForedraftError:
     return ForedraftError(
         f"the MTP weights of {source.spec.name}, of type {source.spec.family}, are not in a layout "
-        f"that transformers' MtpModel maps ({reason}); use another method, or upgrade transformers"
+        f"that transformers' MtpModel maps ({reason}); use another method"
     )

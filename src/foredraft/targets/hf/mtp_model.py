@@ -89,6 +89,8 @@ class WholeMtp(Foreign):
     def __init__(self, config: ModelConfig, count: int) -> None:
         super().__init__()
         self.layer = mtp_skeleton(config.skeleton(), config, count)
+        if not hasattr(self.layer, "forward_layer"):
+            raise UnsupportedModel("transformers before 5.20 cannot run one module at a time")
         del self.layer.embed_tokens, self.layer.shared_head  # the target's are used
         if self.layer.rotary_emb is not None:
             self.layer.rotary_emb = rebuilt(self.layer.rotary_emb)

@@ -18,6 +18,14 @@ from foredraft.targets.quiet import summary
 _MTP_NAME = re.compile(r"(^|\.)(mtp|nextn)")
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _TEXT_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+# The table has had Qwen's layout only since transformers 5.20.
+_QWEN_BEFORE_5_20 = (
+    (r"^layers\.(\d+)\.(?!mtp_block|enorm|hnorm|eh_proj|post_norm)", r"layers.\1.mtp_block."),
+    (r"^fc\.", "layers.0.eh_proj."),
+    (r"^pre_fc_norm_embedding\.", "layers.0.enorm."),
+    (r"^pre_fc_norm_hidden\.", "layers.0.hnorm."),
+    (r"^norm\.", "layers.0.post_norm."),
+)
 
 
 def mtp_keys(keys: Iterable[str], num_layers: int) -> list[str]:
@@ -114,8 +122,12 @@ def _rules_of(model: Any, config: ModelConfig) -> list[Any]:
         get_checkpoint_conversion_mapping,
         get_model_conversion_mapping,
     )
+    from transformers.core_model_loading import WeightRenaming
 
-    rules = [*get_checkpoint_conversion_mapping("MtpModel"), *get_model_conversion_mapping(model)]
+    rules = list(get_checkpoint_conversion_mapping("MtpModel"))
+    if not any("pre_fc_norm" in pattern for rule in rules for pattern in rule.source_patterns):
+        rules += [WeightRenaming(*pair) for pair in _QWEN_BEFORE_5_20]
+    rules += get_model_conversion_mapping(model)
     if config.text.model_type != config.whole.model_type:
         # A vision model's rules for its text layers apply only under their own path.
         rules += get_checkpoint_conversion_mapping(config.text.model_type) or []

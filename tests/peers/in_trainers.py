@@ -145,6 +145,7 @@ def load_in_speculators():
     from speculators import SpeculatorModel, SpeculatorModelConfig
 
     config = SpeculatorModelConfig.from_pretrained(drafter)
+    config.speculators_config.verifier.name_or_path = name  # an export holds no path
     config.transformer_layer_config._attn_implementation = "eager"
     model = SpeculatorModel.from_pretrained(drafter, config=config).eval()
     if config.speculators_model_type == "eagle3":

@@ -108,6 +108,8 @@ class Eagle3Checkpoint(DrafterCheckpoint):
         settings = {key: config[key] for key in (*FLAGS, AUX_LAYERS_KEY)}
         settings["architectures"] = ["Eagle3DraftModel"]
         config = fields.as_speculator(config, "eagle3", _EXPORT_DEPTH, self.source, **settings)
+        # vLLM sizes fc by this key in that layout, and otherwise for three aux layers.
+        config["transformer_layer_config"]["num_aux_hidden_states"] = len(self.config.taps)
         tensors = {
             name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()
         }

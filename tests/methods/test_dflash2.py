@@ -185,6 +185,12 @@ def test_as_a_transformers_model_it_walks_the_greedy_path(target, target_folder,
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=1e-3)
 
 
+def test_a_tree_wider_than_its_candidates_changes_no_token(target, target_folder, plain, tmp_path):
+    engine = Engine.load(target_folder, saved(target, tmp_path), device="cpu")
+    expected = plain.generate("hi", max_new_tokens=9).token_ids
+    assert engine.generate("hi", max_new_tokens=9, depth=2, width=9).token_ids == expected
+
+
 def test_each_engine_gets_its_layout(target, tmp_path):
     folder = saved(target, tmp_path / "d")
     sizes = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 5, "selector_top_k": 6}

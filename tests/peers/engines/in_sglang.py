@@ -135,6 +135,15 @@ def run_dflash(target, drafter, inputs):
     scale = getattr(target, "get_dflash_noise_embedding_scale", lambda: 1)()
     embedded = target.get_input_embeddings()(tokens) * scale
     states = drafter(tokens, positions, forward_batch(), embedded).hidden_states
+    if selector := getattr(drafter, "candidate_selector", None):
+        drafter.lm_head = target.lm_head
+        names = ("candidate_ids", "unary_logits", "hidden_states", "anchor_token_ids")
+
+        def score(*step):
+            return selector.build_lattice(**dict(zip(names, step, strict=True)))
+
+        candidates = drafter.compute_candidates(states[1:])
+        return worker.selected(score, *candidates, states[1:], inputs, drafter.config.vocab_size)
     return states[1:] @ target.lm_head.weight[: drafter.config.vocab_size].T
 
 

@@ -52,7 +52,13 @@ def run_dflash(model, inputs):
             attention_mask=mask,
             position_embeddings=rope,
         )
-    return model.lm_head(model.norm(states))[0, 1:]
+    states = model.norm(states)[0, 1:]
+    logits = model.lm_head(states)
+    if selector := getattr(model, "candidate_selector", None):
+        previous = torch.cat([inputs["tokens"][-1:], inputs["draft_tokens"]])
+        tokens, scores = selector.select(logits, states, previous)
+        return torch.full_like(logits, -torch.inf).scatter(1, tokens, scores)
+    return logits
 
 
 worker.serve(run_case)

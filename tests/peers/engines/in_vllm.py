@@ -105,7 +105,11 @@ def run_dflash(target, config, inputs):
     drafter.precompute_and_store_context_kv(context, positions, positions)
     size = config.speculative_config.num_speculative_tokens + 1
     block = worker.block(inputs, drafter.model.mask_token_id, size)
-    return drafter.compute_logits(drafter(*block))[1:]
+    states = drafter(*block)[1:]
+    if selector := getattr(drafter.model, "candidate_selector", None):
+        candidates = drafter.compute_candidates(states)
+        return worker.selected(selector, *candidates, states, inputs, drafter.config.vocab_size)
+    return drafter.compute_logits(states)
 
 
 worker.serve(run_case)

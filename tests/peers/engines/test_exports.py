@@ -1,5 +1,6 @@
 """The engines' own code judges our exports. `make engine-check` installs them and runs this."""
 
+import json
 import os
 from functools import cache
 from pathlib import Path
@@ -147,6 +148,31 @@ def test_an_export_is_refused_or_works_there(engine, options, target_of, check, 
     except ForedraftError as refusal:
         pytest.skip(f"refused: {refusal}")
     check(engine, drafter, "llama")
+
+
+@pytest.mark.parametrize("scales", [{}, {"output_multiplier": 0.5, "final_logit_softcapping": 3}])
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "speculators"])
+def test_a_dflash2_works_there(engine, scales, target_of, check, tmp_path):
+    if scales and engine == "speculators":
+        pytest.skip("refused: it neither scales nor caps the logits")
+    _, target = target_of("llama")
+    options = DFLASH | {"method": "dflash2", "conv_kernel_size": 3, "selector_top_k": 6}
+    drafter = tiny.save_trainable(tiny.make_trainable(target, **options), target, tmp_path / "d")
+    tiny.edit_tensors(drafter, roughen)
+    section = json.loads((drafter / "config.json").read_text())["dflash_config"]
+    tiny.edit_json(drafter / "config.json", dflash_config=section | scales)
+    check(engine, drafter, "llama")
+
+
+def test_llama_cpp_runs_a_dflash2(target_of, tmp_path):
+    """It is half-trained on the prompt, so that some draft tokens are accepted and some are not."""
+    folder, _ = target_of("llama")
+    ids = tiny.byte_tokenizer().encode(llama_cpp.PROMPT)
+    rows = (json.dumps({"prompt": ids[start:]}) for start in range(8))
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    options = DFLASH | {"method": "dflash2", "for_": "llamacpp", "steps": 25, "answer_tokens": 100}
+    drafter = tiny.overfit(folder, tmp_path / "d", data=tmp_path / "rows.jsonl", **options)
+    llama_cpp.assert_accepts_as_we_do(drafter, folder, tmp_path)
 
 
 def test_llama_cpp_runs_a_dspark(target_of, check, tmp_path):

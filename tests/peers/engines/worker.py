@@ -140,3 +140,16 @@ def block(inputs, mask_token, size):
     """The tokens and positions of the DFlash block that follows the text."""
     tokens = torch.tensor([inputs["tokens"][-1], *[mask_token] * (size - 1)])
     return tokens, len(inputs["tokens"]) + torch.arange(size)
+
+
+def selected(score, tokens, unary, states, inputs, vocabulary):
+    """DFlash 2's logits along the text. `tokens` and `unary` are each depth's candidates.
+
+    `score` takes those of one depth, its state and the previous token, as a lattice of one step.
+    """
+    previous = [inputs["tokens"][-1], *inputs["draft_tokens"]]
+    logits = torch.full((len(previous), vocabulary), -torch.inf)
+    for depth, token in enumerate(previous):
+        step = [each[None, depth : depth + 1] for each in (tokens, unary, states)]
+        logits[depth, tokens[depth].long()] = score(*step, token[None])[0, 0, 0]
+    return logits

@@ -215,10 +215,10 @@ class CandidatePool:
         for row, node in enumerate(nodes):
             self._advance(node)
             if node.constraint:
-                columns = node.constraint.barred()[self._draft_vocabulary]
-                if not columns.all():  # which would give NaNs
-                    barred[row] = columns
-        return logits.masked_fill(torch.from_numpy(barred).to(logits.device), -torch.inf)
+                barred[row] = node.constraint.barred()[self._draft_vocabulary]
+        masked = logits.masked_fill(torch.from_numpy(barred).to(logits.device), -torch.inf)
+        # A drafter may score only a shortlist. If all of that is barred, a softmax would give NaNs.
+        return torch.where(masked.amax(1, keepdim=True) > -torch.inf, masked, logits)
 
     def _may_follow(self, parent: DraftNode, token: int) -> bool:
         """Whether to draft this token under a node that has been advanced."""

@@ -1,6 +1,6 @@
 """A run's costs from the target's config: counted operations, over the hardware's rates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from foredraft.datagen.size import SizeEstimate
 from foredraft.kernels.torch_ops import Kernels
 from foredraft.methods.base import TrainableDrafter
 from foredraft.nn.losses import Head
-from foredraft.targets.interface import TargetSpec
+from foredraft.targets.interface import LogitScaling, TargetSpec
 from foredraft.train.dry_run.hardware import ARITHMETIC_SHARE, BANDWIDTH_SHARE, Hardware
 from foredraft.train.dry_run.layout import Layout
 from foredraft.train.dry_run.made_up import (
@@ -49,6 +49,7 @@ class _ShapesOnly:
     spec: TargetSpec
     dtype: torch.dtype
     kernels: Kernels
+    logit_scaling: LogitScaling = field(default_factory=LogitScaling)
 
     def embed(self, ids: Tensor) -> Tensor:
         return torch.empty(len(ids), self.spec.end_widths[0], device=_META)

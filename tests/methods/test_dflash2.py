@@ -191,6 +191,18 @@ def test_a_tree_wider_than_its_candidates_changes_no_token(target, target_folder
     assert engine.generate("hi", max_new_tokens=9, depth=2, width=9).token_ids == expected
 
 
+def test_a_grammar_that_bars_every_candidate_gives_no_nan(
+    target, target_folder, tmp_path, monkeypatch
+):
+    engine = Engine.load(target_folder, saved(target, tmp_path, selector_top_k=1), device="cpu")
+    kernels, seen = engine._runner.target.kernels, []
+    top_k = kernels.top_k
+    monkeypatch.setattr(kernels, "top_k", lambda *given: seen.append(top_k(*given)) or seen[-1])
+    text = engine.generate("hi", regex="[ab]{6}", depth=2, width=2).text
+    assert len(text) == 6 and set(text) <= {"a", "b"}
+    assert seen and all(row[0] == 1 for _, probs in seen for row in probs)
+
+
 def test_each_engine_gets_its_layout(target, tmp_path):
     folder = saved(target, tmp_path / "d")
     sizes = {"conv_kernel_size": 3, "conv_group_size": 8, "selector_rank": 5, "selector_top_k": 6}

@@ -253,6 +253,11 @@ def test_a_familys_own_conversions_apply_in_both_directions(tmp_path):
     torch.testing.assert_close(native.to_target_layout(ours), in_module, atol=0, rtol=0)
 
 
+def test_fine_tuning_a_mixture_of_experts_can_be_planned(tmp_path):
+    make(tmp_path / "target", *FAMILIES["glm-4.5"])
+    assert train_drafter(tmp_path / "target", tmp_path / "d", method="mtp", plan_for="H100").needs
+
+
 def test_modules_on_transformers_own_cache_only_decode(tmp_path):
     folder = tmp_path / "target"
     make(folder, *FAMILIES["inkling"])

@@ -1,10 +1,11 @@
 """A run's costs from the target's config: counted operations, over the hardware's rates."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -161,7 +162,11 @@ class ModelledCosts:
         token_counts = zipf_counts(source.spec.vocabulary, answer_tokens)
         is_slim = self.plan.slim and not self.hardware.is_gpu
         with _MetaParameters():
-            return self.plan.drafter.build(source, target, token_counts, True, is_slim)
+            trainable = self.plan.drafter.build(source, target, token_counts, True, is_slim)
+        for module in trainable.model.modules():
+            if getattr(getattr(module, "gate_up_proj", None), "ndim", None) == 3:
+                module.forward = partial(_unrouted_experts, module)
+        return trainable
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -170,6 +175,16 @@ class ModelledCosts:
     @property
     def _state_width(self) -> int:
         return (len(self.plan.drafter.aux_layers) + 1) * self.plan.target_source.spec.shape.width
+
+
+def _unrouted_experts(experts: Any, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """The work of transformers' stacked experts. Routing needs values, so the first ones do it."""
+    total = torch.zeros_like(states)
+    for expert in range(chosen.shape[1]):
+        gate, up = F.linear(states, experts.gate_up_proj[expert]).chunk(2, dim=-1)
+        output = F.linear(F.silu(gate) * up, experts.down_proj[expert])
+        total = total + output * weights[:, expert, None]
+    return total
 
 
 class _FlopCounter(TorchDispatchMode):

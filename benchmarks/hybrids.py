@@ -40,8 +40,8 @@ SHAPE = {
 CONTEXT = 150
 PROMPT_TOKENS = 64
 NUM_DRAFT_TOKENS = 4
-ROUNDS = 5
-STEPS_PER_ROUND = 12
+ROUNDS = 9
+STEPS_PER_ROUND = 10
 
 
 def write_model(folder: Path) -> None:
@@ -89,15 +89,12 @@ def measure_decoding(folder: Path) -> None:
         target.commit([(slot, length, range(num_tokens))])
         length += num_tokens
 
-    def median_seconds(work) -> float:
-        return statistics.median(seconds_of(work) for _ in range(STEPS_PER_ROUND))
-
+    contestants = (core.step, lambda: verify(1), lambda: verify(1 + NUM_DRAFT_TOKENS))
     shares, ratios = [], []
     for _ in range(ROUNDS):
         bandwidth, _, _ = machine.rates()
-        step = median_seconds(core.step)
-        plain = median_seconds(lambda: verify(1))
-        drafted = median_seconds(lambda: verify(1 + NUM_DRAFT_TOKENS))
+        seconds = [[seconds_of(work) for work in contestants] for _ in range(STEPS_PER_ROUND)]
+        step, plain, drafted = map(statistics.median, zip(*seconds, strict=True))
         shares.append(weight_bytes / step / bandwidth)
         ratios.append(drafted / plain)
         print(

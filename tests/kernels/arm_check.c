@@ -1,6 +1,6 @@
 /* Runs every op on seeded input and prints a hash of the results, for `make arm-check`.
  * NEON and AVX2 both fuse their multiply-adds, so matmuls must agree bit for bit. Ops that sum
- * across lanes are printed to two decimals. */
+ * across lanes are printed to a few decimals. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +52,30 @@ static void print_hash(const float *values, int count) {
     printf("%08x\n", hash);
 }
 
+/* One head of a gated delta rule on a prompt, between its convolution and its gate. */
+static void check_recurrence(void) {
+    enum { TOKENS = 9, KEY = 6, VALUE = 70, CHANNELS = 2 * KEY + VALUE };
+    int32_t earlier[TOKENS], own_records[TOKENS];
+    const int32_t walks[] = {0, TOKENS};
+    Step steps[TOKENS];
+    for (int r = 0; r < TOKENS; r++) {
+        earlier[r] = r - 1;
+        own_records[r] = NONE;
+        steps[r] = (Step){r ? NONE : EMPTY, r, NONE, r == 4 ? 0 : NONE};
+    }
+    float *x = floats(TOKENS * CHANNELS), *qkv = floats(TOKENS * CHANNELS);
+    float *mixed = floats(TOKENS * VALUE), *out = floats(TOKENS * VALUE);
+    const Op ops[] = {
+        {CONV, .conv = {x, floats(2 * CHANNELS), NULL, qkv, CHANNELS, CHANNELS, 2, 1}},
+        {SCAN, .scan = {qkv, x, floats(1), floats(1), mixed, CHANNELS, 1, 1, KEY, VALUE, 1}},
+        {GATING, .gating = {mixed, x, floats(VALUE), out, VALUE, VALUE, CHANNELS, 1e-6f}},
+    };
+    const StatePass state = {floats(KEY * VALUE), NULL, earlier, own_records, steps, walks,
+                             KEY * VALUE, 0, 1, 1};
+    RUN(ops, 3, &(Pass){TOKENS, 2, .state = state});
+    for (int r = 0; r < TOKENS; r++) printf("%.3f\n", out[r * VALUE + 8 * r + 5]);
+}
+
 int main(void) {
     float *x = floats(ROWS * WIDTH), *out = floats(ROWS * OUTPUTS), *mixed = floats(ROWS * WIDTH);
     const int64_t ids[] = {0, 37, OUTPUTS - 1};
@@ -86,4 +110,5 @@ int main(void) {
         print_hash(x, ROWS * WIDTH);
         for (int r = 0; r < ROWS; r++) printf("%.2f\n", mixed[r * 2 * DIM + r]);
     }
+    check_recurrence();
 }

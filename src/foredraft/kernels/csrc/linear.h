@@ -12,6 +12,11 @@ enum { LEAD = 512 }; /* bytes fetched ahead in each plane; much more is slower *
 
 INLINE int tile_rows(const Matrix *w) { return dtype_size(w->dtype) == 2 ? TALL_TILE : TILE; }
 
+/* A tile that takes one panel at a time has half the streams, and gains from fetching further. */
+INLINE int lead_bytes(const Matrix *w, int rows) {
+    return w->dtype == I8 || takes_both_panels(rows) ? LEAD : 3 * LEAD;
+}
+
 /* Rows that share one sweep over the weights: about what stays in L2, but enough to be
  * bound by arithmetic. */
 INLINE int sweep_rows(const Linear *op) {
@@ -174,7 +179,7 @@ static void run_linear(const Linear *op, int rows, const Worker *me) {
                 const int start = part.start, size = part.end - start;
                 s.x = x + start * s.x_stride;
                 /* Several tiles share the fetching of the next strip, to hide it in arithmetic. */
-                s.ahead = s.w + (tiles == 1 ? LEAD : bytes + bytes * t / tiles);
+                s.ahead = s.w + (tiles == 1 ? lead_bytes(w, size) : bytes + bytes * t / tiles);
                 for (int r = 0; r < size; r++) claim_row(op, first + start + r, index);
                 if (w->dtype != I8) strip(&s, w->dtype, size);
                 else strip_i8(&s, w->scales + (ptrdiff_t)index * s.depth * 2 * STRIP, size);

@@ -85,9 +85,10 @@ static void run_conv(const Conv *op, const Pass *pass, const Worker *me) {
 /* One head's part of a record: k, then u, then the decay. */
 INLINE int update_size(const Scan *op) { return op->key_dim + op->value_dim + 1; }
 
-/* A matrix, and then a query, an update, and what the key and the query read from a matrix. */
+/* A matrix, two updates, a query, and what the key and the query read from a matrix. */
 static size_t scan_scratch(const Scan *op) {
-    return (size_t)op->key_dim * op->value_dim + op->key_dim + update_size(op) + 2 * op->value_dim;
+    const size_t matrix = (size_t)op->key_dim * op->value_dim;
+    return matrix + 2 * update_size(op) + op->key_dim + 2 * op->value_dim;
 }
 
 static float inner_product(const float *a, const float *b, int count) {
@@ -99,69 +100,95 @@ static float inner_product(const float *a, const float *b, int count) {
 
 /* The query or key of a row, scaled to `length` under the delta rule. */
 static void take_vector(const Scan *op, const float *from, float length, float *to) {
-    const float scale = op->delta_rule ? length / sqrtf(inner_product(from, from, op->key_dim) + 1e-6f) : 1;
+    float scale = 1;
+    if (op->delta_rule) scale = length / sqrtf(inner_product(from, from, op->key_dim) + 1e-6f);
     for (int i = 0; i < op->key_dim; i++) to[i] = from[i] * scale;
 }
 
-enum { READ_VECS = 4 }; /* with a key's and a query's sums for each, enough to hide FMA latency */
+enum {
+    SWEEP_VECS = 4,   /* with a key's and a query's sums for each, enough to hide FMA latency */
+    MOST_UPDATES = 8, /* that one sweep applies */
+};
 
-/* by_key = k @ matrix, and by_query = q @ matrix. */
-static void read_matrix(const Scan *op, const float *matrix, const float *k, const float *q,
-                        float *by_key, float *by_query) {
+/* One head's state in hand: `matrix`, once the updates have been applied to it. They wait for the
+ * next token, so that one sweep over the matrix serves them all, and a leaf's is never applied. */
+typedef struct {
+    const float *matrix;
+    const float *updates[MOST_UPDATES];
+    int count;
+    float *saved;   /* the stored state that the result is to become, or NULL */
+    float *unsaved; /* where it goes otherwise */
+} Hand;
+
+/* What a sweep also computes: by_key = k @ matrix, and by_query = q @ matrix. */
+typedef struct {
+    const float *k, *q;
+    float *by_key, *by_query;
+} Readout;
+
+/* Sweep `vecs` vectors of columns from `column` on, of which the last has `lanes`. */
+INLINE void sweep_columns(const Scan *op, const Hand *hand, int count, float *to,
+                          const Readout *read, int column, int vecs, int lanes) {
     const int rows = op->key_dim, columns = op->value_dim;
-    int c = 0;
-    for (; c + READ_VECS * LANES <= columns; c += READ_VECS * LANES) {
-        vec key_sums[READ_VECS] = {0}, query_sums[READ_VECS] = {0};
-        for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < READ_VECS; v++) {
-                const vec entries = load(matrix + r * columns + c + v * LANES);
-                key_sums[v] = madd(entries, splat(k[r]), key_sums[v]);
-                query_sums[v] = madd(entries, splat(q[r]), query_sums[v]);
-            }
-        UNROLL for (int v = 0; v < READ_VECS; v++) {
-            store(by_key + c + v * LANES, key_sums[v]);
-            store(by_query + c + v * LANES, query_sums[v]);
+    /* A stored matrix is followed by the next head's, which this thread most likely takes next. */
+    const int is_stored = hand->matrix != hand->unsaved;
+    const float *ahead = hand->matrix + (columns + column) * rows;
+    const float *from = hand->matrix + column;
+    to += column;
+    vec key_sums[SWEEP_VECS] = {0}, query_sums[SWEEP_VECS] = {0};
+    for (int r = 0; r < rows; r++, from += columns, to += columns, ahead += vecs * LANES) {
+        vec entries[SWEEP_VECS];
+        EACH(v, vecs, SWEEP_VECS) {
+            if (is_stored && v * LANES % PANEL == 0) __builtin_prefetch(ahead + v * LANES, 0, 2);
+            entries[v] = load_some(from + v * LANES, lanes);
+        }
+        for (int i = 0; i < count; i++) {
+            const float *u = hand->updates[i] + rows;
+            const vec key = splat(hand->updates[i][r]), decay = splat(u[columns]);
+            EACH(v, vecs, SWEEP_VECS)
+                entries[v] = madd(key, load_some(u + column + v * LANES, lanes), decay * entries[v]);
+        }
+        EACH(v, vecs, SWEEP_VECS) {
+            if (count) store_some(to + v * LANES, entries[v], lanes);
+            key_sums[v] = madd(entries[v], splat(read->k[r]), key_sums[v]);
+            query_sums[v] = madd(entries[v], splat(read->q[r]), query_sums[v]);
         }
     }
-    for (; c < columns; c += LANES) {
-        vec key_sum = splat(0), query_sum = splat(0);
-        for (int r = 0; r < rows; r++) {
-            const vec entries = load_some(matrix + r * columns + c, columns - c);
-            key_sum = madd(entries, splat(k[r]), key_sum);
-            query_sum = madd(entries, splat(q[r]), query_sum);
-        }
-        store_some(by_key + c, key_sum, columns - c);
-        store_some(by_query + c, query_sum, columns - c);
+    EACH(v, vecs, SWEEP_VECS) {
+        store_some(read->by_key + column + v * LANES, key_sums[v], lanes);
+        store_some(read->by_query + column + v * LANES, query_sums[v], lanes);
     }
 }
 
-enum { STATE_LEAD = 512 }; /* floats of a stored matrix that are fetched ahead */
-
-/* to = decay * from + outer(k, u). The two may be one matrix. */
-static void apply_update(const Scan *op, const float *update, const float *from, float *to) {
-    const int rows = op->key_dim, columns = op->value_dim;
-    const float *u = update + rows;
-    const vec decay = splat(u[columns]);
-    for (int r = 0; r < rows; r++, from += columns, to += columns) {
-        const vec key = splat(update[r]);
-        int c = 0;
-        for (; c + PANEL <= columns; c += PANEL) {
-            __builtin_prefetch(from + c + STATE_LEAD);
-            UNROLL for (int v = c; v < c + PANEL; v += LANES)
-                store(to + v, madd(key, load(u + v), decay * load(from + v)));
-        }
-        for (; c < columns; c += LANES) {
-            const int left = columns - c;
-            const vec decayed = decay * load_some(from + c, left);
-            store_some(to + c, madd(key, load_some(u + c, left), decayed), left);
-        }
+/* Apply the waiting updates, each as matrix = decay * matrix + outer(k, u), and read the result. */
+static void sweep(const Scan *op, Hand *hand, const Readout *readout) {
+    /* Copies, which the compiler knows that no store changes. */
+    const Scan sizes = *op;
+    const Hand held = *hand;
+    const Readout read = *readout;
+    float *to = held.saved ? held.saved : held.unsaved;
+    int c = 0;
+    for (; c + SWEEP_VECS * LANES <= sizes.value_dim; c += SWEEP_VECS * LANES) {
+        if (held.count == 1) sweep_columns(&sizes, &held, 1, to, &read, c, SWEEP_VECS, LANES);
+        else sweep_columns(&sizes, &held, held.count, to, &read, c, SWEEP_VECS, LANES);
     }
+    for (; c < sizes.value_dim; c += LANES)
+        sweep_columns(&sizes, &held, held.count, to, &read, c, 1, sizes.value_dim - c);
+    if (held.count) hand->matrix = to;
+    hand->count = 0;
+    hand->saved = NULL;
+}
+
+/* A sweep for the sake of the matrix alone. */
+static void settle(const Scan *op, Hand *hand, float *scratch) {
+    const float *any_key = hand->updates[0];
+    sweep(op, hand, &(Readout){any_key, any_key, scratch, scratch});
 }
 
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-/* A row's output and update for one head, from its parent's matrix, which is only read. */
-static void run_token(const Scan *op, ptrdiff_t row, int head, const float *matrix, float *update,
+/* A row's output and update for one head, from its parent's state, which is in hand. */
+static void run_token(const Scan *op, ptrdiff_t row, int head, Hand *hand, float *update,
                       float *scratch) {
     const int key_dim = op->key_dim, value_dim = op->value_dim;
     const int key_width = op->key_heads * key_dim;
@@ -182,7 +209,7 @@ static void run_token(const Scan *op, ptrdiff_t row, int head, const float *matr
     const float decay = expf(log_decay), overlap = inner_product(q, k, key_dim);
     u[value_dim] = decay;
 
-    read_matrix(op, matrix, k, q, by_key, by_query);
+    sweep(op, hand, &(Readout){k, q, by_key, by_query});
     float *out = op->out + (row * op->heads + head) * value_dim;
     for (int c = 0; c < value_dim; c++) {
         u[c] = strength * (op->delta_rule ? v[c] - decay * by_key[c] : v[c]);
@@ -194,31 +221,35 @@ static void run_token(const Scan *op, ptrdiff_t row, int head, const float *matr
 static void run_walk(const Scan *op, const StatePass *pass, int walk, int head, float *scratch) {
     const ptrdiff_t size = (ptrdiff_t)op->key_dim * op->value_dim;
     const ptrdiff_t record_offset = op->record_offset + (ptrdiff_t)head * update_size(op);
-    const ptrdiff_t state_offset = op->state_offset + head * size;
-    float *unsaved = scratch, *unrecorded = unsaved + size;
-    const float *matrix = NULL;
-    const Step *end = pass->steps + pass->walks[walk + 1];
-    for (const Step *step = pass->steps + pass->walks[walk]; step < end; step++) {
-        if (step->load == EMPTY) matrix = memset(unsaved, 0, size * sizeof(float));
-        else if (step->load != NONE)
-            matrix = pass->states + step->load * pass->state_floats + state_offset;
-        float *update = unrecorded;
-        if (step->record != NONE) update = record_at(pass, step->record, record_offset);
-        if (step->row != NONE)
-            run_token(op, step->row, head, matrix, update, unrecorded + update_size(op));
+    float *matrices = pass->states + op->state_offset + head * size;
+    Hand hand = {.unsaved = scratch};
+    /* Two take turns, since a token's update is written while its parent's is waiting. */
+    float *unrecorded = scratch + size, *vectors = unrecorded + 2 * update_size(op);
 
-        const int is_leaf = step + 1 == end || step[1].load != NONE;
-        if (is_leaf && step->save == NONE) continue; /* nothing reads its matrix */
-        float *next = unsaved;
-        if (step->save != NONE) next = pass->states + step->save * pass->state_floats + state_offset;
-        apply_update(op, update, matrix, next);
-        matrix = next;
+    for (int i = pass->walks[walk]; i < pass->walks[walk + 1]; i++) {
+        const Step *step = &pass->steps[i];
+        const int joins_sweep = step->row != NONE && step->load == NONE;
+        if (!joins_sweep && (hand.saved || hand.count == MOST_UPDATES)) settle(op, &hand, vectors);
+        if (step->load != NONE) {
+            hand.count = 0;
+            hand.matrix = step->load == EMPTY ? memset(hand.unsaved, 0, size * sizeof(float))
+                                              : matrices + step->load * pass->state_floats;
+        }
+        float *update = unrecorded + i % 2 * update_size(op);
+        if (step->record != NONE) update = record_at(pass, step->record, record_offset);
+        if (step->row != NONE) run_token(op, step->row, head, &hand, update, vectors);
+        hand.updates[hand.count++] = update;
+        if (step->save != NONE) hand.saved = matrices + step->save * pass->state_floats;
     }
+    if (hand.saved) settle(op, &hand, vectors);
 }
 
 static void run_scan(const Scan *op, const StatePass *pass, const Worker *me) {
     /* Work is dealt head by head, so that a long prefill is spread over all threads. */
     const Range mine = share(me, op->heads * pass->walk_count);
-    for (int i = mine.start; i < mine.end; i++)
-        run_walk(op, pass, i % pass->walk_count, i / pass->walk_count, me->scratch);
+    for (int walk = 0; walk < pass->walk_count; walk++)
+        for (int head = 0; head < op->heads; head++) {
+            const int item = head * pass->walk_count + walk;
+            if (mine.start <= item && item < mine.end) run_walk(op, pass, walk, head, me->scratch);
+        }
 }

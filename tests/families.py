@@ -91,7 +91,7 @@ STATEFUL = {
     "nemotron-h": (
         "nemotron_h",
         "hooked",
-        {"layers_block_type": ["mamba", "attention", "mlp", "mamba"], "time_step_min": 0.5}
+        {"layers_block_type": ["mamba", "attention", "mlp", "mamba"], "time_step_limit": [0.3, 2.0]}
         | {"mamba_num_heads": 8, "mamba_head_dim": 14, "ssm_state_size": 6, "n_groups": 2}
         | {"chunk_size": 16, "num_hidden_layers": tiny.UNSET},
     ),

@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load, save
 
 from foredraft import Engine, ForedraftError
+from foredraft.core.sampling import Sampler
 from foredraft.data.readers.prompts import as_examples
 from foredraft.engine import proposer_factory
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import run_to_completion
+from foredraft.engine.request import Request
 from foredraft.engine.spec import cost_model
 from foredraft.engine.spec.cost_model import PassCosts
 
@@ -114,15 +116,25 @@ def test_a_budget_covers_the_states(qwen):
     engine = Engine.load(qwen, "suffix", cache_gb=5e-4)
     kv_manager = engine._runner.kv_manager
     (cache,) = engine._runner.target.caches
-    num_states = len(cache.states._states.rows)
-    allocated = kv_manager.num_blocks * cache.block_bytes + num_states * kv_manager.state_bytes
-    assert 4.5e5 < allocated <= 5e5 and 1 < num_states < 6
+    states, records = cache.states._states.rows, cache.states._records.rows
+    allocated = kv_manager.num_blocks * cache.block_bytes + states.nbytes + records.nbytes
+    assert 4.5e5 < allocated == kv_manager.reserved_bytes <= 5e5 and 1 < len(states) < 6
     prompts = [START[start : start + 30] for start in range(8)]
     found = engine.generate_batch(prompts, max_new_tokens=6, batch_size=8, depth=2)
     expected = Engine.load(qwen).generate_batch(prompts, max_new_tokens=6)
     assert [each.token_ids for each in found] == [each.token_ids for each in expected]
     with pytest.raises(ForedraftError, match=r"recurrent state takes .* raise `cache_gb`"):
         Engine.load(qwen, cache_gb=1e-6)
+
+
+def test_the_budget_for_a_batch_runs_it_whole(qwen):
+    runner = Engine.load(qwen)._runner
+    runner.limit_kv_cache(runner.kv_manager.budget_for(num_requests=5, num_tokens=96))
+    with closing(runner.new_core(DecodingConfig(batch_size=5))) as core:
+        for token in range(4, 9):
+            core.add_request(Request([token] * 90, 96, Sampler(), frozenset()))
+        core.step()
+        assert core.stats.num_running == 5
 
 
 def test_timing_attention_leaves_the_state_as_it_is(qwen, monkeypatch):

@@ -1,5 +1,7 @@
 """Whole models on the Triton kernels, against transformers and against the CPU's own ops."""
 
+from unittest import mock
+
 import families
 import pytest
 import stored
@@ -9,6 +11,7 @@ import torch
 from foredraft import Engine, collect_features
 from foredraft.core.layout import causal_layout
 from foredraft.core.sampling import Sampler
+from foredraft.engine import setup
 from foredraft.engine.executor.cuda_graph.graph import StepGraph
 from foredraft.kernels import torch_fixed_attention
 from foredraft.targets import source
@@ -42,6 +45,18 @@ def test_logits_are_transformers(on_triton, name, tmp_path):
         expected = tiny.reference(folder)(torch.tensor([tokens])).logits[0]
     assert target.kernels.name == "Triton"
     torch.testing.assert_close(found.cpu(), expected, atol=2e-4, rtol=2e-4)
+
+
+def test_a_hybrid_decodes_trees_on_our_decoder(on_triton, tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": families.HYBRID[:2]}
+    folder, prompt = families.make("qwen3.5", tmp_path, **layers), list(range(20, 26))
+    answer = tiny.greedy(folder, prompt, 7)
+    drafter = tiny.Scripted(prompt + answer, lambda *_: 1)  # the truth is each node's second child
+    with mock.patch.object(setup, "open_drafter", return_value=mock.Mock(load=lambda _: drafter)):
+        engine = Engine.load(folder, "scripted", tier="dense", **on_triton)
+    found = engine.generate(prompt, max_new_tokens=7, depth=2, width=2, nodes=6, suffix=False)
+    assert (found.token_ids, found.target_passes) == (answer, 2)
+    assert engine._runner.target.kernels.name == "Triton"
 
 
 def test_graphs_give_the_cpus_tokens_and_acceptance(

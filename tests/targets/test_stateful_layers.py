@@ -43,7 +43,7 @@ def assert_logits_are_transformers(target, model):
             rows.append([len(tokens) + node for node in path])
             tokens += new
             texts[slot] += [new[node] for node in path]
-        logits = target.logits(target.forward(tokens, layout, ()).final)
+        logits = target.logits(target.forward(tokens, layout, ()).final).cpu()
         target.commit(paths)
         for text, own in zip(texts, rows, strict=True):
             expected = model(torch.tensor([text]), use_cache=False).logits[0, -len(own) :]
@@ -54,6 +54,14 @@ def assert_logits_are_transformers(target, model):
 def test_logits_are_transformers(name, options, tmp_path):
     folder = families.make(name, tmp_path)
     assert_logits_are_transformers(tiny.load_target(folder, **options), tiny.reference(folder))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "bamba", "glm-5"])
+def test_on_a_gpu(name, gpu, tmp_path):
+    folder = families.make(name, tmp_path)
+    tier = (families.TEXT | families.STATEFUL)[name][1]
+    target = tiny.load_target(folder, device=gpu, tier=tier)
+    assert_logits_are_transformers(target, tiny.reference(folder))
 
 
 def test_a_published_qwen3_5_runs_on_our_decoder(tmp_path):
@@ -79,8 +87,15 @@ def test_a_published_qwen3_5_runs_on_our_decoder(tmp_path):
 def test_a_qwen3_5_with_misshapen_queries_is_refused(tmp_path):
     key = "model.layers.3.self_attn.q_proj.weight"
     tiny.edit_tensors(families.make("qwen3.5", tmp_path), lambda t: t.update({key: t[key][:63]}))
-    with pytest.raises(ForedraftError, match=rf"{key} of shape \[63, 56\], not of 128 rows"):
+    with pytest.raises(ForedraftError, match=rf"{key} of shape \[63, 56\], not \[128, 56\]"):
         tiny.load_target(tmp_path)
+
+
+def test_a_qwen3_5_with_an_unknown_part_still_loads(tmp_path, caplog):
+    caplog.set_level("INFO", "foredraft")
+    tiny.edit_tensors(families.make("qwen3.5", tmp_path), lambda t: t.update(score=torch.ones(2)))
+    assert tiny.load_target(tmp_path).branches
+    assert "not dense, since" in caplog.text and "nothing uses, score" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "floats"), [("deepseek-v3", 4 * 20), ("glm-5", 4 * 20 + 2 * 16)])

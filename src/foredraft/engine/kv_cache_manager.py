@@ -51,6 +51,20 @@ class KVCacheManager:
         in_blocks = sum(cache.used * cache.block_bytes for cache in self._caches)
         return in_blocks + self._num_used_states * self.state_bytes
 
+    @property
+    def reserved_bytes(self) -> int:
+        """The size of the caches, once they have a budget."""
+        in_blocks = (self.num_blocks or 0) * BLOCK * self.token_bytes
+        return int(in_blocks) + (self._num_states or 0) * self.state_bytes
+
+    def budget_for(self, num_requests: int, num_tokens: int) -> float:
+        """A budget with room for this many requests of this length."""
+        in_blocks = num_tokens * self.token_bytes
+        if not self.state_bytes:
+            return num_requests * in_blocks
+        # Each also needs the part of the budget that goes with its state and with one checkpoint.
+        return num_requests * 2 * max(in_blocks, self._budget_per_state)
+
     def reserve(self, num_blocks: int) -> None:
         """Give each cache exactly this many blocks from now on. They must be empty."""
         if not self._target.caches:
@@ -69,8 +83,7 @@ class KVCacheManager:
             raise ForedraftError(
                 f"one request's recurrent state takes {state_bytes / 1e9:.3g} GB; raise --cache-gb"
             )
-        bytes_per_state = state_bytes + max(state_bytes, _MIN_TOKENS_PER_STATE * self.token_bytes)
-        self._num_states = max(1, int(max_bytes / bytes_per_state))
+        self._num_states = max(1, int(max_bytes / self._budget_per_state))
         for states in self._state_caches:
             states.reserve(self._num_states)
         return self._num_states * state_bytes
@@ -134,6 +147,10 @@ class KVCacheManager:
         """Drop the slot's checkpoints, but for any at the length `but`."""
         for states in self._state_caches:
             states.drop_checkpoints(slot, but)
+
+    @property
+    def _budget_per_state(self) -> float:
+        return self.state_bytes + max(self.state_bytes, _MIN_TOKENS_PER_STATE * self.token_bytes)
 
     @property
     def _num_used_states(self) -> int:

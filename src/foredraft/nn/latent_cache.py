@@ -35,7 +35,7 @@ class LatentCache(PagedKVCache):
         """`rope` rotates the vector's first dimensions, so those are no part of a value."""
         self._dtype = kernels.cache_dtype
         super().__init__(Kernels(kernels.device, kernels.dtype), layers, 1, dim, rope, states)
-        self.release()
+        self.release()  # which gives it storage of its own kind
 
     def attend(self, layout: Layout) -> Attend:
         pages = self.pages((token.slot, token.branch[-1] + 1) for token in layout)

@@ -20,6 +20,9 @@ from foredraft.core.layout import Layout, TokenPosition
 from foredraft.kernels.state_operands import EMPTY, NONE, Conv, Recur, Scan, StatePass, Step
 from foredraft.kernels.torch_ops import Kernels
 
+# A budget has room for this many beside each state. Larger trees take more while they last.
+_DRAFT_RECORDS_PER_STATE = 8
+
 
 @dataclass
 class StateSizes:
@@ -45,20 +48,21 @@ class StateSizes:
 
 
 class _Pool:
-    """Rows of fp32 storage, with reference counts. It grows on demand, unless it was reserved."""
+    """Rows of fp32 storage, with reference counts. It grows on demand, if it may."""
 
     def __init__(self, floats: int, device: torch.device) -> None:
         self.rows = torch.empty(0, floats, dtype=torch.float32, device=device)
-        self.is_reserved = False
+        self.may_grow = True
+        self._num_reserved = 0
         self._ref_counts: Counter[int] = Counter()
         self._free: list[int] = []
 
     def take(self) -> int:
         if not self._free:
-            if self.is_reserved:
+            if not self.may_grow:
                 raise MemoryError("the cache's budget is spent")
             old = self.rows
-            self.resize(len(old) + len(old) // 2 + 1)
+            self._resize(len(old) + len(old) // 2 + 1)
             self.rows[: len(old)] = old
         return self.share(self._free.pop())
 
@@ -73,8 +77,18 @@ class _Pool:
                 del self._ref_counts[row]
                 self._free.append(row)
 
+    def reserve(self, count: int) -> None:
+        """Have this many rows whenever none is in use, as now."""
+        self._num_reserved = count
+        self.shrink()
+
+    def shrink(self) -> None:
+        assert not self._ref_counts
+        if len(self.rows) != self._num_reserved:
+            self._resize(self._num_reserved)
+
     @torch.inference_mode(False)  # it outlives the pass, and the next may write to it in any mode
-    def resize(self, count: int) -> None:
+    def _resize(self, count: int) -> None:
         """Replace the storage with uninitialised rows."""
         self.rows = torch.empty(
             count, self.rows.shape[1], dtype=torch.float32, device=self.rows.device
@@ -109,6 +123,7 @@ class StateCache:
         self.lead = 0
         self._kernels = kernels
         self._history = sizes.history
+        self._records_per_state = sizes.history + 1 + _DRAFT_RECORDS_PER_STATE
         self._states = _Pool(sizes.state, kernels.device)
         self._records = _Pool(sizes.record, kernels.device)
         self._slots: dict[int, _Slot] = {}
@@ -116,11 +131,8 @@ class StateCache:
 
     @property
     def state_bytes(self) -> int:
-        """Of a slot or a checkpoint, with the records of its history and of one more token.
-
-        Draft tokens' records are not counted. Like their logits, they last for one step.
-        """
-        floats = self._states.rows.shape[1] + (self._history + 1) * self._records.rows.shape[1]
+        """Of a slot or a checkpoint, with the records of its history and of a small tree."""
+        floats = self._states.rows.shape[1] + self._records_per_state * self._records.rows.shape[1]
         return floats * torch.float32.itemsize
 
     @property
@@ -132,14 +144,14 @@ class StateCache:
 
     def reserve(self, num_states: int) -> None:
         """Have exactly this many states from now on, for slots and checkpoints together."""
-        assert not self._slots
-        self._states.resize(num_states)
-        self._states.is_reserved = True
+        self._states.reserve(num_states)
+        self._states.may_grow = False
+        self._records.reserve(num_states * self._records_per_state)
 
     def release(self) -> None:
         """Free the storage of a cache that is empty. It grows on demand again."""
         self.reserve(0)
-        self._states.is_reserved = False
+        self._states.may_grow = True
 
     def recur(self, layout: Layout) -> Recur:
         """Commit what the layout's prefixes cover, and return the stateful ops of its pass."""
@@ -196,9 +208,8 @@ class StateCache:
             return
         self._drop_state(self._slots.pop(slot).latest)
         if not self._slots:
-            self._records.resize(0)
-            if not self._states.is_reserved:
-                self._states.resize(0)
+            self._states.shrink()
+            self._records.shrink()
 
     # Prefix caching
 

@@ -119,7 +119,13 @@ class TierSelector:
             raise UnsupportedModel("it has an adapter")
         if len(self.devices) > 1:
             raise UnsupportedModel("it is spread over several GPUs")
-        weights = NativeWeights(config, self.checkpoint.stored, self.spec.name)
+        try:
+            weights = NativeWeights(config, self.checkpoint.stored, self.spec.name)
+        except ForedraftError as mismatch:
+            if not is_hybrid:
+                raise
+            # Its checkpoints carry parts beside the decoder, so transformers judges one more.
+            raise UnsupportedModel(str(mismatch).partition(";")[0]) from None
         kernels = self.lossy_kernels or self.kernels
         # The first few layers stand for the rest, so the HF model need not be loaded whole.
         num_probed = config.num_typical_layers

@@ -61,7 +61,7 @@ class HybridConfig(NativeConfig):
             shape=replace(spec.shape, qkv_bias=biased, out_bias=biased, qk_norm=True),
             rope=read_rope(text.to_dict()),
             windows=(None,) * spec.layers,
-            tied=bool(config.whole.tie_word_embeddings),
+            tied=bool(config.whole.tie_word_embeddings or text.tie_word_embeddings),
             delta=DeltaShape(
                 heads=text.linear_num_value_heads,
                 key_heads=text.linear_num_key_heads,

@@ -47,21 +47,21 @@ class VisionTower:
         """
         model = self._model
         device = self._kernels.device
-        ids = torch.tensor([tokens], device=device)
-        grids = media["image_grid_thw"].to(device)
+        ids = torch.tensor([tokens])
+        grids = media["image_grid_thw"]
         pixels = self._kernels.place(media["pixel_values"])
-        images = torch.cat(model.get_image_features(pixels, grids, return_dict=True).pooler_output)
+        features = model.get_image_features(pixels, grids.to(device), return_dict=True)
+        images = torch.cat(features.pooler_output).to(embeddings)
         is_placeholder = ids[0] == model.config.image_token_id
         if int(is_placeholder.sum()) != len(images):
             raise ForedraftError(
                 f"a prompt's text has the token that {self._name} keeps for images; remove it"
             )
-        embeddings = embeddings.masked_scatter(is_placeholder[:, None], images.to(embeddings))
+        embeddings = embeddings.masked_scatter(is_placeholder[:, None].to(device), images)
 
-        # A preempted request's prompt is run again as it was, so the types cover all of it.
-        token_types = media["mm_token_type_ids"].to(device)
+        token_types = media["mm_token_type_ids"]
         positions, delta = model.get_rope_index(ids, token_types, image_grid_thw=grids)
-        cos, sin = model.language_model.rotary_emb(embeddings.float(), positions)
+        cos, sin = model.language_model.rotary_emb(embeddings.float(), positions.to(device))
         half = cos.shape[2] // 2  # transformers repeats each angle
         return embeddings, torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1), int(delta)
 

@@ -44,7 +44,8 @@ def test_pairing_shows_a_gain_that_the_two_intervals_hide():
     [(0.5, False, "time"), (2, True, "time"), (2, False, "data"), (5, True, "data")],
 )
 def test_what_would_help(epochs, ended_at_its_best, more):
-    assert statistics.more_would_help(epochs, ended_at_its_best) == more
+    assert statistics.more_would_help(500_000, epochs, ended_at_its_best) == more
+    assert statistics.more_would_help(5_000, epochs, ended_at_its_best) == "data"
 
 
 def test_one_row_does_not_pass_for_a_measurement(workspace, capsys):

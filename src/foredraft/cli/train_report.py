@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from foredraft.core.files import user_path
 from foredraft.core.options import flag
 from foredraft.train.run import TrainResult
 
@@ -31,7 +32,8 @@ def result_lines(result: TrainResult, drafter: str) -> list[str]:
     if result.before is not None:
         lines.append(_before_and_after(result, result.before))
     if result.more_would_help and result.epochs is not None:
-        lines.append(f"{_MORE[result.more_would_help]}: it trained for {result.epochs:.1f} epochs.")
+        amount = f"{result.epochs:.1f} epochs of {result.answer_tokens:,} answer tokens"
+        lines.append(f"{_MORE[result.more_would_help]}: it trained for {amount}.")
     return lines
 
 
@@ -51,8 +53,14 @@ def bench_command(
 ) -> str:
     """It takes the user's held-out prompts, since those that were trained on would flatter."""
     words = ["foredraft", "bench", target, "--drafter", drafter]
+    remark = ""
     if result.held_out_prompts:
         words += ["--prompts", str(result.held_out_prompts), "--limit", str(_BENCH_PROMPTS)]
+    elif options.get("data") and user_path(options["data"]).is_file():  # its rows have images
+        words += ["--prompts", str(options["data"]), "--limit", str(_BENCH_PROMPTS)]
+        if options.get("field"):
+            words += ["--field", options["field"]]
+        remark = "\nIt was trained on most of those rows, so new ones would be a fairer test."
     for name in _OF_THE_TARGET:
         if options.get(name):
             words += [flag(name), str(options[name])]
@@ -61,4 +69,4 @@ def bench_command(
             words += [flag(name), json.dumps(options[name])]
     if options.get("trust_remote_code"):
         words.append("--trust-remote-code")
-    return shlex.join(words)
+    return shlex.join(words) + remark

@@ -254,7 +254,9 @@ def _train(
         before=statistics.acceptance_length(before) if before else None,
         gain_interval=statistics.gain_interval(before, progress.best_counts),
         epochs=epochs,
-        more_would_help=statistics.more_would_help(epochs, progress.ended_at_its_best),
+        more_would_help=statistics.more_would_help(
+            answer_tokens, epochs, progress.ended_at_its_best
+        ),
     )
 
 

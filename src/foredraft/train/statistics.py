@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from statistics import NormalDist, stdev
 from typing import Literal
 
+from foredraft.train.forecast import MIN_USEFUL_ANSWER_TOKENS
+
 Counts = Sequence[tuple[int, int]]  # each answer's tokens after its first, and target passes
 Interval = tuple[float, float]
 
@@ -37,8 +39,12 @@ def gain_interval(before: Counts, after: Counts) -> Interval | None:
     return _around(gain, [new - old for old, new in pairs])
 
 
-def more_would_help(epochs: float, ended_at_its_best: bool) -> Literal["data", "time"]:
-    """More data, once the drafter has used up what it has. Until then, more time on the same."""
+def more_would_help(
+    answer_tokens: int, epochs: float, ended_at_its_best: bool
+) -> Literal["data", "time"]:
+    """More data, if there is little or the drafter has used it up. Else more time on the same."""
+    if answer_tokens < MIN_USEFUL_ANSWER_TOKENS:
+        return "data"
     has_overfitted = epochs > 1 and not ended_at_its_best
     return "data" if has_overfitted or epochs >= EPOCHS_THAT_USE_DATA_UP else "time"
 

@@ -6,6 +6,7 @@ import families
 import pytest
 import tiny
 import torch
+from transformers.models.bamba import modeling_bamba
 
 from foredraft import ForedraftError
 from foredraft.core.layout import causal_layout
@@ -60,6 +61,8 @@ def test_logits_are_transformers(name, options, tmp_path):
 def test_on_a_gpu(name, gpu, tmp_path):
     folder = families.make(name, tmp_path)
     tier = (families.TEXT | families.STATEFUL)[name][1]
+    if tier == "hooked" and not hasattr(modeling_bamba, "mamba2_scan_forward"):
+        pytest.skip("this transformers is too old for these layers to run on the hf_paged tier")
     target = tiny.load_target(folder, device=gpu, tier=tier)
     assert_logits_are_transformers(target, tiny.reference(folder))
 

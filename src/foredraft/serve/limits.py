@@ -17,12 +17,13 @@ MAX_IMAGES = 32
 MAX_PIXELS = 50_000_000  # in all of a request's images
 # Parsed JSON takes up to 40 times the memory of its text, and no other thread runs meanwhile.
 MAX_JSON_STRUCTURES = 1 << 16  # objects, arrays and strings
-MAX_JSON_VALUES = 1 << 20  # numbers too
+MAX_JSON_VALUES = 1 << 16  # numbers too
+MAX_JSON_VALUES_WITH_IDS = 1 << 20  # on a route that takes token ids
 
 _SPEAKERS = ("system", "developer", "user", "assistant", "tool")
 
 
-def check_json(data: bytes) -> None:
+def check_json(data: bytes, max_values: int) -> None:
     """Refuse a body with too many values, without building any."""
     if len(data) <= MAX_JSON_STRUCTURES:
         return
@@ -31,8 +32,8 @@ def check_json(data: bytes) -> None:
     if num_structures <= MAX_JSON_STRUCTURES:
         outside_strings = b"".join(without_escapes.split(b'"')[::2])
         num_structures += outside_strings.count(b"[") + outside_strings.count(b"{")
-        if outside_strings.count(b",") > MAX_JSON_VALUES:
-            raise ApiError(413, f"the body has over {MAX_JSON_VALUES:,} values; send less")
+        if outside_strings.count(b",") > max_values:
+            raise ApiError(413, f"the body has over {max_values:,} values; send less")
     if num_structures > MAX_JSON_STRUCTURES:
         raise ApiError(
             413, f"the body has over {MAX_JSON_STRUCTURES:,} objects, arrays and strings; send less"

@@ -18,7 +18,7 @@ class ServerConfig(Options):
     """Require this bearer token. Default: FOREDRAFT_API_KEY, which `ps` does not show."""
     served_model_name: str | None = None
     """The name that clients give. Default: TARGET."""
-    max_queue: int = Field(256, ge=0)
+    max_queue: int = Field(1024, ge=0)  # load generators send up to 1,000 at once by default
     """Requests that may wait beyond the batch. More get 429."""
     max_body_mb: float = Field(8.0, gt=0)
     """Larger requests get 413."""

@@ -3,7 +3,7 @@
 A hint, which asks nothing of the answer's text, is accepted and unused. Any other field is refused.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
@@ -26,6 +26,7 @@ class Strict(BaseModel):
     """A `Literal` field takes only the value that describes what this server does."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    max_values: ClassVar[int] = limits.MAX_JSON_VALUES
 
     @model_validator(mode="before")
     @classmethod
@@ -40,7 +41,7 @@ class Strict(BaseModel):
         try:
             if isinstance(data, dict):
                 return cls.model_validate(data)
-            limits.check_json(data)
+            limits.check_json(data, cls.max_values)
             return cls.model_validate_json(data)
         except ValidationError as error:
             problem = error.errors()[0]
@@ -187,6 +188,8 @@ class ChatBody(Body):
 class CompletionBody(Body):
     """A request to /v1/completions."""
 
+    max_values = limits.MAX_JSON_VALUES_WITH_IDS
+
     prompt: str | _Ids | _Texts | Annotated[list[_Ids], Field(fail_fast=True)]
     max_tokens: StrictInt | None = Field(None, ge=0)  # 0 goes with `echo`, to score the prompt
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
@@ -215,5 +218,7 @@ class TokenizeBody(Hinted):
 
 class DetokenizeBody(Hinted):
     """A request to /detokenize."""
+
+    max_values = limits.MAX_JSON_VALUES_WITH_IDS
 
     tokens: _Ids

@@ -482,7 +482,7 @@ class Chat:
     def _processor(self) -> Processor:
         source = self._source
         folder = first_with(source.folders, ["*processor_config.json"]) or source.config.folder
-        return Processor(self._spec.name, folder, source.trusted)
+        return Processor(self._spec.name, folder, source.trusted, source.processor_options)
 
     @cached_property
     def _wants_parts(self) -> bool:

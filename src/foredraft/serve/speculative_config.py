@@ -20,6 +20,7 @@ from pydantic import (
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_yaml, user_path
 from foredraft.core.options import describe
+from foredraft.methods.checkpoint.files import CONFIG
 
 FLAG = "--speculative-config"
 _MAX_DEPTH = 64  # of `SpeculativeConfig.depth`
@@ -108,6 +109,10 @@ class ForeignSpeculativeConfig(BaseModel):
             for other in present[1:]:
                 if values.pop(other) != values[present[0]]:
                     raise ForedraftError(f"{FLAG} has both {present[0]} and {other}; remove one")
+        if values.get("speculative_model") == "." and _is_a_path(given):
+            folder = user_path(given).parent
+            if (folder / CONFIG).is_file():  # an export's own file, which may be read from anywhere
+                values["speculative_model"] = str(folder)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -145,8 +150,12 @@ def _read_mapping(given: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def _is_a_path(given: str) -> bool:
+    return not given.lstrip().startswith("{")
+
+
 def _parse(given: str) -> Any:
-    source = given if given.lstrip().startswith("{") else user_path(given)
+    source = user_path(given) if _is_a_path(given) else given
     try:  # JSON first, since YAML rejects the tabs that may indent it
         return json.loads(source if isinstance(source, str) else source.read_bytes())
     except (OSError, ValueError, RecursionError):

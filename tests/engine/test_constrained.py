@@ -12,11 +12,12 @@ from pydantic import BaseModel
 
 from foredraft import Engine, ForedraftError
 from foredraft.cli.main import main
-from foredraft.core.sampling import Sampler, derive_seed
+from foredraft.core.sampling import Sampler, SamplingOps, derive_seed
 from foredraft.core.tree import Tree
 from foredraft.data.grammar import constraint
 from foredraft.data.readers.prompts import as_examples
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.request import Choice
 
 SCHEMA = {
     "type": "object",
@@ -180,6 +181,8 @@ def test_a_schema_may_be_a_class_or_a_file_and_survives_a_handover(
     assert main(command) == 2 and "No such file" in capsys.readouterr().err
     (tmp_path / "s").write_text(json.dumps(Pet.model_json_schema()))
     assert main(command) == 0 and capsys.readouterr().out == found.text + "\n"
+    assert main([*command, "--max-new-tokens", "3"]) == 0
+    assert "1 of 1 answers were cut short" in capsys.readouterr().err
 
 
 def test_tools_that_cannot_be_used_are_refused(drafting):
@@ -196,3 +199,15 @@ def test_a_grammar_that_fails_midway_is_an_error(plain, monkeypatch):
         plain.generate("hi", regex="a+")
     with pytest.raises(ForedraftError, match="simplify it"):
         list(plain.stream("hi", regex="a+"))
+
+
+@pytest.mark.parametrize(("filters", "expected"), [({}, "b"), ({"top_k": 2, "min_p": 0.5}, "a")])
+def test_a_sample_from_unmasked_logits_is_kept_only_without_filters(plain, filters, expected):
+    """A fused sampler takes all rows at once. Its filters have then counted barred tokens."""
+    options = DecodingConfig(regex="[ab]", temperature=1, **filters)
+    (request,) = plain._runner.setup.requests(as_examples([[5]]), options)
+    a, b = tiny.byte_tokenizer().encode("ab")
+    logits = torch.zeros(tiny.VOCABULARY)
+    logits[a] = 50
+    request.sample_next(logits, Choice(b, is_sample=True), (), SamplingOps())
+    assert request.text.text == expected

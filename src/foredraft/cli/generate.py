@@ -99,6 +99,10 @@ def run(
         for request in requests:
             speed.add(request)
         log.info("%s", speed)
+        num_cut = sum(request.finish_reason == "length" for request in requests)
+        if num_cut and decoding.answer_format:
+            cut = "%d of %d answers were cut short of their format; raise --max-new-tokens."
+            log.warning(cut, num_cut, len(requests))
 
     runner.run_on_driver(decode)
 

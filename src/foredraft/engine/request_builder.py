@@ -69,8 +69,8 @@ class RequestBuilder:
                     f"--{name.replace('_', '-')} has a token outside 0 to {chat.vocabulary - 1}; "
                     "use the model's own ids"
                 )
-        self._enforces_calls = bool(self._tools and enforces_calls(self._tools, model.syntax))
-        self._has_grammar = self._enforces_calls or self._answer is not None
+        has_enforced_calls = bool(self._tools and enforces_calls(self._tools, model.syntax))
+        self._has_grammar = has_enforced_calls or self._answer is not None
         if options.ignore_eos and self._has_grammar:
             raise ForedraftError("--ignore-eos would go on past the end of the grammar; drop it")
         self._end_tokens = self._find_end_tokens()

@@ -177,7 +177,7 @@ def _announce(runner: Runner, listener: socket.socket, model_name: str, has_key:
         log.warning("Anyone who can reach %s can use this server; consider --api-key.", host)
     capacity = runner.setup.capacity
     if capacity:
-        size_gb = capacity * runner.kv_manager.token_bytes / 1e9
+        size_gb = runner.kv_manager.reserved_bytes / 1e9
         log.info("The cache holds up to %d tokens (%.3g GB).", capacity, size_gb)
     if runner.setup.chat.has_template:
         log.info("%s", runner.setup.replies.syntax.description)
@@ -221,4 +221,4 @@ def _default_kv_cache_bytes(runner: Runner, defaults: DecodingConfig) -> float:
     else:
         room = _FALLBACK_BYTES
     tokens_per_request = runner.target.spec.context + defaults.scratch + _SPARE_TOKENS
-    return min(room, defaults.batch_size * tokens_per_request * runner.kv_manager.token_bytes)
+    return min(room, runner.kv_manager.budget_for(defaults.batch_size, tokens_per_request))

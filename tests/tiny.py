@@ -126,7 +126,7 @@ def save_trainable(trainable, target, folder):
 
 def overfit(target_folder, out, **options):
     """Train, and keep the last weights rather than those that are best on the held-out row."""
-    with mock.patch("foredraft.train.trainer.replay_answers", return_value=[(1, 1)]):
+    with mock.patch("foredraft.train.trainer.replay_conversations", return_value=[(1, 1)]):
         settings = {"device": "cpu", "learning_rate": 0.01, **options}
         return train_drafter(target_folder, out, **settings).folder
 

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import families
 import hub_like
 import pytest
 import tiny
@@ -53,7 +54,8 @@ def answer(target, drafter=None):
         ("owner/model/../other", None),
         ("/owner/model", None),
         ("./model", None),
-        ("tests/missing/folder", None),  # a mistyped path, since its start exists
+        ("tests/export/missing", None),  # a mistyped path, since its start exists
+        ("tests/model/small", ("tests/model", "small", None)),
     ],
 )
 def test_names(name, parts, monkeypatch):
@@ -69,6 +71,8 @@ def test_revisions_and_subfolders_of_targets_and_drafters(hub, target_folder, dr
     assert answer(target_folder) != answer(other)
     assert answer("owner/model@v2") == answer("owner/model/small@nested") == answer(other)
     assert answer(f"owner/model@{hub.commit}", "owner/drafters/eagle3@v1") == answer(target_folder)
+    loaded = DrafterModel.from_pretrained("owner/drafters", subfolder="eagle3", revision="v1")
+    assert loaded.taps == PLAIN["taps"]
     with pytest.raises(ForedraftError, match="owner/model has no revision v3; give a branch"):
         answer("owner/model@v3")
     with pytest.raises(ForedraftError, match="owner/model on the hub has no model in large;"):
@@ -103,6 +107,8 @@ def test_a_run_records_its_commits_and_stays_on_them(hub, drafter, prompts_file,
     before = json.loads((drafter / "config.json").read_text())["foredraft"]
     assert section["target_commit"] == hub.commit
     assert section["target_fingerprint"] == before["target_fingerprint"]
+    command = export_drafter("out", "exported", to="vllm").command
+    assert command.startswith(f"vllm serve owner/model --revision {hub.commit} ")
 
 
 def test_a_pushed_drafter_has_a_card_and_loads_by_its_name(hub, drafter, target_folder, capsys):
@@ -234,3 +240,31 @@ def test_commands_for_a_target_on_the_hub(engine, name, lines, hub, drafter, tar
     if engine == "speculators":
         config = json.loads(Path("out/config.json").read_text())
         assert config["speculators_config"]["verifier"]["name_or_path"] == "owner/model"
+
+
+def test_a_whole_target_goes_without_its_paths_and_private_files(tmp_path):
+    model = families.make_with_mtp(tmp_path / "model", 1)
+    tiny.edit_json(model / "config.json", _name_or_path=str(model))
+    tiny.edit_json(model / "tokenizer_config.json", vocab_file=str(model / "vocab.json"))
+    for name in (".env", "trainer_state.json", "train.py", "LICENSE"):
+        (model / name).write_text("{}")
+    options = {"method": "mtp", "steps": 1, "limit": 3, "answer_tokens": 4, "device": "cpu"}
+    trained = train_drafter(model, tmp_path / "trained", **options).folder
+    out = export_drafter(trained, tmp_path / "out", to="vllm").folder
+    assert {path.name for path in model.iterdir()} - {path.name for path in out.iterdir()} == {
+        *(".env", "trainer_state.json", "train.py")
+    }
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
+    assert "your copy" not in (out / "README.md").read_text()
+
+
+def test_a_base_model_that_lacks_the_gguf_file_is_not_said_to_have_it(hub, tmp_path):
+    file = tiny_gguf.make_gguf(
+        tmp_path / "made", kind="Q8_0", **tiny_gguf.SMALL | {"num_hidden_layers": 4}
+    )
+    target = tiny.load_target(tmp_path / "made/original")
+    folder = tiny.save_trainable(tiny.make_trainable(target, **PLAIN), target, tmp_path / "d")
+    export_drafter(folder, "out", to="llamacpp", target=file, base_model="owner/model")
+    card = Path("out/README.md").read_text()
+    assert "base_model: owner/model" in card and "license: other" in card
+    assert "```sh\nllama-server -m tiny-Q8_0.gguf " in card

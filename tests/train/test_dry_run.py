@@ -130,7 +130,12 @@ def test_its_command_runs_and_nothing_is_fetched_before(workspace, monkeypatch, 
         flags = "--data rows.jsonl --steps 2 --taps 1 2 --no-fc-norm --answer-tokens 4 --out out"
         assert main(f"train owner/model {flags} --dry-run".split()) == 0
         assert "config.json" in hub.downloaded and "model.safetensors" not in hub.downloaded
-        command = capsys.readouterr().out.split("Start it with: foredraft ")[1].splitlines()[0]
+        stored.train("first", steps=1)
+        planned = "train owner/model --warm-start first --for vllm --plan-for H100 --device cpu"
+        said = capsys.readouterr().out
+        assert main(planned.split()) == 0 and "--device" not in capsys.readouterr().out
+        assert "model.safetensors" not in hub.downloaded
+        command = said.split("Start it with: foredraft ")[1].splitlines()[0]
         assert main(shlex.split(command)) == 0
     config = json.loads(Path("out/config.json").read_text())
     assert config["foredraft"]["taps"] == [1, 2] and not config.get("fc_norm")

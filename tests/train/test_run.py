@@ -66,7 +66,7 @@ def test_the_best_checkpoint_is_kept(target_folder, prompts_file, tmp_path, monk
         weights.append(trainable.model.fc.weight.detach().clone())
         return [(round(10 * scores[len(weights) - 1]), 10)]
 
-    monkeypatch.setattr(trainer, "replay_answers", scripted)
+    monkeypatch.setattr(trainer, "replay_conversations", scripted)
     result = train_drafter(target_folder, tmp_path, data=prompts_file, steps=20, **QUICK)
     assert (result.acceptance_length, result.steps, len(weights)) == (1.9, 20, 5)
     assert torch.equal(load_file(tmp_path / "model.safetensors")["fc.weight"], weights[1])
@@ -114,7 +114,7 @@ def test_a_timed_run_skips_checks_that_it_cannot_afford(
         return [(10, 10)]
 
     monkeypatch.setattr(time, "monotonic", clock)
-    monkeypatch.setattr(trainer, "replay_answers", slow_check)
+    monkeypatch.setattr(trainer, "replay_conversations", slow_check)
     result = train_drafter(target_folder, tmp_path, minutes=1.5, limit=5, batch_tokens=8, **QUICK)
     assert len(made) == checks and 88 < result.seconds < 91
 

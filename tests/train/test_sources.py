@@ -421,6 +421,8 @@ def test_sglangs_stream_gives_the_same_loss(collected, texts, model, train_on_al
             train_on_all("d", **streamed)
         with pytest.raises(ForedraftError, match=r"captures the taps \[1, 2, 3\].*layer-ids 0 2$"):
             train_on_all("d", **streamed | hard | {"taps": (1, 3)})
+        with pytest.raises(ForedraftError, match=r"give `taps.*from 1 to 3"):
+            train_on_all("d", **streamed | hard | {"taps": (0, 2, 4), "dry_run": True})
         server.info = {}
         with pytest.raises(ForedraftError, match="captures no aux layers"):
             train_on_all("d", **streamed | hard)

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import stored
 import tiny
+import torch
 
 from foredraft.cli.main import main
+from foredraft.data.features.samples import pack
+from foredraft.methods.training.replay import replay_conversations
 from foredraft.train import statistics
 
 RUN = "train model --data rows.jsonl --answer-tokens 12 --device cpu --batch-tokens 64"
@@ -51,7 +54,7 @@ def test_what_would_help(epochs, ended_at_its_best, more):
 def test_one_row_does_not_pass_for_a_measurement(workspace, capsys):
     assert main(f"{RUN} --out out --epochs 5".split()) == 0
     said = capsys.readouterr().out
-    assert "(from 1 answer, with no interval; do not rely on it)" in said
+    assert "(from 1 conversation, with no interval; do not rely on it)" in said
     assert "Before" not in said and "More data would help" in said and "5.0 epochs" in said
 
 
@@ -65,7 +68,9 @@ def test_a_warm_start_ends_with_before_and_after_and_a_fair_bench(workspace, cap
     result = json.loads(Path("out/run.json").read_text())["result"]
     after = result["acceptance_length"]
     assert f"Before: {first.acceptance_length:.3f}. After: {after:.3f}. The gain's 95%" in said
-    assert "(95% interval {:.2f} to {:.2f}, from 5 answers)".format(*result["interval"]) in said
+    assert (
+        "(95% interval {:.2f} to {:.2f}, from 5 conversations)".format(*result["interval"]) in said
+    )
     assert main(command) == 0 and capsys.readouterr().out == said  # it has finished already
 
     bench = shlex.split(said.split("Measure it with: foredraft ")[1])
@@ -77,3 +82,11 @@ def test_a_warm_start_ends_with_before_and_after_and_a_fair_bench(workspace, cap
 
 def test_prompts_that_the_target_wrote_are_not_the_users(workspace):
     assert stored.train(data=None, limit=4).held_out_prompts is None
+
+
+def test_the_turns_of_one_conversation_are_one_observation(target):
+    trainable = tiny.make_trainable(target)
+    mask = ([False] * 3 + [True] * 4) * 6
+    sample = tiny.sample_of(target, trainable.aux_layers, [*range(5, 47)], mask)
+    batch = pack([sample, sample], torch.device("cpu"))
+    assert [tokens for tokens, _ in replay_conversations(trainable, [batch], 3)] == [18, 18]

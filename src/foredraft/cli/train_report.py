@@ -8,6 +8,7 @@ from typing import Any
 from foredraft.core.files import user_path
 from foredraft.core.options import flag
 from foredraft.train.run import TrainResult
+from foredraft.train.statistics import MIN_ANSWERS_FOR_INTERVAL
 
 _BENCH_PROMPTS = 20
 # bench must load the target as training did.
@@ -21,10 +22,11 @@ _MORE = {
 def result_lines(result: TrainResult, drafter: str) -> list[str]:
     basis = "" if result.own_answers else " on the data's answers (decoding will differ)"
     count = result.held_out_conversations
+    sureness = f"from {count} conversation{'s' * (count != 1)}"
     if result.interval:
-        sureness = "95% interval {:.2f} to {:.2f}, from {} answers".format(*result.interval, count)
-    else:
-        sureness = f"from {count} answer{'s' * (count != 1)}, with no interval; do not rely on it"
+        sureness = "95% interval {:.2f} to {:.2f}, ".format(*result.interval) + sureness
+    elif count < MIN_ANSWERS_FOR_INTERVAL:  # a run of an earlier release has none either
+        sureness += ", with no interval; do not rely on it"
     lines = [
         f"Saved in {drafter} after {result.seconds / 60:.1f} minutes. Held-out acceptance length "
         f"for a chain of {result.depth}{basis}: {result.acceptance_length:.3f} ({sureness})"
@@ -64,6 +66,8 @@ def bench_command(
     for name in _OF_THE_TARGET:
         if options.get(name):
             words += [flag(name), str(options[name])]
+    if int(options.get("tensor_parallel", 1)) > 1 and not options.get("device"):
+        words += ["--device", "all"]  # it did not fit one GPU
     for name in ("chat_template_kwargs", "processor_kwargs"):
         if options.get(name):
             words += [flag(name), json.dumps(options[name])]

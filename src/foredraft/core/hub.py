@@ -33,7 +33,7 @@ class HubName:
         if match is None:
             return None
         subfolder = match["subfolder"]
-        if subfolder and (".." in subfolder.split("/") or Path(match["repo"]).parent.is_dir()):
+        if subfolder and (".." in subfolder.split("/") or Path(match["repo"]).is_dir()):
             return None
         return cls(match["repo"], subfolder, match["revision"])
 

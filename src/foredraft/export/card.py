@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import yaml
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, user_path
+from foredraft.core.hub import HubName
 from foredraft.export.names import Place
 from foredraft.methods.checkpoint.drafter_checkpoint import ENGINES, DrafterCheckpoint
 from foredraft.methods.checkpoint.ownership import CARD, RUN_RECORD, is_run_record
@@ -36,10 +38,12 @@ class Card:
     engine: str
     command: str  # that serves the drafter on any machine
     target: Place
+    base_model: HubName | None
     license: Mapping[str, str]  # the hub's keys for it
     benchmark_report: Mapping[str, Any] | None
     # Whether --set or --yarn-factor was given, so that training measured a slightly other drafter.
     config_changed: bool
+    is_pushed: bool
 
     def write(self, folder: Path, checkpoint: DrafterCheckpoint, provenance: Provenance) -> None:
         engine = ENGINES.get(self.engine, self.engine)
@@ -57,8 +61,8 @@ class Card:
 
     def _metadata(self, provenance: Provenance) -> dict[str, Any]:
         metadata: dict[str, Any] = dict(self.license)
-        if self.target.hub:
-            metadata["base_model"] = self.target.hub.repo
+        if self.base_model:
+            metadata["base_model"] = self.base_model.repo
         return metadata | {
             "library_name": _LIBRARIES.get(self.engine, "foredraft"),
             "pipeline_tag": "text-generation",
@@ -67,7 +71,9 @@ class Card:
 
     def _remarks(self) -> list[str]:
         remarks = []
-        if self.target.hub is None and self.engine in ENGINES:
+        if not self.is_pushed:
+            remarks.append("Run it in this folder.\n")
+        if self.target.hub is None and self.target.name in shlex.split(self.command):
             remarks.append(f"For {_as_text(self.target.name)}, put the path of your copy.\n")
         if "convert_hf_to_gguf.py" in self.command:
             remarks.append("`convert_hf_to_gguf.py` is in llama.cpp's source folder.\n")
@@ -84,15 +90,15 @@ class Card:
         return lines
 
 
-def license_of(source: TargetSource, target: Place) -> dict[str, str]:
+def license_of(source: TargetSource, base_model: HubName | None) -> dict[str, str]:
     """The licence in the target's own card. A drafter holds rows of the target's weights."""
     if source.config.gguf:
         metadata = source.config.gguf.metadata
         stated = {key: metadata.get(f"general.{key.replace('_', '.')}") for key in _LICENSE_KEYS}
     else:
         stated = _front_matter(source.spec.name)
-    if not stated.get("license") and target.hub:
-        stated = _front_matter(str(target.hub))
+    if not stated.get("license") and base_model:
+        stated = _front_matter(str(base_model))
     found = {key: str(stated[key]) for key in _LICENSE_KEYS if isinstance(stated.get(key), str)}
     if not found.get("license_link", "https://").startswith(("https://", "http://")):
         del found["license_link"]  # a file of the target's repository

@@ -3,7 +3,6 @@
 import shlex
 from dataclasses import dataclass
 
-from foredraft.core.hub import HubName
 from foredraft.export.names import Place
 from foredraft.methods.checkpoint.llama_cpp import GGUF_FILE
 from foredraft.methods.checkpoint.serving import TRTLLM_FILE, engine_flags
@@ -20,6 +19,7 @@ class Serving:
     depth: int
     in_target: bool  # whether the export is a whole target, with its MTP modules
     needs_converting: bool = False  # for llama.cpp: a plug-in's method, which writes no GGUF file
+    runs_remote_code: bool = False  # of the target's
 
     def commands(self, target: Place, export: Place) -> str:
         """One command a line. The last one serves, and any others fetch or convert its files."""
@@ -30,7 +30,7 @@ class Serving:
             self._add_llama_cpp(script, target, export)
         elif self.engine == "trtllm":
             self._add_trtllm(script, target, export)
-        elif self.engine == "speculators" and target.hub and target.hub == HubName(target.hub.repo):
+        elif self.engine == "speculators" and target.is_plain_hub_id and not self.runs_remote_code:
             script.add("vllm", "serve", export.name)  # its files name the target
         else:
             self._add_vllm_or_sglang(script, target, export)
@@ -39,6 +39,7 @@ class Serving:
     def _add_vllm_or_sglang(self, script: "_Script", target: Place, export: Place) -> None:
         drafter = None if self.in_target else export.name
         model = script.model_arguments(target)
+        model += ["--trust-remote-code"] * self.runs_remote_code
         if self.engine == "sglang":
             flags = engine_flags("sglang", self.method, self.depth, drafter)
             script.add("sglang", "serve", "--model-path", *model, *flags)
@@ -50,6 +51,7 @@ class Serving:
         """Its settings name the drafter as ".", so it runs in the export's folder."""
         folder = script.folder_of(export)
         model = ["."] if self.in_target else script.model_arguments(target, inside=folder)
+        model += ["--trust_remote_code"] * self.runs_remote_code
         script.add("env", "-C", folder, "trtllm-serve", *model, "--config", TRTLLM_FILE)
 
     def _add_llama_cpp(self, script: "_Script", target: Place, export: Place) -> None:

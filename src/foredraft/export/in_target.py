@@ -1,16 +1,28 @@
 """Copying a target with some tensors replaced, since engines read MTP modules only from there."""
 
+import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.files import read_json
 from foredraft.targets.source import TargetSource
+
+# What an engine or a licence needs. A trainer's state and the user's other files stay behind.
+_PART_OF_A_MODEL = re.compile(
+    r"(\w+_)?config\.json|.*\.index\.json|(tokenizer|vocab|merges|tekken|chat_template)\..*"
+    r"|(added_tokens|special_tokens_map)\.json|.*\.(model|tiktoken|safetensors)"
+    r"|(configuration|modeling|processing|tokenization|image_processing|tool_declaration)_\w+\.py"
+    r"|README\.md|(LICEN[CS]E|NOTICE|USE_POLICY).*"
+)
 
 
 def write_target(source: TargetSource, replacements: Mapping[str, Tensor], out: Path) -> None:
@@ -36,12 +48,33 @@ def write_target(source: TargetSource, replacements: Mapping[str, Tensor], out: 
             _rewrite_shard(file, destination, replacements)
         elif file in shards:
             _link_or_copy(file, destination)
-        else:
-            shutil.copyfile(file, destination)
+        elif _PART_OF_A_MODEL.fullmatch(file.name):
+            _copy_without_paths(file, destination)
 
     # Our model card takes this name. The target's is kept, since it may hold its licence.
     if (out / "README.md").exists():
         (out / "README.md").rename(out / "README.target.md")
+
+
+def _copy_without_paths(file: Path, destination: Path) -> None:
+    """transformers notes in a config where the model and its tokenizer's files were loaded from."""
+    if not file.name.endswith("config.json"):
+        shutil.copyfile(file, destination)
+        return
+    config = read_json(file)
+    cleaned = _without_paths(config)
+    if cleaned == config:
+        shutil.copyfile(file, destination)
+    else:
+        destination.write_text(json.dumps(cleaned, indent=2) + "\n", encoding="utf-8")
+
+
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key.endswith(("name_or_path", "_file")) and isinstance(value, str) and "/" in value)
+    }
 
 
 def _rewrite_shard(shard: Path, destination: Path, replacements: Mapping[str, Tensor]) -> None:

@@ -6,7 +6,7 @@ from typing import Self
 
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import located, user_path
-from foredraft.core.hub import HubName
+from foredraft.core.hub import HubName, hub_files
 from foredraft.methods.checkpoint.local_targets import remember_target
 from foredraft.methods.checkpoint.provenance import Provenance
 from foredraft.targets.source import TargetSource
@@ -35,9 +35,16 @@ class Place:
         """Where anyone has it. A local one keeps only the last part of its path."""
         file = source.config.gguf
         hub = base_model or public_hub_name(source)
+        if base_model and file and file.path.name not in hub_files(base_model, "--base-model"):
+            hub = None  # it is what the file was made from
         if hub is None:
             return cls(None, Path(cls.local(source).path).name, is_local_gguf=file is not None)
         return cls(hub, gguf_file=file.path.name if file else None)
+
+    @property
+    def is_plain_hub_id(self) -> bool:
+        """Whether OWNER/REPO says it all."""
+        return self.hub is not None and self.hub == HubName(self.hub.repo)
 
     @property
     def name(self) -> str:

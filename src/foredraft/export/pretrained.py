@@ -72,6 +72,8 @@ class DrafterModel(transformers.PreTrainedModel):
         device_map: str | torch.device | None = None,
         trust_remote_code: bool | None = None,
         set: Any = (),
+        revision: str | None = None,
+        subfolder: str | None = None,
         **others: Any,
     ) -> Self:
         """Load a folder or hub id, in any layout that `--drafter` takes.
@@ -82,6 +84,10 @@ class DrafterModel(transformers.PreTrainedModel):
         for key, value in others.items():
             if key not in _AUTO_CLASS_KEYWORDS and not key.startswith("_") and value:
                 raise ForedraftError(f"a drafter's from_pretrained has no {key}; drop it")
+        if subfolder:
+            name = f"{name}/{subfolder}"
+        if revision and not user_path(name).exists():
+            name = f"{name}@{revision}"
         overrides = Overrides.parse({"set": set})
         files = DrafterFiles(name, overrides.set)
         device_config = DeviceConfig(device="cpu", trust_remote_code=bool(trust_remote_code))

@@ -111,10 +111,18 @@ def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportRe
     target = source.load_embedding_and_head()
     _warn_of_other_target(provenance_for(checkpoint), source)
     public_target = Place.public(source, base_model)
+    base_model = base_model or public_target.hub
     provenance = public_provenance(provenance_for(checkpoint), source, public_target)
-    licence = {"license": config.license} if config.license else license_of(source, public_target)
+    licence = {"license": config.license} if config.license else license_of(source, base_model)
     if destination:
-        _warn_of_bare_card(public_target, licence)
+        _warn_of_bare_card(base_model, licence)
+    if config.to == "speculators" and not public_target.is_plain_hub_id:
+        log.warning(
+            "These files name the target %s, which the speculators library takes for a hub id's "
+            "main branch or a path in the working folder. vLLM's command below is not affected. "
+            "--base-model names another.",
+            _verifier_name(provenance),
+        )
 
     with staging_folder(folder) as staging, torch.no_grad():
         if config.to == TORCH_EXPORT:
@@ -128,7 +136,9 @@ def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportRe
             engine=config.to,
             command=_command(staged, checkpoint, public_target, published),
             target=public_target,
+            base_model=base_model,
             license=licence,
+            is_pushed=destination is not None,
             benchmark_report=_benchmark(staged, source, config),
             config_changed=bool(config.set or config.yarn_factor),
         )
@@ -151,11 +161,16 @@ def _destination(config: ExportConfig) -> Destination | None:
     return destination
 
 
-def _warn_of_bare_card(target: Place, licence: dict[str, str]) -> None:
-    if target.hub is None:
+def _warn_of_bare_card(base_model: HubName | None, licence: dict[str, str]) -> None:
+    if base_model is None:
         log.warning("The target is a local one, so the card has no base model; see --base-model.")
     if not licence:
         log.warning("The target's licence was not found, so the card has none; see --license.")
+
+
+def _verifier_name(provenance: Provenance) -> str:
+    """The target's name in speculators' layout, which has no place for a revision."""
+    return provenance.target.partition("@")[0]
 
 
 def _command(staged: _Staged, checkpoint: DrafterCheckpoint, target: Place, export: Place) -> str:
@@ -209,7 +224,13 @@ def _write_for_engine(
     """Write the files that the engine loads into `staging`, then reload and verify them."""
     source = checkpoint.source
     package = checkpoint.tidied(target).package(config.to, target)
-    serving = Serving(config.to, str(checkpoint.engine_method), package.depth, package.in_target)
+    serving = Serving(
+        engine=config.to,
+        method=str(checkpoint.engine_method),
+        depth=package.depth,
+        in_target=package.in_target,
+        runs_remote_code=source.config.remote,
+    )
     if config.to == "trtllm":
         drafter = None if package.in_target else "."
         write_trtllm_file(staging, serving.method, package.depth, drafter, package.trtllm)
@@ -219,9 +240,9 @@ def _write_for_engine(
         staged = _Staged(serving, target=staging, drafter=NATIVE_NAME)
         source = _open_target(staging, config)
     else:
-        if config.to == "speculators":  # it takes a bare hub id or a path
+        if config.to == "speculators":
             verifier = drafter_config["speculators_config"]["verifier"]
-            verifier["name_or_path"] = provenance.target.partition("@")[0]
+            verifier["name_or_path"] = _verifier_name(provenance)
         save_drafter(staging, drafter_config, tensors, provenance)
         staged = _Staged(serving, target=source.spec.name, drafter=staging)
     reloaded = open_checkpoint(staged.drafter, source, Overrides())

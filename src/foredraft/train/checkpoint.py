@@ -49,7 +49,7 @@ class Progress(_Versioned):
     cursor: NonNegativeInt = 0  # conversations used in this epoch
     checked: float = -1.0  # the share of the run that was done at the last evaluation, if any
     best: float = 0.0  # the held-out acceptance length of the saved drafter
-    # Each held-out answer's tokens and passes: with the saved drafter, and before any training.
+    # Each held-out conversation's tokens and passes: with the saved drafter, and before training.
     best_counts: list[tuple[int, int]] = []
     counts_before: list[tuple[int, int]] = []
     ended_at_its_best: bool = True  # whether the last evaluation was the best

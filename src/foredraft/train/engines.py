@@ -71,8 +71,11 @@ def report_gguf_target(engines: Sequence[str], source: TargetSource) -> None:
         log.info("Engines other than llama.cpp serve safetensors; give export those as --target.")
 
 
-def check_warm_start(saved: DrafterCheckpoint, engines: Sequence[str]) -> None:
-    """Training keeps a warm start's architecture, so export it now as a trial."""
+def check_warm_start(saved: DrafterCheckpoint, engines: Sequence[str], may_fetch: bool) -> None:
+    """Training keeps a warm start's architecture, so export it now as a trial.
+
+    That reads the target's embedding and head, and without `may_fetch` only if they are here.
+    """
     for engine in engines:
         method = saved.engine_method
         if method is None:
@@ -80,6 +83,9 @@ def check_warm_start(saved: DrafterCheckpoint, engines: Sequence[str]) -> None:
         _refuse_if(
             target_obstacle(engine, str(method), saved.source.spec, saved.aux_layers), engine
         )
+    if not may_fetch and not saved.source.has_weights:
+        log.info("The run itself will try an export of the warm start, which needs weights.")
+        return
     target = saved.source.load_embedding_and_head()
     for engine in engines:
         differences = _trial_export(saved, engine, target)

@@ -81,7 +81,8 @@ class Plan:
         """
         engines = self.config.training.for_
         if self.drafter.warm_start and engines:
-            check_warm_start(self.drafter.warm_start, engines)
+            only_plans = self.config.training.dry_run or self.config.training.plan_for
+            check_warm_start(self.drafter.warm_start, engines, may_fetch=not only_plans)
         elif not self.drafter.warm_start and not engines:
             report_engines(self.drafter.options, self.target_source)
         report_gguf_target(engines, self.target_source)

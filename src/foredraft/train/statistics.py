@@ -7,7 +7,7 @@ from typing import Literal
 
 from foredraft.train.forecast import MIN_USEFUL_ANSWER_TOKENS
 
-Counts = Sequence[tuple[int, int]]  # each answer's tokens after its first, and target passes
+Counts = Sequence[tuple[int, int]]  # each conversation's emitted tokens, and target passes
 Interval = tuple[float, float]
 
 MIN_ANSWERS_FOR_INTERVAL = 5
@@ -50,8 +50,7 @@ def more_would_help(
 
 
 def _influences(counts: Counts) -> list[float]:
-    """How far each answer pulls the ratio, to first order. A whole answer is the unit, since its
-    passes are not independent."""
+    """How far each conversation pulls the ratio, to first order. Its passes are not independent."""
     length = acceptance_length(counts)
     mean_passes = sum(passes for _, passes in counts) / len(counts)
     return [(tokens - length * passes) / mean_passes for tokens, passes in counts]

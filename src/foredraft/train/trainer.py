@@ -15,7 +15,7 @@ from foredraft.core.stop import Stopped, deferred_signals
 from foredraft.datagen.clock import Clock, SaveSchedule
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.methods.base import TrainableDrafter
-from foredraft.methods.training.replay import replay_answers
+from foredraft.methods.training.replay import replay_conversations
 from foredraft.train.checkpoint import Progress, save_checkpoint
 from foredraft.train.folder import RunFolder
 from foredraft.train.learner import Learner
@@ -212,7 +212,7 @@ class Trainer:
         self._last_eval_step = progress.step
 
     def _held_out_counts(self) -> list[tuple[int, int]]:
-        own = replay_answers(self.trainable, self.loader.held_out(), self.eval_depth)
+        own = replay_conversations(self.trainable, self.loader.held_out(), self.eval_depth)
         by_rank = self.parallel_dims.drafter_data_parallel.all_gather_object(own)
         return self.parallel_dims.world.broadcast([each for counts in by_rank for each in counts])
 

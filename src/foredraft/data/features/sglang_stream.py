@@ -74,13 +74,23 @@ def check_sglang(
     captured = _captured_layers(settings, spec)
     if captured != aux_layers:
         has = f"captures the taps {list(captured)}" if captured else "captures no aux layers"
-        listed = " ".join(str(layer - 1) for layer in aux_layers)
         fix = f"pass --taps {' '.join(map(str, captured))}, or " if captured else ""
         raise ForedraftError(
             f"the server at {server.url} {has}, and the drafter reads {list(aux_layers)}; "
-            f"{fix}start it with --enable-return-aux-hidden-states --speculative-algorithm DFLASH "
-            f"--return-aux-hidden-state-layer-ids {listed}"
+            f"{fix}{_how_to_capture(aux_layers, spec)}"
         )
+
+
+def _how_to_capture(aux_layers: tuple[int, ...], spec: TargetSpec) -> str:
+    if not all(0 < layer < spec.layers for layer in aux_layers):
+        return f"give --taps from 1 to {spec.layers - 1}, the only ones that SGLang captures"
+    listed = [layer - 1 for layer in aux_layers]
+    # More families have EAGLE-3's hook, but a few number its layers in their own way.
+    convention = "EAGLE3" if tuple(sglang_aux_layers(listed, spec)) == aux_layers else "DFLASH"
+    return (
+        f"start it with --enable-return-aux-hidden-states --speculative-algorithm {convention} "
+        f"--return-aux-hidden-state-layer-ids {' '.join(map(str, listed))}"
+    )
 
 
 def _captured_layers(settings: dict[str, Any], spec: TargetSpec) -> tuple[int, ...]:

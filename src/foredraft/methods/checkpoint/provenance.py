@@ -1,5 +1,6 @@
 """The `foredraft` section of a drafter's config.json, which says how the drafter was trained."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import user_path
+from foredraft.core.files import locate, user_path
 from foredraft.core.hub import HubName, cached_files
 from foredraft.core.options import describe
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
@@ -19,6 +20,8 @@ from foredraft.methods.registry import (
 )
 from foredraft.targets.source import DeviceConfig, TargetSource
 from foredraft.targets.weight_sample import WeightSample
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -125,4 +128,16 @@ def target_of(files: DrafterFiles, given: str | Path | None) -> str | Path:
         raise ForedraftError(
             f"drafter {files.name} names the target {named}, which is not there; pass --target"
         )
-    return named
+    return _as_trained(named, provenance.target_commit if provenance else None)
+
+
+def _as_trained(target: str, commit: str | None) -> str:
+    """A target on the hub at the commit that training used, if its branch has moved on since."""
+    on_hub = HubName.parse(target)
+    if commit is None or on_hub is None or user_path(target).exists():
+        return target
+    current = HubName.of_snapshot(locate(target, [CONFIG], "target"))
+    if current is None or current.revision == commit:
+        return target
+    log.info("%s has changed since training, so its commit %s is used.", target, commit)
+    return str(on_hub.at(commit))

@@ -17,7 +17,7 @@ class Pass(NamedTuple):
     proposed: int  # draft tokens
     accepted: int  # draft tokens
     emitted: int  # the accepted tokens, and the bonus token unless the answer has ended
-    answer: int = 0  # which of its batch's answers it belongs to
+    conversation: int = 0  # its index in the batch
 
 
 def replay_passes(batch: Batch, draft_tokens: Tensor) -> Iterator[Pass]:
@@ -29,9 +29,10 @@ def replay_passes(batch: Batch, draft_tokens: Tensor) -> Iterator[Pass]:
     chains = draft_tokens.T.tolist()
     answer_tokens = batch.next_tokens[batch.scored].tolist()  # all answers, end to end
     positions = (batch.positions[batch.scored] + 1).tolist()
+    conversations = batch.conversations[batch.scored].tolist()
     starts = (batch.offsets[batch.scored] == 0).nonzero()[:, 0].tolist()
     ends = [*starts[1:], len(answer_tokens)]
-    for answer, (start, end) in enumerate(zip(starts, ends, strict=True)):
+    for start, end in zip(starts, ends, strict=True):
         pending = start
         while pending < end - 1:
             remaining = end - 1 - pending
@@ -39,7 +40,7 @@ def replay_passes(batch: Batch, draft_tokens: Tensor) -> Iterator[Pass]:
             expected = answer_tokens[pending + 1 : pending + 1 + proposed]
             accepted = _common_prefix_length(chains[pending], expected)
             emitted = min(accepted + 1, remaining)
-            yield Pass(positions[pending], proposed, accepted, emitted, answer)
+            yield Pass(positions[pending], proposed, accepted, emitted, conversations[pending])
             pending += accepted + 1
 
 
@@ -47,18 +48,18 @@ def replay_acceptance(
     trainable: TrainableDrafter, batches: Iterable[Batch], depth: int
 ) -> tuple[int, int]:
     """The emitted tokens and the target passes, when chains of `depth` tokens are drafted."""
-    counts = replay_answers(trainable, batches, depth)
+    counts = replay_conversations(trainable, batches, depth)
     return sum(tokens for tokens, _ in counts), sum(passes for _, passes in counts)
 
 
-def replay_answers(
+def replay_conversations(
     trainable: TrainableDrafter, batches: Iterable[Batch], depth: int
 ) -> list[tuple[int, int]]:
-    """The same for each answer that takes a pass."""
+    """The same for each conversation that takes a pass."""
     counts = []
     for batch in batches:
         passes = replay_passes(batch, trainable.replay(batch, depth))
-        for _, grouped in itertools.groupby(passes, key=lambda each: each.answer):
+        for _, grouped in itertools.groupby(passes, key=lambda each: each.conversation):
             emitted = [each.emitted for each in grouped]
             counts.append((sum(emitted), len(emitted)))
     return counts

@@ -40,6 +40,7 @@ def needs_here(plan: Plan, options: Mapping[str, Any], clock: Clock) -> Needs:
     source = plan.target_source
     size = plan.data.estimate_size(counting=True)
     plan.parallel_dims.run_on_first_rank(plan.review_engines)
+    plan.data.check_ready(plan.drafter.needs_final_state)
     if source.has_weights and source.weight_bytes <= _MAX_TIMED_BYTES:
         return _add_up(TimedCosts(plan, clock), size, options)
     num_ranks = plan.parallel_dims.world.size
@@ -56,6 +57,7 @@ def needs_elsewhere(config: RunConfig, out: Path, options: Mapping[str, Any]) ->
     hardware = named_hardware(str(config.training.plan_for))
     device = config.device.model_copy(update={"device": "cpu"})
     source = TargetSource(config.target, device)
+    options = {name: value for name, value in options.items() if name != "device"}
     target = TargetSize.of(source)
     running = target if choose_source(config).runs_target else None
 
@@ -80,6 +82,7 @@ def needs_elsewhere(config: RunConfig, out: Path, options: Mapping[str, Any]) ->
         if layout is last or _fits(_add_up(costs, size, options, reports=False), costs):
             break
     plan.review_engines()
+    plan.data.check_ready(plan.drafter.needs_final_state)
     needs = _add_up(costs, size, options)
     _warn_unless_it_fits(needs, costs, "plan for more or larger GPUs, or lower --batch-tokens")
     return needs
@@ -147,6 +150,8 @@ def _add_up(
             "Every answer runs to --answer-tokens, so tokens and disk are upper bounds."
         )
     kept = {name: value for name, value in options.items() if name not in _OF_THE_DRY_RUN}
+    if kept.get("out") is None and not plan.data.runs_target and not source.has_weights:
+        kept["out"] = "drafter"  # the cache knows a target by its weights, which this run lacks
     return Needs(
         memory=costs.program_memory | target.memory | drafter.memory,
         disk=disk,

@@ -35,15 +35,14 @@ class TargetSize:
         idle = in_experts * (experts - chosen) // experts if chosen and experts else 0
         kinds = config.layer_kinds or ["attention"] * spec.layers
         cached_layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
+        cached_values = 2 * spec.shape.kv_heads * spec.shape.head_dim
+        if latent := _first(config.text, ("kv_lora_rank",)):
+            cached_values = latent + _first(config.text, ("qk_rope_head_dim",))
         return cls(
             parameters=total,
             active_parameters=total - idle,
             weight_bytes=source.weight_bytes if source.has_weights else _bytes(source, total),
-            kv_bytes_per_token=2
-            * cached_layers
-            * spec.shape.kv_heads
-            * spec.shape.head_dim
-            * _KV_BYTES,
+            kv_bytes_per_token=cached_layers * cached_values * _KV_BYTES,
             shards=_can_be_sharded(source),
         )
 

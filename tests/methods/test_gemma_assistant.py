@@ -7,8 +7,9 @@ import pytest
 import steered
 import tiny
 import torch
+from gemma_assistants import CLUSTERED, make_assistant
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 from transformers.generation.candidate_generator import SinglePositionMultiTokenCandidateGenerator
 
 from foredraft import Engine, ForedraftError, diagnose, export_drafter
@@ -17,7 +18,6 @@ from foredraft.core.span import Span
 from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.targets.source import DeviceConfig, TargetSource
 
-CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 20, "centroid_intermediate_top_k": 3}
 WINDOW = families.WINDOWED["sliding_window"]
 
 
@@ -26,24 +26,6 @@ def gemma(tmp_path_factory):
     """Its last two layers share the keys of its first two."""
     folder = families.make("gemma4", tmp_path_factory.mktemp("gemma"), tie_word_embeddings=False)
     tiny.remove_end_tokens(folder)
-    return folder
-
-
-def make_assistant(folder, **config):
-    text = tiny.SIZES | families.GEMMA4 | {"hidden_size": 24, "intermediate_size": 40}
-    text |= {"num_hidden_layers": 3, "num_kv_shared_layers": 3, "final_logit_softcapping": None}
-    text |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
-    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    torch.manual_seed(1)
-    settings = {"text_config": text | {"model_type": "gemma4_text"}, "backbone_hidden_size": 56}
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model("gemma4_assistant", **settings | config)
-    )
-    for layer in tiny.randomize(model).model.layers:
-        layer.layer_scalar.uniform_(0.5, 1.5)
-    if model.masked_embedding:
-        model.masked_embedding.token_ordering.copy_(torch.randperm(tiny.VOCABULARY))
-    model.save_pretrained(folder)
     return folder
 
 

@@ -3,9 +3,11 @@
 # ruff: noqa: E402 (vLLM reads its environment as it is imported)
 
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 import worker
 
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_KVCACHE_SPACE": "1"}
@@ -19,10 +21,12 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import llama_eagle3, qwen3_dflash, registry  # noqa: F401 (before forking)
+from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.worker.gpu.spec_decode.dflash.utils import load_dflash_model
 from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+from vllm.v1.worker.gpu.spec_decode.gemma4.speculator import Gemma4Speculator
 
 ON_THE_CPU = ["--dtype", "float32", "--enforce-eager", "-cc", '{"custom_ops": ["none"]}']
 PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
@@ -75,6 +79,8 @@ def run_case(words, inputs, folder):
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel(1, 1)
         target = get_model(vllm_config=config)
+        if speculation.method == "mtp":
+            return run_gemma_assistant(target, config, inputs)
         eagle3_utils.set_eagle3_aux_hidden_state_layers(target, speculation)
         result = {"aux_layers": list(eagle3_utils.get_eagle3_aux_layers_from_config(speculation))}
         if "target_tokens" in inputs:
@@ -83,6 +89,32 @@ def run_case(words, inputs, folder):
             result["aux_states"] = torch.cat(target(tokens, torch.arange(len(tokens)))[1], -1)
         run = run_eagle3 if speculation.method == "eagle3" else run_dflash
         return result | {"logits": run(target, config, inputs)}
+
+
+def run_gemma_assistant(target, config, inputs):
+    """A chain from one position. The target's keys and values are given, by layer type."""
+    speculator = object.__new__(Gemma4Speculator)  # its constructor needs a GPU
+    speculator.vllm_config, speculator.speculative_config = config, config.speculative_config
+    drafter = speculator.load_draft_model(target, set())
+
+    def attend(layer, queries, *_):
+        kind = "sliding_attention" if layer.sliding_window else "full_attention"
+        keys, values = (each[0, :, -(layer.sliding_window or 0) :] for each in inputs[kind])
+        queries = queries.view(-1, 1, layer.head_size)
+        attended = F.scaled_dot_product_attention(
+            queries, keys, values, scale=layer.impl.scale, enable_gqa=True
+        )
+        return attended.view(1, -1)
+
+    layers = [each for each in drafter.modules() if isinstance(each, Attention)]
+    for layer in layers:
+        layer.forward = partial(attend, layer)
+    states, rows = inputs["final"], []
+    for token in inputs["tokens"]:
+        head_input, states = drafter(token[None], inputs["position"], states)
+        rows.append(drafter.compute_logits(head_input)[0])
+    names = [layer.kv_sharing_target_layer_name for layer in layers]
+    return {"logits": torch.stack(rows), "layers": [extract_layer_index(name) for name in names]}
 
 
 def run_eagle3(target, config, inputs):

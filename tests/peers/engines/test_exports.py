@@ -11,10 +11,13 @@ import pytest
 import tiny
 import tiny_gguf
 import torch
+from gemma_assistants import CLUSTERED, make_assistant
 from peers.engines import llama_cpp
 from peers.engines.judges import Judge
 
-from foredraft import ForedraftError, export_drafter, train_drafter
+from foredraft import Engine, ForedraftError, export_drafter, train_drafter
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.span import Span
 from foredraft.data.features.sglang_stream import check_sglang
 from foredraft.datagen.collector import Collector
 
@@ -162,6 +165,33 @@ def test_a_dflash2_works_there(engine, scales, target_of, check, tmp_path):
     section = json.loads((drafter / "config.json").read_text())["dflash_config"]
     tiny.edit_json(drafter / "config.json", dflash_config=section | scales)
     check(engine, drafter, "llama")
+
+
+@torch.no_grad()
+def test_vllm_runs_gemmas_assistant(target_of, judge_of, tmp_path):
+    """It is given our position for the queries, which is one past the one that it would choose."""
+    folder, _ = target_of("gemma4_text")
+    heads = {"head_dim": 32, "global_head_dim": 64}
+    assistant = make_assistant(tmp_path / "d", heads, backbone_hidden_size=64, **CLUSTERED)
+    command = export_drafter(assistant, tmp_path / "out", to="vllm", target=folder).command
+    text = list(range(20, 40))
+    seen = tiny.reference(folder).model(torch.tensor([text[:-1]]), return_shared_kv_states=True)
+    inputs = {"tokens": torch.tensor([text[-1], 5, 6]), "position": torch.tensor([len(text) - 1])}
+    inputs |= {"final": seen.last_hidden_state[0, -1:], **seen.shared_kv_states}
+    theirs = judge_of("vllm").run(command, inputs, tmp_path / "case")
+    assert theirs["layers"] == [4, 4, 5]  # the last two of its eight have no keys
+
+    runner = Engine.load(folder, assistant, device="cpu")._runner
+    runner.drafter.observe({0: Span.cut(text, 0, tiny.features_of(runner.target, text, ()))})
+    state = None
+    for depth, token in enumerate(inputs["tokens"].tolist()):
+        node = DraftNode(0, token, depth, given=state)
+        ours, their_best = (
+            runner.drafter.expand([node])[0].topk(20),
+            theirs["logits"][depth].topk(20),
+        )
+        torch.testing.assert_close(ours, their_best, atol=1e-3, rtol=1e-3)
+        state = node.state
 
 
 def test_llama_cpp_runs_a_dflash2(target_of, tmp_path):

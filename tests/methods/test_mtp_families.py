@@ -263,10 +263,12 @@ def test_modules_on_transformers_own_cache_only_decode(tmp_path):
     make(folder, *FAMILIES["inkling"])
     for use in (
         lambda: train_drafter(folder, tmp_path / "d", method="mtp"),
+        lambda: train_drafter(folder, tmp_path / "d", warm_start="native"),
         lambda: diagnose(folder, "native", ["a", "b"]),
     ):
         with pytest.raises(ForedraftError, match="of type inkling_text, run only on transformers'"):
             use()
+    assert not (tmp_path / "d").exists()
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,7 @@ def _warm_start(name: str, config: RunConfig, target_source: TargetSource) -> Dr
             f"--warm-start {name} is of the method {method}, not "
             f"{config.method or 'one that is trained'}; give another, or drop --method"
         )
+    saved.check_trainable()
     fields = saved.objective.model_fields
     inapplicable = config.method_options.keys() - fields.keys()
     if inapplicable:

@@ -128,6 +128,9 @@ class DrafterCheckpoint:
         """Load it for training, as a `TrainableDrafter`."""
         raise NotImplementedError
 
+    def check_trainable(self) -> None:
+        """Raise now what `trainable` would raise, so that a run writes no data in vain."""
+
     def write(self, target: EmbeddingAndHead) -> Contents:
         """Its config and tensors in foredraft's own layout."""
         raise NotImplementedError

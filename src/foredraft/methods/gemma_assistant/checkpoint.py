@@ -51,9 +51,11 @@ class AssistantCheckpoint(DrafterCheckpoint):
 
     def trainable(self, target: EmbeddingAndHead, objective: Unrolling) -> TrainableAssistant:
         model = self._with_clusters(self.as_module(target), target)
-        device = target.kernels.device
-        keys = [TargetKeys(self.source, reading, device) for reading in self.config.readings]
+        keys = self._target_keys(target.kernels.device)
         return TrainableAssistant(model, keys, self.files.raw, target, objective)
+
+    def check_trainable(self) -> None:
+        self._target_keys(torch.device("cpu"))
 
     def write(self, target: EmbeddingAndHead) -> Contents:
         return formats.write(self.files.raw, self.tensors(target), self.clusters)
@@ -69,6 +71,9 @@ class AssistantCheckpoint(DrafterCheckpoint):
 
     def as_read_by(self, engine: str, target: EmbeddingAndHead) -> Any:
         return "it has no such model" if engine == "speculators" else self.config
+
+    def _target_keys(self, device: torch.device) -> list[TargetKeys]:
+        return [TargetKeys(self.source, reading, device) for reading in self.config.readings]
 
     def _with_clusters(self, model: Assistant, target: EmbeddingAndHead) -> Assistant:
         if isinstance(model.lm_head, ClusteredHead):

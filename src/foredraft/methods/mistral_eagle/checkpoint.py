@@ -14,8 +14,6 @@ from foredraft.methods.training.objective import Unrolling
 from foredraft.targets.interface import EmbeddingAndHead, Target
 from foredraft.targets.source import TargetSource
 
-_NOT_WRITTEN = "foredraft does not write Mistral's own files"
-
 
 class MistralEagleCheckpoint(DrafterCheckpoint):
     """Its files, read and checked. Its `config` is a `MistralEagleConfig`."""
@@ -43,9 +41,8 @@ class MistralEagleCheckpoint(DrafterCheckpoint):
         return formats.write(self.config, self.tensors(target), target.spec)
 
     def package(self, engine: str, target: EmbeddingAndHead) -> Package:
-        raise self.unserved(
-            engine, _NOT_WRITTEN, "serve the published ones, or use it in foredraft"
-        )
+        reason = "foredraft does not write Mistral's own files"
+        raise self.unserved(engine, reason, "serve the published ones, or use it in foredraft")
 
     def differences(self, engine: str, target: EmbeddingAndHead) -> list[str]:
         if engine in ("speculators", "llamacpp"):

@@ -16,14 +16,12 @@ class MistralEagleDrafter(RecurrentDrafter):
 
     def __init__(self, model: MistralEagle, target: Target) -> None:
         config = model.config
-        super().__init__([cache_latents(model, config.rope, target.kernels)], config.query_scaling)
-        self.fixed = (
-            self.fixed and not target.kernels.fused
-        )  # Triton's attention has no latent form
+        kernels = target.kernels
+        super().__init__([cache_latents(model, config.rope, kernels)], config.query_scaling)
+        if kernels.fused:  # a graph would need Triton's attention, which has no latent form
+            self.fixed = False
         self.aux_layers = ()
-        self.vocabulary = torch.arange(target.spec.vocabulary).to(
-            target.kernels.device, torch.int32
-        )
+        self.vocabulary = torch.arange(target.spec.vocabulary).to(kernels.device, torch.int32)
         self._model = model
         self._target = target
 

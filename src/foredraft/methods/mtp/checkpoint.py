@@ -168,6 +168,9 @@ class WholeMtpCheckpoint(MtpCheckpoint):
     def trainable(self, target: EmbeddingAndHead, objective: Unrolling) -> NoReturn:
         raise only_decodes(self.source)
 
+    def check_trainable(self) -> NoReturn:
+        raise only_decodes(self.source)
+
     def write(self, target: EmbeddingAndHead) -> NoReturn:
         raise only_decodes(self.source)
 

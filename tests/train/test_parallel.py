@@ -41,6 +41,7 @@ DRAFTERS = {
         "confidence_head": True,
         "sliding_window": 12,
     },
+    "dflash2": {"layers": 1, "taps": (1, 3)},
     "medusa": {},
     "mtp": {"modules": 2},
 }
@@ -127,6 +128,11 @@ def test_two_ranks_have_one_ranks_losses_and_gradients(folder, alone, mode, name
 
 def weights(folder):
     return load_file(folder / "model.safetensors")
+
+
+def test_fsdp_saves_whole_the_tensors_that_are_outside_our_layers(folder, alone):
+    sharded, whole = weights(folder / "fsdp-dflash2"), weights(folder / "alone-dflash2")
+    torch.testing.assert_close(sharded, whole, atol=2e-3, rtol=1e-2)
 
 
 def test_a_checkpoint_resumes_on_another_number_of_ranks(folder, alone):

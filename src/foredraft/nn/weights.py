@@ -228,8 +228,11 @@ def checkpoint_tensors(model: nn.Module) -> dict[str, Tensor]:
             for part, piece in zip(parts, pieces, strict=True):
                 tensors[f"{part}.{kind}"] = piece
     for path, foreign in _foreign_layers(model):
-        for name, tensor in foreign.layer.state_dict().items():
-            tensors[f"{path}.{name}"] = tensor
+        # Not `state_dict`, on which FSDP2 frees the whole weights that the views above point to.
+        for prefix, module in foreign.layer.named_modules(prefix=path):
+            for name, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None and name not in module._non_persistent_buffers_set:
+                    tensors[f"{prefix}.{name}"] = tensor.detach()
     return tensors
 
 

@@ -4,11 +4,13 @@ import logging
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from foredraft.data.chat.images import Message
 from foredraft.data.chat.reply_parser import Part
 from foredraft.data.readers.examples import Example
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.core import EngineCore
 from foredraft.engine.engine import check_not_failed
 from foredraft.engine.request import Request
 from foredraft.engine.request_builder import RequestBuilder
@@ -24,6 +26,16 @@ _MIN_ANSWER_SHARE = 0.25
 _SHARE_AFTER_DROPPING = 0.5
 
 
+class Observer(Protocol):
+    """Sees each request, and may swap the core's drafter between two. Learning has one."""
+
+    def between_steps(self, core: EngineCore) -> None: ...
+
+    def begin(self, request: Request) -> None: ...
+
+    def end(self, request: Request) -> None: ...
+
+
 class ChatSession:
     """The messages so far, and the engine core that answers the next one.
 
@@ -31,7 +43,10 @@ class ChatSession:
     template gives. The prefix cache then finds the tokens that the last turn has computed.
     """
 
-    def __init__(self, runner: Runner, options: DecodingConfig) -> None:
+    def __init__(
+        self, runner: Runner, options: DecodingConfig, observer: Observer | None = None
+    ) -> None:
+        self._observer = observer
         self.messages: list[Message] = []  # a user's and an assistant's, in turn
         self._setup = runner.setup
         self._options = options
@@ -68,6 +83,9 @@ class ChatSession:
         assert request.reply
         parser = request.reply.parser(list(request.tokens))
         stream = request.text = request.reply.stream(self._options.stop)
+        if self._observer:
+            self._observer.between_steps(self._core)
+            self._observer.begin(request)
         self._core.add_request(request)
         try:
             is_last = False
@@ -83,6 +101,8 @@ class ChatSession:
                 yield from (_as_text(part) for part in parts if part.value)
         finally:
             self._core.abort(request)  # what it has computed stays in the prefix cache
+            if self._observer:
+                self._observer.end(request)
 
     def _fit(self, messages: list[Message]) -> list[Message]:
         """The messages without as many of the oldest turns as an answer needs for room."""

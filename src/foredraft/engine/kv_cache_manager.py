@@ -25,10 +25,9 @@ class KVCacheManager:
     def __init__(self, target: Target, drafter: Drafter | None = None) -> None:
         self.num_blocks: int | None = None  # the size of each cache, or None for no limit
         self._target = target
-        self._drafter_caches = drafter.caches if drafter else ()
-        self._caches = [*target.caches, *self._drafter_caches]
-        self._state_caches = [cache.states for cache in self._caches if cache.states]
-        self._num_states: int | None = None  # the size of each of those, or None for no limit
+        self._use_drafter(drafter)
+        self._num_states: int | None = None  # the size of each state cache, or None for no limit
+        self._num_positions = 0  # that the caches' tables were prepared for
         self._num_slots = 0
         self._free_slots: list[int] = []  # a heap, so that the lowest is used first
 
@@ -90,8 +89,27 @@ class KVCacheManager:
 
     def reserve_positions(self, count: int) -> None:
         """Prepare each cache's tables for texts of this many tokens."""
+        self._num_positions = count
         for cache in self._caches:
             cache.reserve_positions(count)
+
+    def reserve_for(self, drafter: Drafter) -> None:
+        """Size another drafter's empty caches like the others. If that fails, nothing changes."""
+        for cache in drafter.caches:
+            if self.num_blocks is not None:
+                cache.reserve(self.num_blocks)
+            if cache.states and self._num_states is not None:
+                cache.states.reserve(self._num_states)
+            cache.reserve_positions(self._num_positions)
+
+    def replace_drafter(self, drafter: Drafter | None) -> None:
+        """Manage this drafter's caches from now on. The old one is left as if newly loaded."""
+        if self._drafter:
+            for slot in range(self._num_slots):
+                self._drafter.reset(slot)
+        for cache in self._drafter_caches:
+            cache.release()
+        self._use_drafter(drafter)
 
     def can_fit(self, tokens_by_slot: Mapping[int, int]) -> bool:
         """Whether these slots can all grow to hold that many tokens, beside the other slots."""
@@ -117,6 +135,12 @@ class KVCacheManager:
         self._target.reset(slot)
         self.drop_checkpoints(slot)  # a core that does not draft has no proposer
         heapq.heappush(self._free_slots, slot)
+
+    def _use_drafter(self, drafter: Drafter | None) -> None:
+        self._drafter = drafter
+        self._drafter_caches = drafter.caches if drafter else ()
+        self._caches = [*self._target.caches, *self._drafter_caches]
+        self._state_caches = [cache.states for cache in self._caches if cache.states]
 
     # Recurrent states
 

@@ -7,7 +7,7 @@ from foredraft.engine.config import DecodingConfig
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.engine.spec.adaptive_tree import AdaptiveTreePolicy
 from foredraft.engine.spec.calibration import AcceptanceCalibrator
-from foredraft.engine.spec.cost_model import AttentionCosts, measure_costs
+from foredraft.engine.spec.cost_model import AttentionCosts, PassCosts, measure_costs
 from foredraft.engine.spec.fixed_trees import DynamicTree, fixed_tree_policy
 from foredraft.engine.spec.proposer import Proposer, TreePolicy
 from foredraft.methods.base import Drafter, Lookup
@@ -35,6 +35,15 @@ class ProposerFactory:
         self._calibrators = {greedy: AcceptanceCalibrator() for greedy in (True, False)}
         self._suffix_pool_of_size = cache(new_pool)
         self._warn_once = cache(log.warning)
+        self._pass_costs: PassCosts | None = None
+
+    def for_drafter(self, drafter: Drafter | None) -> "ProposerFactory":
+        """A factory for another drafter. It keeps what does not depend on the drafter."""
+        factory = ProposerFactory(self._target, drafter, self._kv_manager)
+        factory._suffix_pool_of_size = self._suffix_pool_of_size
+        factory._warn_once = self._warn_once
+        factory._pass_costs = self._pass_costs
+        return factory
 
     def new_proposer(self, options: DecodingConfig) -> Proposer:
         lookup = self._new_lookup(options)
@@ -69,6 +78,8 @@ class ProposerFactory:
     @cached_property
     def _adaptive_policy(self) -> AdaptiveTreePolicy:
         """Made on first use, since it times the target."""
-        costs = measure_costs(self._target, self._kv_manager)
+        if self._pass_costs is None:
+            self._pass_costs = measure_costs(self._target, self._kv_manager)
+        costs = self._pass_costs
         chains_only = not self._target.branches
         return AdaptiveTreePolicy(costs, AttentionCosts(self._target, costs), chains_only)

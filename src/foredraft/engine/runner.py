@@ -22,6 +22,7 @@ from foredraft.engine.proposer_factory import ProposerFactory
 from foredraft.engine.request import Request, RequestOutput
 from foredraft.engine.scheduler import DEFAULT_CACHED_PREFIXES, Scheduler
 from foredraft.engine.setup import Setup
+from foredraft.engine.spec.proposer import Proposer
 from foredraft.kernels.operands import BLOCK
 from foredraft.methods.base import Drafter
 from foredraft.targets.interface import Target
@@ -48,6 +49,8 @@ class Runner:
             log.info("%s", setup.announcement)
         self.target, self.drafter = _load_models(setup)
         self.kv_manager = KVCacheManager(self.target, self.drafter)
+        # Requests that collect hidden states get these layers', if the drafter reads no others.
+        self.collected_aux_layers: tuple[int, ...] = ()
         config = setup.engine_config
         if config.quantize == "all":
             lossy = "%d-bit weights are lossy: the text may differ from the original target's."
@@ -123,11 +126,33 @@ class Runner:
             max_cached_prefixes=max_cached_prefixes,
             for_chat=for_chat,
         )
-        eager = EagerExecutor(self.target, proposer)
-        executor: Executor = eager
+        return EngineCore(scheduler, self._new_executor(proposer, options))
+
+    def swap_drafter(
+        self, drafter: Drafter | None, core: EngineCore, options: DecodingConfig
+    ) -> None:
+        """Between two steps of `core`, which must be the only one, give it another drafter.
+
+        No request is dropped. If this raises an error, the old drafter is still in place.
+        """
+        if self._graphs is not None and drafter and not drafter.fixed:
+            raise ForedraftError("this kind of drafter cannot run in the graphs; restart with it")
+        proposers = self._proposers.for_drafter(drafter)
+        proposer = proposers.new_proposer(options) if self.setup.needs_proposer(options) else None
+        if drafter:
+            self.kv_manager.reserve_for(drafter)
+        self.target.kernels.synchronize()  # a step that was started ahead is dropped
+
+        reads_collected = drafter is None or drafter.aux_layers in ((), self.collected_aux_layers)
+        # A recurrent state could be shared only at the target's checkpoints, which it has missed.
+        is_recurrent = drafter is not None and any(cache.states for cache in drafter.caches)
+        core.scheduler.replace_proposer(proposer, reads_collected and not is_recurrent)
+        self.kv_manager.replace_drafter(drafter)
         if self._graphs is not None:
-            executor = CudaGraphExecutor(self._graphs, eager, uses_lookup=options.suffix)
-        return EngineCore(scheduler, executor)
+            self._graphs.change_drafter(drafter)
+        self.drafter = drafter
+        self._proposers = proposers
+        core.executor = self._new_executor(proposer, options)
 
     def run(
         self, requests: Sequence[Request], options: DecodingConfig, drafting: bool = True
@@ -152,6 +177,12 @@ class Runner:
             core.add_request(request)
             while not request.finish_reason:
                 yield from core.step()
+
+    def _new_executor(self, proposer: Proposer | None, options: DecodingConfig) -> Executor:
+        eager = EagerExecutor(self.target, proposer, self.collected_aux_layers)
+        if self._graphs is None:
+            return eager
+        return CudaGraphExecutor(self._graphs, eager, uses_lookup=options.suffix)
 
     def _new_replica(self, arguments: CoreArguments) -> Replica:
         return Replica(self.new_local_core(*arguments), self.setup.chat)

@@ -79,15 +79,11 @@ class Scheduler:
         """
         self._target = target
         self._kv_manager = kv_manager
-        self._proposer = proposer
         self._batch_size = batch_size
-        can_share = bool(target.caches) and (proposer is None or proposer.supports_prefix_caching)
-        self._prefix_caching = prefix_caching and can_share
-        self._takes_over_slots = for_chat and prefix_caching and not can_share
-        keeps_slots = self._prefix_caching or self._takes_over_slots
-        self._max_cached_prefixes = max_cached_prefixes if keeps_slots else 0
-        # Room in the KV cache, past a request's tokens, for the draft tokens of one step.
-        self._num_lookahead_tokens = proposer.num_lookahead_tokens if proposer else 0
+        self._wants_prefix_caching = prefix_caching
+        self._wanted_cached_prefixes = max_cached_prefixes
+        self._for_chat = for_chat
+        self._use_proposer(proposer)
         on_cpu = target.kernels.device.type == "cpu"
         self._prefill_budget = _PREFILL_BUDGET_ON_CPU if on_cpu else _PREFILL_BUDGET_ON_ACCELERATOR
         if for_chat and on_cpu and target.caches:  # other tiers may rerun the text for each chunk
@@ -147,6 +143,42 @@ class Scheduler:
         self._prefix_cache.clear()
         self._running.clear()
         self._waiting.clear()
+
+    # Changing the drafter
+
+    def replace_proposer(self, proposer: Proposer | None, can_catch_up: bool) -> None:
+        """Go on with another proposer, whose drafter has seen none of the texts.
+
+        `can_catch_up` says that it reads the hidden states that requests have collected. Those
+        that have them then keep their KV cache. Any other is prefilled again, or leaves the
+        prefix cache.
+        """
+        can_catch_up = can_catch_up and self._can_share_with(proposer) == self._can_share_prefixes
+        for request in [*self._prefix_cache, *reversed(self._running)]:
+            if can_catch_up and request.hidden_states is not None:
+                continue
+            if request in self._running:
+                self._requeue(request)
+            else:
+                self._prefix_cache.remove(request)
+                self._free_slot(request)
+        self._use_proposer(proposer)
+        if proposer:
+            for request in (*self._prefix_cache, *self._running):
+                proposer.take_over(request)
+
+    def _use_proposer(self, proposer: Proposer | None) -> None:
+        self._proposer = proposer
+        can_share = self._can_share_prefixes = self._can_share_with(proposer)
+        self._prefix_caching = self._wants_prefix_caching and can_share
+        self._takes_over_slots = self._for_chat and self._wants_prefix_caching and not can_share
+        keeps_slots = self._prefix_caching or self._takes_over_slots
+        self._max_cached_prefixes = self._wanted_cached_prefixes if keeps_slots else 0
+        # Room in the KV cache, past a request's tokens, for the draft tokens of one step.
+        self._num_lookahead_tokens = proposer.num_lookahead_tokens if proposer else 0
+
+    def _can_share_with(self, proposer: Proposer | None) -> bool:
+        return bool(self._target.caches) and (proposer is None or proposer.supports_prefix_caching)
 
     # Chunked prefill
 
@@ -224,6 +256,10 @@ class Scheduler:
         return self._kv_manager.can_fit(demand)
 
     def _preempt(self, request: Request) -> None:
+        self._requeue(request)
+        self._num_preemptions += 1
+
+    def _requeue(self, request: Request) -> None:
         """Free its slot. Its KV cache is recomputed later, which costs less than swapping it."""
         self._running.remove(request)
         self._free_slot(request)
@@ -231,7 +267,6 @@ class Scheduler:
         if request.hidden_states is not None:
             request.hidden_states = []
         self._waiting.appendleft(request)
-        self._num_preemptions += 1
 
     def _free_slot(self, request: Request) -> None:
         if self._proposer:
@@ -323,6 +358,8 @@ class Scheduler:
         request.slot = last.slot
         request.num_computed_tokens = num_tokens
         request.num_cached_tokens = num_tokens
+        if request.hidden_states is not None and last.hidden_states:
+            request.hidden_states[:] = last.hidden_states
         return True
 
     def _retire(self, request: Request) -> None:

@@ -66,7 +66,9 @@ class Setup:
         drafter: str | Path | None,
         engine_config: EngineConfig,
         needs_template: bool = False,
+        learns: bool = False,
     ) -> None:
+        """`learns` says that a trained drafter will be swapped in, even if `drafter` is none."""
         self.engine_config = engine_config
         self.parallel_dims = init_parallel_dims(
             engine_config.device, engine_config.tensor_parallel, engine_config.data_parallel
@@ -90,11 +92,13 @@ class Setup:
         # `Runner` logs the announcement, so that a refusal before then is the only line.
         drafter, self.announcement = choose_drafter(drafter, self.source, engine_config.adapter)
         self.drafter_name = None if drafter is None else str(drafter)
-        self.drafts = drafter is not None
+        self.drafts = drafter is not None or learns
         # A server sets this, since any request may bring a grammar or a prediction to draft from.
         self.expects_any_request = False
-        self._lookup_only = drafter == LOOKUP_NAME
-        self.saved = self._open_drafter(drafter)  # `Runner` loads it, and then clears this
+        self._lookup_only = drafter == LOOKUP_NAME and not learns
+        if learns and drafter == LOOKUP_NAME:
+            self.announcement = None  # it would advise training one
+        self.saved = self._open_drafter(drafter, learns)  # `Runner` loads it, and then clears this
         self.engine_method: str | None = None  # what other engines call the drafter's method
         self._drafter_identity = self.drafter_name
         if isinstance(self.saved, DrafterCheckpoint):
@@ -167,12 +171,12 @@ class Setup:
                 f"--drafter {LOOKUP_NAME} drafts only a chain; size it with --depth or --nodes"
             )
 
-    def _open_drafter(self, drafter: str | Path | None) -> SavedDrafter | None:
+    def _open_drafter(self, drafter: str | Path | None, learns: bool) -> SavedDrafter | None:
         """The drafter's files, checked against the target. None if it has no weights."""
         config = self.engine_config
-        if drafter is not None and not self._lookup_only:
+        if drafter is not None and drafter != LOOKUP_NAME:
             return open_drafter(drafter, self.source, config.allow_other_target, config)
         options_for(None, config)  # refuses the options of any drafting method
-        if config.quantize == "drafter":
+        if config.quantize == "drafter" and not learns:
             raise ForedraftError("--quantize drafter needs a drafter with weights; drop it")
         return None

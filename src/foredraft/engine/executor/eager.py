@@ -28,9 +28,9 @@ class EagerExecutor:
     def __init__(
         self, target: Target, proposer: Proposer | None = None, aux_layers: tuple[int, ...] = ()
     ) -> None:
-        """The target returns the hidden states of the proposer's aux layers, else of these."""
+        """The target returns the states of the proposer's aux layers, or with none, of these."""
         self.proposer = proposer
-        self.aux_layers = proposer.aux_layers if proposer else aux_layers
+        self.aux_layers = proposer.aux_layers if proposer and proposer.aux_layers else aux_layers
         self._target = target
 
     def execute(self, batch: ScheduledBatch) -> ExecutionResult:

@@ -196,6 +196,12 @@ class Proposer:
         self.observe(request, last)
         request.num_computed_tokens += 1
 
+    def take_over(self, request: Request) -> None:
+        """Take on another proposer's request. The drafter catches up from its hidden states."""
+        assert request.hidden_states is not None
+        pending_states = list(request.hidden_states) if self.drafter else []
+        self._slots[request.slot] = _SlotState(pending_states=pending_states)
+
     def _new_pool(self, requests: Sequence[Request], num_prefill_tokens: int) -> CandidatePool:
         pool = CandidatePool(
             requests,

@@ -12,6 +12,7 @@ from foredraft.engine.executor.cuda_graph.size_policy import GraphSizePolicy
 from foredraft.engine.executor.cuda_graph.step import FixedStep
 from foredraft.engine.kv_cache_manager import KVCacheManager
 from foredraft.kernels.operands import BLOCK
+from foredraft.methods.base import Drafter
 from foredraft.targets.native.decoder import NativeTarget
 
 
@@ -54,6 +55,14 @@ class GraphCache:
             graph = StepGraph(step, inputs, table_width, self.compiles, self._memory_pool)
             self._captured[key] = graph
         return self._captured[key]
+
+    def change_drafter(self, drafter: Drafter | None) -> None:
+        """Forget the graphs, which hold the old drafter's weights, and the sizes that suited it."""
+        self._drop_graphs()
+        self.size_policies.clear()
+        self.host_size_policy = GraphSizePolicy()
+        for cache in drafter.caches if drafter else ():
+            cache.pages([(self.padding_slot, 1)])  # before requests can take every block
 
     def close(self) -> None:
         """Free the graphs' memory, and the padding's block of the KV cache."""

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from markupsafe import Markup
 
 from foredraft.bench.report import Pair, tree_name
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import atomic
+from foredraft.core.files import atomic, user_path
+from foredraft.methods.checkpoint.learning_record import LearningRecord, Window
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _SAMPLES = 6  # answers that the page shows
@@ -32,6 +34,9 @@ def write_page(
     plots = {}
     if "sweep" in report:
         plots["Speed-up against load"] = _plot(lambda axes: _draw_sweep(axes, report["sweep"]))
+    record = LearningRecord.read(user_path(drafter))
+    if record and record.windows:
+        plots |= _learning_curves(record.windows)
     plots["Acceptance by depth"] = _bars(depths, "depth", "accepted, % of passes that reach it")
     plots["Acceptance by category"] = _bars(categories, "", "acceptance length")
     plots["Acceptance by context position"] = _bars(bands, "position", "acceptance length")
@@ -57,6 +62,28 @@ def _draw_sweep(axes: Any, sweep: Sequence[Mapping[str, Any]]) -> None:
     axes.set_xticks(sizes, [str(size) for size in sizes])
     axes.set(xlabel="batch size", ylabel="speed-up")
     axes.legend(frameon=False)
+
+
+def _learning_curves(windows: Sequence[Window]) -> dict[str, Markup]:
+    """For a drafter from `--learn`: what its server measured. A dotted line marks each swap."""
+    served = [window.requests for window in windows]
+    swaps = [old.requests for old, new in pairwise(windows) if old.version != new.version]
+
+    def curve(values: Sequence[float], label: str) -> Markup:
+        def draw(axes: Any) -> None:
+            axes.plot(served, values, color=_COLOUR, marker=".")
+            for requests in swaps:
+                axes.axvline(requests, color="grey", linestyle=":")
+            axes.set(xlabel="requests served", ylabel=label)
+
+        return _plot(draw)
+
+    lengths = [window.tokens / max(1, window.passes) for window in windows]
+    rates = [window.tokens / max(1e-9, window.seconds) for window in windows]
+    return {
+        "Acceptance while it learnt": curve(lengths, "acceptance length"),
+        "Speed while it learnt": curve(rates, "tokens/s, at the load of the time"),
+    }
 
 
 def _bars(values: Mapping[str, float], x: str, y: str) -> Markup:

@@ -17,6 +17,11 @@ from foredraft.engine.config import DECODING_GROUPS, DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
+from foredraft.learn.folder import LearnFolder, default_folder
+from foredraft.learn.live import LiveDrafter
+from foredraft.learn.options import LearnConfig
+from foredraft.learn.supervisor import supervising
+from foredraft.targets.source import TargetSource
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", metavar="N", help=f"in each answer (default: {_MAX_NEW_TOKENS})"
     )
+    parser.add_argument(
+        "--learn",
+        nargs="?",
+        const=True,
+        metavar="DIR",
+        help="train the drafter on this chat while you type. It stores hidden states, which reveal "
+        "the text (default: in your cache)",
+    )
+    add_options(parser, LearnConfig, only=LearnConfig.model_fields.keys() - {"learn"})
     left_out = {"max_new_tokens", *_NOT_FOR_ONE_USER, *_NOT_FOR_A_TERMINAL, *_TOOLS}
     for options in (*DECODING_GROUPS, EngineConfig):
         add_options(parser, options, only=options.model_fields.keys() - left_out)
@@ -50,13 +64,26 @@ def run(target: str, drafter: str = AUTO, **options: Any) -> int:
     if sys.stdin is None:
         raise ForedraftError("standard input is closed; give chat a terminal or a pipe")
     engine_config = EngineConfig.take(options)
+    if options.get("learn") is True:
+        options["learn"] = default_folder(TargetSource(target, engine_config))
+    learn_config = LearnConfig.take(options)
     decoding = DecodingConfig.parse({"max_new_tokens": _MAX_NEW_TOKENS} | options)
-    setup = Setup(target, drafter, engine_config, needs_template=True)
+    folder = LearnFolder(learn_config.learn) if learn_config.learn else None
+    name = folder.starting_drafter(drafter) if folder else drafter
+    setup = Setup(target, name, engine_config, needs_template=True, learns=folder is not None)
     check_can_chat(setup, decoding)
     interactive = sys.stdin.isatty()
     ctrl_c = CtrlC()
     with ExitStack() as stack:
-        session = stack.enter_context(closing(ChatSession(Runner(setup), decoding)))
+        supervisor = None
+        if folder:
+            supervisor = stack.enter_context(supervising(learn_config, folder, setup, decoding))
+        runner = Runner(setup)
+        live = None
+        if supervisor:
+            supervisor.start(runner)
+            live = LiveDrafter(runner, decoding, supervisor)
+        session = stack.enter_context(closing(ChatSession(runner, decoding, live)))
         # On a terminal, Ctrl-C never ends the chat, not even just after an answer. In a pipe it
         # ends the program, as for any filter.
         if interactive:

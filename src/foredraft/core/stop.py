@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -25,14 +25,16 @@ class StopRequest:
 
 
 @contextmanager
-def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """Within the block, SIGINT and SIGTERM call `handle` with their number.
+def on_signals(
+    handle: Callable[[int], None], numbers: Iterable[int] = (signal.SIGINT, signal.SIGTERM)
+) -> Iterator[None]:
+    """Within the block, these signals call `handle` with their number.
 
     Only the main thread may set handlers, so on any other this does nothing.
     """
     previous_handlers = {}
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in numbers:
             previous_handlers[number] = signal.signal(number, lambda received, _: handle(received))
     try:
         yield

@@ -167,9 +167,9 @@ class Service:
             chat=self.setup.chat,
             model_name=self.model_name,
             lossy=self.setup.lossy(self.defaults),
-            conversation_log=self.conversation_log,
+            conversation_log=self.conversation_log if body.store else None,
         )
-        job = Job(taken_in.requests, generation.post, body.stream)
+        job = Job(taken_in.requests, generation.post, body.stream, may_store=body.store)
         self.worker.submit(job)
         add_details(http.scope, lambda: f"id={(response or generation).id} {generation.summary()}")
         if body.stream:

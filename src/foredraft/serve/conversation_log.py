@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +28,19 @@ class ConversationLog:
                 f"cannot write --log-conversations {path} ({error.strerror}); give another file"
             ) from None
 
-    def add_chat(self, example: Example) -> None:
+    def add_chat(self, example: Example, request: Request, finish_reason: str) -> None:
         """Its messages end with the answer."""
         record: dict[str, Any] = {"messages": example.messages}
         if example.tools:
             record["tools"] = example.tools
         if example.template_options:
             record["chat_template_kwargs"] = example.template_options
-        self._add(record)
+        self._add(record | _outcome(request, finish_reason))
 
-    def add_completion(self, request: Request) -> None:
+    def add_completion(self, request: Request, finish_reason: str) -> None:
         mask = [0] * request.prompt_length + [1] * len(request.new_tokens)
-        self._add({"input_ids": request.tokens, "loss_mask": mask})
+        record = {"input_ids": request.tokens, "loss_mask": mask}
+        self._add(record | _outcome(request, finish_reason))
 
     def _add(self, record: dict[str, Any]) -> None:
         try:
@@ -53,3 +55,14 @@ class ConversationLog:
         """Opened each time, so that the file can be rotated. Only its owner may read it."""
         with open(self._path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)
+
+
+def _outcome(request: Request, finish_reason: str) -> dict[str, Any]:
+    """When and how an answer ended. One that took no pass after prefill has no acceptance."""
+    passes = len(request.passes)
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "finish_reason": finish_reason,
+        "target_passes": passes,
+        "acceptance_length": round((request.num_new_tokens - 1) / passes, 3) if passes else None,
+    }

@@ -104,19 +104,20 @@ class Generation:
                 entry = entry_for(update)
             if update.finish_reason:
                 self._outcomes.append(entry["finish_reason"])
-                self._log_conversation(update.index)
+                self._log_conversation(update.index, entry["finish_reason"])
             yield entry
 
-    def _log_conversation(self, index: int) -> None:
+    def _log_conversation(self, index: int, finish_reason: str) -> None:
         if self._conversation_log is None:
             return
         choice = self._choices[index]
         example = self._intake.examples[index]
         if isinstance(choice, ChatChoice):
             answered = replace(example, prompt=[*example.messages, choice.message])
-            self._conversation_log.add_chat(self._intake.builder.as_rendered(answered))
+            rendered = self._intake.builder.as_rendered(answered)
+            self._conversation_log.add_chat(rendered, choice.request, finish_reason)
         else:
-            self._conversation_log.add_completion(choice.request)
+            self._conversation_log.add_completion(choice.request, finish_reason)
 
 
 def _new_choices(body: Body, intake: Intake, chat: Chat) -> list[Choice]:

@@ -1,4 +1,4 @@
-"""A request to /v1/responses, as the chat request that it stands for. Nothing is stored."""
+"""A request to /v1/responses, as the chat request that it stands for. It has no state."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,7 +12,7 @@ from foredraft.serve.protocol import ChatBody, Hinted, Json, NamedSchema, Strict
 _SAME = {
     *("model", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "seed", "stop", "ignore_eos", "parallel_tool_calls", "stream"),
-    *("chat_template_kwargs", "structured_outputs"),
+    *("chat_template_kwargs", "structured_outputs", "store"),
 }
 _STATELESS = "this server stores nothing; send the whole conversation as input"
 

@@ -19,6 +19,10 @@ from foredraft.core.stop import on_signals
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.runner import Runner
 from foredraft.engine.setup import EngineConfig, Setup
+from foredraft.learn.folder import LearnFolder
+from foredraft.learn.live import LiveDrafter
+from foredraft.learn.options import LearnConfig
+from foredraft.learn.supervisor import supervising
 from foredraft.serve.conversation_log import ConversationLog
 from foredraft.serve.options import ServerConfig
 from foredraft.serve.speculative_config import ForeignSpeculativeConfig
@@ -29,6 +33,7 @@ log = logging.getLogger(__name__)
 BATCH_SIZE = 32
 _SHUTDOWN_SECONDS = 10  # for slow clients to read their last bytes
 _LISTEN_BACKLOG = 2048  # uvicorn's own default
+_RELOAD_SIGNALS = [signal.SIGHUP] if os.name == "posix" else []
 
 # Without --cache-gb, the KV cache may take this much.
 _FREE_GPU_MEMORY_SHARE = 0.8
@@ -48,9 +53,13 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
             "serve needs the serve extra; run `pip install fastapi uvicorn prometheus-client`"
         ) from None
     server_config = ServerConfig.take(options)
-    setup, defaults = _set_up(target, drafter, server_config.speculative_config, options)
+    learn_config = LearnConfig.take(options)
+    folder = LearnFolder(learn_config.learn) if learn_config.learn else None
+    setup, defaults = _set_up(target, drafter, server_config.speculative_config, options, folder)
     setup.check_tree(defaults)
     with ExitStack() as stack:
+        reloads: list[int] = []
+        stack.enter_context(on_signals(reloads.append, _RELOAD_SIGNALS))
         listener = None
         conversation_log = None
         # These come before the weights are loaded, so that a mistake costs no time.
@@ -58,9 +67,15 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
             listener = stack.enter_context(_bind(server_config))
             if server_config.log_conversations:
                 conversation_log = ConversationLog(server_config.log_conversations)
+        supervisor = None
+        if folder:
+            supervisor = stack.enter_context(supervising(learn_config, folder, setup, defaults))
         runner = Runner(setup)
+        if supervisor:
+            supervisor.start(runner)
+        live = LiveDrafter(runner, defaults, supervisor)
         if not setup.engine_config.cache_gb and runner.target.caches:
-            runner.limit_kv_cache(_default_kv_cache_bytes(runner, defaults))
+            runner.limit_kv_cache(_default_kv_cache_bytes(runner, defaults, learns=bool(folder)))
         if setup.context(defaults) < 2:
             raise ForedraftError("the cache has no room for one request; raise --cache-gb")
         runner.capture_graphs(defaults)
@@ -71,7 +86,9 @@ def serve(target: str | Path, drafter: str | Path | None = None, **options: Any)
         signals: list[int] = []
         stack.enter_context(on_signals(signals.append))  # other ranks wait for rank 0 to drain
         runner.run_on_driver(
-            lambda: _run(runner, server_config, defaults, listener, conversation_log, signals)
+            lambda: _run(
+                runner, live, server_config, defaults, listener, conversation_log, signals, reloads
+            )
         )
 
 
@@ -80,6 +97,7 @@ def _set_up(
     drafter: str | Path | None,
     speculative_config: str | None,
     options: dict[str, Any],
+    folder: LearnFolder | None = None,
 ) -> tuple[Setup, DecodingConfig]:
     """The checked models, and the default options of a request."""
     config = None
@@ -94,7 +112,9 @@ def _set_up(
     engine_config = EngineConfig.take(options)
     options = {"batch_size": BATCH_SIZE} | options
     defaults = DecodingConfig.parse(options)
-    setup = Setup(target, drafter, engine_config)
+    if folder:
+        drafter = folder.starting_drafter(drafter)
+    setup = Setup(target, drafter, engine_config, learns=folder is not None)
     if config:
         defaults = DecodingConfig.parse(options | default_depth(options, setup.saved))
     return setup, defaults
@@ -102,25 +122,29 @@ def _set_up(
 
 def _run(
     runner: Runner,
+    live: LiveDrafter,
     server_config: ServerConfig,
     defaults: DecodingConfig,
     listener: socket.socket | None,
     conversation_log: ConversationLog | None,
     signals: list[int],
+    reloads: list[int],
 ) -> None:
     """Rank 0's part: the HTTP server in a new thread, and the engine in this one.
 
     The engine stays in this thread because it has the device, the kernels' threads and the
-    signals. Those that have arrived so far are in `signals`.
+    signals. Those that have arrived so far are in `signals`, or for SIGHUP in `reloads`.
     """
     from foredraft.serve.app import Service
+    from foredraft.serve.drafter_metrics import DrafterCollector
     from foredraft.serve.metrics import Metrics
     from foredraft.serve.worker import Worker
 
     assert listener is not None
     setup = runner.setup
     metrics = Metrics(setup.drafter_name)
-    worker = Worker(runner, defaults, server_config.max_queue, metrics)
+    metrics.registry.register(DrafterCollector(live))
+    worker = Worker(runner, defaults, server_config.max_queue, metrics, live)
     service = Service(
         setup=setup,
         defaults=defaults,
@@ -145,7 +169,7 @@ def _run(
             return http_thread.is_alive() and signals.count(signal.SIGINT) < sigints_to_abort
 
         _announce(runner, listener, service.model_name, has_key=bool(service.api_key))
-        worker.run(keep_running)
+        worker.run(keep_running, reloads)
 
 
 @contextmanager
@@ -210,7 +234,7 @@ def _reporting_port_errors(server_config: ServerConfig) -> Iterator[None]:
         ) from None
 
 
-def _default_kv_cache_bytes(runner: Runner, defaults: DecodingConfig) -> float:
+def _default_kv_cache_bytes(runner: Runner, defaults: DecodingConfig, learns: bool) -> float:
     """A share of the device's memory, but no more than a full batch of whole contexts can use."""
     device = runner.target.kernels.device
     if device.type == "cuda":
@@ -220,5 +244,9 @@ def _default_kv_cache_bytes(runner: Runner, defaults: DecodingConfig) -> float:
         room = _HOST_MEMORY_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
         room = _FALLBACK_BYTES
+    if learns:  # each cached token then has its hidden states too
+        state_width = (len(runner.collected_aux_layers) + 1) * runner.target.spec.shape.width
+        token_bytes = runner.kv_manager.token_bytes
+        room *= token_bytes / (token_bytes + state_width * runner.target.kernels.dtype.itemsize)
     tokens_per_request = runner.target.spec.context + defaults.scratch + _SPARE_TOKENS
     return min(room, runner.kv_manager.budget_for(defaults.batch_size, tokens_per_request))

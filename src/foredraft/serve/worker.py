@@ -15,6 +15,7 @@ from foredraft.engine.data_parallel import DataParallelEngine
 from foredraft.engine.driver import keep_alive
 from foredraft.engine.request import FinishReason, Request, RequestOutput
 from foredraft.engine.runner import Runner
+from foredraft.learn.live import LiveDrafter
 from foredraft.serve.errors import ApiError
 from foredraft.serve.fair_share import FairQueue
 from foredraft.serve.metrics import Metrics
@@ -42,6 +43,7 @@ class Job:
     requests: list[Request]
     post: Callable[[ChoiceUpdate | ApiError], None]  # called on the worker's thread
     streams: bool
+    may_store: bool = True  # whether learning may keep its hidden states
     arrived: float = field(default_factory=time.monotonic)
 
 
@@ -56,12 +58,18 @@ class Worker:
     """Owns the engine core. `run` takes one thread; the other public methods suit any thread."""
 
     def __init__(
-        self, runner: Runner, options: DecodingConfig, max_queue: int, metrics: Metrics
+        self,
+        runner: Runner,
+        options: DecodingConfig,
+        max_queue: int,
+        metrics: Metrics,
+        live: LiveDrafter,
     ) -> None:
         self.draining = False  # once set, new jobs are refused and `run` ends with the last one
         self._runner = runner
         self._options = options
         self._metrics = metrics
+        self._live = live
         num_replicas = runner.setup.parallel_dims.data_parallel.size
         num_slots = options.batch_size * num_replicas
         self._max_requests = num_slots + max_queue
@@ -91,10 +99,17 @@ class Worker:
         """Abort the job's unfinished requests, if it has any."""
         self._inbox.put(("abort", job))
 
-    def run(self, alive: Callable[[], bool]) -> None:
-        """Serve jobs until draining is complete, or until `alive` returns False."""
+    def run(self, alive: Callable[[], bool], reloads: list[int]) -> None:
+        """Serve jobs until draining is complete, or until `alive` returns False.
+
+        Whenever `reloads` has any entries, it is emptied and the drafter is read again.
+        """
         last_keep_alive = time.monotonic()
         while alive() and not self._is_drained():
+            if reloads:
+                reloads.clear()
+                self._live.reload(self._core)
+            self._live.between_steps(self._core)
             self._read_inbox(wait=not self._choices)
             if self._choices:
                 self._step()
@@ -132,6 +147,7 @@ class Worker:
 
     def _step(self) -> None:
         for request in self._queue.start():
+            self._live.begin(request)
             self._core.add_request(request)
         try:
             outputs = self._core.step()
@@ -175,6 +191,7 @@ class Worker:
         """Count a request that has ended, and make room for another."""
         job = self._choices.pop(request).job
         self._queue.remove(job, request)
+        self._live.end(request, job.may_store)
         self._metrics.record_request(request, outcome, time.monotonic() - job.arrived)
         with self._lock:
             self._num_requests -= 1

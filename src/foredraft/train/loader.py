@@ -9,18 +9,36 @@ import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from foredraft.core.sampling import derive_seed
-from foredraft.data.features.feature_set import FeatureSet
-from foredraft.data.features.samples import FeatureSource, Sample, filler, pack
+from foredraft.data.features.samples import Conversation, FeatureSource, Sample, filler, pack
 from foredraft.distributed.parallel_dims import ParallelDims
 from foredraft.nn.batch import Batch
 
 EVAL_BATCH_TOKENS = 2048
+
+
+class _Widths(Protocol):
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of one aux hidden state, and of the final state."""
+
+
+class Conversations(Protocol):
+    """What the loader needs of a feature set, or of the conversations that a server has stored."""
+
+    lengths: np.ndarray  # in tokens, by index
+    training: np.ndarray  # the indices of one epoch
+    held_out: np.ndarray
+
+    @property
+    def manifest(self) -> _Widths: ...
+
+    def conversation(self, index: int) -> Conversation: ...
 
 
 class Position(NamedTuple):
@@ -50,7 +68,7 @@ class _Assignment(NamedTuple):
 class BatchLoader:
     """Packs conversations and their hidden states into batches on `device`."""
 
-    conversations: FeatureSet
+    conversations: Conversations
     hidden_states: FeatureSource
     num_aux_layers: int
     parallel_dims: ParallelDims

@@ -292,13 +292,14 @@ def _make_loader(plan: Plan, conversations: FeatureSet, folder: RunFolder) -> Ba
         device=plan.data.embedding_and_head.kernels.device,
     )
     if not plan.data.runs_target:
-        _check_hidden_states(plan, loader, folder)
+        _check_hidden_states(plan, conversations, loader, folder)
     return loader
 
 
-def _check_hidden_states(plan: Plan, loader: BatchLoader, folder: RunFolder) -> None:
+def _check_hidden_states(
+    plan: Plan, conversations: FeatureSet, loader: BatchLoader, folder: RunFolder
+) -> None:
     """The check gets a batch of its own, which is large enough whatever the steps' size."""
-    conversations = loader.conversations
     batch = None
     # Rank 0's whole context-parallel group fetches, since a streamed fetch is a collective.
     if plan.parallel_dims.drafter_data_parallel.is_first_rank:

@@ -1,0 +1,30 @@
+"""`python -m foredraft.learn FOLDER` is the process of one round. `TrainerProcess` starts it."""
+
+import ctypes
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from foredraft.core.errors import ForedraftError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # A paused process could not notice that the server has been killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # if memory runs out, the kernel should end this and not the server
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+    from foredraft.learn.round import run_round  # only now, since it takes seconds
+
+    try:
+        run_round(Path(sys.argv[1]))
+    except ForedraftError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -185,6 +185,15 @@ def test_chat_learns_in_the_cache(target_folder, user_cache, monkeypatch, capsys
     assert len(list(user_cache.glob("learnt/*/private/store/*.safetensors"))) == 2
 
 
+def test_a_chat_that_cannot_share_prefixes_stores_whole_turns(target_folder, tmp_path, monkeypatch):
+    """On the opaque tier, a turn goes on in the slot of the one before."""
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\nmore\n"))
+    flags = "--max-new-tokens", "6", "--tier", "opaque", "--logit-bias", '{"70": 100}'
+    assert main(["chat", str(target_folder), "--learn", str(tmp_path), *flags]) == 0
+    _, second = map(load_file, sorted(tmp_path.glob("private/store/*.safetensors")))
+    assert len(second["final"]) == len(second["tokens"]) - 1 == 24
+
+
 def test_what_is_refused(target_folder, drafter_folder, tmp_path, capsys):
     def refusal(*flags):
         assert main(["chat", str(target_folder), *map(str, flags)]) == 2

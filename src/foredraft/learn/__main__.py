@@ -18,8 +18,11 @@ def main() -> None:
         with suppress(OSError):  # if memory runs out, the kernel should end this and not the server
             Path("/proc/self/oom_score_adj").write_text("1000")
 
-    from foredraft.learn.round import run_round  # only now, since it takes seconds
+    # Only now, since PyTorch takes seconds to import.
+    from foredraft.core.threads import limit_default_threads
+    from foredraft.learn.round import run_round
 
+    limit_default_threads()
     try:
         run_round(Path(sys.argv[1]))
     except ForedraftError as error:

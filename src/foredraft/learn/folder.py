@@ -50,7 +50,7 @@ class LearnFolder:
         self.candidate = self._private / "candidate"
         self.round = self._private / "round"
         self._previous = self._private / "previous"
-        with self._reporting_os_errors():
+        with self.reporting_os_errors():
             self._check_ownership()
 
     @property
@@ -65,7 +65,7 @@ class LearnFolder:
     def claimed(self) -> Iterator[LearningRecord]:
         """Make the folder and keep other processes out of it. Yields its record."""
         with ExitStack() as stack:
-            with self._reporting_os_errors():
+            with self.reporting_os_errors():
                 if LearningRecord.read(self.path) is None:
                     LearningRecord().write(self.path)  # first, since it marks the folder as ours
                 self._private.mkdir(mode=0o700, exist_ok=True)
@@ -119,7 +119,7 @@ class LearnFolder:
             )
 
     @contextmanager
-    def _reporting_os_errors(self) -> Iterator[None]:
+    def reporting_os_errors(self) -> Iterator[None]:
         try:
             yield
         except Timeout:

@@ -148,7 +148,6 @@ class LiveDrafter:
         reason: str,
     ) -> bool:
         previous = _Previous(self._runner.drafter, self.version, is_in_folder=reason == "learnt")
-        self._previous = None  # so that at most two drafters are in memory
         try:
             if not isinstance(core, EngineCore) or self._runner.setup.parallel_dims.world.size > 1:
                 raise ForedraftError("the server has several ranks; restart it")
@@ -157,6 +156,7 @@ class LiveDrafter:
             log.error("The drafter is not swapped, and the old one goes on: %s.", first_line(error))
             return False
         self._previous = previous
+        self._fall = None
         self._probation.begin()
         self.version = version
         self.swaps[reason] += 1

@@ -88,6 +88,10 @@ class Served(NamedTuple):
     answer_tokens: int
     states: HiddenStates  # on the CPU
 
+    @property
+    def num_bytes(self) -> int:
+        return self.states.aux_states.nbytes + self.states.final.nbytes
+
     @classmethod
     def of(cls, request: Request) -> Self:
         assert request.hidden_states

@@ -34,7 +34,7 @@ from foredraft.train.statistics import MIN_ANSWERS_FOR_INTERVAL
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_MAX_UNWRITTEN = 256  # conversations that wait for a slow disk. Later ones are dropped
+_MAX_UNWRITTEN_BYTES = 1 << 29  # that wait for a slow disk. Later conversations are dropped
 _WINDOW_REQUESTS = 16
 _FIRST_BACK_OFF_SECONDS = 5.0
 _MAX_BACK_OFF_SECONDS = 3600.0
@@ -70,7 +70,9 @@ def supervising(
         )
     device = _trainer_device(config, setup)
     with folder.claimed() as record:
-        supervisor = Supervisor(config, folder, record, setup, options, device, saved)
+        with folder.reporting_os_errors():
+            supervisor = Supervisor(config, folder, record, setup, options, device, saved)
+        del saved  # it may hold large tensors
         try:
             yield supervisor
         finally:
@@ -118,6 +120,9 @@ class Supervisor:
         self._suffix_threshold = options.suffix_threshold if options.suffix else None
         self._start_from = start_from
         self._tasks: queue.Queue[Callable[[], None]] = queue.Queue()
+        # Of the conversations among the tasks, so far. Each thread changes only one of them.
+        self._queued_bytes = 0
+        self._taken_bytes = 0
         self._notes: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._window = Window(requests=record.windows[-1].requests if record.windows else 0)
         self._round_is_due = self._has_enough_for_a_round()
@@ -140,9 +145,10 @@ class Supervisor:
         if self.folder.has_drafter:
             beginning = f"going on from version {self.record.version}"
         elif start_from:
-            staging = self.folder.empty_round()
-            save_drafter(staging, *start_from.write(runner.target), provenance_for(start_from))
-            self.folder.publish(staging)
+            with self.folder.reporting_os_errors():
+                staging = self.folder.empty_round()
+                save_drafter(staging, *start_from.write(runner.target), provenance_for(start_from))
+                self.folder.publish(staging)
             beginning = f"starting from {start_from.files.name}"
         else:
             beginning = "with no drafter yet"
@@ -169,8 +175,11 @@ class Supervisor:
             partial(self._count, version, tokens, len(request.passes), request.decode_seconds)
         )
         # An answer's first token is never drafted, so one of a single token teaches nothing.
-        if may_store and tokens and self._tasks.qsize() < _MAX_UNWRITTEN:
-            self._tasks.put(partial(self._write, Served.of(request)))
+        if may_store and tokens and self._queued_bytes - self._taken_bytes < _MAX_UNWRITTEN_BYTES:
+            with self._reporting_problems():  # the copy takes memory
+                served = Served.of(request)
+                self._queued_bytes += served.num_bytes
+                self._tasks.put(partial(self._write, served))
 
     def withdraw(self, version: int) -> None:
         """The engine has gone back from this version, so the folder should too."""
@@ -216,6 +225,7 @@ class Supervisor:
                 self._notes.put((logging.WARNING, note))
 
     def _write(self, served: Served) -> None:
+        self._taken_bytes += served.num_bytes
         self.store.add(served)
         self._problem = None
         self._round_is_due = self._round_is_due or self._has_enough_for_a_round()

@@ -191,7 +191,7 @@ class Worker:
         """Count a request that has ended, and make room for another."""
         job = self._choices.pop(request).job
         self._queue.remove(job, request)
-        self._live.end(request, job.may_store)
+        self._live.end(request, may_store=job.may_store and outcome != "failed")
         self._metrics.record_request(request, outcome, time.monotonic() - job.arrived)
         with self._lock:
             self._num_requests -= 1

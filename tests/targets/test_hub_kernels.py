@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from foredraft import Engine, ForedraftError
 from foredraft.cli.main import main
-from foredraft.targets.hf.borrowed import BorrowedLayer
+from foredraft.targets.hf.mtp_model import borrow_layers
 from foredraft.targets.source import DeviceConfig, TargetSource
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -124,7 +124,7 @@ def test_building_a_borrowed_layer_downloads_no_kernel(target_folder, downloads,
     source = TargetSource(target_folder, DeviceConfig(device="cpu"))
     download_in(monkeypatch, "__init__")
     with pytest.raises(ForedraftError, match=f"needs the kernel {KERNEL} .* pass --hub-kernels"):
-        BorrowedLayer(source.config, 0)
+        borrow_layers(source.config, 0, 1)
     assert downloads == []
 
 

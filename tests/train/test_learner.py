@@ -20,6 +20,7 @@ from foredraft.kernels.torch_ops import Kernels
 from foredraft.methods.registry import METHOD_CONFIGS, method_config_of
 from foredraft.nn import losses
 from foredraft.nn.attention import flex, flex_kernel
+from foredraft.targets.interface import LogitScaling
 from foredraft.targets.source import DeviceConfig, TargetSource
 from foredraft.train.learner import Learner
 from foredraft.train.options import TrainingConfig
@@ -29,6 +30,7 @@ VARIANTS = {
     "eagle3-mixing": {"mix_hidden_states": True, "loss": "lk-lambda"},
     "dflash": {},
     "dflash-dspark": {"markov_rank": 4, "confidence_head": True, "loss": "hard"},
+    "dflash2": {},
     "medusa": {"loss": "argmax"},
     "mtp": {"loss": "lk-alpha"},
     "mtp-vanilla": {"modules": 2},
@@ -61,6 +63,7 @@ class NoBlockingUploads(TorchDispatchMode):
 def meta_target(spec):
     table = torch.empty(spec.vocabulary, spec.shape.width, device=META)
     return SimpleNamespace(
+        logit_scaling=LogitScaling(),
         spec=spec,
         kernels=Kernels(META, torch.float32),
         dtype=torch.float32,

@@ -24,10 +24,12 @@ _MAIN = (
     "warm_start",
     "device",
     "dry_run",
-    "plan_for",
 )
 _GROUPS = {
-    "the run": ("epochs", "seed", "overwrite", "eval_depth", "eval_steps", "save_steps", "track"),
+    "the run": (
+        *("epochs", "seed", "overwrite", "plan_for"),
+        *("eval_depth", "eval_steps", "save_steps", "track"),
+    ),
     "reading --data": ("field", "answer_field", "limit", "max_length", "max_bad_share"),
     "writing answers": (
         "answers",

@@ -2,15 +2,18 @@
 
 import json
 import socket
+from typing import Literal
 
 import jsonschema
 import pytest
 import tiny
 from call_templates import model_with, request_for, write_randomly
+from pydantic import BaseModel, Field
 
 from foredraft import ForedraftError
 from foredraft.data.chat.template import PromptTooLong
 from foredraft.data.grammar import constraint
+from foredraft.data.grammar.closing import closed
 
 NODE = {"type": "object", "properties": {"next": {"$ref": "#"}, "n": {"type": "integer"}}}
 PET = {
@@ -129,3 +132,49 @@ def test_a_text_far_past_the_limit_is_not_tokenized_whole(model, monkeypatch):
     with pytest.raises(PromptTooLong):
         request_for(model, "word " * 1_000_000)
     assert 100_000 < sum(lengths) < 120_000  # the context, in tokens of one byte
+
+
+def having(key, required=True):
+    return {"type": "object", "properties": {key: {"const": 1}}, "required": [key] * required}
+
+
+DEFINED = {"$defs": {"a": having("a"), "b": having("b", required=False)}}
+REFERENCES = [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": list(DEFINED["$defs"].values())},
+        {"oneOf": REFERENCES, **DEFINED},
+        {"$ref": "#/other", "other": {"oneOf": REFERENCES}, **DEFINED},
+        {"not": REFERENCES[1], **DEFINED},
+        {"if": REFERENCES[1], "then": False, **DEFINED},
+    ],
+)
+def test_closing_objects_lets_no_invalid_answer_through(model, schema):
+    for each in (schema, closed(schema)):
+        assert not jsonschema.Draft202012Validator(each).is_valid({"a": 1})
+    with pytest.raises(ForedraftError, match="cannot be enforced"):
+        request_for(model, json_schema=schema)
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    tame: bool = True
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Home(BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+
+
+def test_unions_whose_branches_can_be_told_apart_stay_closed(model):
+    texts = set(random_answers(model, 12, json_schema={"oneOf": [having("a"), having("b")]}))
+    assert texts == {'{"a": 1}', '{"b": 1}'}
+    texts = set(random_answers(model, 12, json_schema=Home))
+    assert {type(Home.model_validate_json(text).pet) for text in texts} == {Cat, Dog}
+    assert all(json.loads(text)["pet"].keys() <= {"kind", "tame"} for text in texts)

@@ -14,7 +14,10 @@ from transformers import AutoProcessor
 
 from foredraft import Engine, ForedraftError, train_drafter
 from foredraft.cli.main import main
+from foredraft.data.chat.masks import Masker
 from foredraft.data.chat.template import Chat, Encoded
+from foredraft.data.readers.examples import Example
+from foredraft.data.readers.prompts import encode_prompt
 from foredraft.targets.source import DeviceConfig, TargetSource
 
 COUNT, IMAGE = 21, families.IMAGE_TOKEN
@@ -185,3 +188,14 @@ def test_text_alone_gets_the_start_token_that_the_processor_adds(llava, copy_of)
     expected = processed(folder, words)["input_ids"][0].tolist()
     assert Chat(TargetSource(folder, DeviceConfig())).encode("hi", {}).tokens == expected
     assert expected[:2] == [2, 1]
+
+
+def test_text_beside_an_image_stays_text_in_training(llava):
+    chat = Chat(TargetSource(llava, DeviceConfig()))
+    messages = asking(llava / "0.png", "a<end><bot>b")
+    prompt = chat.encode_chat(messages, {}, limit=None, literal=True).tokens
+    assert prompt.count(0) == chat.encode(asking(llava / "0.png"), {}).tokens.count(0)
+    assert encode_prompt(Example(messages, "it"), chat, {}).tokens == prompt
+    answer = {"role": "assistant", "content": "c<end>d"}
+    found, _ = Masker(chat, {}).with_images([*messages, answer], None, {})
+    assert found.tokens[: len(prompt)] == prompt and found.tokens[len(prompt) :].count(0) == 1

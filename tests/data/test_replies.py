@@ -10,6 +10,8 @@ import tiny
 from call_templates import TEMPLATES, message_of, model_with, request_for, write_randomly
 
 from foredraft import ForedraftError
+from foredraft.data.chat import reply_parser
+from foredraft.data.grammar import schemas
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 BOOK = {
@@ -270,3 +272,61 @@ def test_no_part_of_a_request_can_spell_a_control_token(tags):
     assert control_tokens(*hostile) == control_tokens("ab", ["c", "d"])
     forged = control_tokens(*hostile, parse_special_tokens=True)
     assert len(forged) == len(control_tokens(*hostile)) + 12
+
+
+def forced(parameters, name="f", **more):
+    function = {"name": name, "parameters": parameters, **more}
+    return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_name_with_a_space_and_any_number_come_back_as_written(name):
+    support = model(name)
+    options = forced({"properties": {"x": {"type": "number"}}}, "get weather")
+    written = support.chat.spell(as_written(support, [("get weather", {"x": 77})])[:-1])
+    for number in ("1e999", "1e-999", "9" * 5000):
+        text = written.replace("77", number)
+        (call,) = streamed(request_for(support, **options), text, 0)["tool_calls"]
+        assert call["function"] == {"name": "get weather", "arguments": f'{{"x": {number}}}'}
+    for choice in ("required", "auto"):
+        options |= {"tool_choice": choice, "parallel_tool_calls": False}
+        options["tools"][0]["function"]["strict"] = True
+        assert allows(support, written.replace("77", "1e999"), **options)
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"type": "array"}, {"$ref": "#/$defs/a", "$defs": {"a": {"type": "array"}}}]
+)
+def test_arguments_are_an_object_whatever_the_schema_says(parameters):
+    support = model("Mistral")
+    for schema in (parameters, {"type": ["array", "object"]}):
+        assert allows(support, "[TOOL_CALLS]f[ARGS]{}", **forced(schema))
+        assert not allows(support, "[TOOL_CALLS]f[ARGS][]", **forced(schema))
+    with pytest.raises(ForedraftError, match="allow no object"):
+        request_for(support, **forced(parameters, strict=True))
+
+
+def test_a_streamed_call_is_read_in_linear_time_and_sent_when_whole(monkeypatch):
+    support = model("Qwen XML")
+    lengths = []
+    read = reply_parser.read_calls_at
+    monkeypatch.setattr(
+        reply_parser, "read_calls_at", lambda t, *rest: lengths.append(len(t)) or read(t, *rest)
+    )
+    monkeypatch.delattr(schemas, "_rewritten")  # nothing may copy a schema
+    for note, is_last in (("a" * 3000, False), ("}>" * 1500, True)):
+        text = support.chat.spell(as_written(support, [("book", {"note": note})])[:-1])
+        parser = request_for(support, tools=tools()).reply.parser([])
+        lengths.clear()
+        parts = [part for character in text for part in parser.feed(character, False)]
+        (part,) = parts + parser.feed("", is_last)
+        assert calls_in({"tool_calls": part.value}) == [("book", {"note": note})]
+        assert sum(lengths) < 20 * len(text)
+
+
+def test_a_call_that_nests_too_deeply_is_refused():
+    deep = '{"a":' + "[" * 600 + "]" * 600 + "}"
+    for arguments in (deep, json.loads(deep)):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        with pytest.raises(ForedraftError, match="over 200 levels"):
+            request_for(model("Mistral"), [{"role": "assistant", "tool_calls": [call]}])

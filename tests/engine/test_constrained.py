@@ -1,7 +1,10 @@
 """Decoding under a grammar, against transformers' logits and llguidance's masks used directly."""
 
 import json
+from contextlib import closing
+from unittest import mock
 
+import families
 import numpy as np
 import pytest
 import tiny
@@ -15,8 +18,11 @@ from foredraft.cli.main import main
 from foredraft.core.sampling import Sampler, SamplingOps, derive_seed
 from foredraft.core.tree import Tree
 from foredraft.data.grammar import constraint
+from foredraft.data.grammar.compiler import GrammarCompiler
 from foredraft.data.readers.prompts import as_examples
 from foredraft.engine.config import DecodingConfig
+from foredraft.engine.core import run_to_completion
+from foredraft.engine.data_parallel import Replica, _picklable_copy
 from foredraft.engine.request import Choice
 
 SCHEMA = {
@@ -211,3 +217,43 @@ def test_a_sample_from_unmasked_logits_is_kept_only_without_filters(plain, filte
     logits[a] = 50
     request.sample_next(logits, Choice(b, is_sample=True), (), SamplingOps())
     assert request.text.text == expected
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "dflash"])
+def test_a_grammar_holds_under_preemption(kind, target, target_folder, tmp_path):
+    if kind == "hybrid":
+        folder = drafter = families.make("qwen3.5", tmp_path)
+    else:
+        folder = target_folder
+        drafter = tiny.save_trainable(tiny.make_trainable(target, method=kind), target, tmp_path)
+    runner = Engine.load(folder, drafter, device="cpu")._runner
+    kv_manager = runner.kv_manager
+    if kind == "hybrid":
+        kv_manager.reserve_states(7 * max(2 * kv_manager.state_bytes, 200 * kv_manager.token_bytes))
+        kv_manager.reserve(8)
+    else:
+        runner.limit_kv_cache(256 * kv_manager.token_bytes)
+    prompts = [[40 + n] * 20 for n in range(4)]
+    options = {"regex": "([a-z]{2}, and then ){8}", "temperature": 1}
+    requests = runner.setup.requests(as_examples(prompts), DecodingConfig(**options))
+    with closing(runner.new_core(DecodingConfig(batch_size=4, suffix=False, **TREE))) as core:
+        run_to_completion(core, requests)
+    assert core.stats.num_preemptions and {each.finish_reason for each in requests} == {"stop"}
+    assert all(any(each.from_draft) for each in requests)
+    expected = Engine.load(folder, device="cpu").generate_batch(prompts, nodes=0, **options)
+    assert [each.new_tokens for each in requests] == [each.token_ids for each in expected]
+
+
+def test_a_replica_compiles_a_grammar_once(plain, expected):
+    runner = plain._runner
+    requests = runner.setup.requests(as_examples(PROMPTS), DecodingConfig(json_schema=SCHEMA))
+    new = dict(enumerate(map(_picklable_copy, requests)))
+    counted = mock.patch.object(
+        GrammarCompiler, "matcher", autospec=True, side_effect=GrammarCompiler.matcher
+    )
+    with closing(runner.new_core(DecodingConfig(batch_size=3))) as core, counted as matcher:
+        replica = Replica(core, runner.setup.chat)
+        replica.step(new, [])
+        run_to_completion(core, [])
+    assert matcher.call_count == 1
+    assert [each.request.new_tokens for each in new.values()] == expected[0]

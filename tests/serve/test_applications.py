@@ -17,6 +17,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from foredraft import Engine
+from foredraft.serve.responses_api import ResponsesBody
 
 HI = [{"role": "user", "content": "hi"}]
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -137,6 +138,30 @@ def test_hints_change_nothing(server):
     assert content(server, messages=refusal) == content(server, messages=text)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"response_format": {}},
+        {"tools": [{"name": "f"}, {}], "tool_choice": "none"},
+        {"tools": [{"name": "f"}]},
+        {"tools": [{"type": "function", "function": {"name": "get weather"}}]},
+        {"tools": [{"type": "function", "function": {"name": "f[0]", "parameters": "none"}}]},
+        {"tools": [{"type": "code_interpreter"}]},
+        {"messages": [{"role": "system", "speaker": "system", "content": "a"}]},
+        {"seed": -1, "top_k": 10**30, "temperature": 1e30},
+        {"seed": 10**40, "stop": [], "logit_bias": {}, "tools": [], "max_tokens": 10**30},
+    ],
+)
+def test_what_the_release_accepted_is_accepted(server, body):
+    assert chat(server, max_completion_tokens=1, **body)["usage"]["completion_tokens"] == 1
+
+
+def test_adjacent_system_items_are_one_message():
+    items = [{"role": role, "content": role} for role in ("developer", "system", "user", "system")]
+    messages = ResponsesBody(instructions="a", input=items).as_chat().messages
+    assert [each["content"] for each in messages] == ["a\n\ndeveloper\n\nsystem", "user", "system"]
+
+
 def test_what_load_generators_send(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     body = {"prompt": "a", "max_tokens": 12, "logit_bias": {0: 100}, "ignore_eos": True}
@@ -225,6 +250,12 @@ def calling(arguments):
         (CHAT, {"messages": [{"role": "user", "content": "a " * 10**6}]}, "over 2048 tokens"),
         (CHAT, {"messages": calling("[" + "[]," * 10**5 + "]")}, "commas and brackets"),
         (CHAT, {"messages": calling('["' + '\\"' * 10**5)}, "over 2048 tokens"),
+        (CHAT, {"messages": [{"role": "tool_call", "text": "[" + "{}," * 10**5}]}, "commas and"),
+        (CHAT, {"messages": calling('"[' + "1\\u002c" * 10**5 + '1]"')}, "commas and brackets"),
+        (CHAT, {"messages": calling("[" + "1 " * 45_000 + "'a']")}, "commas and brackets"),
+        (CHAT, {"messages": calling('{"a":' + "[" * 600 + "]" * 600 + "}")}, "200 levels"),
+        ("/tokenize", {"messages": calling("[" * 600 + "]" * 600)}, "200 levels"),
+        (CHAT, {"tools": [{"name": 'a"b'}], "tool_choice": "required"}, "cannot be named"),
         (CHAT, {"messages": huge_image()}, "pixels"),
         (CHAT, {"metadata": {"a": [[[]]] * 40_000}}, "objects, arrays and strings"),
         (CHAT, {"metadata": {"a": [1] * 70_000}}, "65,536 values"),

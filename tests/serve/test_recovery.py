@@ -48,10 +48,15 @@ def test_a_failed_step_drops_its_batch_and_the_server_goes_on(server):
 
 
 def test_a_stream_ends_with_the_error_of_its_failed_step(server):
+    counter = 'refused_total{status="500"}'
+    errors = served.metrics(server.url).get(counter, 0)
     lines = complete(server, POISONED, stream=True).text.splitlines()
     *chunks, error, done = [line.removeprefix("data: ") for line in lines if line]
     assert chunks
     assert all("choices" in json.loads(chunk) for chunk in chunks)
     assert "decoding failed" in json.loads(error)["error"]["message"]
     assert done == "[DONE]"
+    assert served.metrics(server.url)[counter] == errors + 1
+    assert "200 id=" in (line := served.logged(server, json.loads(chunks[0])["id"]))
+    assert "error=server_error" in line
     assert complete(server, HEALTHY).status_code == 200

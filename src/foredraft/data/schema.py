@@ -5,10 +5,13 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
+
+from foredraft.core.errors import ForedraftError
 
 Fields = dict[str, Any]  # a record, or an object inside it, with its names in lower case
 
@@ -39,12 +42,24 @@ PART_FIELDS = (
 SPEAKER_FIELDS = ("role", "from", "speaker", "author", "sender")
 
 # The closing quote is optional, or each quote of an unclosed string would start a scan to the end.
-_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
+_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*+'?|"[^"\\]*(?:\\.[^"\\]*)*+"?"""
 # A string, or the end of another item, and the space before the next item if it has no comma.
 _ITEM_END = re.compile(rf"""({_STRING}|[\d\]}}])(\s+(?=['"\d\[{{-]))?""")
 _LITERAL_SKELETON = 100_000  # characters outside strings; `ast` takes about 1 KB for each
+_LITERAL_CHARACTER_COST = 4  # as many values of JSON
+# In a skeleton, what Python never prints, and what could hide code in a seeming string: a comment,
+# a triple quote, an f-string.
+_NOT_PRINTED = re.compile(r"#|''|[ft]r?'", re.I)
 _SPACED_INTEGERS = re.compile(r"\[[-\d\s]+\]")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content)['"]\s*:""", re.I)
+
+MAX_DEPTH = 200  # of a JSON value. Templates and our own code read one recursively
+
+_values_left: ContextVar[float] = ContextVar("values_left", default=math.inf)
+
+
+class TooManyValues(ForedraftError):
+    """Parsing a text would pass the limit of `limited_unpacking`."""
 
 
 def wanted_fields(field: str | None) -> tuple[str, ...]:
@@ -109,24 +124,65 @@ def unpack(value: Any) -> Any:
     """The list or object that a text spells, as JSON or as Python prints it; else the value."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
+    _spend(sum(map(value.count, ",[{")))
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
         return _python_literal(value)
 
 
+@contextmanager
+def limited_unpacking(max_values: int) -> Iterator[None]:
+    """Within this, `unpack` raises `TooManyValues` before it builds more than so many in all.
+
+    Only the readers know which texts they parse, and one text may hold another behind escapes.
+    """
+    token = _values_left.set(max_values)
+    try:
+        yield
+    finally:
+        _values_left.reset(token)
+
+
+def _spend(num_values: int) -> None:
+    _values_left.set(_values_left.get() - num_values)
+    if _values_left.get() < 0:
+        raise TooManyValues("the texts spell too many values; send fewer")
+
+
 def _python_literal(text: str) -> Any:
     """pandas writes a list into a table's cell this way, and NumPy does so with no commas."""
+    skeleton, num_strings = re.subn(_STRING, "'", text, count=_LITERAL_SKELETON)
+    _spend(_LITERAL_CHARACTER_COST * len(skeleton))
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         if _SPACED_INTEGERS.fullmatch(text):
             return [int(word) for word in text[1:-1].split()]
-        if len(re.sub(_STRING, "", text)) > _LITERAL_SKELETON:
+        if len(skeleton) - num_strings > _LITERAL_SKELETON or _NOT_PRINTED.search(skeleton):
             return text
         with_commas = _ITEM_END.sub(lambda item: item[1] + ("," if item[2] else ""), text)
         with warnings.catch_warnings(action="ignore"):  # about escapes in the user's text
             value = ast.literal_eval(with_commas.strip())
         return value if isinstance(value, list | dict) else text
     return text
+
+
+def levels(value: Any) -> Iterator[list[Any]]:
+    """The value, then the keys and values directly inside it, and so on, with no recursion."""
+    level = [value]
+    while level:
+        yield level
+        inner: list[Any] = []
+        for each in level:
+            if isinstance(each, Mapping):
+                inner += [*each, *each.values()]
+            elif isinstance(each, list | tuple):
+                inner += each
+        level = inner
+
+
+def check_depth(value: Any, what: str) -> None:
+    if any(depth > MAX_DEPTH for depth, _ in enumerate(levels(value))):
+        raise ForedraftError(f"{what} nests over {MAX_DEPTH} levels deep; flatten it")
 
 
 def starts_as_messages(text: str) -> bool:

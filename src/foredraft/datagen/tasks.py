@@ -281,7 +281,8 @@ class Tasks:
     def _encode_prompt(self, example: Example) -> Encoded:
         """Token ids may hold answers, and then their prompt is what precedes the last one."""
         if not example.has_ids:
-            return encode_prompt(example, self.chat, self.options.chat_template_kwargs)
+            options = self.options.chat_template_kwargs
+            return encode_prompt(example, self.chat, options, self.masker.own_tags)
         text, _ = self._encode_with_answer(example)
         if text.starts:
             return Encoded(text.tokens[: max(text.starts)])

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 from foredraft.core.errors import ForedraftError, first_line
@@ -24,6 +24,8 @@ from foredraft.engine.config import DecodingConfig
 from foredraft.engine.core import EngineCore
 from foredraft.engine.request import Logprobs, Pass, Request, RequestOutput
 from foredraft.engine.scheduler import SchedulerStats
+
+_CONSTRAINTS_KEPT = 16  # on each replica
 
 
 class CoreArguments(NamedTuple):
@@ -90,13 +92,16 @@ class Replica:
         self.core = core
         self._chat = chat
         self._requests: dict[int, Request] = {}  # by id
+        # A constraint never changes, so requests share it. Compiling one holds up the step.
+        self._starting_constraint = lru_cache(_CONSTRAINTS_KEPT)(
+            partial(_compiled, cache(partial(GrammarCompiler, chat)))
+        )
 
     def step(self, new: dict[int, _NewRequest], aborted_ids: list[int]) -> _StepReply:
         for request_id, (request, stops, kept_tokens, rules) in new.items():
             request.text = self._chat.stream(stops, kept_tokens)
             if rules:
-                matcher = self._compiler.matcher(rules.grammar) if rules.grammar else None
-                request.constraint = Constraint(rules, matcher)
+                request.constraint = self._starting_constraint(rules)
             self._requests[request_id] = request
             self.core.add_request(request)
         for request_id in self._requests.keys() & aborted_ids:
@@ -118,9 +123,9 @@ class Replica:
                 del self._requests[request_id]
         return _StepReply(updates)
 
-    @cached_property
-    def _compiler(self) -> GrammarCompiler:
-        return GrammarCompiler(self._chat)
+
+def _compiled(compiler: Callable[[], GrammarCompiler], rules: Rules) -> Constraint:
+    return Constraint(rules, compiler().matcher(rules.grammar) if rules.grammar else None)
 
 
 class _Assignment(NamedTuple):

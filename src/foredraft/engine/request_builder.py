@@ -1,6 +1,5 @@
 """From prompts and one call's options to the engine's requests."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from threading import Lock
@@ -16,7 +15,7 @@ from foredraft.data.grammar.compiler import GrammarCompiler
 from foredraft.data.grammar.constraint import Constraint, Rules
 from foredraft.data.grammar.replies import enforces_calls
 from foredraft.data.readers.examples import Example
-from foredraft.data.readers.prompts import encode_prompt, with_system
+from foredraft.data.readers.prompts import encode_prompt, is_chat, with_system
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.spec.relaxed_acceptance import RelaxedAcceptance
@@ -71,6 +70,8 @@ class RequestBuilder:
                 )
         has_enforced_calls = bool(self._tools and enforces_calls(self._tools, model.syntax))
         self._has_grammar = has_enforced_calls or self._answer is not None
+        if self._tools and self._tools.flaw and self._has_grammar:
+            raise ForedraftError(self._tools.flaw)
         if options.ignore_eos and self._has_grammar:
             raise ForedraftError("--ignore-eos would go on past the end of the grammar; drop it")
         self._end_tokens = self._find_end_tokens()
@@ -102,7 +103,7 @@ class RequestBuilder:
         template_options = self._template_options()
         if options.system is not None:
             example = with_system(example, options.system, self._chat, template_options)
-        if self._is_chat(example):
+        if is_chat(example, self._chat):
             try:
                 return self._encode_chat(example, template_options)
             except ForedraftError as error:
@@ -140,15 +141,6 @@ class RequestBuilder:
             prediction=self._prediction.start() if self._prediction else None,
             reply=reply,
         )
-
-    def _is_chat(self, example: Example) -> bool:
-        """Any other prompt is raw text or token ids, or has a fault that `encode_prompt` names."""
-        prompt = example.prompt
-        if not self._chat.has_template or example.verbatim:
-            return False
-        if not isinstance(prompt, str | list | tuple) or not prompt:
-            return False
-        return all(isinstance(each, Mapping) and "role" in each for each in example.messages)
 
     def _template_options(self) -> dict[str, Any]:
         options = self.options

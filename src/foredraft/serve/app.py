@@ -34,7 +34,7 @@ from foredraft.serve.protocol import (
     Hinted,
     TokenizeBody,
 )
-from foredraft.serve.request_log import RequestLog, add_details
+from foredraft.serve.request_log import RequestLog, add_details, mark_failed
 from foredraft.serve.response_events import ResponseEvents
 from foredraft.serve.responses import EventStream, json_response, unless_disconnected
 from foredraft.serve.responses_api import ResponsesBody
@@ -173,7 +173,8 @@ class Service:
         self.worker.submit(job)
         add_details(http.scope, lambda: f"id={(response or generation).id} {generation.summary()}")
         if body.stream:
-            values = response.events(generation.chunks()) if response else generation.chunks()
+            chunks = generation.chunks(partial(self._record_error, http.scope))
+            values = response.events(chunks) if response else chunks
             return EventStream(values, lambda: self.worker.cancel(job), named=bool(response))
         try:
             reply = await unless_disconnected(generation.whole(), http.receive)
@@ -235,10 +236,14 @@ class Service:
         return self._error_response(http.scope, error)
 
     def _error_response(self, scope: Scope, error: ApiError) -> Response:
+        self._record_error(scope, error)
+        return json_response(error.body, error.status)
+
+    def _record_error(self, scope: Scope, error: ApiError) -> None:
         """The log does not get the error's message, which may quote the request."""
         self.metrics.refused.labels(error.status).inc()
         details = f"error={error.code or error.body['error']['type']}"
         if error.param in _PARAMETERS:
             details += f" param={error.param}"
         add_details(scope, lambda: details)
-        return json_response(error.body, error.status)
+        mark_failed(scope)

@@ -1,12 +1,14 @@
 """One call of a completions route, from the worker's updates to the reply."""
 
 import asyncio
+import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.template import Chat
 from foredraft.serve.conversation_log import ConversationLog
 from foredraft.serve.errors import ApiError
@@ -14,6 +16,8 @@ from foredraft.serve.intake import Intake
 from foredraft.serve.protocol import Body, ChatBody, CompletionBody, Json, StreamOptions
 from foredraft.serve.replies import ChatChoice, Choice, TextChoice, token_counts, usage
 from foredraft.serve.worker import ChoiceUpdate
+
+log = logging.getLogger(__name__)
 
 # An update of more tokens is formatted on another thread, so that other clients' streams go on.
 _MAX_QUICK_TOKENS = 256
@@ -51,7 +55,7 @@ class Generation:
         with suppress(RuntimeError):  # the server has stopped
             self._event_loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
-    async def chunks(self) -> AsyncIterator[Json]:
+    async def chunks(self, on_error: Callable[[ApiError], None]) -> AsyncIterator[Json]:
         """A streamed reply. Its status is already sent, so an error becomes the last chunk."""
         options = self._body.stream_options or StreamOptions()
         try:
@@ -61,6 +65,7 @@ class Generation:
                     chunk["usage"] = token_counts(self._choices, self._body.n)
                 yield chunk
         except ApiError as error:
+            on_error(error)
             yield error.body
             return
         if options.include_usage:
@@ -114,7 +119,11 @@ class Generation:
         example = self._intake.examples[index]
         if isinstance(choice, ChatChoice):
             answered = replace(example, prompt=[*example.messages, choice.message])
-            rendered = self._intake.builder.as_rendered(answered)
+            try:
+                rendered = self._intake.builder.as_rendered(answered)
+            except ForedraftError:  # training would refuse it too
+                log.warning("A conversation was not logged, since its tool call nests too deeply.")
+                return
             self._conversation_log.add_chat(rendered, choice.request, finish_reason)
         else:
             self._conversation_log.add_completion(choice.request, finish_reason)

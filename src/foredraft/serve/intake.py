@@ -10,6 +10,7 @@ from foredraft.core.python_api import as_python
 from foredraft.data.chat.images import image_sources
 from foredraft.data.chat.messages import read_messages
 from foredraft.data.chat.template import Chat, PromptTooLong
+from foredraft.data.chat.tool_calls import with_arguments
 from foredraft.data.grammar.compiler import BadGrammar
 from foredraft.data.readers.examples import Example
 from foredraft.engine.config import DecodingConfig
@@ -104,9 +105,11 @@ def _completion_examples(body: CompletionBody, chat: Chat, context: int) -> list
 
 
 def _chat_example(body: ChatBody) -> Example:
-    limits.check_nested_json(body.messages)
     try:
-        messages = read_messages([_refusal_as_text(each) for each in body.messages], strict=False)
+        with limits.nested_json():
+            messages = read_messages(list(map(_refusal_as_text, body.messages)), strict=False)
+            for message in messages:
+                with_arguments(message, as_object=True)  # so that the arguments count too
     except ValueError as error:
         raise ForedraftError(f"the conversation {error!s:.300}") from None
     except (TypeError, AttributeError, RecursionError) as error:  # a message may be any JSON

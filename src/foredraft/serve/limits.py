@@ -3,9 +3,10 @@
 import base64
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from foredraft.data.schema import TooManyValues, limited_unpacking
 from foredraft.serve.errors import ApiError
 
 MAX_CHOICES = 64  # in one reply, over all of its prompts
@@ -19,8 +20,6 @@ MAX_PIXELS = 50_000_000  # in all of a request's images
 MAX_JSON_STRUCTURES = 1 << 16  # objects, arrays and strings
 MAX_JSON_VALUES = 1 << 16  # numbers too
 MAX_JSON_VALUES_WITH_IDS = 1 << 20  # on a route that takes token ids
-
-_SPEAKERS = ("system", "developer", "user", "assistant", "tool")
 
 
 def check_json(data: bytes, max_values: int) -> None:
@@ -40,18 +39,15 @@ def check_json(data: bytes, max_values: int) -> None:
         )
 
 
-def check_nested_json(messages: Sequence[dict[str, Any]]) -> None:
-    """The same for JSON that messages hold as text, as the arguments of their tool calls."""
-    num_values = 0
-    for message in messages:
-        if message.get("role") in _SPEAKERS and isinstance(message.get("content"), str):
-            message = {**message, "content": None}
-        for text in _strings(message):
-            if text.lstrip().startswith(("[", "{", '"')):
-                num_values += sum(map(text.count, ",[{"))
-    if num_values > MAX_JSON_STRUCTURES:
+@contextmanager
+def nested_json() -> Iterator[None]:
+    """The same for JSON that messages hold as text, as they are read within this."""
+    try:
+        with limited_unpacking(MAX_JSON_STRUCTURES):
+            yield
+    except TooManyValues:
         problem = f"the tool calls have over {MAX_JSON_STRUCTURES:,} commas and brackets"
-        raise ApiError(400, f"{problem}; send fewer", "messages")
+        raise ApiError(400, f"{problem}; send fewer, as valid JSON", "messages") from None
 
 
 def check_images(sources: Sequence[Any]) -> None:
@@ -77,14 +73,3 @@ def _num_pixels(data_url: str) -> int:
         except Image.DecompressionBombError:
             return MAX_PIXELS + 1
     return 0
-
-
-def _strings(value: Any) -> Iterator[str]:
-    """Those inside a JSON value, but for the text of content parts."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for each in value:
-            yield from _strings(each)
-    elif isinstance(value, dict):
-        yield from _strings([each for key, each in value.items() if key != "text"])

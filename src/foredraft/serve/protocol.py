@@ -88,7 +88,7 @@ class NamedSchema(Strict):
 class _ResponseFormat(Strict):
     """A body's `response_format`."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
 

@@ -16,11 +16,17 @@ log = logging.getLogger(__name__)
 
 _POLLED = ("/health", "/metrics")  # logged only when they fail
 _DETAILS = "foredraft.details"
+_FAILED = "foredraft.failed"
 
 
 def add_details(scope: Scope, details: Callable[[], str]) -> None:
     """Give the request's line more to say. It is called once the response has ended."""
     scope.setdefault(_DETAILS, []).append(details)
+
+
+def mark_failed(scope: Scope) -> None:
+    """The request's line is an error's, whatever status a stream has already sent."""
+    scope[_FAILED] = True
 
 
 @dataclass
@@ -51,12 +57,13 @@ class RequestLog:
             place = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
             details.append(lambda: place)
             level = logging.ERROR
+            # Making the response counts the error, even if it is too late to send one.
+            response = self.error_response(scope, ApiError(500, "the server failed; see its log"))
             if not status:
-                response = self.error_response(
-                    scope, ApiError(500, "the server failed; see its log")
-                )
                 await response(scope, receive, send_and_note)
         finally:
+            if scope.get(_FAILED) and status < 400:
+                level = logging.ERROR
             is_quiet = scope["path"] in _POLLED or not self.logs_successes
             if status >= 400 or level == logging.ERROR or not is_quiet:
                 # A path is the client's text. The route that it matched is ours.

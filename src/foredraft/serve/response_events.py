@@ -13,6 +13,11 @@ _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
     *("temperature", "text", "tool_choice", "tools", "top_p", "truncation"),
 }
+# This API has a fixed list of codes. These are by the type of a chat's error.
+_ERROR_CODES = {
+    "invalid_request_error": "invalid_prompt",
+    "rate_limit_error": "rate_limit_exceeded",
+}
 
 
 class _TextKind(NamedTuple):
@@ -72,7 +77,8 @@ class ResponseEvents:
         yield self._event("in_progress", response=self._response)
         async for chunk in chunks:
             if "error" in chunk:
-                error = {"code": "server_error", "message": chunk["error"]["message"]}
+                code = _ERROR_CODES.get(chunk["error"]["type"], "server_error")
+                error = {"code": code, "message": chunk["error"]["message"]}
                 self._response |= {"status": "failed", "error": error}
                 events = iter([self._event("failed", response=self._response)])
             elif chunk["choices"]:

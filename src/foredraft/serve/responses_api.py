@@ -1,5 +1,6 @@
 """A request to /v1/responses, as the chat request that it stands for. It has no state."""
 
+import itertools
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
@@ -100,7 +101,23 @@ class ResponsesBody(Hinted):
         messages: list[Json] = []
         for item in items:
             _add_item(messages, item)
-        return messages
+        return _with_system_texts_joined(messages)
+
+
+def _with_system_texts_joined(messages: list[Json]) -> list[Json]:
+    """Many templates take only one system message."""
+
+    def is_system_text(message: Json) -> bool:
+        return message["role"] == "system" and bool(text_of(message["content"]))
+
+    joined: list[Json] = []
+    for are_system_texts, run in itertools.groupby(messages, is_system_text):
+        if are_system_texts:
+            text = "\n\n".join(str(text_of(message["content"])) for message in run)
+            joined.append({"role": "system", "content": text})
+        else:
+            joined += run
+    return joined
 
 
 def _add_item(messages: list[Json], item: Json) -> None:
@@ -123,12 +140,7 @@ def _add_item(messages: list[Json], item: Json) -> None:
         last.setdefault("tool_calls", []).append(call)
     elif kind == "message":
         role = "system" if item.get("role") == "developer" else item.get("role")
-        content = _chat_content(item.get("content"))
-        texts = [text_of(last.get("content")), text_of(content)]
-        if role == last.get("role") == "system" and all(texts):  # many templates take only one
-            last["content"] = "\n\n".join(map(str, texts))
-        else:
-            messages.append({"role": role, "content": content})
+        messages.append({"role": role, "content": _chat_content(item.get("content"))})
     elif kind == "item_reference":
         raise ApiError(400, _STATELESS, "input")
     else:

@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from foredraft.data.chat.call_formats import GEMMA_QUOTE, ArgumentTags, Call, CallFormat
 from foredraft.data.grammar import schemas
@@ -12,6 +14,48 @@ from foredraft.data.grammar.schemas import Schema
 
 _SPACE = re.compile(r"\s*")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as some templates print them
+_MAX_INTEGER_DIGITS = 600  # Python may refuse to convert more
+_NAME_GROUP = "(?P<name>"
+
+
+@dataclass(frozen=True)
+class _Number:
+    """A number that Python would not write back as the model spelled it, such as 1e999."""
+
+    spelling: str
+
+
+def _read_float(spelling: str) -> float | _Number:
+    return float(spelling) if repr(float(spelling)) == spelling else _Number(spelling)
+
+
+def _read_integer(spelling: str) -> int | _Number:
+    return int(spelling) if len(spelling) <= _MAX_INTEGER_DIGITS else _Number(spelling)
+
+
+def _refuse_constant(spelling: str) -> NoReturn:
+    raise ValueError(f"{spelling} is no JSON")
+
+
+_DECODER = json.JSONDecoder(
+    strict=False,  # models do put a real line break inside a string
+    parse_float=_read_float,
+    parse_int=_read_integer,
+    parse_constant=_refuse_constant,
+)
+
+
+def arguments_text(arguments: Any) -> str:
+    """A call's arguments as JSON, with each number as the model spelled it."""
+    stem = secrets.token_hex(8)  # json writes no text as it is, so a number goes as a string
+
+    def as_string(number: Any) -> str:
+        if not isinstance(number, _Number):
+            raise TypeError(f"{type(number).__name__} is no JSON")
+        return stem + number.spelling
+
+    text = json.dumps(arguments, ensure_ascii=False, default=as_string)
+    return re.sub(f'"{stem}([^"]+)"', r"\1", text) if stem in text else text
 
 
 def read_calls_at(
@@ -23,7 +67,7 @@ def read_calls_at(
     """
     reader = _Reader(text)
     try:
-        name = reader.expect(call_format.start_pattern).groupdict().get("name")
+        name = reader.expect(_start_pattern(call_format, parameters)).groupdict().get("name")
         if name is None:
             calls = _calls_in(reader.json())
         elif isinstance(call_format.arguments, ArgumentTags):
@@ -33,10 +77,17 @@ def read_calls_at(
             calls = _calls_in({"name": name, "arguments": arguments})
         if call_format.end_pattern:
             reader.expect(call_format.end_pattern)
-        json.dumps(calls, allow_nan=False)  # Python reads NaN and 1e999, and a client would not
+        arguments_text(calls)  # it may nest too deeply to be written
     except (ValueError, RecursionError):
         return None
     return calls, reader.position
+
+
+def _start_pattern(call_format: CallFormat, names: Iterable[str]) -> str:
+    """In most formats a space ends the name, unless it is within one of these."""
+    spaced = sorted((name for name in names if len(name.split()) > 1), key=len, reverse=True)
+    known = "".join(rf"{re.escape(name)}(?=\s*[<>{{\[`])|" for name in spaced)
+    return call_format.start_pattern.replace(_NAME_GROUP, _NAME_GROUP + known)
 
 
 def _calls_in(value: Any) -> list[Call]:
@@ -46,7 +97,7 @@ def _calls_in(value: Any) -> list[Call]:
             raise ValueError("no function is named")
         arguments = each.get("arguments", each.get("parameters", {}))
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
+            arguments = _DECODER.decode(arguments)
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are no object")
         calls.append(Call(each["name"], arguments))
@@ -70,14 +121,11 @@ class _Reader:
 
     def json(self) -> Any:
         self._skip_space()
-        # Models do put a real line break inside a string.
-        decoder = json.JSONDecoder(strict=False)
-        value, self.position = decoder.raw_decode(self._text, self.position)
+        value, self.position = _DECODER.raw_decode(self._text, self.position)
         return value
 
     def tagged(self, tags: ArgumentTags, schema: Schema) -> dict[str, Any]:
         """Arguments that each stand between tags: a string as it is, and anything else as JSON."""
-        schema = schemas.without_unknown_formats(schema)  # as the grammar sees it
         properties = schemas.properties_of(schema)
         key_pattern = r"([^<>\n]+)" + r"\s*".join(map(re.escape, tags.before_value.split()))
         arguments = {}
@@ -121,6 +169,8 @@ class _Reader:
         def fits(value: Any) -> bool:
             if isinstance(value, str) and is_unquoted:  # the quotes are part of the text
                 return False
+            if isinstance(value, _Number):
+                value = 0 if value.spelling.lstrip("-").isdigit() else 0.0
             return any(schemas.may_have_type(each, value) for each in options)
 
         with suppress(ValueError):

@@ -1,7 +1,7 @@
 """Which tokens the assistant wrote, under any chat template.
 
 A training text is decoding's prompt, and then the last answer as the model would write it. Earlier
-answers are scored where they stand in that prompt.
+answers are scored where they stand in that prompt. As in decoding, a message's text stays text.
 """
 
 import itertools
@@ -9,6 +9,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError
@@ -21,7 +22,9 @@ from foredraft.data.chat.history import (
     is_scored,
     rendered_answers,
 )
-from foredraft.data.chat.images import Message, as_text, check_parts
+from foredraft.data.chat.images import Message, as_parts, as_text, check_parts
+from foredraft.data.chat.literal import Disguise
+from foredraft.data.chat.reply_syntax import ReplySyntax
 from foredraft.data.chat.template import Chat
 from foredraft.data.chat.tool_calls import arguments_of, with_tagged_calls
 from foredraft.data.chat.turn_format import TAG, TurnFormat, mark
@@ -69,6 +72,11 @@ class Masker:
         self._record_formats: dict[str, TurnFormat] = {}
         self._warned_of_thoughts = False
 
+    @property
+    def own_tags(self) -> str:
+        """The spellings that stay tokens in the system's and the assistant's turns of a prompt."""
+        return self._syntax.own_tags if self._chat.has_template else ""
+
     def conversation(
         self,
         messages: Sequence[Message],
@@ -76,9 +84,15 @@ class Masker:
         own_options: Mapping[str, Any] | None = None,
     ) -> Masked:
         """`own_options` are the record's options for the template."""
-        exchange = self.exchange(messages, tools, own_options)
-        prompt = self._tokenize(exchange.prompt)
+        marks = self._chat.new_marks()
+        exchange = self.exchange(messages, tools, own_options, marks)
         text = exchange.prompt + exchange.completion
+        if marks.stem in text:
+            tokenize = partial(self._chat.tokenize_marked, marks=marks)
+            asked = _masked(exchange.prompt, exchange.earlier, tokenize)
+            answer = _masked(exchange.completion, exchange.last, partial(tokenize, continues=True))
+            return Masked(asked.tokens + answer.tokens, asked.mask + answer.mask)
+        prompt = self._tokenize(exchange.prompt)
         tokens = self._tokenize(text)
         if tokens[: len(prompt)] == prompt:
             shift = len(exchange.prompt)
@@ -101,10 +115,13 @@ class Masker:
         if not self._chat.has_template:
             tokens, media = self._chat.encode_images(messages, options)
             return self.ids(tokens), media
-        exchange = self.exchange(messages, tools, own_options)
-        prompt = self._chat.encode_images(exchange.history, options).tokens
+        disguise = self._chat.disguise
+        exchange = self.exchange(messages, tools, own_options, disguise)
+        history = disguise.messages(as_parts(exchange.history), self.own_tags)
+        options = disguise.options(options)
+        prompt = self._chat.encode_images(history, options).tokens
         answer = exchange.completion[: max((end for _, end in exchange.last), default=0)]
-        tokens, media = self._chat.encode_images(exchange.history, options, answer)
+        tokens, media = self._chat.encode_images(history, options, answer)
         # Among tokens the earlier answers cannot be told apart, so they are scored all or none.
         mask = [False] * len(prompt)
         if exchange.earlier and all(map(is_scored, exchange.history)):
@@ -116,14 +133,23 @@ class Masker:
         messages: Sequence[Message],
         tools: list[Any] | None = None,
         own_options: Mapping[str, Any] | None = None,
+        disguise: Disguise | None = None,
     ) -> Exchange:
-        """Turns after the last answer teach nothing, and are left out."""
+        """Turns after the last answer teach nothing, and are left out.
+
+        With `disguise`, the texts have its stand-ins for the control tokens that messages spell.
+        """
         check_parts(messages)
         if not self._chat.has_template:
             return self._untemplated(as_text(messages))
         options = self._chat.options_for_record(self._options, own_options or {}, tools)
         turns = self._with_calls_checked(as_text(messages), options)
         runs = list(answer_runs(turns))
+        if disguise:
+            first = runs[-1][0] if runs else len(turns)
+            later = [self._disguised_answer(turn, disguise) for turn in turns[first:]]
+            turns = disguise.messages(turns[:first], self.own_tags) + later
+            options = disguise.options(options)
         if not runs:
             return Exchange(list(messages), self._chat.render(turns, options), "", [], [])
         first, end = runs[-1]
@@ -191,6 +217,22 @@ class Masker:
             syntax and syntax.closing.strip() in before
         )
         return before + text if found and names_a_channel and not re.match(TAG, text) else text
+
+    @cached_property
+    def _syntax(self) -> ReplySyntax:
+        return ReplySyntax(self._chat)
+
+    def _disguised_answer(self, turn: Message, disguise: Disguise) -> Message:
+        """It keeps all the markup of a reply, and an end token that its text closes with."""
+        syntax = self._syntax
+        thoughts = [*(syntax.thought or ()), *(self._format.thought or ()), "<think>", "</think>"]
+        kept = " ".join([*thoughts, *syntax.headers, syntax.calls.spelling])
+        content = str(turn.get("content"))
+        for end in self._format.ends.finditer(content):
+            if end.end() == len(content.rstrip()):
+                (hidden,) = disguise.messages([{**turn, "content": content[: end.start()]}], kept)
+                return {**hidden, "content": hidden["content"] + content[end.start() :]}
+        return disguise.messages([turn], kept)[0]
 
     def _tokenize(self, text: str) -> list[int]:
         if self._chat.has_template:
@@ -294,6 +336,18 @@ def _joined(messages: Sequence[Message], continues: bool) -> tuple[str, list[Ran
         if message["role"] == "assistant" and is_scored(message):
             spans.append((start, len(text)))
     return text, spans
+
+
+def _masked(text: str, spans: Sequence[Range], tokenize: Callable[[str], list[int]]) -> Masked:
+    """For tokens that have no offsets in the text. The text before each edge is tokenized."""
+    tokens = tokenize(text)
+    mask = [False] * len(tokens)
+    for left, right in spans:
+        pairs = zip(tokenize(text[:left]), tokens, strict=False)
+        start = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        end = len(tokenize(text[:right]))
+        mask[start:end] = [True] * len(mask[start:end])
+    return Masked(tokens, mask)
 
 
 def _overlaps(offsets: Sequence[Range], spans: Sequence[Range]) -> list[bool]:

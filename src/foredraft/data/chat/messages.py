@@ -89,7 +89,8 @@ def _merge(last: Fields, message: Fields) -> None:
 
 def _read_item(fields: Fields) -> list[Fields]:
     """One message, after a tool's turn for each result that is a part of it."""
-    if str(fields.get("speaker")).lower() == "system":  # in dialogue corpora, the assistant
+    # In dialogue corpora, that is the assistant.
+    if "role" not in fields and str(fields.get("speaker")).lower() == "system":
         raise ValueError("has a turn whose speaker is system; give it a role, system or assistant")
     said = next((fields.pop(name) for name in (*SPEAKER_FIELDS, "type") if name in fields), None)
     speaker = str(said).strip().lower()
@@ -114,7 +115,7 @@ def _read_item(fields: Fields) -> list[Fields]:
         parts = _Parts(content)
         content = parts.content
         results = parts.results
-        thought += parts.thought
+        thought += "".join(parts.thoughts)
         calls = calls or parts.calls
     elif not isinstance(content, str):
         content = _as_text(content)
@@ -163,7 +164,7 @@ class _Parts:
     """A message's content parts, sorted into what OpenAI's chat format keeps apart."""
 
     def __init__(self, given: list[Any]) -> None:
-        self.thought = ""
+        self.thoughts: list[str] = []
         self.calls: list[Fields] = []
         self.results: list[Fields] = []
         self._shown: list[Fields] = []
@@ -181,7 +182,7 @@ class _Parts:
         kind = str(part.get("type", untyped)).lower()
         inner = part[kind] if isinstance(part.get(kind), Mapping) else part
         if kind in REASONING or part.get("thought") is True:
-            self.thought += _as_text(part.get(kind) or part.get("text", ""))
+            self.thoughts.append(_as_text(part.get(kind) or part.get("text", "")))
         elif kind in _TEXT_PARTS:
             self._shown.append(
                 {"type": "text", "text": str(part.get("text", part.get("content", "")))}

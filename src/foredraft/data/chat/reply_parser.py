@@ -1,18 +1,21 @@
 """Splitting a chat reply into reasoning, content and tool calls, as its text arrives."""
 
-import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from foredraft.data.chat.call_reader import read_calls_at
+from foredraft.data.chat.call_reader import arguments_text, read_calls_at
 from foredraft.data.chat.reply_syntax import ReplyStart, ReplySyntax
 from foredraft.data.chat.text import unfinished_length
 from foredraft.data.chat.tool_use import ToolUse
 
 # Text that opens like a bare call is held back for this many characters and the longest name.
 _BARE_CALL_START = 72
+# An unfinished call is read from its start. So it is read only after a character that can end one,
+# and only while the readings so far come to at most this many times its length.
+_CALL_END = re.compile(r"[}\]>]")
+_MAX_READINGS = 16
 
 
 class Part(NamedTuple):
@@ -68,6 +71,8 @@ class ReplyParser:
         self._follows_markup = False
         self._thought_has_begun = False
         self._num_calls = 0
+        self._call_may_be_whole = False
+        self._characters_read = 0  # of the open call, over all readings
         # Each state reads what it can, and returns whether the next state should go on at once.
         self._state = self._in_thought if start == "thought" else self._between
 
@@ -75,6 +80,7 @@ class ReplyParser:
         self._text += text
         self._is_last = is_last
         self._parts = []
+        self._call_may_be_whole |= bool(_CALL_END.search(text))
         while self._state():
             pass
         return self._parts
@@ -90,6 +96,8 @@ class ReplyParser:
 
         if text.startswith(self._triggers) or (self._bare_call and self._bare_call.match(text)):
             self._text = text
+            self._call_may_be_whole = True
+            self._characters_read = 0
             self._state = self._in_call
         elif marker := max(filter(text.startswith, markers), key=len, default=""):
             self._text = text.removeprefix(marker)
@@ -107,7 +115,7 @@ class ReplyParser:
             return True
         if self._bare_call is None or text[0] not in "{`<" or self._bare_call.match(text):
             return False
-        return len(text) < _BARE_CALL_START + max(map(len, self._parameters))
+        return len(text) < _BARE_CALL_START + max(map(len, self._parameters), default=0)
 
     def _in_thought(self) -> bool:
         assert self._syntax.thought
@@ -130,6 +138,11 @@ class ReplyParser:
         return True
 
     def _in_call(self) -> bool:
+        is_affordable = self._characters_read <= _MAX_READINGS * len(self._text)
+        if not (self._is_last or (self._call_may_be_whole and is_affordable)):
+            return False
+        self._call_may_be_whole = False
+        self._characters_read += len(self._text)
         read = read_calls_at(self._text, self._syntax.calls, self._parameters)
         if read is None:
             if self._is_last:
@@ -169,7 +182,7 @@ def _positions(text: str, markers: Iterable[str]) -> Iterator[int]:
 def tool_call(index: int, name: str, arguments: Any) -> dict[str, Any]:
     """A call in OpenAI's format, where the arguments are JSON text."""
     if not isinstance(arguments, str):
-        arguments = json.dumps(arguments, ensure_ascii=False)
+        arguments = arguments_text(arguments)
     return {
         "index": index,
         "id": f"c{secrets.token_hex(4)}",  # Mistral's templates want nine letters and digits

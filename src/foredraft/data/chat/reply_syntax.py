@@ -119,7 +119,9 @@ class ReplySyntax:
             return list(messages), definitions or None
         if not definitions:
             return list(messages), None
-        functions = (json.dumps(each["function"], ensure_ascii=False) for each in definitions)
+        functions = (
+            json.dumps(each.get("function", each), ensure_ascii=False) for each in definitions
+        )
         example = self.calls.spell([Call("function_name", {"parameter": "value"})])
         instructions = _INSTRUCTIONS.format(definitions="\n".join(functions), example=example)
         first, *rest = messages
@@ -170,7 +172,7 @@ def _thought_tags(chat: Chat, turns: TurnFormat) -> ThoughtSyntax | None:
 def _calls_as_text(messages: Sequence[Message]) -> list[Message]:
     """Calls in the plain convention, and their results as the user's turn."""
     names = {}  # by the call's id
-    converted: list[Message] = []
+    turns: list[list[Message]] = []  # the messages that make up each
     follows_result = False
     for message in messages:
         is_result = message["role"] == "tool"
@@ -184,23 +186,20 @@ def _calls_as_text(messages: Sequence[Message]) -> list[Message]:
             message = _joined(said, {"content": PLAIN.spell(calls)})
         elif is_result:
             name = names.get(str(message.get("tool_call_id"))) or message.get("name", "the call")
-            message = _joined({"role": "user", "content": f"Result of {name}:"}, message, "\n")
+            message = _joined({"role": "user", "content": f"Result of {name}:"}, message, gap="\n")
         # Many templates insist that roles alternate.
-        if converted and message["role"] == converted[-1]["role"] and (is_result or follows_result):
-            converted[-1] = _joined(converted[-1], message)
+        if turns and message["role"] == turns[-1][0]["role"] and (is_result or follows_result):
+            turns[-1].append(message)
         else:
-            converted.append(message)
+            turns.append([message])
         follows_result = is_result
-    return converted
+    return [_joined(*turn) if len(turn) > 1 else turn[0] for turn in turns]
 
 
-def _joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
-    """The first message, with the content of the second after its own."""
-    before = first.get("content")
-    after = second.get("content")
-    if not before or not after:
-        return {**first, "content": before or after or ""}
-    if isinstance(before, str) and isinstance(after, str):
-        return {**first, "content": before + gap + after}
-    parts = as_parts([first, {"content": gap}, second])
-    return {**first, "content": [part for each in parts for part in each["content"]]}
+def _joined(first: Message, *later: Message, gap: str = "\n\n") -> Message:
+    """The first message, with the content of the later ones after its own."""
+    contents = [each["content"] for each in (first, *later) if each.get("content")]
+    if all(isinstance(content, str) for content in contents):
+        return {**first, "content": gap.join(contents)}
+    spaced = [{"content": piece} for content in contents for piece in (gap, content)][1:]
+    return {**first, "content": [part for each in as_parts(spaced) for part in each["content"]]}

@@ -4,16 +4,17 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.data.chat.images import Processor, as_parts, as_text, check_parts, image_sources
-from foredraft.data.chat.literal import Marks, any_of, defused, with_text_parts_joined
+from foredraft.data.chat.literal import Disguise, Marks, any_of
 from foredraft.data.chat.text import TextStream
 from foredraft.data.chat.tool_calls import with_arguments
+from foredraft.data.schema import check_depth, levels
 from foredraft.targets.interface import Media
 from foredraft.targets.source import TargetSource
 from foredraft.targets.tokenizer import first_with
@@ -77,21 +78,19 @@ class Chat:
         messages: Sequence[Mapping[str, Any]],
         options: Mapping[str, Any],
         *,
-        limit: int,
+        limit: int | None,
         literal: bool,
         own_tags: str = "",
     ) -> Encoded:
         """As `encode`, or with `literal` as `encode_literally`. See `check_length` for `limit`."""
         check_parts(messages)
         if image_sources(messages):
-            messages = [with_text_parts_joined(message) for message in as_parts(messages)]
+            messages = as_parts(messages)
             parts = (part for message in messages for part in message["content"])
             self.check_length("".join(str(part.get("text", "")) for part in parts), limit)
             if literal:
-                messages = defused(messages, self._control_spellings)
-                options = _with_variables(
-                    options, partial(defused, control_tokens=self._control_spellings)
-                )
+                messages = self.disguise.messages(messages, own_tags)
+                options = self.disguise.options(options)
             return self.encode_images(messages, options)
         if literal:
             return self._checked(self.encode_literally(messages, options, own_tags, limit))
@@ -99,9 +98,9 @@ class Chat:
         self.check_length(text, limit)
         return self._checked(self.tokenize_rendered(text))
 
-    def check_length(self, text: str, limit: int) -> None:
+    def check_length(self, text: str, limit: int | None) -> None:
         """Refuse a text that is far over `limit` tokens, at a cost that the limit bounds."""
-        if len(text) <= max(_PIECE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * limit):
+        if limit is None or _is_short(len(text), limit):
             return
         at_least = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
@@ -133,26 +132,50 @@ class Chat:
         So only the template can end a turn or open one. The spellings in `own_tags` keep their
         meaning in the system's and the assistant's messages.
         """
-        marks = Marks(self._control_spellings)
-        marked = []
-        for message in messages:
-            kept = own_tags if message.get("role") in ("system", "assistant") else ""
-            if message.get("tool_calls"):  # JSON text may hide a spelling behind escapes
-                message = with_arguments(message, as_object=True)
-            marked.append(marks.hide(with_text_parts_joined(message), kept))
-        rendered = self.render(marked, _with_variables(options, marks.hide))
         if limit is not None:
-            self.check_length(marks.restore(rendered), limit)
-        if marks.stem not in rendered:
-            return self.tokenize_rendered(rendered)
+            self._check_raw_length(messages, options, limit)
+        marks = self.new_marks()
+        rendered = self.render(marks.messages(messages, own_tags), marks.options(options))
+        self.check_length(marks.restore(rendered), limit)
+        return self.tokenize_marked(rendered, marks)
 
+    def _check_raw_length(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], limit: int
+    ) -> None:
+        """Refuse a long chat before it is searched. What the template drops does not count."""
+        given = [*messages, *options.values()]
+        check_depth(given, "a message, a tool or a template's variable")
+        texts = (each for level in levels(given) for each in level if isinstance(each, str))
+        if _is_short(sum(map(len, texts)), limit):
+            return
+        try:
+            rendered = self.render(messages, options)
+        except ForedraftError:  # perhaps for a spelling that is yet to be hidden
+            return
+        self.check_length(rendered, limit)
+
+    def new_marks(self) -> Marks:
+        return Marks(self._control_spellings)
+
+    @cached_property
+    def disguise(self) -> Disguise:
+        return Disguise(self._control_spellings)
+
+    def tokenize_marked(self, text: str, marks: Marks, continues: bool = False) -> list[int]:
+        """Tokenize what the template wrote, with each mark as the ordinary text that it hides.
+
+        With `continues`, the text follows other text, as in `continuation`.
+        """
+        tokenize_start = self.continuation if continues else self.tokenize_rendered
+        if marks.stem not in text:
+            return tokenize_start(text)
         tokens: list[int] = []
         unmarked = ""  # the text since the last marked part, to be tokenized as usual
-        for part in self._control_spellings.split(rendered):
+        for part in self._control_spellings.split(text):
             if marks.stem not in part:
                 unmarked += part
                 continue
-            tokens += self.tokenize(unmarked, False) if tokens else self.tokenize_rendered(unmarked)
+            tokens += self.tokenize(unmarked, False) if tokens else tokenize_start(unmarked)
             unmarked = ""
             tokens += self.continuation(marks.restore(part), literal=True)
         return tokens + self.tokenize(unmarked, False)
@@ -508,11 +531,9 @@ class Chat:
         return _PROBE in text and not prints_the_list
 
 
-def _with_variables(options: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    """The template's options, with each changed but one that is itself a template."""
-    return {
-        name: value if name == "chat_template" else change(value) for name, value in options.items()
-    }
+def _is_short(num_characters: int, limit: int) -> bool:
+    """Whether such a text is cheap to tokenize whole, beside one of `limit` tokens."""
+    return num_characters <= max(_PIECE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * limit)
 
 
 def _thought_as_part(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from foredraft.data.chat.images import Message
-from foredraft.data.schema import is_list_of, unpack
+from foredraft.data.schema import check_depth, is_list_of, unpack
 
 _ARGUMENTS: tuple[str, ...] = ("arguments", "args", "parameters", "params", "input", "kwargs")
 _ARGUMENTS += tuple(f"tool_{name}" for name in _ARGUMENTS)
@@ -59,6 +59,7 @@ def arguments_of(call: Mapping[str, Any]) -> Mapping[str, Any] | None:
     if isinstance(arguments, str) and arguments.startswith('"'):  # encoded twice
         arguments = next(iter(unpack(f"[{arguments}]")))
     arguments = unpack(arguments)
+    check_depth(arguments, "a tool call")
     return arguments if isinstance(arguments, Mapping) else None
 
 

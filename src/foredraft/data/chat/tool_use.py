@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from foredraft.core.errors import ForedraftError
+from foredraft.data.chat.tool_calls import read_tools
 from foredraft.data.grammar.schemas import Schema
 
-# OpenAI's characters, and those that MCP servers add. No format of calls gives them a meaning.
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+# A name that each format of calls can spell as it is, with no character that means something there.
+_NAME = re.compile(r'(?!\s)[^"\\<>{}\[\]\x00-\x1f]{1,128}(?<!\s)')
 
 
 class Function(NamedTuple):
@@ -28,19 +29,31 @@ class ToolUse:
     required: bool  # whether it must call one
     parallel: bool  # whether it may call several
     is_narrowed: bool  # whether some definition is not among `functions`
+    flaw: str | None = None  # why no grammar can be written: a tool that can only be shown
 
     @classmethod
     def read(cls, tools: Sequence[Any], choice: Any, parallel: bool) -> Self | None:
         """None if nothing may be called. `choice` may also be a function's bare name."""
-        definitions = [_definition(tool) for tool in tools]
-        offered = {
-            each["name"]: Function(each["parameters"], bool(each.get("strict")))
-            for each in (definition["function"] for definition in definitions)
-        }
         mode, names = _read_choice(choice)
-        if mode == "none" or (mode == "auto" and not offered):
+        if mode == "none" or (mode == "auto" and not tools):
             return None
-        if not offered:
+        definitions = []
+        offered = {}
+        flaw = None
+        for tool in tools:
+            try:
+                definitions.append(_definition(tool))
+            except ForedraftError as error:
+                if mode != "auto" or names:
+                    raise
+                definitions.append(tool)  # the template may know what to make of it
+                flaw = flaw or str(error)
+                continue
+            function = definitions[-1]["function"]
+            offered[function["name"]] = Function(
+                function["parameters"], bool(function.get("strict"))
+            )
+        if not tools:
             raise ForedraftError(
                 "--tool-choice asks for a call, but there are no --tools; add some"
             )
@@ -55,11 +68,14 @@ class ToolUse:
             required=mode != "auto",
             parallel=parallel and mode != "named",
             is_narrowed=bool(names) and set(names) != offered.keys(),
+            flaw=flaw,
         )
 
 
 def _definition(tool: Any) -> dict[str, Any]:
     """The tool with every field that templates read."""
+    if isinstance(tool, dict) and tool.get("type", "function") == "function":
+        (tool,) = read_tools([tool]) or [tool]  # it may be a bare function
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
         raise ForedraftError(
@@ -68,7 +84,8 @@ def _definition(tool: Any) -> dict[str, Any]:
     name = function.get("name")
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ForedraftError(
-            f"a tool cannot be named {name!r:.80}; use up to 128 letters, digits and _-.:/"
+            f"a tool cannot be named {name!r:.80}; use up to 128 characters, with no quotes "
+            "or brackets"
         )
     complete = {key: value for key, value in function.items() if value is not None}
     complete.setdefault("description", "")

@@ -14,6 +14,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.data.chat.call_formats import GEMMA_QUOTE, ArgumentTags, CallFormat
 from foredraft.data.chat.tool_use import Function
 from foredraft.data.grammar import schemas
+from foredraft.data.grammar.closing import prepared
 from foredraft.data.grammar.lark import LarkWriter, quoted
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -28,9 +29,7 @@ class ArgumentGrammar:
         self._lark = lark
         self._name = name
         self._strict = function.strict
-        self._root = {"type": "object", **schemas.prepared(function.parameters)}
-        if "$ref" in self._root:  # beside other keywords, a reference is not followed
-            del self._root["type"]
+        self._root = _as_object(name, function)
         if self._root.get("properties") == {}:  # a function that has no parameters
             self._root.setdefault("additionalProperties", False)
         self._gemma_rules: dict[int, str] = {}  # by the id of a schema, which may contain itself
@@ -121,6 +120,22 @@ class ArgumentGrammar:
                 from_first = lark.one_of(filter(None, [f"{this} {from_later}", from_first]))
                 from_later = lark.rule(f"({separator} {this})? {from_later}")
         return f"{from_first}?" if from_first and may_be_empty else from_first
+
+
+def _as_object(name: str, function: Function) -> schemas.Schema:
+    """The function's schema, narrowed to the objects that it allows. Arguments are always one."""
+    root = prepared(function.parameters)
+    options = schemas.alternatives(root, root)
+    if not any(schemas.may_have_type(each, {}) for each in options):
+        if function.strict:
+            raise ForedraftError(
+                f"the parameters of {name} allow no object; make them a property of one"
+            )
+        return {"type": "object"}
+    all_objects = all(isinstance(each, dict) and each.get("type") == "object" for each in options)
+    if "$ref" in root and all_objects:  # beside other keywords, a reference is not followed
+        return root
+    return {**root, "type": "object"}
 
 
 def _lists_its_keys(schema: Any) -> bool:

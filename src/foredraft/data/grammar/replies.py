@@ -7,8 +7,8 @@ from foredraft.data.chat.call_formats import NAME, PLAIN, CallFormat
 from foredraft.data.chat.reply_format import ReplyFormat
 from foredraft.data.chat.reply_syntax import ReplySyntax
 from foredraft.data.chat.tool_use import ToolUse
-from foredraft.data.grammar import schemas
 from foredraft.data.grammar.arguments import ArgumentGrammar
+from foredraft.data.grammar.closing import prepared
 from foredraft.data.grammar.lark import ANY_TEXT, LarkWriter, quoted, regex
 
 USERS_GRAMMAR = "answer"  # the name by which the reply's grammar refers to one that a user wrote
@@ -61,7 +61,7 @@ def reply_grammar(lark: LarkWriter, answer: AnswerFormat | None, reply: ReplyFor
 
 def _answer(lark: LarkWriter, answer: AnswerFormat) -> str:
     if answer.kind == "json_schema":
-        return lark.json(schemas.prepared(answer.value))
+        return lark.json(prepared(answer.value))
     if answer.kind == "regex":
         return regex(answer.value)
     if answer.kind == "choice":

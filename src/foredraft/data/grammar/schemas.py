@@ -1,6 +1,6 @@
 """Reading and rewriting JSON Schemas. A `$ref` is followed only within its own schema."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,7 +17,6 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf
 _KNOWN_FORMATS = (
     *("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
 )
-_COMBINE = frozenset({"$ref", "anyOf", "oneOf"})
 _MAX_ALTERNATIVES = 64  # references may form a cycle, or double at each level
 _JSON_TYPES = {
     str: {"string"},
@@ -31,8 +30,9 @@ _JSON_TYPES = {
 
 
 def keywords(schema: Schema) -> set[str]:
-    """Those that constrain a value."""
-    return schema.keys() - _ANNOTATIONS
+    """Those that constrain a value. An unknown `format` does not."""
+    found = schema.keys() - _ANNOTATIONS
+    return found if schema.get("format") in _KNOWN_FORMATS else found - {"format"}
 
 
 def subschemas(schema: Any) -> Iterator[Schema]:
@@ -65,29 +65,6 @@ def _rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(copy)
 
 
-def closed(schema: Schema) -> Schema:
-    """The schema in which an object that lists its properties has no others, unless it says so.
-
-    Few authors mean to allow more, and a model that may invent keys often never stops. A schema
-    that assembles an object from several parts is left as it is, since each would bar the others'.
-    """
-    for each in subschemas(schema):
-        if "allOf" in each or ("properties" in each and each.keys() & _COMBINE):
-            return schema
-
-    def close(each: Schema) -> Schema:
-        properties = each.get("properties")
-        required = each.get("required", [])
-        if not properties or not isinstance(properties, dict) or not isinstance(required, list):
-            return each
-        needs_others = "minProperties" in each or any(
-            str(name) not in properties for name in required
-        )
-        return each if needs_others else {"additionalProperties": False, **each}
-
-    return _rewritten(schema, close)
-
-
 def without_unknown_formats(schema: Schema) -> Schema:
     """By the standard, a `format` that a validator does not know is only a note."""
 
@@ -97,11 +74,6 @@ def without_unknown_formats(schema: Schema) -> Schema:
         return {keyword: value for keyword, value in each.items() if keyword != "format"}
 
     return _rewritten(schema, drop)
-
-
-def prepared(schema: Schema) -> Schema:
-    """A user's schema as it is enforced."""
-    return closed(without_unknown_formats(schema))
 
 
 def standalone(part: Any, root: Schema) -> Schema:
@@ -125,7 +97,7 @@ def standalone(part: Any, root: Schema) -> Schema:
 def referred(schema: Schema, root: Schema) -> Any:
     """What a schema that is only a local `$ref` stands for. None for any other."""
     reference = schema.get("$ref")
-    if keywords(schema) != {"$ref"} or not str(reference).startswith("#"):
+    if keywords(schema) != {"$ref"} or str(reference).partition("/")[0] != "#":
         return None
     found: Any = root
     for step in unquote(str(reference)).split("/")[1:]:
@@ -134,7 +106,7 @@ def referred(schema: Schema, root: Schema) -> Any:
     return found
 
 
-def alternatives(schema: Any, root: Schema) -> list[Any]:
+def alternatives(schema: Any, root: Schema, unions: Collection[str] = ("anyOf",)) -> list[Any]:
     """The schemas of which a value must fit one: references, unions and lists of types, opened."""
     found: list[Any] = []
     pending = [schema]
@@ -146,13 +118,21 @@ def alternatives(schema: Any, root: Schema) -> list[Any]:
             found.append(each)
         elif (target := referred(each, root)) is not None:
             pending.append(target)
-        elif keywords(each) == {"anyOf"} and isinstance(each["anyOf"], list):
-            pending += each["anyOf"]
+        elif branches := _sole_union(each, unions):
+            pending += branches
         elif keywords(each) == {"type"} and isinstance(each["type"], list):
             pending += [{"type": kind} for kind in each["type"]]
         else:
             found.append(each)
     return [schema]
+
+
+def _sole_union(schema: Schema, unions: Collection[str]) -> list[Any]:
+    """The branches of a schema that has one of these keywords and no other."""
+    for keyword in unions:
+        if keywords(schema) == {keyword} and isinstance(schema[keyword], list):
+            return schema[keyword]
+    return []
 
 
 def is_any_string(schema: Any) -> bool:

@@ -50,9 +50,26 @@ def with_system(
     return dataclasses.replace(example, prompt=[{"role": "system", "content": text}, *messages])
 
 
-def encode_prompt(example: Example, chat: Chat, template_options: Mapping[str, Any]) -> Encoded:
+def is_chat(example: Example, chat: Chat) -> bool:
+    """Any other prompt is raw text or token ids, or has a fault that `encode_prompt` names."""
+    prompt = example.prompt
+    if not chat.has_template or example.verbatim:
+        return False
+    if not isinstance(prompt, str | list | tuple) or not prompt:
+        return False
+    return all(isinstance(each, Mapping) and "role" in each for each in example.messages)
+
+
+def encode_prompt(
+    example: Example, chat: Chat, template_options: Mapping[str, Any], own_tags: str = ""
+) -> Encoded:
+    """A message's text stays text, as in decoding. See `Chat.encode_literally` for `own_tags`."""
     try:
         options = chat.options_for_record(template_options, example.template_options, example.tools)
+        if is_chat(example, chat):
+            return chat.encode_chat(
+                example.messages, options, limit=None, literal=True, own_tags=own_tags
+            )
         opening = example.verbatim and Masker(chat, template_options).opening(str(example.prompt))
         return chat.encode(opening or example.prompt, options)
     except ForedraftError as error:

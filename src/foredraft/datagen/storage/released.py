@@ -17,7 +17,7 @@ from foredraft.data.schema import wanted_fields
 from foredraft.datagen.options import DataConfig
 from foredraft.datagen.storage.identity import SERVER
 from foredraft.datagen.storage.released_keys import released_key
-from foredraft.datagen.tasks import Task, Tasks, Unusable
+from foredraft.datagen.tasks import Tasks
 from foredraft.targets.source import TargetSource
 
 # Files that are copied together get times this close, in either order.
@@ -58,11 +58,13 @@ def encodes_otherwise(
     conversations = stored.conversations_of(origin, held_out_only)
     if not conversations or (held_out_only and not stored.manifest.own_held_out):
         return None
-    try:
-        prompt = tasks.to_answer(Task(origin, held_out=False), record).prompt
-    except Unusable:
+    chat = tasks.chat
+    try:  # the release took a special token's spelling for that token, as `encode` does
+        defaults = tasks.options.chat_template_kwargs
+        options = chat.options_for_record(defaults, record.template_options, None)
+        prompt = chat.encode(record.prompt, options)
+    except ForedraftError:
         return True
-    assert prompt
     return all(each.tokens[: len(prompt.tokens)] != prompt.tokens for each in conversations)
 
 

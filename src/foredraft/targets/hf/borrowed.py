@@ -24,7 +24,7 @@ from foredraft.targets.hf.hooks import (
 )
 from foredraft.targets.hf.indexer import Indexers
 from foredraft.targets.hf.latent import LatentMaps, find_latent_attention, keep_latent
-from foredraft.targets.hf.loading import compute_in_fp32
+from foredraft.targets.hf.loading import compute_part_in_fp32
 from foredraft.targets.interface import UnsupportedModel
 
 ATTENTION_KINDS = ("full_attention", "sliding_attention")
@@ -193,4 +193,4 @@ def install_weights(module: nn.Module, kernels: Kernels, tensors: Mapping[str, T
     module.load_state_dict(tensors, assign=True)
     module.requires_grad_(False)
     if kernels.exact:
-        compute_in_fp32(module, kernels)
+        compute_part_in_fp32(module, kernels)

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -97,16 +97,22 @@ def _load_gguf(
 
 
 def compute_in_fp32(model: nn.Module, kernels: Kernels) -> None:
-    """Make a model on a CPU compute in fp32, in place.
+    """`compute_part_in_fp32` for a whole model, whose embedding and head keep at least 8 bits."""
+    compute_part_in_fp32(model, kernels, _embedding_and_head(model) if kernels.bits else ())
+
+
+def compute_part_in_fp32(
+    part: nn.Module, kernels: Kernels, embedding_and_head: Collection[nn.Module] = ()
+) -> None:
+    """Make any module on a CPU compute in fp32, in place.
 
     With the native kernels, matrices stay in their own precision, as `LazyWeight`s that send
     their matmuls to those kernels. Everything else is converted.
     """
     converted: dict[Tensor, Any] = {}  # so that tied weights stay tied
-    ends = _embedding_and_head(model) if kernels.bits else []
-    for module in model.modules():
+    for module in part.modules():
         may_pack = kernels.exact and not isinstance(module, nn.modules.conv._ConvNd)
-        own_kernels = at_least_8_bits(kernels) if module in ends else kernels
+        own_kernels = at_least_8_bits(kernels) if module in embedding_and_head else kernels
         for name, weight in module._parameters.items():
             if weight is None or weight.is_meta or not weight.is_floating_point():
                 continue

@@ -15,7 +15,7 @@ from foredraft.nn.kv_cache import PagedKVCache
 from foredraft.nn.weights import Stored
 from foredraft.targets.config import ModelConfig
 from foredraft.targets.hf.from_gguf import assign_weights, compute_buffers
-from foredraft.targets.hf.loading import compute_in_fp32, key_renamer
+from foredraft.targets.hf.loading import compute_part_in_fp32, key_renamer
 from foredraft.targets.interface import Media
 
 _TOWER_PREFIX = "model.visual."
@@ -32,7 +32,7 @@ class VisionTower:
         compute_buffers(skeleton, kernels.device)
         assign_weights(skeleton, tensors, kernels)
         if kernels.device.type == "cpu":
-            compute_in_fp32(skeleton.model.visual, kernels)
+            compute_part_in_fp32(skeleton.model.visual, kernels)
         self._name = config.name
         self._model = skeleton.model
         self._kernels = kernels

@@ -100,11 +100,11 @@ def drafting(target_folder, drafter_folder):
 
 @pytest.mark.parametrize("kind", ["eagle3", "hybrid target", "vanilla MTP", "opaque target"])
 def test_a_turn_prefills_only_its_new_tokens(kind, drafting, ascii_only, tmp_path):
-    """The last two kinds have a state that prefix caching cannot share."""
+    """The last three kinds have a state that can be continued, but not cut back."""
     engine = drafting
     if kind == "vanilla MTP":
         engine = Engine.load(families.make_with_mtp(tmp_path, 3), "native", device="cpu")
-        assert not engine._runner.drafter.forks
+        assert engine._runner.drafter.reads_ahead == 2
     elif kind != "eagle3":
         tier = "opaque" if kind == "opaque target" else "auto"
         engine = Engine.load(families.make("lfm2", tmp_path), "suffix", device="cpu", tier=tier)

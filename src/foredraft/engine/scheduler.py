@@ -176,6 +176,8 @@ class Scheduler:
         self._max_cached_prefixes = self._wanted_cached_prefixes if keeps_slots else 0
         # Room in the KV cache, past a request's tokens, for the draft tokens of one step.
         self._num_lookahead_tokens = proposer.num_lookahead_tokens if proposer else 0
+        # A shared prefix ends this many tokens early, since the drafter's entries depend on them.
+        self._reads_ahead = proposer.reads_ahead if proposer else 0
 
     def _can_share_with(self, proposer: Proposer | None) -> bool:
         return bool(self._target.caches) and (proposer is None or proposer.supports_prefix_caching)
@@ -248,11 +250,11 @@ class Scheduler:
 
     def _has_room_for(self, request: Request, hit: _PrefixHit) -> bool:
         demand = self._cache_demand()
-        in_shared_blocks = hit.num_tokens // BLOCK * BLOCK
+        in_shared_blocks = max(0, hit.num_tokens - self._reads_ahead) // BLOCK * BLOCK
         demand[NO_SLOT] = len(request.tokens) + self._num_lookahead_tokens - in_shared_blocks
         if hit.source:
             # An idle drafter lags behind, so it may still have to write the prefix in that slot.
-            demand.setdefault(hit.source.slot, hit.num_tokens + 1)
+            demand.setdefault(hit.source.slot, hit.num_tokens + self._reads_ahead + 1)
         return self._kv_manager.can_fit(demand)
 
     def _preempt(self, request: Request) -> None:
@@ -283,10 +285,7 @@ class Scheduler:
             for other in (*self._prefix_cache, *self._running)
             if _can_share(other, request)
         }
-        computed = {
-            other: self._kv_manager.shareable(other.slot, min(length, other.num_computed_tokens))
-            for other, length in common.items()
-        }
+        computed = {other: self._computed_prefix(other, length) for other, length in common.items()}
         source = max(computed, key=computed.__getitem__, default=None)
         num_tokens = computed[source] if source else 0
         upcoming = max(
@@ -296,13 +295,21 @@ class Scheduler:
         worth_waiting = upcoming >= num_tokens + _MIN_TOKENS_TO_WAIT_FOR
         return _PrefixHit(source, num_tokens, worth_waiting)
 
+    def _computed_prefix(self, source: Request, num_common: int) -> int:
+        """How many of its first `num_common` tokens a request can share now."""
+        num_tokens = min(num_common, source.num_computed_tokens)
+        is_whole_text = num_tokens == source.num_computed_tokens == len(source.tokens) - 1
+        if not is_whole_text:  # at the end of a text, the drafter has all that it needs to go on
+            num_tokens = max(0, num_tokens - self._reads_ahead)
+        return self._kv_manager.shareable(source.slot, num_tokens)
+
     def _upcoming_prefix(self, running: Request, num_common: int) -> int:
         """How many of its first `num_common` tokens a running request will be able to share."""
         if not self._kv_manager.state_bytes:
-            return num_common
+            return num_common - self._reads_ahead
         to_come = range(running.num_computed_tokens + 1, num_common + 1)
         checkpoints = self._kv_manager.checkpoints(running.slot)
-        return max((length for length in checkpoints if length in to_come), default=0)
+        return max((each for each in checkpoints if each + self._reads_ahead in to_come), default=0)
 
     def _plan_checkpoints(self, request: Request) -> None:
         """Say where a hybrid model is to keep its state, in the prefill that the request starts."""
@@ -310,7 +317,7 @@ class Scheduler:
             return
         upcoming = islice(self._waiting, _WAITING_REQUESTS_COMPARED)
         branch_points = [
-            _common_prefix_length(other, request)
+            _common_prefix_length(other, request) - self._reads_ahead
             for other in (*self._prefix_cache, *self._running, *upcoming)
             if other is not request and not other.media
         ]

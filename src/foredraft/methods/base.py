@@ -71,9 +71,9 @@ class Drafter(Protocol):
     # tokens alone, and descendants that are known beforehand, as the lookup's are.
     expands_chains: bool = False
     caches: Sequence[PagedKVCache] = ()
-    # Whether its KV caches are all that a slot needs to continue from a position. Prefix caching
-    # depends on that.
-    forks: bool = True
+    forks: bool = True  # whether `fork` works. Prefix caching depends on that
+    # How many tokens past t + 1 its KV cache entry for position t may depend on.
+    reads_ahead: int = 0
     fixed: bool = False  # whether it implements `begin`, and so can run in a CUDA graph
 
     def reset(self, slot: int) -> None:
@@ -95,6 +95,15 @@ class Drafter(Protocol):
             self.observe(spans)
         return self.expand(nodes)
 
+    def fork(self, source: int, slot: int, length: int) -> None:
+        """Start the empty `slot` with the first `length` positions of the slot `source`.
+
+        The source has observed `reads_ahead` more positions, on which the two texts agree too.
+        Or else the slot's text goes on from the whole of the source's, which has been observed.
+        """
+        for cache in self.caches:
+            cache.fork(source, slot, length)
+
     def inherit(self, slot: int, tokens: Sequence[int]) -> None:
         """Note the text that a slot starts with, when its KV caches were filled from elsewhere.
 
@@ -111,7 +120,7 @@ class Drafter(Protocol):
         return None  # most drafters have no head for it
 
     def carried(self, slot: int) -> dict[int, Tensor]:
-        """A slot's state outside the KV caches, for KV transfer. It is empty if `forks` is true."""
+        """A slot's state outside the KV caches, for KV transfer."""
         return {}
 
     def carry(self, slot: int, carried: Mapping[int, Tensor]) -> None:

@@ -73,6 +73,7 @@ class Proposer:
         self.num_lookahead_tokens = scratch
         self.aux_layers = drafter.aux_layers if drafter else ()
         self.supports_prefix_caching = drafter.forks if drafter else True
+        self.reads_ahead = drafter.reads_ahead if drafter else 0
         self.calibrates = calibrators is not None
         self._target = target
         self._lookup = lookup
@@ -160,14 +161,12 @@ class Proposer:
 
     def fork(self, prefix_source: Request, request: Request) -> None:
         """On a prefix cache hit, share the drafter's KV cache for the request's computed tokens."""
-        self._sync_drafter(
-            [prefix_source],
-            leave_pending=prefix_source.num_computed_tokens - request.num_computed_tokens,
-        )
+        num_needed = request.num_computed_tokens + self.reads_ahead
+        leave_pending = max(0, prefix_source.num_computed_tokens - num_needed)
+        self._sync_drafter([prefix_source], leave_pending)
         self._slots[request.slot] = _SlotState(num_synced=request.num_computed_tokens)
         if self.drafter:
-            for cache in self.drafter.caches:
-                cache.fork(prefix_source.slot, request.slot, request.num_computed_tokens)
+            self.drafter.fork(prefix_source.slot, request.slot, request.num_computed_tokens)
             self.drafter.inherit(request.slot, request.tokens[: request.num_computed_tokens + 1])
 
     def finish(self, slot: int) -> None:

@@ -134,8 +134,8 @@ class _Path(NamedTuple):
 class _ModuleInputs(NamedTuple):
     """A run of consecutive positions for one module.
 
-    `layout` is shorter than the others if the run starts before the text does. It then covers the
-    last positions, and the rest are padding.
+    `layout` is shorter than the others if the run starts before the text does, or within a shared
+    prefix. It then covers the last positions, and the rest are padding.
     """
 
     layout: Layout
@@ -151,6 +151,10 @@ class VanillaDrafter(Drafter):
     are still to be drafted. A node at depth j runs those j positions on its path's tokens, in
     scratch entries of the KV cache, and takes its logits from the last. Positions before the
     text's start are carried as zeros, and never run.
+
+    A forked slot lacks the outputs at the positions that it shares, so no module may run any of
+    them again. Module j's last shared entry reads j tokens further than the first module's does,
+    so the shared prefix ends `reads_ahead` tokens early.
     """
 
     def __init__(self, runners: Sequence[Runner], vocabulary: Tensor, head: Head) -> None:
@@ -158,19 +162,34 @@ class VanillaDrafter(Drafter):
         self.vocabulary = vocabulary
         self.max_depth = len(runners)
         self.caches = [cache for runner in runners for cache in runner.caches]
-        self.forks = False  # a slot also needs its `_last_outputs`
+        self.forks = bool(self.caches)
+        self.reads_ahead = len(runners) - 1
         self._runners = runners
         self._head = head
         self._lengths: dict[int, int] = {}  # committed positions, by slot
+        self._num_shared: dict[int, int] = {}  # positions that every module was given, by slot
         self._num_scratch: dict[int, int] = {}  # entries that this step's nodes have taken, by slot
         # By slot and module: the output [1, H] at that module's last settled position.
         self._last_outputs: dict[tuple[int, int], Tensor] = {}
 
     def reset(self, slot: int) -> None:
         self._lengths.pop(slot, None)
+        self._num_shared.pop(slot, None)
         for module, runner in enumerate(self._runners):
             runner.reset(slot)
             self._last_outputs.pop((slot, module), None)
+
+    def fork(self, source: int, slot: int, length: int) -> None:
+        if length != self._lengths.get(source):
+            super().fork(source, slot, length)
+            self._num_shared[slot] = length
+            return
+        # The slot goes on from the source's end, where the outputs are still at hand.
+        for module, runner in enumerate(self._runners):
+            for cache in runner.caches:
+                cache.fork(source, slot, max(0, length - module))
+        self.carry(slot, self.carried(source))
+        self._lengths[slot] = length  # another slot may go on from here before this one does
 
     def carried(self, slot: int) -> dict[int, Tensor]:
         _check_transferable(self.caches)
@@ -192,7 +211,7 @@ class VanillaDrafter(Drafter):
             # Every module reads the same new tokens, each one position earlier than the last did.
             inputs = []
             for slot, span in spans.items():
-                start = max(0, span.start - module)
+                start = max(self._num_shared.get(slot, 0), span.start - module)
                 end = span.start + len(span) - module
                 layout = causal_layout(slot, start, end - start)
                 inputs.append(_ModuleInputs(layout, span.next_tokens, states[slot]))

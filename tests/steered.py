@@ -22,22 +22,33 @@ SHAPE = {"depth": 3, "width": 2, "nodes": 6, "suffix": False}
 
 
 class Steering:
-    """Replaces a drafter's logits, and keeps its own by (committed text, path below the root)."""
+    """Stands in for a drafter, whose logits it keeps by (committed text, path below the root)."""
 
     def __init__(self, drafter, texts):
         self.texts = texts  # plain decoding's, by request
         self.logits = {}
+        self.largest_batch = 0  # of requests in one of the drafter's passes
         self._pool = None
-        self._expand = drafter.expand
+        self._drafter = drafter
         self._depths = min(3, drafter.max_depth or 3) + 1
         self._step = {}
 
     def expand_pool(self, pool, nodes, width, expand=CandidatePool.expand):
         self._pool = pool
-        return expand(pool, nodes, width)
+        with mock.patch.object(pool, "drafter", self):
+            return expand(pool, nodes, width)
+
+    def __getattr__(self, name):
+        return getattr(self._drafter, name)
+
+    def observe_and_expand(self, spans, nodes):
+        return self._steer(nodes, self._drafter.observe_and_expand(spans, nodes))
 
     def expand(self, nodes):
-        logits = self._expand(nodes)
+        return self._steer(nodes, self._drafter.expand(nodes))
+
+    def _steer(self, nodes, logits):
+        self.largest_batch = max(self.largest_batch, len({node.slot for node in nodes}))
         paths = {}
         stack = [(root, ()) for root in self._pool.roots]
         while stack:
@@ -60,7 +71,7 @@ class Steering:
 
 
 def _decode(engine, texts, blocks=None, **options):
-    """Decode `PROMPTS`, and return the requests, the core's statistics and the drafter's logits."""
+    """Decode `PROMPTS`, and return the requests, the core's statistics and the `Steering`."""
     runner = engine._runner
     if blocks:
         runner.kv_manager.reserve(blocks)
@@ -72,7 +83,6 @@ def _decode(engine, texts, blocks=None, **options):
     ]
     steering = Steering(runner.drafter, dict(zip(requests, texts, strict=True)))
     with (
-        mock.patch.object(runner.drafter, "expand", steering.expand),
         mock.patch.object(CandidatePool, "expand", lambda *given: steering.expand_pool(*given)),
         closing(runner.new_core(DecodingConfig(**SHAPE, **options))) as core,
     ):
@@ -81,15 +91,18 @@ def _decode(engine, texts, blocks=None, **options):
         while core.stats.num_unfinished:
             core.step()
     assert [request.tokens for request in requests] == texts
-    return requests, core.stats, steering.logits
+    return requests, core.stats, steering
 
 
-def assert_decodes_exactly(folder, drafter, reference, samples=6, **load):
+def assert_decodes_exactly(folder, drafter, reference, *, forks, batches, samples=6, **load):
     """Plain decoding's tokens, and `reference(text, path)`'s logits, however requests are run.
 
     They are greedy and seeded, alone, in a batch with a shared prefix, and under preemption, with
     a rejection at every depth. `text` ends with the root, and `path` is the draft tokens below it.
     The target must have no end token.
+
+    `forks` and `batches` say whether requests must share a prefix and a pass, or must not. A target
+    that does not batch has no budget either, so nothing is preempted.
     """
     engine = Engine.load(folder, drafter, device="cpu", **load)
     runner = engine._runner
@@ -97,20 +110,22 @@ def assert_decodes_exactly(folder, drafter, reference, samples=6, **load):
         prompt + engine.generate(prompt, max_new_tokens=NEW_TOKENS, nodes=0, **sampling).token_ids
         for prompt, sampling in zip(PROMPTS, SAMPLING, strict=True)
     ]
-    requests, _, alone = _decode(engine, texts, batch_size=1, share_prefixes=False)
+    requests, _, steering = _decode(engine, texts, batch_size=1, share_prefixes=False)
+    alone = steering.logits
     accepted = {each.accepted for request in requests for each in request.passes}
     assert accepted == set(range(min(3, runner.drafter.max_depth or 3) + 1))
 
-    runs = [alone]
-    if runner.target.branches:  # the opaque tier has no batches, and no budget
-        requests, _, shared = _decode(engine, texts, batch_size=4)
-        assert any(each.num_cached_tokens for each in requests) or not runner.drafter.forks
+    requests, _, together = _decode(engine, texts, batch_size=4)
+    assert [each.num_cached_tokens > 0 for each in requests] == [False, forks, False, forks]
+    assert together.largest_batch == (len(PROMPTS) if batches else 1)
+    runs = [together.logits]
+    if batches:
         _, stats, preempted = _decode(engine, texts, 6, batch_size=4, share_prefixes=False)
         assert stats.num_preemptions
-        runs += [shared, preempted]
+        runs.append(preempted.logits)
 
     close = {"atol": 2e-3, "rtol": 1e-3}
-    for run in runs[1:]:
+    for run in runs:
         assert len(run.keys() & alone.keys()) > len(alone) / 2
         for key in run.keys() & alone.keys():
             torch.testing.assert_close(run[key], alone[key], **close)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import families
 import pytest
+import steered
 import tiny
 import tiny_gguf
 import torch
@@ -121,6 +122,21 @@ def test_special_tokens_may_have_other_names(plain, target_folder, copy_of, capl
     result = Engine.load(target_folder, path.parent).generate("hello", **CHAIN)
     assert result.token_ids == plain.generate("hello", max_new_tokens=21).token_ids
     assert result.target_passes == 4 and "such as '<|Assistant|>' for '<bot>'" in caplog.text
+
+
+def test_with_renamed_special_tokens_it_decodes_exactly_with_transformers_logits(tmp_path):
+    folder = tiny.make_target(tmp_path / "target")
+    tiny.remove_end_tokens(folder)
+    small = tiny.make_target(tmp_path / "small", num_hidden_layers=1)
+    path = small / "tokenizer.json"
+    assert "<bot>" in path.read_text()
+    path.write_text(path.read_text().replace("<bot>", "<|Assistant|>"))
+    model = tiny.reference(small)
+
+    def reference(text, path):
+        return model(torch.tensor([text + path])).logits[0, -1]
+
+    steered.assert_decodes_exactly(folder, small, reference, forks=True, batches=True)
 
 
 @pytest.mark.parametrize(("name", "is_reserved"), [("<unused7>", True), ("<div>", False)])

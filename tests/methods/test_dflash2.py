@@ -112,7 +112,8 @@ def test_it_decodes_exactly_with_the_defined_logits(family, stated, tmp_path):
     tiny.remove_end_tokens(folder)
     drafter = saved(tiny.load_target(folder), tmp_path / "d", mask_token_id=3)
     edit_section(drafter, **stated)
-    steered.assert_decodes_exactly(folder, drafter, Definition(drafter, folder))
+    reference = Definition(drafter, folder)
+    steered.assert_decodes_exactly(folder, drafter, reference, forks=True, batches=True)
 
 
 @pytest.mark.parametrize("size", [None, 200])

@@ -3,10 +3,13 @@
 import json
 
 import pytest
+import steered
 import tiny
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from transformers import DeepseekV3Config
+from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 from foredraft import DrafterModel, Engine, ForedraftError, train_drafter
 from foredraft.methods.checkpoint.store import open_drafter
@@ -24,6 +27,24 @@ VARIANTS = {
     "narrow": {"hidden_size": 40},
     "three-layers": {"layers": 3, "taps": (4,)},
 }
+
+
+def deepseeks_attention(config, weights, prefix, x):
+    """transformers' MLA on `x` [T, any width], with the weights whose names start with `prefix`."""
+    names = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    sizes = DeepseekV3Config(
+        **{name: config[name] for name in (*names, "hidden_size", "num_attention_heads")},
+        num_key_value_heads=config["num_attention_heads"],
+        rope_parameters={"rope_type": "default", "rope_theta": config["rope_theta"]},
+        attn_implementation="eager",
+    )
+    attention = deepseek.DeepseekV3Attention(sizes, 0)
+    for name, part in attention.named_children():
+        part.weight.data = weights[prefix + name]
+        part.variance_epsilon = config["rms_norm_eps"]
+    cos_sin = deepseek.DeepseekV3RotaryEmbedding(sizes)(x, torch.arange(len(x))[None])
+    mask = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
+    return attention(x[None], position_embeddings=cos_sin, attention_mask=mask)[0][0]
 
 
 def paper_logits(folder, model, tokens, position, depth):
@@ -46,6 +67,13 @@ def paper_logits(folder, model, tokens, position, depth):
             x = torch.cat([turned.real, turned.imag, x[..., 2 * half :]], dim=-1)
         return x.repeat_interleave(config["num_attention_heads"] // len(x), dim=0)
 
+    def attention(u, name):
+        if config.get("kv_lora_rank"):
+            return deepseeks_attention(config, w, name, u)
+        q, k, v = (heads(u, f"{name}{n}_proj", n != "v") for n in "qkv")
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return mixed.transpose(0, 1).flatten(1) @ w[name + "o_proj"].T
+
     def drafter_layers(x, embeds):
         if joined := "eh_proj" in w:
             x = torch.cat([norm(embeds, "enorm"), x], dim=1) @ w["eh_proj"].T
@@ -55,9 +83,7 @@ def paper_logits(folder, model, tokens, position, depth):
             if index == 0 and not joined:
                 x = u if config["norm_before_residual"] else x
                 u = torch.cat([norm(embeds, at + "input_layernorm"), u], dim=1)
-            q, k, v = (heads(u, f"{at}self_attn.{n}_proj", n != "v") for n in "qkv")
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-            x = x + mixed.transpose(0, 1).flatten(1) @ w[at + "self_attn.o_proj"].T
+            x = x + attention(u, at + "self_attn.")
             u = norm(x, at + "post_attention_layernorm")
             gate, up = (u @ w[f"{at}mlp.{n}_proj"].T for n in ("gate", "up"))
             x = x + (F.silu(gate) * up) @ w[at + "mlp.down_proj"].T
@@ -107,6 +133,19 @@ def test_training_decoding_and_the_paper_agree(
         )
 
     tiny.assert_decodes_as_trained(trainable, drafter, target, as_in_the_paper)
+
+
+def test_with_latent_attention_it_decodes_exactly_with_the_papers_logits(tmp_path):
+    target_folder = tiny.make_target(tmp_path / "target")
+    tiny.remove_end_tokens(target_folder)
+    target, model = tiny.load_target(target_folder), tiny.reference(target_folder)
+    trainable = tiny.make_trainable(target, decoder_type="mla", draft_vocab_size=tiny.VOCABULARY)
+    folder = tiny.save_trainable(trainable, target, tmp_path / "drafter")
+
+    def reference(text, path):
+        return paper_logits(folder, model, text + path, len(text) - 2, len(path))
+
+    steered.assert_decodes_exactly(target_folder, folder, reference, forks=True, batches=True)
 
 
 @pytest.mark.parametrize("steps", [1, 3])

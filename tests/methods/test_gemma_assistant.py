@@ -9,7 +9,6 @@ import tiny
 import torch
 from gemma_assistants import CLUSTERED, make_assistant
 from safetensors.torch import load_file
-from transformers import GenerationConfig
 from transformers.generation.candidate_generator import SinglePositionMultiTokenCandidateGenerator
 
 from foredraft import Engine, ForedraftError, diagnose, export_drafter
@@ -40,9 +39,7 @@ def reference_logits(target_folder, folder):
 
     def logits(text, path):
         seen = target.model(torch.tensor([text[:-1]]), return_shared_kv_states=True)
-        shared = dict(seen.shared_kv_states)
-        # Its own mask sees one key more, where the target's cache still holds that one.
-        shared["sliding_attention"] = [each[:, :, -WINDOW:] for each in shared["sliding_attention"]]
+        shared = seen.shared_kv_states
         state = seen.last_hidden_state[:, -1:]
         for token in [text[-1], *path]:
             embeds = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), state], 2)
@@ -59,31 +56,49 @@ def reference_logits(target_folder, folder):
 )
 def test_it_decodes_exactly_with_transformers_logits(config, load, gemma, tmp_path):
     folder = make_assistant(tmp_path, **config)
-    steered.assert_decodes_exactly(gemma, folder, reference_logits(gemma, folder), **load)
+    reference = reference_logits(gemma, folder)
+    steered.assert_decodes_exactly(gemma, folder, reference, forks=True, batches=True, **load)
 
 
 @torch.no_grad()
-def test_its_chain_is_the_one_that_generate_drafts(tmp_path):
-    """This target shares no keys, so the assistant reads its last two layers."""
+def test_its_chains_are_those_that_generate_drafts(tmp_path, monkeypatch):
+    """`generate` goes through three windows, and verifies the true tokens in place of each draft.
+
+    After a rejection, it would show the assistant the keys of rejected tokens. This target shares
+    no keys, so the assistant reads its last two layers.
+    """
     gemma = families.make("gemma4", tmp_path / "target", num_kv_shared_layers=0)
+    tiny.remove_end_tokens(gemma)
     folder = make_assistant(tmp_path / "assistant")
     model, assistant = tiny.reference(gemma), tiny.reference(folder)
-    assistant.generation_config.num_assistant_tokens = 4
-    theirs = SinglePositionMultiTokenCandidateGenerator(
-        assistant, model.get_input_embeddings(), GenerationConfig(max_length=99)
-    )
-    text = list(range(20, 20 + WINDOW))
-    outputs = model(torch.tensor([text[:-1]]), **theirs.model_kwargs_overrides)
-    drafted, expected = theirs.get_candidates(torch.tensor([text]), {}, outputs, False, 0)
+    assistant.generation_config.num_assistant_tokens = 3
+    prompt = torch.arange(20, 20 + WINDOW - 3)[None]
+    options = {"max_length": 4 * WINDOW, "do_sample": False}
+    truth = model.generate(prompt, **options)
+    chains = {}  # by the length of the text
+    get_candidates = SinglePositionMultiTokenCandidateGenerator.get_candidates
+
+    def recorded(generator, input_ids, *args, **kwargs):
+        drafted, logits = get_candidates(generator, input_ids, *args, **kwargs)
+        if logits is not None:
+            length = input_ids.shape[1]
+            chains[length] = drafted[0, length - 1 : -1].tolist(), logits[0]
+        return truth[:, : drafted.shape[1]], logits
+
+    monkeypatch.setattr(SinglePositionMultiTokenCandidateGenerator, "get_candidates", recorded)
+    assert model.generate(prompt, assistant_model=assistant, **options).equal(truth)
+    assert min(chains) < WINDOW and WINDOW + 2 in chains and max(chains) > 3 * WINDOW
 
     runner = Engine.load(gemma, folder, device="cpu")._runner
-    runner.drafter.observe({0: Span.cut(text, 0, tiny.features_of(runner.target, text, ()))})
-    state = None
-    for depth, token in enumerate(drafted[0, len(text) - 1 : -1].tolist()):
-        node = DraftNode(0, token, depth, given=state)
-        logits = runner.drafter.expand([node])
-        torch.testing.assert_close(logits[0], expected[0, depth], atol=1e-3, rtol=1e-3)
-        state = node.state
+    for length, (tokens, expected) in chains.items():
+        text = truth[0, :length].tolist()
+        runner.drafter.observe({0: Span.cut(text, 0, tiny.features_of(runner.target, text, ()))})
+        state = None
+        for depth, token in enumerate(tokens):
+            node = DraftNode(0, token, depth, given=state)
+            logits = runner.drafter.expand([node])
+            torch.testing.assert_close(logits[0], expected[depth], atol=1e-3, rtol=1e-3)
+            state = node.state
 
 
 @torch.no_grad()

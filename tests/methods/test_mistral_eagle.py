@@ -87,7 +87,9 @@ def make_drafter(folder, target_folder, apply_scale=False):
 @pytest.mark.parametrize(("apply_scale", "kernels"), [(False, "auto"), (True, "torch")])
 def test_it_decodes_exactly_with_transformers_logits(apply_scale, kernels, endless, tmp_path):
     reference = make_drafter(tmp_path, endless, apply_scale)
-    steered.assert_decodes_exactly(endless, tmp_path, reference, kernels=kernels)
+    steered.assert_decodes_exactly(
+        endless, tmp_path, reference, forks=True, batches=True, kernels=kernels
+    )
 
 
 def test_it_trains_what_it_decodes_and_a_tuned_one_opens(target_folder, prompts_file, tmp_path):

@@ -7,16 +7,20 @@ import families
 import pytest
 import steered
 import tiny
+import tiny_gguf
 import torch
 from safetensors.torch import load_file
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
 from foredraft import Engine, ForedraftError, diagnose, export_drafter, train_drafter
+from foredraft.core.draft_node import DraftNode
+from foredraft.core.span import Span
 from foredraft.methods.checkpoint.store import open_drafter
 from foredraft.methods.mtp.native import find_native
 from foredraft.targets.source import DeviceConfig, TargetSource
 
+TEXT = list(range(10, 20))
 TWO = {"num_hidden_layers": 2, "pad_token_id": 0}
 GLM = families.MIXTURE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
@@ -34,6 +38,8 @@ INKLING = families.MIXTURE | {"n_routed_experts": 4, "local_layer_ids": [0], "d_
 INKLING |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 12}
 INKLING |= {"sliding_window_size": 7, "rel_extent": 16, "logits_mup_width_multiplier": 3.0}
 INKLING |= {"mtp_local_layer_ids": [1], "chain_hidden_post_norm": True}
+LING = families.MLA | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+LING |= {"n_routed_experts": tiny.UNSET, "num_local_experts": 4}
 
 # From `MtpModel`'s names to those of each layout. Module k of the first is layer 2 + k.
 AFTER_LAYERS = {
@@ -78,6 +84,9 @@ FAMILIES = {
         AFTER_LAYERS,
     ),
     "glm-4.5": ("glm4_moe", GLM | {"head_dim": 16}, 1, AFTER_LAYERS),
+    "param-2": ("param2moe", GLM | {"head_dim": 16}, 1, AFTER_LAYERS),
+    "sarvam-mla": ("sarvam_mla", families.MLA | {"q_lora_rank": None}, 1, AFTER_LAYERS),
+    "ling-3": ("bailing_hybrid", LING, 1, AFTER_LAYERS),
     "ernie-4.5": (
         "ernie4_5_moe",
         {
@@ -105,6 +114,8 @@ FAMILIES = {
     "qwen4": ("qwen4_moe_text", QWEN4, 1, QWEN),
     "inkling": ("inkling_text", INKLING, 2, CHAINED),
 }
+# These targets are on the hf_sequential tier. Every other must batch and share prefixes.
+SEQUENTIAL = {"ling-3", "qwen4", "inkling"}
 
 
 def make_target(folder, family, config, count):
@@ -191,6 +202,14 @@ def reference_logits(model, mtp):
     return logits
 
 
+@torch.inference_mode()
+def first_logits(engine):
+    """Those of the first draft token after `TEXT`."""
+    target, drafter = engine._runner.target, engine._runner.drafter
+    drafter.observe({0: Span.cut(TEXT, 0, tiny.features_of(target, TEXT, drafter.aux_layers))})
+    return drafter.expand([DraftNode(0, TEXT[-1])])[0]
+
+
 def bare(output):
     return output[0] if isinstance(output, tuple) else output
 
@@ -198,7 +217,33 @@ def bare(output):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_decodes_exactly_with_transformers_logits(name, tmp_path):
     reference = make(tmp_path, *FAMILIES[name])
-    steered.assert_decodes_exactly(tmp_path, "native", reference, samples=3)
+    is_paged = name not in SEQUENTIAL
+    steered.assert_decodes_exactly(
+        tmp_path, "native", reference, forks=is_paged, batches=is_paged, samples=3
+    )
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm-5", "qwen3.5-moe", "qwen4", "inkling"])
+def test_rounded_modules_stay_near_transformers_logits(name, tmp_path):
+    expected = make(tmp_path, *FAMILIES[name])(TEXT, [])
+    rounded = first_logits(Engine.load(tmp_path, "native", device="cpu", quantize="drafter"))
+    assert 1e-3 < (rounded - expected).std() / expected.std() < 0.1
+
+
+def test_modules_draft_for_a_target_in_4_bits(tmp_path):
+    make(tmp_path, *FAMILIES["deepseek-v3"])
+    engine = Engine.load(tmp_path, "native", device="cpu", quantize="all", bits=4)
+    plain, drafted = (engine.generate("hi", max_new_tokens=6, nodes=nodes) for nodes in (0, 3))
+    assert plain.token_ids == drafted.token_ids
+
+
+def test_lings_own_name_for_a_modules_last_norm_is_refused(tmp_path):
+    """vLLM reads that norm as `final_layernorm`, which transformers' table lacks."""
+    make(tmp_path, *FAMILIES["ling-3"])
+    mapped, own = (f"model.layers.2.{n}.weight" for n in ("shared_head.norm", "final_layernorm"))
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update({own: tensors.pop(mapped)}))
+    with pytest.raises(ForedraftError, match=rf"MtpModel maps \(nothing uses {own}\)"):
+        Engine.load(tmp_path, "native")
 
 
 def test_mla_is_cached_as_its_latent(tmp_path):
@@ -231,10 +276,38 @@ def test_tuned_modules_decode_as_trained_and_leave_the_target_as_it_was(name, tm
     tiny.assert_decodes_as_trained(trainable, drafter, target)
 
 
-def test_a_familys_own_conversions_apply_in_both_directions(tmp_path):
-    """Sarvam's files fuse q, k and v, and rename the attention. Its third layer is the module's."""
+def test_tuned_modules_are_rounded_beside_a_quantised_gguf_target(tmp_path):
+    folder = tiny_gguf.make_original(tmp_path / "original", num_hidden_layers=1)
+    file = tiny_gguf.convert(folder, tmp_path / "tiny-Q8_0.gguf", "Q8_0")
+    width = tiny_gguf.SIZES["hidden_size"]
+
+    def add_module(tensors):
+        for key in [key for key in tensors if key.startswith("model.layers.0.")]:
+            tensors[key.replace("model.", "mtp.")] = tensors[key].clone()
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            tensors[f"mtp.{name}.weight"] = torch.ones(width)
+        tensors["mtp.fc.weight"] = 0.1 * torch.randn(width, 2 * width)
+
+    tiny.edit_tensors(folder, add_module)
+    source = TargetSource(folder, DeviceConfig(device="cpu", tier="hooked"))
+    target = source.load()
+    native = open_drafter("native", source, False)
+    trainable = native.trainable(target, native.objective())
+    trainable.method, trainable.aux_layers = "mtp", ()
+    tuned = tiny.save_trainable(trainable, target, tmp_path / "tuned")
+
+    rounded, exact = (
+        first_logits(Engine.load(file, tuned, device="cpu", allow_other_target=True, quantize=how))
+        for how in ("auto", "none")
+    )
+    assert 1e-3 < (rounded - exact).std() / exact.std() < 0.3
+
+
+@pytest.mark.parametrize("family", ["sarvam_moe", "param2moe"])
+def test_a_familys_own_conversions_apply_in_both_directions(family, tmp_path):
+    """These files fuse q, k and v, and rename the attention. The third layer is the module's."""
     sizes = GLM | {"num_hidden_layers": 3, "head_dim": 16, "num_mtp_layers": 1}
-    tiny.make_target(tmp_path, "sarvam_moe", **sizes)
+    tiny.make_target(tmp_path, family, **sizes)
     tiny.edit_json(tmp_path / "config.json", num_hidden_layers=2)
     parts = {name: torch.randn(56) for name in ("enorm", "hnorm", "shared_head.norm")}
     parts["eh_proj"] = torch.randn(56, 112)

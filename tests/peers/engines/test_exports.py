@@ -169,7 +169,10 @@ def test_a_dflash2_works_there(engine, scales, target_of, check, tmp_path):
 
 @torch.no_grad()
 def test_vllm_runs_gemmas_assistant(target_of, judge_of, tmp_path):
-    """It is given our position for the queries, which is one past the one that it would choose."""
+    """It is given our position for the queries, which is one past the one that it would choose.
+
+    Its window has one key fewer than transformers' and ours, so we run the same weights with less.
+    """
     folder, _ = target_of("gemma4_text")
     heads = {"head_dim": 32, "global_head_dim": 64}
     assistant = make_assistant(tmp_path / "d", heads, backbone_hidden_size=64, **CLUSTERED)
@@ -181,7 +184,9 @@ def test_vllm_runs_gemmas_assistant(target_of, judge_of, tmp_path):
     theirs = judge_of("vllm").run(command, inputs, tmp_path / "case")
     assert theirs["layers"] == [4, 4, 5]  # the last two of its eight have no keys
 
-    runner = Engine.load(folder, assistant, device="cpu")._runner
+    heads["sliding_window"] = families.GEMMA4["sliding_window"] - 1
+    narrower = make_assistant(tmp_path / "narrower", heads, backbone_hidden_size=64, **CLUSTERED)
+    runner = Engine.load(folder, narrower, device="cpu")._runner
     runner.drafter.observe({0: Span.cut(text, 0, tiny.features_of(runner.target, text, ()))})
     state = None
     for depth, token in enumerate(inputs["tokens"].tolist()):

@@ -127,7 +127,8 @@ def _reading(kind: str, text: _TextConfig, source: TargetSource) -> Reading:
         kv_heads=layer_config.num_key_value_heads,
         head_dim=layer_config.head_dim,
         rope=Rope.from_config({"rope_parameters": text.rope_parameters[kind]}),
-        window=text.sliding_window if kind == _SLIDING else None,
+        # transformers' mask reaches this far back from the last key, so it sees one key more.
+        window=text.sliding_window + 1 if kind == _SLIDING else None,
     )
 
 

@@ -32,7 +32,7 @@ demo: install
 peers: install
 	$(BIN)/pip install --quiet --constraint constraints.txt 'llama-cpp-python'
 
-# The engines' own classes load our exports, on the CPU. It installs about 2 GB under build/.
+# The engines' own classes load our exports, on the CPU. It installs about 1 GB under build/.
 engine-check: install
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/engine_check.py build/engines
 

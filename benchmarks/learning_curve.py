@@ -6,7 +6,7 @@
     latency                one client, while a round trains, against a server that does not learn
     speed                  the SQL drafter after each wave of requests. It draws the curve
 
-Results go to OUT/results.json, and a stage that is there already is not run again. The last three
+Results go to OUT/results.json, and a run that was stopped goes on from its last wave. The last three
 need `sql`, and only the last two are timed. Every figure is for a chain of three and no suffix
 automaton. The traffic comes 32 at a time, with no drafts, which is quicker and stores the same.
 """
@@ -94,33 +94,43 @@ def traffic_and_unseen(kind: str, args: argparse.Namespace) -> tuple[list[Chat],
 
 def learn(kind: str, args: argparse.Namespace) -> dict:
     traffic, unseen = traffic_and_unseen(kind, args)
-    folder = emptied(args.out / kind)
+    folder = args.out / kind
     start = ("--drafter", args.drafter) if kind in KINDS else ()
     max_idle = 300 if start else 600
-    idle_seconds = 0.0
-    before, first_answers = 1.0, None
+    path = args.out / f"{kind}.json"
+    state = {"served": 0, "learnt": 0, "idle_seconds": 0.0}
+    state |= json.loads(path.read_text()) if path.exists() else {}
+
+    def note(**progress: object) -> None:
+        state.update(progress)
+        path.write_text(json.dumps(state))
+
     with served.running(args.target, "--learn", folder, *start, *CHAIN) as server:
-        if start:
+        if start and "before" not in state:
             before, first_answers = measure_acceptance(server.url, unseen)
-        num_served = 0
+            note(before=before, first_answers=first_answers)
         for end in WAVES[kind]:
-            ask(server.url, traffic[num_served:end], clients=32)
-            num_served = end
-            idle_seconds += idle(server.url, max_idle - idle_seconds)
-            keep_drafter(folder, args.out / f"{kind}-{end}")
+            if state["served"] < end:
+                ask(server.url, traffic[state["served"] : end], clients=32)
+                note(served=end)
+            if state["learnt"] < end:
+                seconds = idle(server.url, max_idle - state["idle_seconds"])
+                keep_drafter(folder, args.out / f"{kind}-{end}")
+                note(learnt=end, idle_seconds=state["idle_seconds"] + seconds)
         after, answers = measure_acceptance(server.url, unseen)
         metrics = served.metrics(server.url)
         print(*(line for line in server.said if "rafter" in line or "train" in line), sep="")
     expected = plain_answers(args.target, unseen)
     compared = [
         *zip(answers, expected, strict=True),
-        *zip(first_answers or (), expected, strict=False),
+        *zip(state.get("first_answers", ()), expected, strict=False),
     ]
+    before = state.get("before", 1.0)
     return {
         "before": before,
         "after": after,
         "gain": after / before - 1,
-        "idle_seconds": idle_seconds,
+        "idle_seconds": state["idle_seconds"],
         "version": metrics["drafter_version"],
         "learnt_tokens": metrics["learn_tokens_total"],
         "answers": len(compared),

@@ -1,5 +1,6 @@
 """The process of a round, and keeping it off the engine's device while that has work."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -11,6 +12,9 @@ from typing import NamedTuple
 import psutil
 
 _COMMAND = (sys.executable, "-P", "-m", "foredraft.learn")
+# OpenMP's threads would otherwise spin for milliseconds while they wait for each other. Beside any
+# other busy program, that makes a step several times slower.
+_ENVIRONMENT_DEFAULTS = {"GOMP_SPINCOUNT": "5000"}
 _LOG = "trainer.log"
 # The engine counts as idle after this long, so that a client's next request finds the cores free.
 _IDLE_SECONDS = 0.5
@@ -62,6 +66,7 @@ class TrainerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                env=_ENVIRONMENT_DEFAULTS | os.environ,
                 process_group=0,
             )
             self._is_paused = False

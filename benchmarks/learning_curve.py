@@ -6,7 +6,8 @@
     latency                one client, while a round trains, against a server that does not learn
     speed                  the SQL drafter after each wave of requests. It draws the curve
 
-Results go to OUT/results.json, and a run that was stopped goes on from its last wave. The last three
+SQL comes in three waves, which share the idle time, and the others in one. Results go to
+ OUT/results.json, and a run that was stopped goes on from its last wave. The last three
 need `sql`, and only the last two are timed. Every figure is for a chain of three and no suffix
 automaton. The traffic comes 32 at a time, with no drafts, which is quicker and stores the same.
 """
@@ -74,14 +75,6 @@ def plain_answers(target: str, chats: list[Chat]) -> list[str]:
     return [completion.message["content"] for completion in completions]
 
 
-def idle(url: str, max_seconds: float) -> float:
-    """Send nothing until there is nothing left to learn, or until the time is up."""
-    start = time.monotonic()
-    while served.metrics(url)["learn_pending"] and time.monotonic() - start < max_seconds:
-        time.sleep(1)
-    return time.monotonic() - start
-
-
 def traffic_and_unseen(kind: str, args: argparse.Namespace) -> tuple[list[Chat], list[Chat]]:
     count = WAVES[kind][-1]
     if kind in KINDS:
@@ -89,6 +82,8 @@ def traffic_and_unseen(kind: str, args: argparse.Namespace) -> tuple[list[Chat],
         return generate(kind, count, unseen=False), generate(kind, UNSEEN, unseen=True)
     texts = dict.fromkeys(row.prompt for row in read_prompts(args.prompts))
     chats = [[{"role": "user", "content": t}] for t in texts if len(t) <= MAX_MIXED_CHARACTERS]
+    if len(chats) < count + UNSEEN_MIXED:
+        sys.exit(f"--prompts has under {count + UNSEEN_MIXED} distinct short prompts; give more")
     return chats[:count], chats[-UNSEEN_MIXED:]
 
 
@@ -114,9 +109,15 @@ def learn(kind: str, args: argparse.Namespace) -> dict:
                 ask(server.url, traffic[state["served"] : end], clients=32)
                 note(served=end)
             if state["learnt"] < end:
-                seconds = idle(server.url, max_idle - state["idle_seconds"])
+                began = time.monotonic() - state["idle_seconds"]
+                # It is idle until there is nothing left to learn, or until the time is up.
+                while (
+                    served.metrics(server.url)["learn_pending"] and state["idle_seconds"] < max_idle
+                ):
+                    time.sleep(1)
+                    note(idle_seconds=time.monotonic() - began)
                 keep_drafter(folder, args.out / f"{kind}-{end}")
-                note(learnt=end, idle_seconds=state["idle_seconds"] + seconds)
+                note(learnt=end)
         after, answers = measure_acceptance(server.url, unseen)
         metrics = served.metrics(server.url)
         print(*(line for line in server.said if "rafter" in line or "train" in line), sep="")
@@ -153,6 +154,7 @@ def swaps(args: argparse.Namespace) -> dict:
             server.process.send_signal(signal.SIGHUP)
             time.sleep(1)
         metrics = served.metrics(server.url)
+    assert metrics['drafter_swaps_total{reason="reloaded"}'] > 0
     pairs = zip(asking.result(), plain_answers(args.target, unseen), strict=True)
     return {
         "swaps": metrics['drafter_swaps_total{reason="reloaded"}'],
@@ -182,7 +184,9 @@ def latency(args: argparse.Namespace) -> dict:
 
         for server in (usual, learning):
             ask(server.url, [[{"role": "user", "content": "Hello"}]], clients=1)
-        while not (folder.round / "metrics.jsonl").exists():
+        deadline = time.monotonic() + 60
+        while not any(folder.path.glob("private/round-*/metrics.jsonl")):
+            assert time.monotonic() < deadline, learning.said
             time.sleep(0.2)
         process = psutil.Process(learning.process.pid)
         (trainer,) = process.children()

@@ -4,6 +4,7 @@ import errno
 import io
 import logging
 import shutil
+from unittest import mock
 
 import families
 import learning
@@ -112,12 +113,15 @@ def test_a_candidate_goes_live_only_if_it_beats_the_lookup_or_the_drafter(tmp_pa
     with learning.engine(target, folder, learn_rate=0.01) as engine:
         engine.ask(learning.prompts(200, 248))
         engine.settle()
-        assert engine.live.version == 1 and learning.acceptance_length(engine.ask(UNSEEN)) > 1.1
+        assert (
+            engine.live.version == 1
+            and learning.acceptance_length(engine.ask(UNSEEN, may_store=False)) > 1.1
+        )
 
     # A rate that wrecks the candidate leaves the drafter as it is.
     learnt_weights = weights(folder)
     with learning.engine(target, folder, learn_rate=1.0, learn_after=8) as engine:
-        engine.ask(learning.prompts(300, 316))
+        engine.ask(learning.prompts(300, 332))
         engine.settle()
         assert engine.supervisor.rounds["not_better"] == 1 and engine.live.version == 1
     assert weights(folder) == learnt_weights and LearningRecord.read(folder).rate_scale == 0.5
@@ -146,15 +150,53 @@ def test_the_store_has_the_targets_own_states_of_the_end(
 ):
     monkeypatch.setattr(store, "MAX_TOKENS", 60)
     with learning.engine(target_folder, tmp_path, decoding={"suffix": True}) as engine:
-        engine.ask([tiny.PROMPTS[2] + "a"])
+        (first,) = engine.ask([tiny.PROMPTS[2] + "a"])
         (request,) = engine.ask([tiny.PROMPTS[2] + "b"])
-    assert request.num_cached_tokens > 50
+    assert request.num_cached_tokens > 50 and len(request.hidden_states) == 2
+    shared = [each.hidden_states[0].final.data_ptr() for each in (first, request)]
+    assert shared[0] == shared[1]
     stored = load_file(engine.supervisor.store.folder / engine.supervisor.store.entries[1].name)
     expected = tiny.features_of(target, request.tokens, engine.supervisor.aux_layers)[-59:]
     assert stored["tokens"].tolist() == request.tokens[-60:]
     torch.testing.assert_close(stored["aux_states"], expected.aux_states.bfloat16())
     torch.testing.assert_close(stored["final"], expected.final.bfloat16())
     assert (tmp_path / "private").stat().st_mode & 0o077 == 0
+
+
+def test_a_drafter_that_is_put_in_the_folder_is_a_version_like_any_other(
+    target_folder, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO)
+    folder = tmp_path / "learnt"
+    with learning.engine(target_folder, folder, untrained(target_folder, tmp_path / "a")) as engine:
+        engine.settle()
+        engine.live.reload(engine.core)
+        assert "has not changed" in caplog.text and not engine.live.swaps.total()
+        tiny.edit_tensors(folder, lambda tensors: tensors["fc.weight"].neg_())
+        engine.live.reload(engine.core)
+        engine.settle()
+        assert engine.live.version == LearningRecord.read(folder).version == 1
+        monkeypatch.setattr(engine.live._probation, "add", lambda *_: (2.0, 1.0))
+        engine.ask(["hi"])
+        engine.settle()
+    assert engine.live.version == LearningRecord.read(folder).version == 0
+    assert weights(folder) == weights(tmp_path / "a")
+
+
+def test_a_small_store_learns_early_and_a_failed_swap_is_undone(tmp_path, monkeypatch, caplog):
+    target = learning.easy(tiny.make_target(tmp_path / "target"))
+    with learning.engine(target, tmp_path / "tiny", learn_gb=1e-4) as engine:
+        engine.ask(TRAFFIC[:12])
+        engine.settle()
+    assert caplog.text.count("raise --learn-gb") == 1
+
+    options = {"learn_gb": 2e-3, "learn_after": 1000, "learn_rate": 0.01}
+    with learning.engine(target, tmp_path / "learnt", **options) as engine:
+        monkeypatch.setattr(engine.runner, "swap_drafter", mock.Mock(side_effect=MemoryError))
+        engine.ask(TRAFFIC)
+        engine.settle()
+    assert engine.supervisor.rounds["better"] == 1 and "is not swapped" in caplog.text
+    assert engine.supervisor.record.version == 0 and not engine.supervisor.folder.has_drafter
 
 
 def test_a_full_disk_stops_learning_and_is_reported_once(

@@ -269,7 +269,11 @@ def calling(arguments):
         (CHAT, {"tool_choice": "required"}, "no `tools`"),
         (TEXT, {"prompt": "a " * 10**6}, "over 2048 tokens"),
         (TEXT, {"prompt": "a" * 2000, "n": 9, "echo": True, "logprobs": 20}, "log-probabilities"),
-        (RESPONSES, {"input": "hi", "previous_response_id": "resp_1"}, "stores nothing"),
+        (
+            RESPONSES,
+            {"input": "hi", "previous_response_id": "resp_1"},
+            "keeps no conversation state",
+        ),
         (RESPONSES, {"input": "hi", "tools": [{"type": "web_search"}]}, "only functions"),
     ],
 )

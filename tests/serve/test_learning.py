@@ -44,7 +44,7 @@ def test_it_learns_from_nothing_across_a_kill(tmp_path):
     with served.running(target_folder, *flags) as server:
         ask(server, ["a secret"], store=False)
         body = {"input": "another", "max_output_tokens": 9, "store": False}
-        httpx.post(f"{server.url}/v1/responses", json=body, timeout=60).raise_for_status()
+        assert not httpx.post(f"{server.url}/v1/responses", json=body, timeout=60).json()["store"]
         assert ask(server, texts) == expected
         children = psutil.Process(server.process.pid).children
         learning.until(lambda: children() and len(list(folder.glob("private/store/0*"))) >= 64)
@@ -53,10 +53,10 @@ def test_it_learns_from_nothing_across_a_kill(tmp_path):
     assert len(list(folder.glob("private/store/0*"))) == 64
 
     records = [json.loads(line) for line in log.read_text().splitlines()]
-    assert len(records) == 64 and datetime.fromisoformat(records[0]["time"]).tzinfo
+    assert len(records) == 66 and datetime.fromisoformat(records[0]["time"]).tzinfo
     cut = {
         (r["target_passes"], r["acceptance_length"])
-        for r in records
+        for r in records[2:]
         if r["finish_reason"] == "length"
     }
     assert cut == {(23, 1.0)}

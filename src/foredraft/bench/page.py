@@ -1,6 +1,7 @@
 """A benchmark as one HTML file, which fetches nothing and runs no script."""
 
 import io
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +14,8 @@ from foredraft.bench.report import Pair, tree_name
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import atomic, user_path
 from foredraft.methods.checkpoint.learning_record import LearningRecord, Window
+
+log = logging.getLogger(__name__)
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 _SAMPLES = 6  # answers that the page shows
@@ -34,9 +37,13 @@ def write_page(
     plots = {}
     if "sweep" in report:
         plots["Speed-up against load"] = _plot(lambda axes: _draw_sweep(axes, report["sweep"]))
-    record = LearningRecord.read(user_path(drafter))
-    if record and record.windows:
-        plots |= _learning_curves(record.windows)
+    try:
+        record = LearningRecord.read(user_path(drafter))
+    except ForedraftError as error:  # the measurements matter more
+        log.warning("The page has no curves of learning: %s.", error)
+    else:
+        if record and record.windows:
+            plots |= _learning_curves(record.windows)
     plots["Acceptance by depth"] = _bars(depths, "depth", "accepted, % of passes that reach it")
     plots["Acceptance by category"] = _bars(categories, "", "acceptance length")
     plots["Acceptance by context position"] = _bars(bands, "position", "acceptance length")

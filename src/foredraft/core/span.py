@@ -37,6 +37,17 @@ class HiddenStates:
         return self[rows[0] : rows[-1] + 1]
 
     @staticmethod
+    def cut(parts: Sequence["HiddenStates"], start: int, stop: int) -> list["HiddenStates"]:
+        """Rows `start` to `stop` of the parts end to end, as views of them."""
+        views = []
+        for part in parts:
+            if start < len(part) and stop > 0:
+                views.append(part[max(0, start) : stop])
+            start -= len(part)
+            stop -= len(part)
+        return views
+
+    @staticmethod
     def join(parts: Sequence["HiddenStates"]) -> "HiddenStates":
         """The parts' rows, end to end."""
         if len(parts) == 1:

@@ -343,7 +343,7 @@ class Scheduler:
         if request.num_new_tokens == 0:  # a hit after preemption is not reported
             request.num_cached_tokens = num_tokens
         if request.hidden_states is not None and source.hidden_states:
-            request.hidden_states[:] = [HiddenStates.join(source.hidden_states)[:num_tokens]]
+            request.hidden_states[:] = HiddenStates.cut(source.hidden_states, 0, num_tokens)
         if self._proposer:
             self._proposer.fork(source, request)
         if source in self._prefix_cache:  # it is now the most recently used

@@ -1,6 +1,7 @@
-"""`python -m foredraft.learn FOLDER` is the process of one round. `TrainerProcess` starts it."""
+"""`python -m foredraft.learn FOLDER SERVER_PID` is one round. `TrainerProcess` starts it."""
 
 import ctypes
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -15,6 +16,8 @@ def main() -> None:
     if sys.platform == "linux":
         # A paused process could not notice that the server has been killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(sys.argv[2]):
+            sys.exit("the server has ended")
         with suppress(OSError):  # if memory runs out, the kernel should end this and not the server
             Path("/proc/self/oom_score_adj").write_text("1000")
 

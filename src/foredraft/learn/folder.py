@@ -1,14 +1,15 @@
 """The folder of `--learn`: the best drafter so far, and what learning keeps beside it."""
 
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from foredraft.core.errors import ForedraftError
-from foredraft.core.files import is_leftover, user_path
+from foredraft.core.files import atomic, is_leftover, user_path
 from foredraft.methods.checkpoint.cache import cache_folder
 from foredraft.methods.checkpoint.files import CONFIG
 from foredraft.methods.checkpoint.learning_record import LEARNING_RECORD, LearningRecord
@@ -16,6 +17,7 @@ from foredraft.nn.weights import SINGLE
 from foredraft.targets.source import TargetSource
 
 _DRAFTER_FILES = (SINGLE, CONFIG)  # the config last, so that nothing opens half of a first drafter
+_NO_DRAFTER = "no-drafter"  # a staged version with this file removes the folder's drafter
 
 
 def default_folder(source: TargetSource) -> Path:
@@ -34,12 +36,13 @@ class LearnFolder:
     learning.json                    its version, and the curve
     private/                         readable only by its owner
         store/                       the conversations
-        previous/                    the drafter that it replaced, to go back to
+        versions/N/                  copies of the last few, to go back to. Empty for no drafter
+        next-N/                      version N on its way into the folder
         candidate/                   one that is not known to be better yet, to train on
-        round/                       the files of the round under way, or of the last one
+        round-*/                     the files of the round under way, or of the last one
 
-    All versions have the same architecture and the same size of vocabulary, whose tokens are in the
-    weights' file. So a kill between the two renames of `publish` still leaves a whole drafter.
+    All learnt versions have the same architecture and size of vocabulary, whose tokens are in the
+    weights' file. So a kill between the two renames of `switch_to` still leaves a whole drafter.
     """
 
     def __init__(self, path: Path) -> None:
@@ -48,10 +51,13 @@ class LearnFolder:
         self._private = self.path / "private"
         self.store = self._private / "store"
         self.candidate = self._private / "candidate"
-        self.round = self._private / "round"
-        self._previous = self._private / "previous"
+        self.round = self._private / "round"  # `new_round` names it
+        self._versions = self._private / "versions"
         with self.reporting_os_errors():
             self._check_ownership()
+            if any(self._private.glob("next-*")):
+                with self.claimed():  # it finishes the switch, before the drafter is opened
+                    pass
 
     @property
     def has_drafter(self) -> bool:
@@ -67,44 +73,85 @@ class LearnFolder:
         with ExitStack() as stack:
             with self.reporting_os_errors():
                 if LearningRecord.read(self.path) is None:
+                    self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                     LearningRecord().write(self.path)  # first, since it marks the folder as ours
                 self._private.mkdir(mode=0o700, exist_ok=True)
                 self._private.chmod(0o700)  # a copy of the folder may have lost its mode
                 stack.enter_context(FileLock(self._private / ".lock", timeout=0))
-            record = LearningRecord.read(self.path)
-            assert record
+                record = LearningRecord.read(self.path)
+                assert record
+                self._finish_switch(record.version)  # a kill may have cut one short
             yield record
 
-    def empty_round(self) -> Path:
-        _remove(self.round)
+    @property
+    def signature(self) -> list[tuple[int, int, int]]:
+        """It changes whenever one of the drafter's files is written or replaced."""
+        stats = [(self.path / name).stat() for name in _DRAFTER_FILES if self.has_drafter]
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+    def new_round(self) -> Path:
+        """An empty folder, with a name that no trainer of an earlier server can still write to."""
+        for earlier in self._private.glob("round-*"):
+            _remove(earlier)
+        self.round = self._private / f"round-{secrets.token_hex(4)}"
         self.round.mkdir()
         return self.round
 
-    def publish(self, drafter: Path) -> None:
-        """Move a drafter's files here, and keep a copy of those that they replace."""
-        _remove(self._previous)
-        if self.has_drafter:
-            self._previous.mkdir()
-            for name in _DRAFTER_FILES:
-                shutil.copyfile(self.path / name, self._previous / name)
-        _move_drafter(drafter, self.path)
-        _remove(self.candidate)
+    def keep_version(self, version: int, drafter: Path) -> None:
+        """Copy what a folder holds, which may be no drafter, as that version."""
+        self._versions.mkdir(exist_ok=True)
+        self._copy_whole(drafter, self._versions / str(version))
 
-    def restore_previous(self) -> None:
-        """Undo the last `publish`. After the first of a new drafter, that leaves none."""
-        _remove(self.candidate)  # it descends from the drafter that is withdrawn
-        if holds_drafter(self._previous):
-            _move_drafter(self._previous, self.path)
-        else:
-            for name in reversed(_DRAFTER_FILES):
-                (self.path / name).unlink(missing_ok=True)
+    def drop_versions(self, but: Container[int]) -> None:
+        for kept in self._versions.iterdir():
+            if kept.name.isdigit() and int(kept.name) not in but:
+                _remove(kept)
+
+    def switch_to(self, record: LearningRecord) -> None:
+        """Put the kept version that `record` names in the folder, together with the record.
+
+        Writing the record is the commit. Before it nothing has changed, and after it only renames
+        are left, which the next start would finish.
+        """
+        kept = self._versions / str(record.version)
+        if not kept.is_dir():
+            raise ForedraftError(f"no copy of version {record.version} is left in {self._versions}")
+        staged = self._private / f"next-{record.version}"
+        self._copy_whole(kept, staged)
+        if not holds_drafter(kept):
+            (staged / _NO_DRAFTER).touch()
+        record.write(self.path)
+        self._finish_switch(record.version)
 
     def keep_candidate(self, drafter: Path) -> None:
         self.candidate.mkdir(exist_ok=True)
-        _move_drafter(drafter, self.candidate)
+        for name in _DRAFTER_FILES:
+            (drafter / name).replace(self.candidate / name)
 
     def drop_candidate(self) -> None:
         _remove(self.candidate)
+
+    def _copy_whole(self, drafter: Path, destination: Path) -> None:
+        """`destination` never exists in part."""
+        partial = self._private / "copy.partial"
+        _remove(partial)
+        partial.mkdir()
+        for name in _DRAFTER_FILES if holds_drafter(drafter) else ():
+            with atomic(partial / name) as path:
+                shutil.copyfile(drafter / name, path)
+        _remove(destination)
+        partial.rename(destination)
+
+    def _finish_switch(self, version: int) -> None:
+        staged = self._private / f"next-{version}"
+        if (staged / _NO_DRAFTER).exists():
+            for name in reversed(_DRAFTER_FILES):
+                (self.path / name).unlink(missing_ok=True)
+        for name in _DRAFTER_FILES:
+            if (staged / name).exists():
+                (staged / name).replace(self.path / name)
+        for folder in self._private.glob("next-*"):
+            _remove(folder)
 
     def _check_ownership(self) -> None:
         if not self.path.exists() or LearningRecord.read(self.path):
@@ -130,11 +177,6 @@ class LearnFolder:
             raise ForedraftError(
                 f"cannot use --learn {self.path} ({error.strerror}); give another folder"
             ) from None
-
-
-def _move_drafter(source: Path, destination: Path) -> None:
-    for name in _DRAFTER_FILES:
-        (source / name).replace(destination / name)
 
 
 def _remove(folder: Path) -> None:

@@ -1,7 +1,10 @@
 """The drafter that an engine is serving with, and swapping it between two steps."""
 
 import logging
+from bisect import bisect_right
 from collections import Counter, deque
+from contextlib import nullcontext, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +42,6 @@ class _Previous(NamedTuple):
 
     drafter: Drafter | None
     version: int
-    is_in_folder: bool  # whether learning's folder must go back too
 
 
 class LiveDrafter:
@@ -78,8 +80,7 @@ class LiveDrafter:
             return
         load = len(self._started)
         start = self._started.pop(request)
-        if request.hidden_states:  # the prefix cache keeps them
-            request.hidden_states[:] = [HiddenStates.join(request.hidden_states)]
+        _compact_states(request, max_parts=1)  # the prefix cache keeps them
         is_finished = request.finish_reason is not None and not request.failure
         if is_finished and request.passes:
             self._count(request, start._replace(load=max(load, start.load)))
@@ -98,9 +99,8 @@ class LiveDrafter:
             return
         self.supervisor.log_notes()
         for request in self._started:
-            if request.hidden_states and len(request.hidden_states) > _MAX_STATE_PARTS:
-                request.hidden_states[:] = [HiddenStates.join(request.hidden_states)]
-        if self.supervisor.offer and self.supervisor.files_lock.acquire(blocking=False):
+            _compact_states(request, _MAX_STATE_PARTS)
+        if self.supervisor.has_offer and self.supervisor.files_lock.acquire(blocking=False):
             try:
                 self._take_offer(core, self.supervisor)
             finally:
@@ -108,16 +108,14 @@ class LiveDrafter:
 
     def reload(self, core: EngineCore | DataParallelEngine) -> None:
         """Read `--drafter` again and swap it in. Under `--learn`, that is learning's folder."""
+        name = self._runner.setup.drafter_name
         supervisor = self.supervisor
-        if supervisor:
-            with supervisor.files_lock:
-                name: str | Path | None = supervisor.folder.starting_drafter(None)
-                swapped = self._swap_in(core, name, supervisor.record.version, "reloaded")
-        else:
-            name = self._runner.setup.drafter_name
-            swapped = self._swap_in(core, name, self.swaps["reloaded"] + 1, "reloaded")
-        if swapped:
-            log.info("Drafter version %d is live, reloaded from %s.", self.version, name)
+        with supervisor.files_lock if supervisor else nullcontext():
+            if supervisor and not supervisor.was_replaced:
+                log.info("The drafter in %s has not changed, so it is not reloaded.", name)
+            elif self._swap_in(core, name, "reloaded"):
+                self.version = supervisor.adopt() if supervisor else self.swaps["reloaded"]
+                log.info("Drafter version %d is live, reloaded from %s.", self.version, name)
 
     def _count(self, request: Request, start: _Start) -> None:
         counts = (request.num_new_tokens - 1, len(request.passes))
@@ -127,27 +125,26 @@ class LiveDrafter:
             self._fall = self._probation.add(*counts, start.load) or self._fall
 
     def _take_offer(self, core: EngineCore | DataParallelEngine, supervisor: Supervisor) -> None:
-        assert supervisor.offer
-        version, verdict = supervisor.offer
-        if self._swap_in(core, supervisor.folder.path, version, "learnt"):
-            log.info(
-                "Drafter version %d is live: its acceptance length is %.2f against %.2f, on %d "
-                "held-out conversations.",
-                version,
-                verdict.after,
-                verdict.before,
-                verdict.held_out,
-            )
-        supervisor.offer = None
+        with supervisor.taking_offer() as offer:
+            if offer is None:
+                return
+            if not self._swap_in(core, supervisor.folder.path, "learnt"):
+                supervisor.return_to(self.version)
+                return
+            self.version = offer.version
+        log.info(
+            "Drafter version %d is live: its acceptance length is %.2f against %.2f, on %d "
+            "held-out conversations.",
+            offer.version,
+            offer.verdict.after,
+            offer.verdict.before,
+            offer.verdict.held_out,
+        )
 
     def _swap_in(
-        self,
-        core: EngineCore | DataParallelEngine,
-        name: str | Path | None,
-        version: int,
-        reason: str,
+        self, core: EngineCore | DataParallelEngine, name: str | Path | None, reason: str
     ) -> bool:
-        previous = _Previous(self._runner.drafter, self.version, is_in_folder=reason == "learnt")
+        previous = _Previous(self._runner.drafter, self.version)
         try:
             if not isinstance(core, EngineCore) or self._runner.setup.parallel_dims.world.size > 1:
                 raise ForedraftError("the server has several ranks; restart it")
@@ -158,7 +155,6 @@ class LiveDrafter:
         self._previous = previous
         self._fall = None
         self._probation.begin()
-        self.version = version
         self.swaps[reason] += 1
         return True
 
@@ -198,11 +194,22 @@ class LiveDrafter:
             before,
             after,
         )
-        if self.supervisor and previous.is_in_folder:
-            self.supervisor.withdraw(self.version)
+        if self.supervisor:
+            self.supervisor.return_to(previous.version)
         self._probation.revert()
         self.version = previous.version
         self.swaps["went_back"] += 1
+
+
+def _compact_states(request: Request, max_parts: int) -> None:
+    """Join a request's own hidden states. Those of a cached prefix stay shared with its source."""
+    parts = request.hidden_states
+    if parts is None or len(parts) <= max_parts:
+        return
+    num_shared = bisect_right(list(accumulate(map(len, parts))), request.num_cached_tokens)
+    if len(parts) - num_shared > max_parts:
+        with suppress(RuntimeError, MemoryError):  # with no memory for a copy, the parts will do
+            parts[num_shared:] = [HiddenStates.join(parts[num_shared:])]
 
 
 def _check_weights(checkpoint: DrafterCheckpoint) -> None:

@@ -62,7 +62,7 @@ class TrainerProcess:
         with self._lock, self._log.open("wb") as log:
             # In a process group of its own, it gets no Ctrl-C from the terminal.
             self._process = psutil.Popen(
-                [*_COMMAND, str(folder)],
+                [*_COMMAND, str(folder), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -12,6 +12,7 @@ process writes, and the trainer's reads without a lock: a file may be gone by th
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -96,9 +97,10 @@ class Served(NamedTuple):
     def of(cls, request: Request) -> Self:
         assert request.hidden_states
         tokens = request.tokens[-MAX_TOKENS:]
-        states = HiddenStates.join(request.hidden_states)
-        assert len(states) == len(request.tokens) - 1
-        states = states[1 - len(tokens) :]
+        num_rows = len(request.tokens) - 1
+        assert sum(map(len, request.hidden_states)) == num_rows
+        parts = HiddenStates.cut(request.hidden_states, num_rows + 1 - len(tokens), num_rows)
+        states = HiddenStates.join(parts)
         aux_states, final = (
             each.to("cpu", torch.bfloat16, copy=True) for each in (states.aux_states, states.final)
         )
@@ -130,12 +132,17 @@ class ConversationStore:
         self._by_key = {entry.key: entry for entry in self._sizes}
         self.num_bytes = sum(self._sizes.values())
         self._last_serial = max([last_serial, *(entry.serial for entry in self._sizes)])
+        self.has_evicted = False
         self._make_room(0)  # the limit may have been lowered
 
     @property
     def entries(self) -> list[Entry]:
         """The oldest first."""
         return list(self._sizes)
+
+    def fill_recent_part(self, entries: Iterable[Entry]) -> bool:
+        """Whether these take so much room that a few more would push the oldest of them out."""
+        return sum(map(self._sizes.__getitem__, entries)) >= _RECENT_SHARE * self._max_bytes * 3 / 4
 
     def add(self, served: Served) -> None:
         """A repeated prompt is stored once, with its longest answer. It may raise `OSError`."""
@@ -176,6 +183,7 @@ class ConversationStore:
         """
         if self.num_bytes + num_bytes <= self._max_bytes:
             return
+        self.has_evicted = True
         older = list(self._sizes)
         recent_bytes = num_bytes
         while older and recent_bytes + self._sizes[older[-1]] <= _RECENT_SHARE * self._max_bytes:

@@ -7,7 +7,7 @@ import logging
 import queue
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -39,6 +39,8 @@ _WINDOW_REQUESTS = 16
 _FIRST_BACK_OFF_SECONDS = 5.0
 _MAX_BACK_OFF_SECONDS = 3600.0
 _MIN_RATE_SCALE = 1 / 8
+_KEPT_VERSIONS = 3  # one that is offered, the live one, and the one to go back to
+_MIN_NEW_HELD_OUT = 2  # so that the comparison has some of the traffic that was learnt
 
 
 class Offer(NamedTuple):
@@ -83,8 +85,8 @@ class Supervisor:
     """The public methods are for the engine's thread. The attributes may be read from any.
 
     Attributes:
-        offer: Set when a better drafter is published. The engine clears it.
-        files_lock: Held while the folder's drafter is replaced or read, and to change `offer`.
+        files_lock: Held while the folder's drafter is replaced or read. The engine holds it to
+            call `taking_offer`, `was_replaced` and `adopt`.
         rounds: How many have ended since the start, by outcome.
     """
 
@@ -110,7 +112,6 @@ class Supervisor:
         max_bytes = int(1e9 * config.learn_gb)
         self.store = ConversationStore(folder.store, manifest, max_bytes, record.learnt_through)
         self.trainer = TrainerProcess(shares_device=device.device == str(source.device))
-        self.offer: Offer | None = None
         self.files_lock = threading.Lock()
         self.rounds = Counter(dict.fromkeys(("better", "not_better", "failed"), 0))
 
@@ -123,6 +124,13 @@ class Supervisor:
         # Of the conversations among the tasks, so far. Each thread changes only one of them.
         self._queued_bytes = 0
         self._taken_bytes = 0
+        self._offer: Offer | None = None
+        # How often the engine has overruled the folder, and how often the folder has followed.
+        self._num_overruled = 0
+        self._num_followed = 0
+        self._signature = folder.signature  # of the files as we last left them
+        self._kept_versions = deque([record.version], maxlen=_KEPT_VERSIONS)
+        self._has_warned_of_size = False
         self._notes: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
         self._window = Window(requests=record.windows[-1].requests if record.windows else 0)
         self._round_is_due = self._has_enough_for_a_round()
@@ -135,7 +143,7 @@ class Supervisor:
     @property
     def has_work(self) -> bool:
         """Whether anything is still to be stored, trained or swapped in."""
-        return bool(self._tasks.unfinished_tasks or self._round_is_due or self.offer)
+        return bool(self._tasks.unfinished_tasks or self._round_is_due or self._offer)
 
     def start(self, runner: Runner) -> None:
         """Have the engine return the hidden states, and give a new folder its first drafter."""
@@ -146,9 +154,10 @@ class Supervisor:
             beginning = f"going on from version {self.record.version}"
         elif start_from:
             with self.folder.reporting_os_errors():
-                staging = self.folder.empty_round()
+                staging = self.folder.new_round()
                 save_drafter(staging, *start_from.write(runner.target), provenance_for(start_from))
-                self.folder.publish(staging)
+                self.folder.keep_version(self.record.version, staging)
+                self._switch_to(self.record)
             beginning = f"starting from {start_from.files.name}"
         else:
             beginning = "with no drafter yet"
@@ -157,6 +166,7 @@ class Supervisor:
             self.folder.path,
             beginning,
         )
+        self._tasks.put(partial(self.folder.keep_version, self.record.version, self.folder.path))
         runner.setup.drafter_name = str(self.folder.path)
         self._thread.start()
 
@@ -181,9 +191,36 @@ class Supervisor:
                 self._queued_bytes += served.num_bytes
                 self._tasks.put(partial(self._write, served))
 
-    def withdraw(self, version: int) -> None:
-        """The engine has gone back from this version, so the folder should too."""
-        self._tasks.put(partial(self._withdraw, version))
+    @property
+    def has_offer(self) -> bool:
+        """Whether the folder has a better drafter than the engine."""
+        return self._offer is not None and self._num_followed == self._num_overruled
+
+    @contextmanager
+    def taking_offer(self) -> Iterator[Offer | None]:
+        """The offer counts as work until the block has ended."""
+        try:
+            yield self._offer if self.has_offer else None
+        finally:
+            self._offer = None
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether someone else has changed the folder's drafter."""
+        return self.folder.signature != self._signature
+
+    def adopt(self) -> int:
+        """The engine has loaded what someone else put in the folder. Returns its version."""
+        self._signature = self.folder.signature
+        self.record.last_version += 1
+        self._num_overruled += 1
+        self._tasks.put(partial(self._follow, self.record.last_version, is_in_folder=True))
+        return self.record.last_version
+
+    def return_to(self, version: int) -> None:
+        """The engine has gone back to this version, or stayed at it, so the folder should too."""
+        self._num_overruled += 1
+        self._tasks.put(partial(self._follow, version, is_in_folder=False))
 
     def log_notes(self) -> None:
         """Log what has happened since the last call. A chat's prompt is so never written over."""
@@ -247,24 +284,48 @@ class Supervisor:
             self.record.add_window(window)
             self.record.write(self.folder.path)
 
-    def _withdraw(self, version: int) -> None:
-        record = self.record
-        if record.version != version:  # a later one has been published since
-            return
-        self.trainer.kill()  # it started from the drafter that is withdrawn
-        with self.files_lock:
-            self.folder.restore_previous()
-            record.version = record.previous_version
-        record.write(self.folder.path)
+    def _follow(self, version: int, is_in_folder: bool) -> None:
+        """Make the engine's drafter the folder's, and drop all that was made from another."""
+        try:
+            self.trainer.kill()
+            with self.files_lock:
+                self._offer = None
+                self.folder.drop_candidate()
+                if is_in_folder:
+                    self.folder.keep_version(version, self.folder.path)
+                self._switch_to(self.record.model_copy(update={"version": version}))
+        finally:
+            self._num_followed += 1
+
+    def _switch_to(self, record: LearningRecord) -> None:
+        """If the disk is full, the folder and `self.record` stay as they were."""
+        self.folder.switch_to(record)
+        self.record = record
+        self._signature = self.folder.signature
+        if record.version in self._kept_versions:
+            self._kept_versions.remove(record.version)
+        self._kept_versions.append(record.version)
+        self.folder.drop_versions(but=self._kept_versions)
 
     # Rounds
 
     def _has_enough_for_a_round(self) -> bool:
-        entries = self.store.entries
-        learnt_through = self.record.learnt_through
-        num_held_out = sum(entry.held_out for entry in entries)
-        num_new = sum(entry.serial > learnt_through and not entry.held_out for entry in entries)
-        return num_new >= self._config.learn_after and num_held_out >= MIN_ANSWERS_FOR_INTERVAL
+        store = self.store
+        num_held_out = sum(entry.held_out for entry in store.entries)
+        if num_held_out < MIN_ANSWERS_FOR_INTERVAL:
+            if store.has_evicted and not self._has_warned_of_size:
+                self._has_warned_of_size = True
+                note = "The store holds too few conversations to learn from; raise --learn-gb."
+                self._notes.put((logging.WARNING, note))
+            return False
+        new = [entry for entry in store.entries if entry.serial > self.record.learnt_through]
+        num_to_train = sum(not entry.held_out for entry in new)
+        if not num_to_train:
+            return False
+        if store.fill_recent_part(new):  # waiting for more would only lose these
+            return True
+        num_new_held_out = len(new) - num_to_train
+        return num_to_train >= self._config.learn_after and num_new_held_out >= _MIN_NEW_HELD_OUT
 
     def _tend_round(self) -> None:
         try:
@@ -281,7 +342,8 @@ class Supervisor:
     def _may_start_round(self) -> bool:
         if not self._round_is_due or self.trainer.exists or self._closing.is_set():
             return False
-        if not self._tasks.empty():  # the round should have the conversations that are waiting
+        # The round should have the conversations that are waiting, and start from the live drafter.
+        if not self._tasks.empty() or self._offer:
             return False
         return self.trainer.may_run and time.monotonic() >= self._retry_at
 
@@ -299,42 +361,44 @@ class Supervisor:
             rate_scale=record.rate_scale,
             seed=record.learnt_through + self._num_failures,
         )
-        folder = self.folder.empty_round()
+        folder = self.folder.new_round()
         (folder / ORDER).write_text(order.model_dump_json(), encoding="utf-8")
         self.trainer.start(folder)
 
     def _conclude_round(self) -> None:
         verdict = Verdict.model_validate_json((self.folder.round / VERDICT).read_bytes())
-        record = self.record
-        if verdict.is_better:
-            self._publish(verdict)
-        else:
-            self._pass_over(verdict)
+        with self.files_lock:
+            if self._num_followed != self._num_overruled:  # it is against a drafter that is gone
+                return
+            record = self.record.model_copy()
+            record.learnt_tokens += verdict.learnt_tokens
+            record.learnt_through = verdict.learnt_through
+            if verdict.is_better:
+                self._publish(verdict, record)
+            else:
+                self._pass_over(verdict, record)
         self._num_failures = 0
-        record.learnt_tokens += verdict.learnt_tokens
-        record.learnt_through = verdict.learnt_through
         self.rounds["better" if verdict.is_better else "not_better"] += 1
         self._round_is_due = self._has_enough_for_a_round()
-        with self._reporting_problems():
-            record.write(self.folder.path)
 
-    def _publish(self, verdict: Verdict) -> None:
-        record = self.record
-        with self.files_lock:
-            self.folder.publish(self.folder.round)
-            record.previous_version = record.version
-            record.last_version += 1
-            record.version = record.last_version
-            self.offer = Offer(record.version, verdict)
+    def _publish(self, verdict: Verdict, record: LearningRecord) -> None:
+        record.last_version += 1
+        record.version = record.last_version
         record.rate_scale = min(1.0, 2 * record.rate_scale)
+        self.folder.keep_version(record.version, self.folder.round)
+        self._switch_to(record)
+        self._offer = Offer(record.version, verdict)
+        self.folder.drop_candidate()
 
-    def _pass_over(self, verdict: Verdict) -> None:
+    def _pass_over(self, verdict: Verdict, record: LearningRecord) -> None:
         """Small gains add up in the candidate. One that has lost ground is dropped."""
         if verdict.after >= verdict.before or not self.folder.has_drafter:
             self.folder.keep_candidate(self.folder.round)
         else:
             self.folder.drop_candidate()
-            self.record.rate_scale = max(_MIN_RATE_SCALE, self.record.rate_scale / 2)
+            record.rate_scale = max(_MIN_RATE_SCALE, record.rate_scale / 2)
+        record.write(self.folder.path)
+        self.record = record
         note = (
             f"A candidate drafter is not clearly better: its acceptance length is "
             f"{verdict.after:.2f} against {verdict.before:.2f}, on {verdict.held_out} held-out "

@@ -76,6 +76,7 @@ class Service:
     conversation_log: ConversationLog | None
     allowed_origins: tuple[str, ...]
     logs_requests: bool
+    learns: bool
 
     def __post_init__(self) -> None:
         self._intake_pools = {kind: ThreadPoolExecutor(n) for kind, n in _INTAKE_THREADS.items()}
@@ -133,7 +134,8 @@ class Service:
         async def responses(http: Request) -> Response:
             body = await self._parse(http, ResponsesBody)
             chat_body = await self._in_thread(http, body.as_chat)
-            return await self._generate(chat_body, http, ResponseEvents(body, self.model_name))
+            events = ResponseEvents(body, self.model_name, is_stored=self.learns and body.store)
+            return await self._generate(chat_body, http, events)
 
         @app.post("/tokenize", dependencies=needs_key)
         async def tokenize(http: Request) -> Response:
@@ -167,7 +169,7 @@ class Service:
             chat=self.setup.chat,
             model_name=self.model_name,
             lossy=self.setup.lossy(self.defaults),
-            conversation_log=self.conversation_log if body.store else None,
+            conversation_log=self.conversation_log,
         )
         job = Job(taken_in.requests, generation.post, body.stream, may_store=body.store)
         self.worker.submit(job)

@@ -65,7 +65,7 @@ class Hinted(Strict):
     prompt_cache_options: Json | None = None
     request_id: str | None = None
     priority: int | None = None
-    store: bool = True  # false keeps it from --learn and --log-conversations. No route returns it
+    store: bool = True  # false keeps it out of what --learn stores. No route returns it
 
 
 class StreamOptions(Strict):

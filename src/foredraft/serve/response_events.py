@@ -45,7 +45,7 @@ _TEXT_KINDS = {
 class ResponseEvents:
     """One response. Read either `events` or `whole`."""
 
-    def __init__(self, body: ResponsesBody, model_name: str) -> None:
+    def __init__(self, body: ResponsesBody, model_name: str, is_stored: bool = False) -> None:
         self.id = _new_id("resp")
         self._output: list[Json] = []
         self._response: Json = {
@@ -58,7 +58,7 @@ class ResponseEvents:
             "incomplete_details": None,
             "output": self._output,
             "usage": None,
-            "store": False,
+            "store": is_stored,
             **body.model_dump(include=_ECHOED, by_alias=True),
         }
         self._open_field: str | None = None  # whose item is the last, and may get more text

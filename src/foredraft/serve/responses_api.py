@@ -15,7 +15,7 @@ _SAME = {
     *("repetition_penalty", "seed", "stop", "ignore_eos", "parallel_tool_calls", "stream"),
     *("chat_template_kwargs", "structured_outputs", "store"),
 }
-_STATELESS = "this server stores nothing; send the whole conversation as input"
+_STATELESS = "this server keeps no conversation state; send the whole conversation as input"
 
 
 class _Format(NamedSchema):

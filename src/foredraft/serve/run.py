@@ -156,6 +156,7 @@ def _run(
         conversation_log=conversation_log,
         allowed_origins=server_config.allow_origin,
         logs_requests=server_config.log_requests,
+        learns=live.supervisor is not None,
     )
     # The second Ctrl-C stops at once. Under torchrun that is the third SIGINT, since it repeats
     # the terminal's signal.

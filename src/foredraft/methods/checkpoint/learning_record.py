@@ -32,7 +32,6 @@ class LearningRecord(BaseModel):
     format: Literal["foredraft-learning"] = "foredraft-learning"
     format_version: int = FORMAT_VERSION
     version: NonNegativeInt = 0  # of the drafter in the folder
-    previous_version: NonNegativeInt = 0  # of the one that it replaced
     last_version: NonNegativeInt = 0  # the highest so far, so that no number is used twice
     learnt_tokens: NonNegativeInt = 0  # of answers that were trained on, each counted once
     learnt_through: NonNegativeInt = 0  # the serial number of the newest conversation among those

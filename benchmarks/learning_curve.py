@@ -24,12 +24,16 @@ from pathlib import Path
 
 import httpx
 import learning_prompts
+import matplotlib
 import psutil
 from learning_prompts import KINDS, Chat
 from matplotlib.figure import Figure
 
 import foredraft
-from foredraft.data.readers.prompts import read_prompts
+from foredraft.data.readers.prompts import as_examples, read_prompts
+from foredraft.engine.config import DecodingConfig
+from foredraft.engine.runner import Runner
+from foredraft.engine.setup import EngineConfig, Setup
 from foredraft.learn.folder import LearnFolder
 from foredraft.methods.checkpoint.learning_record import LearningRecord
 
@@ -205,19 +209,42 @@ def latency(args: argparse.Namespace) -> dict:
 
 
 def speed(args: argparse.Namespace) -> dict:
+    """All contestants take turns at each prompt, since the machine drifts. Prefill is left out."""
     _, unseen = traffic_and_unseen("sql", args)
+    options = DecodingConfig(depth=3, width=1, suffix=False, max_new_tokens=NEW_TOKENS)
     drafters = {0: args.drafter} | {end: args.out / f"sql-{end}" for end in WAVES["sql"]}
-    options = {"depth": 3, "width": 1, "suffix": False, "max_new_tokens": NEW_TOKENS}
-    fields = ("speedup", "tokens_per_second", "acceptance_length", "identical", "prompts")
-    curve = {}
-    for requests, drafter in drafters.items():
-        report = foredraft.benchmark(args.target, drafter, unseen[:12], **options)
-        curve[requests] = {name: report[name] for name in fields}
+    runners = {end: Runner(Setup(args.target, d, EngineConfig())) for end, d in drafters.items()}
+    runners[None] = runners[0]  # for plain decoding
+    finished = {name: [] for name in runners}
+    for turn, example in enumerate(as_examples([unseen[-1], *unseen[:24]])):
+        names = list(runners)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            requests = runners[name].setup.requests([example], options)
+            runners[name].decode(requests, options, drafting=name is not None)
+            if turn:  # the first warms up
+                finished[name] += requests
+
+    def rate(requests: list) -> float:
+        tokens = sum(each.num_new_tokens - 1 for each in requests)
+        return tokens / sum(each.decode_seconds for each in requests)
+
+    plain = finished.pop(None)
+    curve = {
+        name: {
+            "speedup": rate(requests) / rate(plain),
+            "tokens_per_second": rate(requests),
+            "prompts": len(requests),
+            "identical": sum(a.tokens == b.tokens for a, b in zip(requests, plain, strict=True)),
+        }
+        for name, requests in finished.items()
+    }
     figure = Figure(figsize=(5, 3), layout="constrained")
     axes = figure.add_subplot(xlabel="SQL requests served", ylabel="speed against plain decoding")
     axes.plot([*curve], [point["speedup"] for point in curve.values()], marker="o")
+    axes.set_xticks([*curve])
     axes.axhline(1, color="grey", linestyle="--")
-    figure.savefig(args.out / "learning_curve.svg", metadata={"Date": None, "Creator": None})
+    with matplotlib.rc_context({"svg.fonttype": "none", "font.family": "sans-serif"}):
+        figure.savefig(args.out / "learning_curve.svg", metadata={"Date": None, "Creator": None})
     return curve
 
 

@@ -163,8 +163,10 @@ class LiveDrafter:
             raise ForedraftError("there is no drafter with files to read again")
         setup = self._runner.setup
         config = setup.engine_config
-        if self.supervisor:  # the folder's files have those settings in them
-            config = config.model_copy(update={"set": ()})
+        if self.supervisor:
+            if not self.supervisor.folder.has_drafter:  # learning moves only those two files
+                raise ForedraftError(f"{name} lacks config.json or model.safetensors")
+            config = config.model_copy(update={"set": ()})  # its files have those settings
         saved = open_drafter(name, setup.source, config.allow_other_target, config)
         aux_layers = None
         if isinstance(saved, DrafterCheckpoint):

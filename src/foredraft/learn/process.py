@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,10 +95,11 @@ class TrainerProcess:
         should_pause = not self.may_run
         if self._process is None or should_pause == self._is_paused:
             return
-        if should_pause:
-            self._process.suspend()
-        else:
-            self._process.resume()
+        with suppress(psutil.NoSuchProcess):  # it has just ended, which `poll` will see
+            if should_pause:
+                self._process.suspend()
+            else:
+                self._process.resume()
         self._is_paused = should_pause
 
     def _describe(self, status: int) -> str:

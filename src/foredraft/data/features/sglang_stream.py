@@ -4,40 +4,24 @@ They come in the reply to its own `/generate` route, as JSON. It gives no final 
 """
 
 import uuid
-from collections.abc import Generator, Iterable
-from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from foredraft.core.errors import ForedraftError
-from foredraft.data.features.converter import StateConverter
-from foredraft.data.features.samples import Conversation, Sample
+from foredraft.data.features.samples import Conversation
+from foredraft.data.features.stream import StreamedFeatures
 from foredraft.data.remote import Failure, Server
 from foredraft.methods.eagle3.config import engine_aux_layers
 from foredraft.methods.eagle3.engines import sglang_aux_layers
 from foredraft.targets.interface import TargetSpec
 
 
-class SglangFeatures:
-    """A `FeatureSource` that asks the server, for `prefetch` conversations ahead of their use."""
+class SglangFeatures(StreamedFeatures):
+    """The same stream as from vLLM, through SGLang's route."""
 
-    def __init__(self, server: Server, converter: StateConverter, prefetch: int) -> None:
-        self._server = server
-        self._converter = converter
-        self._prefetch = prefetch
-
-    def fetch(self, wanted: Iterable[Conversation]) -> Generator[Sample | None, None, None]:
-        where = f"the server at {self._server.url}"
-        with closing(self._server.each(self._request, wanted, self._prefetch)) as replies:
-            for conversation, states in replies:
-                if states is None:
-                    yield None
-                else:
-                    yield self._converter.sample(conversation, {"hidden_states": states}, where)
-
-    def _request(self, conversation: Conversation) -> Tensor:
+    def _request(self, conversation: Conversation) -> dict[str, Tensor]:
         tokens = conversation.tokens[:-1]
         body = {
             "input_ids": tokens,
@@ -55,7 +39,7 @@ class SglangFeatures:
             raise Failure("gave the states of only some tokens (pass it --chunked-prefill-size -1)")
         if not states.isfinite().all():
             raise Failure("gave states that are not finite")
-        return states
+        return {"hidden_states": states}
 
 
 def check_sglang(

@@ -14,3 +14,8 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+def cause_of(error: BaseException) -> str:
+    """As `first_line`, but for a system error only its reason, with no number or path."""
+    return getattr(error, "strerror", None) or first_line(error)

@@ -140,8 +140,7 @@ class Collector:
 
     def disk_bytes(self, size: SizeEstimate, num_records: int | None = None) -> int:
         """The space for a feature set of that size, or for `num_records` of it."""
-        spec = self.source.spec
-        row_width = len(self.aux_layers) * spec.shape.width + spec.end_widths[1]
+        row_width = self.source.spec.state_width(len(self.aux_layers))
         return size.bytes(row_width, self._storage, num_records)
 
     def tasks(self, group: Group) -> Tasks:

@@ -47,7 +47,7 @@ def choose_write_batch(
 ) -> WriteBatch:
     """Size the batch for a target that is loaded. Every rank must call it, and gets the same."""
     spec = target.spec
-    state_width = num_aux_layers * spec.shape.width + spec.end_widths[1]
+    state_width = spec.state_width(num_aux_layers)
     state_bytes = _HIDDEN_STATE_COPIES * state_width * target.kernels.dtype.itemsize
     longest = in_whole_blocks(min(options.max_length, spec.context))
     typical = min(longest, in_whole_blocks(_ANSWERS_PER_REQUEST * options.answer_tokens))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from foredraft.core.errors import first_line
+from foredraft.core.errors import cause_of
 from foredraft.core.files import user_path
 from foredraft.core.options import Options, flag
 from foredraft.core.sampling import Sampler, derive_seed
@@ -135,7 +135,7 @@ class AnswerConfig(Options):
             elif isinstance(value, Mapping):
                 value = json.loads(json.dumps(dict(value)))
         except (OSError, ValueError, TypeError, RecursionError) as error:
-            cause = getattr(error, "strerror", None) or first_line(error)
+            cause = cause_of(error)
             raise ValueError(f"it is no readable JSON ({cause:.100}); give a schema") from None
         if value is not None and not isinstance(value, dict):
             raise ValueError("it should be a JSON object, or a file with one")

@@ -6,6 +6,7 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from foredraft.core.errors import ForedraftError
+from foredraft.core.options import flag
 from foredraft.data.chat.reply_format import ReplyFormat
 from foredraft.data.chat.reply_syntax import ReplyStart, ReplySyntax
 from foredraft.data.chat.template import Chat, Encoded, PromptTooLong
@@ -65,7 +66,7 @@ class RequestBuilder:
             tokens = list(getattr(options, name))
             if tokens and not chat.knows(tokens):
                 raise ForedraftError(
-                    f"--{name.replace('_', '-')} has a token outside 0 to {chat.vocabulary - 1}; "
+                    f"{flag(name)} has a token outside 0 to {chat.vocabulary - 1}; "
                     "use the model's own ids"
                 )
         has_enforced_calls = bool(self._tools and enforces_calls(self._tools, model.syntax))
@@ -109,10 +110,10 @@ class RequestBuilder:
             except ForedraftError as error:
                 raise type(error)(f"{example.where}: {error}") from None
         if self._tools or options.continue_final_message:
-            flag = "--tools" if self._tools else "--continue-final-message"
+            option = "--tools" if self._tools else "--continue-final-message"
             raise ForedraftError(
-                f"{flag} needs a chat, and {example.where} is none; give messages to a model that "
-                "has a chat template"
+                f"{option} needs a chat, and {example.where} is none; give messages to a model "
+                "that has a chat template"
             )
         return EncodedPrompt(encode_prompt(example, self._chat, template_options), None)
 

@@ -109,10 +109,11 @@ def _export(drafter: str | Path, folder: Path, config: ExportConfig) -> ExportRe
         )
     checkpoint = _with_yarn(open_checkpoint(drafter, source, config), config)
     target = source.load_embedding_and_head()
-    _warn_of_other_target(provenance_for(checkpoint), source)
+    saved = provenance_for(checkpoint)
+    _warn_of_other_target(saved, source)
     public_target = Place.public(source, base_model)
     base_model = base_model or public_target.hub
-    provenance = public_provenance(provenance_for(checkpoint), source, public_target)
+    provenance = public_provenance(saved, source, public_target)
     licence = {"license": config.license} if config.license else license_of(source, base_model)
     if destination:
         _warn_of_bare_card(base_model, licence)

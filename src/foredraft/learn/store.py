@@ -25,6 +25,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_json, write_json
 from foredraft.core.options import describe
 from foredraft.core.span import HiddenStates
+from foredraft.core.versions import check_format_version
 from foredraft.data.features.samples import Conversation, key_of
 from foredraft.engine.request import Request
 
@@ -50,12 +51,7 @@ class StoreManifest(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Self:
         raw = read_json(folder / _MANIFEST)
-        version = raw.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ForedraftError(
-                f"the store {folder} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade foredraft"
-            )
+        check_format_version(f"the store {folder}", raw.get("format_version"), FORMAT_VERSION)
         try:
             return cls.model_validate(raw)
         except ValidationError as error:

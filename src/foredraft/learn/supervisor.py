@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.errors import ForedraftError, cause_of
 from foredraft.engine.config import DecodingConfig
 from foredraft.engine.request import Request
 from foredraft.engine.runner import Runner
@@ -257,7 +257,7 @@ class Supervisor:
             yield
         except Exception as error:
             if self._problem is None:
-                self._problem = _cause(error)
+                self._problem = cause_of(error)
                 note = f"Learning is held up ({self._problem}). Serving goes on."
                 self._notes.put((logging.WARNING, note))
 
@@ -337,7 +337,7 @@ class Supervisor:
             elif self._may_start_round():
                 self._start_round()
         except (OSError, ForedraftError) as error:
-            self._back_off(_cause(error))
+            self._back_off(cause_of(error))
 
     def _may_start_round(self) -> bool:
         if not self._round_is_due or self.trainer.exists or self._closing.is_set():
@@ -425,7 +425,3 @@ def _trainer_device(config: LearnConfig, setup: Setup) -> DeviceConfig:
     if device.type != setup.source.device.type:
         settings["kernels"] = "auto"
     return DeviceConfig.parse(settings | {"device": str(device)})
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or first_line(error)

@@ -48,6 +48,10 @@ class TargetSpec:
     sees_images: bool
     embedding_scale: float = 1.0  # what the model multiplies its embedding's rows by
 
+    def state_width(self, num_aux_layers: int) -> int:
+        """The values in one token's aux hidden states and final state together."""
+        return num_aux_layers * self.shape.width + self.end_widths[1]
+
 
 class LogitScaling(NamedTuple):
     """What a model makes of its head's output x: cap * tanh(scale * x / cap), or scale * x."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import atomic
 from foredraft.core.options import describe
+from foredraft.core.versions import check_format_version
 from foredraft.train.learner import Learner
 
 FORMAT_VERSION = 1
@@ -65,11 +66,7 @@ class Progress(_Versioned):
             with safe_open(path, "pt") as file:
                 text = file.metadata()["foredraft"]
             version = _Versioned.model_validate_json(text).format_version
-            if version > FORMAT_VERSION:
-                raise ForedraftError(
-                    f"the checkpoint {path} has format version {version}, and this release reads "
-                    f"up to {FORMAT_VERSION}; upgrade foredraft"
-                )
+            check_format_version(f"the checkpoint {path}", version, FORMAT_VERSION)
             return cls.model_validate_json(text)
         except ValidationError as error:
             raise _damaged(path, describe(error)) from None

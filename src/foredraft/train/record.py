@@ -9,6 +9,7 @@ from foredraft.core.digest import digest_file
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_json, write_json
 from foredraft.core.options import describe
+from foredraft.core.versions import check_format_version
 
 FORMAT_VERSION = 1
 
@@ -64,12 +65,7 @@ class RunRecord(BaseModel):
 
 def check_version(path: Path, raw: dict[str, Any]) -> None:
     """Refuse a run's JSON file that a later release wrote."""
-    version = raw.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ForedraftError(
-            f"{path} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade foredraft"
-        )
+    check_format_version(path, raw.get("format_version"), FORMAT_VERSION)
 
 
 def drafter_lost_error(path: Path, what_happened: str) -> ForedraftError:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 NAME = "{name}"  # stands for the function's name in a format's `head`
 GEMMA_QUOTE = '<|"|>'
-_SPACE = r"[ \n]{0,8}"  # bounded, since a grammar uses it too
+SPACE = r"[ \n]{0,8}"  # bounded, since a grammar uses it too
 
 
 class Call(NamedTuple):
@@ -72,8 +72,8 @@ class CallFormat:
     def bare_call_pattern(self, names: Iterable[str]) -> str:
         """How a bare call to one of these functions begins, up to its name's closing quote."""
         any_name = "|".join(re.escape(name) for name in names)
-        kind = rf'("type":{_SPACE}"function",{_SPACE})?'
-        return rf'{self.start_pattern}\{{{_SPACE}{kind}"name":{_SPACE}"({any_name})"'
+        kind = rf'("type":{SPACE}"function",{SPACE})?'
+        return rf'{self.start_pattern}\{{{SPACE}{kind}"name":{SPACE}"({any_name})"'
 
     def spell(self, calls: Sequence[Call]) -> str:
         """The text of calls, in a format whose arguments are JSON."""
@@ -92,7 +92,7 @@ PLAIN = CallFormat(
     head='{"name": "{name}", "arguments": ',
     tail="}",
     separator=None,  # a small model that may go on repeats its call
-    start_pattern=rf"(```(json)?{_SPACE})?",
+    start_pattern=rf"(```(json)?{SPACE})?",
     trailers=("```json", "```"),
 )
 LLAMA = CallFormat(

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.errors import ForedraftError, cause_of
 from foredraft.core.files import user_path
 from foredraft.targets.quiet import fix_for, quiet, summary
 
@@ -141,7 +141,7 @@ def _open_image(source: Any) -> Any:
         with Image.open(file) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
+        cause = cause_of(error)
         raise ForedraftError(f"cannot read image {name} ({cause:.100}); check that file") from None
 
 

@@ -20,6 +20,7 @@ from foredraft.core.errors import ForedraftError, first_line
 from foredraft.core.files import read_json, write_json
 from foredraft.core.options import describe
 from foredraft.core.span import HiddenStates
+from foredraft.core.versions import check_format_version
 from foredraft.data.features import shards
 from foredraft.data.features.samples import Conversation, Sample
 from foredraft.data.features.shards import HELD_OUT, SHARD_NAME, TRAINING
@@ -102,12 +103,7 @@ class Manifest(BaseModel):
         raw = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
         if raw.get("format") != "foredraft-features":
             return None
-        version = raw.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ForedraftError(
-                f"the feature set {folder} has format version {version}, and this release reads "
-                f"up to {FORMAT_VERSION}; upgrade foredraft"
-            )
+        check_format_version(f"the feature set {folder}", raw.get("format_version"), FORMAT_VERSION)
         try:
             return cls.model_validate(raw)
         except ValidationError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from foredraft.data.chat.call_formats import NAME, PLAIN, CallFormat
+from foredraft.data.chat.call_formats import NAME, PLAIN, SPACE, CallFormat
 from foredraft.data.chat.reply_format import ReplyFormat
 from foredraft.data.chat.reply_syntax import ReplySyntax
 from foredraft.data.chat.tool_use import ToolUse
@@ -13,7 +13,6 @@ from foredraft.data.grammar.lark import ANY_TEXT, LarkWriter, quoted, regex
 
 USERS_GRAMMAR = "answer"  # the name by which the reply's grammar refers to one that a user wrote
 _LINE_BREAKS = r"/\n{1,2}/?"  # around a thought
-_SPACE = r"[ \n]{0,8}"
 
 
 class AnswerFormat(NamedTuple):
@@ -109,13 +108,13 @@ def _text_or_bare_call(lark: LarkWriter, tools: ToolUse, call_format: CallFormat
     text = lark.terminal(f"{ANY_TEXT} & ~{regex(any_call)}")
     key = call_format.head.rpartition(",")[2].strip()  # of the arguments, with its colon
     call = lark.one_of(
-        f"{regex(_SPACE + call_format.bare_call_pattern([name]) + f',{_SPACE}{key} ')} "
+        f"{regex(SPACE + call_format.bare_call_pattern([name]) + f',{SPACE}{key} ')} "
         f"{ArgumentGrammar(lark, name, function).expression(call_format)} "
-        f"{regex(_SPACE + '[}]')}"
+        f"{regex(SPACE + '[}]')}"
         for name, function in tools.functions.items()
     )
     if call_format is PLAIN:
-        call += " " + regex(_SPACE + "```") + "?"
+        call += " " + regex(SPACE + "```") + "?"
     elif lark.is_special("<|python_tag|>"):
         call = f"{lark.markup('<|python_tag|>')}? {call}"
     return lark.one_of([text, call])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from foredraft.core.errors import ForedraftError, first_line
+from foredraft.core.errors import ForedraftError, cause_of
 from foredraft.core.files import user_path
 from foredraft.data.readers import tables
 from foredraft.data.readers.delimited import read_delimited
@@ -96,7 +96,7 @@ def _file(path: Path, name: str, wanted: Sequence[str]) -> Iterator[Record]:
     except UnicodeError:
         raise ForedraftError(f"{name} is not UTF-8 or UTF-16 text; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
+        cause = cause_of(error)
         raise ForedraftError(f"cannot read {name} ({cause}); check the path and the file") from None
 
 

@@ -164,7 +164,9 @@ class SavedAssistant:
         shared_ids = sorted(ours.keys() & theirs.keys())
         differing = [token_id for token_id in shared_ids if ours[token_id] != theirs[token_id]]
         # A fine-tune may rename special tokens. Their ids are passed on as they are.
-        special = _special_ids(self._source, ours) & _special_ids(source, theirs)
+        special: set[int] = set()
+        if differing:
+            special = _special_ids(self._source, ours) & _special_ids(source, theirs)
         for token_id in differing:
             if token_id not in special:
                 raise ForedraftError(

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from foredraft.core.errors import ForedraftError
 from foredraft.core.files import read_json, write_json
 from foredraft.core.options import describe
+from foredraft.core.versions import check_format_version
 
 FORMAT_VERSION = 1
 LEARNING_RECORD = "learning.json"
@@ -45,12 +46,7 @@ class LearningRecord(BaseModel):
         raw = read_json(path) if path.is_file() else {}
         if raw.get("format") != _FORMAT:
             return None
-        version = raw.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise ForedraftError(
-                f"{path} has format version {version}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade foredraft"
-            )
+        check_format_version(path, raw.get("format_version"), FORMAT_VERSION)
         try:
             return cls.model_validate(raw)
         except ValidationError as error:

@@ -11,6 +11,7 @@ from foredraft.core.errors import ForedraftError
 from foredraft.core.files import locate, user_path
 from foredraft.core.hub import HubName, cached_files
 from foredraft.core.options import describe
+from foredraft.core.versions import check_format_version
 from foredraft.methods.checkpoint.drafter_checkpoint import DrafterCheckpoint
 from foredraft.methods.checkpoint.files import CONFIG, DrafterFiles
 from foredraft.methods.checkpoint.local_targets import recall_target
@@ -77,11 +78,7 @@ def provenance_of(files: DrafterFiles) -> Provenance | None:
         return None
     section = files.raw["foredraft"]
     version = section.get("format_version") if isinstance(section, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ForedraftError(
-            f"drafter {files.name} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}; upgrade foredraft"
-        )
+    check_format_version(f"drafter {files.name}", version, FORMAT_VERSION)
     try:
         return Provenance.model_validate(section)
     except ValidationError as error:
